@@ -1,0 +1,1 @@
+"""Tensors, the one dispatch point, gradient rules, the backward pass, and tracing."""

@@ -1,0 +1,82 @@
+"""The store that a backward pass returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, MutableMapping
+from typing import TYPE_CHECKING
+
+from nnkit.autograd.operands import TensorLike, as_tensor, cast, snapshot
+from nnkit.autograd.ops.creation import zeros
+from nnkit.errors import MissingGradientError, ShapeError
+from nnkit.graph.dtypes import FLOAT32, FLOAT64
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+
+
+class Gradients(MutableMapping["Tensor", "Tensor"]):
+    """Maps a tensor, by identity, to its gradient. Iterates in the order of insertion."""
+
+    __slots__ = ("_entries",)
+
+    def __init__(self, entries: Iterable[tuple[Tensor, TensorLike]] = ()) -> None:
+        self._entries: dict[int, tuple[Tensor, Tensor]] = {}
+        for tensor, gradient in entries:
+            self[tensor] = gradient
+
+    def __getitem__(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._entries:
+            raise MissingGradientError(
+                "this tensor has no gradient here: it is frozen, it took no part in the loss, or "
+                "it is an intermediate result (for those, use nn.grad)"
+            )
+        return self._entries[id(tensor)][1]
+
+    def __setitem__(self, tensor: Tensor, gradient: TensorLike) -> None:
+        gradient = snapshot(as_tensor(gradient, like=tensor))
+        if gradient.shape != tensor.shape:
+            raise ShapeError(f"expected a gradient of shape {tensor.shape}, got {gradient.shape}")
+        self._entries[id(tensor)] = tensor, gradient
+
+    def __delitem__(self, tensor: Tensor) -> None:
+        self[tensor]
+        del self._entries[id(tensor)]
+
+    def __contains__(self, tensor: object) -> bool:
+        return id(tensor) in self._entries
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (tensor for tensor, _ in self._entries.values())
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Gradients, (list(self._entries.values()),)  # copies have identities of their own
+
+    def __repr__(self) -> str:
+        return f"Gradients(for {len(self)} tensors)"
+
+    def __add__(self, other: Gradients) -> Gradients:
+        total = Gradients(self.items())
+        for tensor, gradient in other.items():
+            total[tensor] = total[tensor] + gradient if tensor in total else gradient
+        return total
+
+    def __mul__(self, factor: TensorLike) -> Gradients:
+        return Gradients((tensor, gradient * factor) for tensor, gradient in self.items())
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: TensorLike) -> Gradients:
+        return Gradients((tensor, gradient / divisor) for tensor, gradient in self.items())
+
+    def norm(self) -> Tensor:
+        """The Euclidean norm of all the gradients together."""
+        gradients = list(self.values())
+        total = zeros((), FLOAT64, gradients[0].device if gradients else None)
+        for gradient in gradients:
+            wide = cast(gradient, FLOAT64)  # a float32 square overflows from 2e19
+            total = total + (wide * wide).sum().to(total.device)
+        double = any(gradient.dtype == FLOAT64 for gradient in gradients)
+        return cast(total.sqrt(), FLOAT64 if double else FLOAT32)

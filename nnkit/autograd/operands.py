@@ -1,0 +1,162 @@
+"""Turns numbers and NumPy arrays into tensors, and brings operands to one dtype and device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, Union
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnkit.autograd.base import TensorBase
+from nnkit.autograd.dispatch import apply, read
+from nnkit.autograd.modes import modes
+from nnkit.autograd.records import FunctionRecord, Op
+from nnkit.backends.cpu.arrays import quiet
+from nnkit.backends.devices import device_named
+from nnkit.errors import DTypeError, PrecisionError, ShapeError
+from nnkit.graph import primitives
+from nnkit.graph.dtypes import (
+    BOOL,
+    FLOAT32,
+    INT64,
+    DType,
+    DTypeLike,
+    as_dtype,
+    is_floating,
+    is_supported,
+    promote,
+    working_dtype,
+)
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+
+TensorLike: TypeAlias = Union["Tensor", NDArray[Any], np.generic, float, Sequence[Any]]
+
+_cast = Op(primitives.cast, lambda g: g)
+
+
+def is_tensor(value: object) -> TypeGuard[Tensor]:
+    """Whether `value` has a dtype and device of its own, as plain numbers and arrays do not."""
+    return isinstance(value, TensorBase) and not value.is_plain
+
+
+def as_tensor(value: TensorLike, like: Tensor | None = None) -> Tensor:
+    """A tensor as it is; plain data on the device of `like`, its floats in the dtype of `like`."""
+    if is_tensor(value):
+        return value
+    plain = as_plain(value)
+    dtype = as_dtype(plain.dtype)
+    if is_floating(dtype):
+        dtype = like.dtype if like is not None and like.is_floating else FLOAT32
+    return from_plain(plain, dtype, "cpu" if like is None else like.device)
+
+
+def unify(*values: TensorLike) -> list[Tensor]:
+    """The values as tensors of one dtype. Plain ones go to the device of the others."""
+    tensors = [value for value in values if is_tensor(value)]
+    dtype = reduce(promote, [tensor.dtype for tensor in tensors], BOOL)
+    device = tensors[0].device if tensors else "cpu"
+    if not is_floating(dtype):
+        for value in values:
+            if not is_tensor(value):
+                dtype = _admit(dtype, value)
+    return [cast(x, dtype) if is_tensor(x) else from_plain(x, dtype, device) for x in values]
+
+
+def _admit(dtype: DType, value: TensorLike) -> DType:
+    """The dtype in which tensors of `dtype` meet a plain value."""
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return INT64 if dtype == BOOL else dtype
+    own = as_dtype(as_plain(value).dtype)
+    return promote(dtype, FLOAT32 if is_floating(own) else own)
+
+
+def as_plain(value: Any) -> Any:
+    """`value` as something with a shape and a numeric dtype, without copying it."""
+    if isinstance(value, TensorBase):
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise DTypeError("a tensor has no mask; choose the masked values with .filled(value)")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ShapeError(f"expected rectangular data: {error}") from error
+    if not is_supported(array.dtype):
+        raise DTypeError(
+            f"expected a tensor, a number or numeric data; got {type(value).__name__} "
+            f"(of dtype {array.dtype})"
+        )
+    return array
+
+
+def from_plain(value: Any, dtype: DType, device: str) -> Tensor:
+    """Copies plain data, so that changing it later changes no tensor and no gradient."""
+    if isinstance(value, TensorBase):
+        return move(cast(TensorBase.wrap(value._data), dtype), device)
+    if isinstance(value, np.integer):
+        value = int(value)  # NumPy checks the range of Python's integers only
+    elif not isinstance(value, int | float):
+        value = as_plain(value)
+    try:
+        array = quiet.run(np.array, value, dtype, order="C")
+    except (OverflowError, ValueError):
+        raise PrecisionError(f"{value} does not fit {dtype}; use a wider dtype") from None
+    return TensorBase.wrap(array if device == "cpu" else device_named(device).upload(array))
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x._data.dtype == dtype else apply(_cast, x, dtype=dtype)
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in float32, or float64 if it is that already."""
+    return cast(x, working_dtype(x.dtype))
+
+
+def as_floating(value: TensorLike) -> Tensor:
+    x = as_tensor(value)
+    return x if x.is_floating else cast(x, FLOAT32)
+
+
+def move(x: Tensor, device: str) -> Tensor:
+    origin = x.device
+    if device == origin or device_named(device).name == origin:
+        return x
+    if modes.trace is not None:
+        modes.trace.leave_cpu()
+    moved = device_named(device).upload(x._host())
+    if x._tracked and modes.recording:
+        return TensorBase.wrap(moved, FunctionRecord(x, lambda gradient: move(gradient, origin)))
+    return TensorBase.wrap(moved)
+
+
+def snapshot(x: Tensor) -> Tensor:
+    """`x` as a value: what a field holds now, still passing gradients to that field."""
+    if not x.is_mutable:
+        return x
+    return TensorBase.wrap(read(x), x if x._tracked and modes.recording else None)
+
+
+def parse_targets(targets: Sequence[DTypeLike | None]) -> tuple[DType | None, str | None]:
+    """Sorts the arguments of `to` into a dtype and a device."""
+    dtypes, devices = [], []
+    for target in targets:
+        if isinstance(target, str) and target.startswith(("cpu", "cuda", "gpu", "mps")):
+            devices.append(device_named(target).name)
+        elif target is not None:
+            dtypes.append(as_dtype(target))
+    if len(dtypes) > 1 or len(devices) > 1:
+        raise DTypeError(f"expected one dtype, one device or one of each; got {list(targets)}")
+    return next(iter(dtypes), None), next(iter(devices), None)
+
+
+def to(
+    x: Tensor, *targets: DTypeLike, dtype: DTypeLike | None = None, device: str | None = None
+) -> Tensor:
+    """The same values in another dtype, on another device, or both. Gradients flow back."""
+    new_dtype, new_device = parse_targets([*targets, dtype, device])
+    x = snapshot(x) if new_dtype is None else cast(snapshot(x), new_dtype)
+    return x if new_device is None else move(x, new_device)

@@ -1,0 +1,125 @@
+"""A tensor whose value can be replaced: the base of parameters, buffers and random streams."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnkit.autograd import edits
+from nnkit.autograd.base import Empty, Storage
+from nnkit.autograd.dispatch import check, read
+from nnkit.autograd.modes import modes
+from nnkit.autograd.operands import TensorLike, as_plain, cast, is_tensor
+from nnkit.autograd.ops.creation import tensor
+from nnkit.autograd.ops.elementwise import isfinite
+from nnkit.autograd.tensor import Tensor
+from nnkit.backends.devices import device_name, device_of
+from nnkit.errors import DeviceError, DTypeError, PrecisionError, ShapeError
+from nnkit.graph import primitives
+from nnkit.graph.dtypes import DType, is_floating, promote
+
+
+class Variable(Tensor):
+    """A handle: its identity stays while its storage is replaced.
+
+    The storage is always contiguous and never a view. A compiled step can therefore overwrite it
+    whenever its reference count shows that nothing else holds it.
+    """
+
+    is_mutable = True
+
+    def assign(self, value: TensorLike) -> None:
+        """Replaces the value, keeping the shape, dtype and device. A number fills the field.
+
+        What was read from the field earlier keeps its value. Raises `PrecisionError` if a finite
+        value would overflow, and then changes nothing.
+        """
+        if is_tensor(value) and value.device != self.device:
+            raise DeviceError(
+                f"expected a value on {self.device}, got one on {value.device}; "
+                f'move it with .to("{self.device}")'
+            )
+        self._write(self._fit(value, "the assigned value"))
+
+    def _fit(self, value: TensorLike, name: str) -> Tensor:
+        """`value` in this field's shape, dtype and device, or an error that names it."""
+        exact = value.detach() if is_tensor(value) else tensor(as_plain(value))
+        if not exact.shape and not is_tensor(value):
+            exact = exact.broadcast_to(self.shape)
+        if exact.shape != self.shape:
+            raise ShapeError(f"expected {name} to have shape {self.shape}, got {exact.shape}")
+        return narrow(exact, self.dtype, name).to(self.device)
+
+    def _admit(self, value: Tensor) -> bool:
+        """Whether `value` would change this field's type. Raises if it may not do so now."""
+        retyped = _type_of(value._data) != _type_of(self._data)
+        if retyped:
+            edits.forbid_while_tracing("a field's dtype, device or emptiness")
+        return retyped
+
+    def _write(self, value: Tensor) -> None:
+        """Takes the storage of `value`, whatever its dtype and device. It may be empty."""
+        data = value._data if value.is_empty else read(value)
+        retyped = self._admit(value)
+        if modes.trace is not None:
+            modes.trace.write(self, data)
+            return
+        self._data = data if type(data) is Empty else _standalone(data)
+        if retyped:
+            edits.note()
+
+    def _track(self, wanted: bool) -> None:
+        edits.forbid_while_tracing("whether a field is frozen")
+        super()._track(wanted)
+        edits.note()
+
+    def placeholder(self, dtype: DType | None = None, device: str | None = None) -> Tensor:
+        """A tensor with no value. A visitor returns it to leave this field empty."""
+        dtype = self.dtype if dtype is None else dtype
+        return Tensor(Empty(self.shape, dtype, device or self.device))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return copy.copy(self)  # the two share storage until either is written
+
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        attributes, slots = state
+        for name, value in {**(attributes or {}), **slots}.items():
+            setattr(self, name, value)
+        if not self.is_empty:
+            self._data = _standalone(self._data)
+
+
+def _type_of(data: Storage) -> tuple[object, ...]:
+    return data.dtype, device_name(data), type(data) is Empty
+
+
+def _standalone(array: Storage) -> Storage:
+    if array.base is None and array.flags.c_contiguous:
+        return array
+    return device_of(array).run(primitives.copy, [array], {})
+
+
+def narrow(value: Tensor, dtype: DType, name: str) -> Tensor:
+    """`value` cast to `dtype`. Floats may round; anything else that would be lost is an error."""
+    if value.dtype == dtype:
+        return value
+    if value.is_floating and not is_floating(dtype):
+        raise DTypeError(f"expected {name} to be {dtype}, got {value.dtype}; convert it with .to")
+    result = cast(value, dtype)
+    if not is_floating(dtype):
+        lost = (cast(result, value.dtype) != value) | ((result < 0) != (value < 0))
+    elif value.is_floating and promote(value.dtype, dtype) == dtype:
+        return result
+    else:
+        lost = isfinite(value) & ~isfinite(result)
+
+    def failure(values: NDArray[Any], mask: NDArray[np.bool_]) -> PrecisionError:
+        return PrecisionError(
+            f"{name} holds {values[mask][0]}, which does not fit {dtype}; use a wider dtype"
+        )
+
+    check(~lost.any(), failure, value, lost)
+    return result

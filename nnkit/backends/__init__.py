@@ -1,0 +1,1 @@
+"""Where primitives run: `cpu` on NumPy and generated kernels, `cuda` on CuPy."""

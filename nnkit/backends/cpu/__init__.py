@@ -1,0 +1,1 @@
+"""The CPU: NumPy for single primitives, generated Numba kernels for whole graphs."""

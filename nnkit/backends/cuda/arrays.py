@@ -1,0 +1,58 @@
+"""Runs one primitive on CuPy arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nnkit.errors import DeviceError
+from nnkit.graph.dtypes import FLOAT32, is_bfloat16
+from nnkit.graph.primitives import Array, Kind, Primitive
+
+
+class Cuda:
+    """One GPU. Raises `DeviceError` if CuPy or the GPU is missing."""
+
+    def __init__(self, index: int) -> None:
+        self.name = f"cuda:{index}"
+        self._index = index
+        self._cupy = _import_cupy()
+        _require_gpu(self._cupy, index)
+
+    def run(self, primitive: Primitive, arrays: Sequence[Array], params: dict[str, Any]) -> Array:
+        _, dtype = primitive.infer(*arrays, **params)
+        with self._cupy.cuda.Device(self._index):
+            if primitive.kind is not Kind.VIEW:
+                # CuPy's bfloat16 functions are incomplete, and some return a wider dtype.
+                arrays = [x.astype(FLOAT32) if is_bfloat16(x.dtype) else x for x in arrays]
+            return primitive.run(self._cupy, *arrays, **params).astype(dtype, copy=False)
+
+    def upload(self, array: Array) -> Array:
+        with self._cupy.cuda.Device(self._index):
+            return self._cupy.asarray(np.asarray(array, order="C"))
+
+    def download(self, array: Array) -> Array:
+        return array.get()
+
+
+def _import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(
+            f'device "cuda" needs CuPy, which cannot be imported ({error}). In nnkit\'s source '
+            'folder, run: pip install ".[cuda13]" (or ".[cuda12]" for a CUDA 12 driver)'
+        ) from error
+    return cupy
+
+
+def _require_gpu(cupy: Any, index: int) -> None:
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise DeviceError(
+            f'device "cuda" needs an NVIDIA GPU. CuPy is installed but finds none ({error}). '
+            "Install the NVIDIA driver, and check that nvidia-smi lists a GPU"
+        ) from error
+    if index >= count:
+        raise DeviceError(f'device "cuda:{index}" does not exist: CuPy finds {count} GPU(s)')

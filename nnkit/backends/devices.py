@@ -1,0 +1,42 @@
+"""Finds the device that a name or an array belongs to."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, Protocol
+
+from nnkit.backends.cpu.arrays import CPU
+from nnkit.backends.cuda.arrays import Cuda
+from nnkit.errors import DeviceError
+from nnkit.graph.primitives import Array, Primitive
+
+
+class Device(Protocol):
+    name: str
+
+    def run(self, primitive: Primitive, arrays: Sequence[Array], params: dict[str, Any]) -> Array:
+        """Computes `primitive` on arrays that live here."""
+
+    def upload(self, array: Array) -> Array:
+        """A NumPy array's values on this device. The two may share memory."""
+
+    def download(self, array: Array) -> Array:
+        """This device's array as a NumPy array. The two may share memory."""
+
+
+@cache
+def device_named(name: str) -> Device:
+    if name == "cpu":
+        return CPU
+    if match := re.fullmatch(r"cuda(?::(\d+))?", str(name)):
+        return Cuda(int(match[1] or 0))
+    raise DeviceError(f'expected the device "cpu", "cuda" or "cuda:N"; got {name!r}')
+
+
+def device_name(array: Array) -> str:
+    device = array.device
+    return device if isinstance(device, str) else f"cuda:{device.id}"
+
+
+def device_of(array: Array) -> Device:
+    return device_named(device_name(array))

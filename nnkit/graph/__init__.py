@@ -1,0 +1,1 @@
+"""Dtypes, primitives, the traced graph and the passes over it. Knows no device."""

@@ -1,0 +1,128 @@
+"""The traced graph: a pure function from input arrays to result arrays, with checks on the way."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from nnkit.graph.dtypes import BOOL, DType
+from nnkit.graph.primitives import Array, Kind, Primitive, Shape
+
+
+def _marker(name: str, kind: Kind, infer: Callable[..., tuple[Shape, DType]]) -> Primitive:
+    def run(xp: Any, *arrays: Array, **params: Any) -> Array:
+        raise AssertionError(f"{name} exists only in graphs")
+
+    return Primitive(name, kind, run, infer)
+
+
+INPUT = _marker("input", Kind.SOURCE, lambda shape, dtype: (shape, dtype))
+CONSTANT = _marker("constant", Kind.SOURCE, lambda value: (value.shape, value.dtype))
+# Stops the run if its first operand is false. The others are kept for whoever reports the failure.
+CHECK = _marker("check", Kind.ROUTINE, lambda *operands, number, pending: ((), BOOL))
+
+
+class Node:
+    """One application of a primitive. It stands in for an array while a function is traced."""
+
+    __slots__ = ("dtype", "operands", "params", "primitive", "shape")
+    device = "cpu"
+
+    def __init__(self, primitive: Primitive, *operands: "Node", **params: Any) -> None:
+        self.primitive, self.operands, self.params = primitive, operands, params
+        self.shape, self.dtype = primitive.infer(*operands, **params)
+
+    @property
+    def kind(self) -> Kind:
+        return self.primitive.kind
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def on(self, operands: Iterable["Node"]) -> "Node":
+        """The same operation on other operands."""
+        operands = tuple(operands)
+        return self if operands == self.operands else Node(self.primitive, *operands, **self.params)
+
+    def signature(self) -> tuple[object, ...]:
+        """Equal for two nodes that compute the same from the same operands."""
+        if self.primitive is CONSTANT:
+            return CONSTANT, self.shape, self.dtype, self.params["value"].tobytes()
+        return self.primitive, repr(self.params)
+
+
+class Graph(NamedTuple):
+    """`nodes` are in program order. `writes` maps an input to the value that replaces it."""
+
+    nodes: Sequence[Node]
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+    writes: Mapping[Node, Node]
+
+    @property
+    def results(self) -> list[Node]:
+        return [*self.outputs, *self.writes.values()]
+
+    def rewrite(self, rule: Callable[[Node], Node]) -> "Graph":
+        """Replaces each node, in order, by what `rule` makes of it, and drops what is unused.
+
+        `rule` sees operands that are already rewritten, and may return a tree of new nodes.
+        """
+        images: dict[Node, Node] = {}
+        ordered: dict[Node, None] = {}
+
+        def place(node: Node) -> None:
+            if node not in ordered:
+                for operand in node.operands:
+                    place(operand)
+                ordered[node] = None
+
+        for node in self.nodes:
+            if node.primitive is INPUT:
+                images[node] = node
+            else:
+                images[node] = rule(node.on(images[operand] for operand in node.operands))
+            place(images[node])
+        outputs = [images[node] for node in self.outputs]
+        writes = {target: images[node] for target, node in self.writes.items()}
+        return Graph(list(ordered), self.inputs, outputs, writes).pruned()
+
+    def pruned(self) -> "Graph":
+        live = {*self.inputs, *self.results}
+        for node in reversed(self.nodes):
+            if node in live or node.primitive is CHECK:
+                live.add(node)
+                live.update(node.operands)
+        return self._replace(nodes=[node for node in self.nodes if node in live])
+
+    def signature(self) -> list[object]:
+        """Equal for two graphs that compute the same in the same way."""
+        number = {node: position for position, node in enumerate(self.nodes)}
+        return [
+            *((node.signature(), [number[x] for x in node.operands]) for node in self.nodes),
+            [number[node] for node in (*self.inputs, *self.writes, *self.results)],
+        ]
+
+    def labels(self) -> dict[Node, str]:
+        return {node: f"v{position}" for position, node in enumerate(self.nodes)}
+
+    def __str__(self) -> str:
+        labels = self.labels()
+        lines = [describe(node, labels) for node in self.nodes]
+        lines += [f"write {labels[new]} over {labels[old]}" for old, new in self.writes.items()]
+        return "\n".join([*lines, "return " + ", ".join(labels[node] for node in self.outputs)])
+
+
+def describe(node: Node, labels: Mapping[Node, str]) -> str:
+    """One line, such as `v5: float32[32, 1] = sum(v4, axes=(1,))`."""
+    arguments = [labels[operand] for operand in node.operands]
+    if node.primitive is CONSTANT:
+        arguments = [str(node.params["value"].item()) if node.size == 1 else "..."]
+    elif node.primitive is not INPUT:
+        arguments += [f"{name}={value}" for name, value in node.params.items()]
+    typed = f"{labels[node]}: {node.dtype}{list(node.shape)}"
+    return f"{typed} = {node.primitive}({', '.join(arguments)})"
