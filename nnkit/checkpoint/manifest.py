@@ -1,0 +1,65 @@
+"""What nnkit keeps in a file's metadata, beside the tensors."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import xxhash
+
+from nnkit.errors import CheckpointError
+
+ScalarValue: TypeAlias = bool | int | float | str
+
+VERSION = "1"
+_VERSION_KEY, _MANIFEST_KEY, _CHECKSUM_KEY = KEYS = (
+    "nnkit.version",
+    "nnkit.manifest",
+    "nnkit.checksum",
+)
+
+
+class Manifest(NamedTuple):
+    """Each part is None in a file that does not record it."""
+
+    checksums: Mapping[str, str] | None = None
+    scalars: Mapping[str, ScalarValue] | None = None
+    streams: Mapping[str, Sequence[int]] | None = None  # key and counter
+    ties: Mapping[str, str] | None = None  # from each further name to the stored one
+    full_precision: Sequence[str] | None = None
+
+    def encode(self) -> dict[str, str]:
+        text = json.dumps(self._asdict(), sort_keys=True, separators=(",", ":"))
+        return {_VERSION_KEY: VERSION, _MANIFEST_KEY: text, _CHECKSUM_KEY: _checksum(text)}
+
+
+def _checksum(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode())
+
+
+def decode(metadata: Mapping[str, str], path: str) -> Manifest:
+    version, text, checksum = (metadata.get(key) for key in KEYS)
+    if version is text is checksum is None:
+        return Manifest()
+    if version not in (VERSION, None):
+        raise CheckpointError(
+            f"{path} has format version {version!r}, and this nnkit reads version {VERSION}; "
+            "upgrade nnkit"
+        )
+    if version is None or text is None or checksum != _checksum(text):
+        raise CheckpointError(f"{path} is damaged: its metadata fails its checksum; restore a copy")
+    try:
+        return _validated(Manifest(**json.loads(text)))
+    except (AttributeError, RecursionError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{path} has malformed nnkit metadata: {error}") from error
+
+
+def _validated(manifest: Manifest) -> Manifest:
+    names = [*(manifest.checksums or {}).values(), *(manifest.ties or {}).values()]
+    if not all(isinstance(name, str) for name in (*names, *(manifest.full_precision or ()))):
+        raise TypeError("names and checksums must be strings")
+    if not all(isinstance(value, ScalarValue) for value in (manifest.scalars or {}).values()):
+        raise TypeError("a scalar must be a bool, a number or a string")
+    for state in (manifest.streams or {}).values():
+        if len(state) != 2 or not all(type(word) is int and 0 <= word < 2**64 for word in state):
+            raise TypeError("a random stream must be two 64-bit integers")
+    return manifest

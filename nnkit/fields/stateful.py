@@ -1,0 +1,113 @@
+"""`Stateful`: the least that an object needs for the walker to enter it."""
+
+from __future__ import annotations
+
+from abc import ABCMeta
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from nnkit.autograd import edits
+from nnkit.autograd.base import TensorBase
+from nnkit.autograd.variable import Variable
+from nnkit.checkpoint.manifest import ScalarValue
+from nnkit.errors import StructureError
+from nnkit.fields.scalars import Scalar
+
+_under_construction: set[int] = set()
+
+
+class _Constructing(ABCMeta):
+    """Marks where a constructor ends, so that no subclass has to call `super().__init__()`."""
+
+    # Only `abstractmethod` is wanted from ABCMeta, whose own check would slow every walk.
+    __instancecheck__ = type.__instancecheck__
+
+    if not TYPE_CHECKING:  # type checkers should see each class's own constructor
+
+        def __call__(cls, *args, **kwargs):
+            instance = cls.__new__(cls, *args, **kwargs)
+            _under_construction.add(id(instance))
+            try:
+                instance.__init__(*args, **kwargs)
+                instance._finish()
+            finally:
+                _under_construction.discard(id(instance))
+            return instance
+
+        @property
+        def __signature__(cls):
+            import inspect
+
+            return inspect.signature(cls.__init__.__get__(cls))
+
+
+class Stateful(metaclass=_Constructing):
+    """An object whose attributes may hold fields, other such objects, and containers of them."""
+
+    __slots__ = ("__dict__", "__weakref__", "_initial_scalars")
+
+    _declared_scalars: ClassVar[dict[str, Scalar[Any]]] = {}
+    _initial_scalars: Mapping[str, ScalarValue]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        visible = {name: value for base in cls.__mro__[::-1] for name, value in vars(base).items()}
+        cls._declared_scalars = {
+            name: value for name, value in visible.items() if isinstance(value, Scalar)
+        }
+        for name, value in visible.items():
+            if isinstance(value, TensorBase | Stateful):
+                raise StructureError(
+                    f"{cls.__name__}.{name} is set on the class, where no visitor looks and every "
+                    "instance would share it; assign it in __init__"
+                )
+
+    def _finish(self) -> None:
+        for name, scalar in self._scalars().items():
+            if vars(self).setdefault(name, scalar.default) is None:
+                raise StructureError(
+                    f"the Scalar {type(self).__name__}.{name} has no value; "
+                    "assign it in __init__, or give it a default"
+                )
+        self._initial_scalars = {name: vars(self)[name] for name in self._scalars()}
+
+    def _members(self) -> Iterable[tuple[str, object]]:
+        """What the walker looks at, in order."""
+        return vars(self).items()
+
+    def _scalars(self) -> Mapping[str, Scalar[Any]]:
+        """Which of the members are scalar fields."""
+        return self._declared_scalars
+
+    if not TYPE_CHECKING:  # with it, type checkers would accept any attribute
+
+        def __setattr__(self, name, value):
+            if isinstance(value, Scalar):
+                raise StructureError(
+                    f"declare the Scalar {name!r} in the body of {type(self).__name__}, and "
+                    "assign only its value in __init__"
+                )
+            if id(self) in _under_construction:
+                object.__setattr__(self, name, value)
+                return
+            label = f"{type(self).__name__}.{name}"
+            if _unmakes_field(vars(self).get(name), value):
+                raise StructureError(
+                    f"assigning to {label} would replace a field by a bare value that is never "
+                    f"saved or trained; write .{name}.assign(value)"
+                )
+            edits.forbid_while_tracing(label)
+            object.__setattr__(self, name, value)
+            edits.note()
+
+    def __delattr__(self, name: str) -> None:
+        edits.forbid_while_tracing(f"{type(self).__name__}.{name}")
+        object.__delattr__(self, name)
+        edits.note()
+
+
+def _unmakes_field(old: object, new: object) -> bool:
+    bare = isinstance(new, TensorBase | np.ndarray | int | float) and not isinstance(new, Variable)
+    return bare and isinstance(old, Variable)

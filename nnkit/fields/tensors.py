@@ -1,0 +1,104 @@
+"""The tensor fields: `Parameter`, which trains, and `Buffer`, which does not."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+
+from nnkit.autograd.base import Empty
+from nnkit.autograd.operands import TensorLike, as_plain, is_tensor
+from nnkit.autograd.ops.shapes import Ints, as_shape
+from nnkit.autograd.random import derive_key
+from nnkit.autograd.tensor import Tensor
+from nnkit.autograd.variable import Variable
+from nnkit.errors import DTypeError
+from nnkit.fields.init import Constant, ResetRule
+from nnkit.graph.dtypes import FLOAT32, FLOAT64, DType, DTypeLike, as_dtype, is_half
+
+
+class Field(Variable):
+    """A shape, a dtype and a reset rule. It is empty until `build` or `load` fills it."""
+
+    persistent = True
+    lazy = False
+    resets = 0  # lets an optimizer see that its state for this field is out of date
+
+    def __init__(
+        self, shape: Ints, reset: ResetRule, dtype: DTypeLike, full_precision: bool
+    ) -> None:
+        if not callable(reset):
+            raise DTypeError(
+                f"expected a reset rule such as nn.init.zeros, got {type(reset).__name__}; "
+                f"to start from given values, use {type(self).__name__}.of(values)"
+            )
+        self.rule, self.full_precision = reset, full_precision
+        super().__init__(Empty(as_shape(shape), self.admitted(as_dtype(dtype)), "cpu"))
+
+    @classmethod
+    def of(cls, values: TensorLike, dtype: DTypeLike | None = None, **options: Any) -> Self:
+        """A field that holds `values` now, and resets to them.
+
+        It has their dtype, except that plain float64 data gives float32.
+        """
+        array = values.numpy() if is_tensor(values) else np.array(as_plain(values))
+        if dtype is None:
+            dtype = FLOAT32 if array.dtype == FLOAT64 and not is_tensor(values) else array.dtype
+        field = cls(array.shape, Constant(array), dtype=dtype, **options)
+        device = values.device if is_tensor(values) else "cpu"
+        field._write(field._fit(array, f"this {cls.__name__}").to(device))
+        return field
+
+    def admitted(self, dtype: DType) -> DType:
+        """The dtype that this field takes when it is asked for `dtype`."""
+        return FLOAT32 if self.full_precision and is_half(dtype) else dtype
+
+    def draw(self, seed: int, name: str) -> Tensor:
+        """The first value of the field that is called `name` in a tree built from `seed`."""
+        if isinstance(self.rule, Constant):  # making a generator costs more than a small field
+            values = np.broadcast_to(self.rule.value, self.shape)
+        else:
+            generator = np.random.Generator(np.random.Philox(key=derive_key(seed, name)))
+            values = self.rule(generator, self.shape)
+        return self._fit(values, f"the reset rule's result for {name!r}")
+
+
+class Parameter(Field):
+    """A floating tensor that optimizers train. `full_precision` keeps it at float32 or wider."""
+
+    def __init__(
+        self,
+        shape: Ints,
+        reset: ResetRule,
+        dtype: DTypeLike = "float32",
+        full_precision: bool = False,
+    ) -> None:
+        super().__init__(shape, reset, dtype, full_precision)
+        if not self.is_floating:
+            raise DTypeError(f"a Parameter must be floating, got {self.dtype}; use a Buffer")
+        self._tracked = True
+
+    @property
+    def frozen(self) -> bool:
+        return not self._tracked
+
+
+class Buffer(Field):
+    """State that never trains.
+
+    One that is not `persistent` is never saved, and `load` makes it by its rule. `full_precision`
+    keeps it at float32 or wider. A `lazy` one stays empty, unseen by visitors and absent from
+    files, until its owner assigns to it; `reset` empties it again.
+    """
+
+    def __init__(
+        self,
+        shape: Ints,
+        reset: ResetRule,
+        dtype: DTypeLike = "float32",
+        persistent: bool = True,
+        full_precision: bool = False,
+        lazy: bool = False,
+    ) -> None:
+        super().__init__(shape, reset, dtype, full_precision)
+        self.persistent, self.lazy = persistent, lazy

@@ -1,0 +1,1 @@
+"""`nn.compile`: guards, the cache of plans, and writing fields back."""

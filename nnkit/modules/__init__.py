@@ -1,0 +1,1 @@
+"""`Module` and the layers, one family to a file."""

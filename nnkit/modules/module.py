@@ -1,0 +1,101 @@
+"""`Module`: declared state, a `forward`, and a method for each common visitor."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, ParamSpec, Protocol, Self, TypeVar
+
+from numpy.typing import NDArray
+
+from nnkit import visitors
+from nnkit.checkpoint.files import PathLike
+from nnkit.errors import Error, StructureError
+from nnkit.fields.stateful import Stateful
+from nnkit.graph.dtypes import DTypeLike
+from nnkit.visitors.describe import describe
+from nnkit.visitors.members import members
+from nnkit.visitors.names import Patterns
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+
+
+class _HasForward(Protocol[P, R]):
+    def forward(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+
+class Module(Stateful):
+    """Assign fields and modules in `__init__`, alone or in plain containers, and write `forward`.
+
+    The methods below are those of `nn.visitors`, which documents them and applies them to any tree.
+    """
+
+    training: bool
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        module = super().__new__(cls)
+        vars(module)["training"] = True
+        return module
+
+    def __call__(self: _HasForward[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return self.forward(*args, **kwargs)
+        except Error as error:
+            _locate(error, self)
+            raise
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+    def build(self, seed: int | None = None) -> Self:
+        return visitors.build(self, seed)
+
+    def reset(self, seed: int | None = None) -> Self:
+        return visitors.reset(self, seed)
+
+    def to(
+        self, *targets: DTypeLike, dtype: DTypeLike | None = None, device: str | None = None
+    ) -> Self:
+        return visitors.convert(self, *targets, dtype=dtype, device=device)
+
+    def train(self, mode: bool = True) -> Self:
+        return visitors.train(self, mode)
+
+    def eval(self) -> Self:
+        return visitors.train(self, False)
+
+    def freeze(self, *patterns: str) -> Self:
+        return visitors.freeze(self, *patterns)
+
+    def unfreeze(self, *patterns: str) -> Self:
+        return visitors.unfreeze(self, *patterns)
+
+    def copy(self) -> Self:
+        return visitors.copy(self)
+
+    def num_parameters(self, trainable: bool = False) -> int:
+        return visitors.num_parameters(self, trainable)
+
+    def save(self, path: PathLike, only: Patterns | None = None, **options: Any) -> None:
+        visitors.save(self, path, only, **options)
+
+    def load(self, path: PathLike, only: Patterns | None = None, **options: Any) -> Self:
+        visitors.load(self, path, only, **options)
+        return self
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        return visitors.state_dict(self)
+
+    def load_state_dict(self, arrays: Mapping[str, Any], **options: Any) -> Self:
+        visitors.load_state_dict(self, arrays, **options)
+        return self
+
+
+def _locate(error: Error, module: object) -> None:
+    """Gives `error` the path from `module` to where it arose."""
+    if error.subject is None:
+        error.subject = module
+    with suppress(StructureError):
+        for member in members(module):
+            if member.item is error.subject:
+                inner = f".{member.name} ({type(member.item).__name__})" if member.name else ""
+                error.location = f"in {type(module).__name__}{inner}"

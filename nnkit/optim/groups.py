@@ -1,0 +1,89 @@
+"""Learning rates, and settings that differ between parameters by pattern."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from nnkit.autograd.dispatch import from_host
+from nnkit.autograd.ops.creation import tensor
+from nnkit.autograd.tensor import Tensor
+from nnkit.errors import ArgumentError
+from nnkit.graph.dtypes import FLOAT64
+from nnkit.optim.rule import Rule, require_range
+from nnkit.visitors.members import Member
+from nnkit.visitors.names import matching, selected
+
+RateLike: TypeAlias = float | Callable[[int], float]
+Groups: TypeAlias = Mapping[str, Mapping[str, Any]]
+
+
+class Rate:
+    """A number, or a schedule: a function of the number of steps taken so far."""
+
+    __slots__ = ("_given",)
+
+    def __init__(self, given: RateLike) -> None:
+        self._given = given if callable(given) else require_range("lr", given)
+
+    def at(self, step: int) -> float:
+        if not callable(self._given):
+            return self._given
+        return require_range(f"the schedule's rate at step {step}", float(self._given(step)))
+
+    def tensor_at(self, step: Tensor) -> Tensor:
+        return from_host(self.at, step) if callable(self._given) else tensor(self._given, FLOAT64)
+
+
+class Settings(NamedTuple):
+    """How one parameter is updated. `lr` is None where the optimizer's own rate holds."""
+
+    rule: Rule
+    lr: Rate | None = None
+    lr_scale: float = 1.0
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "Settings":
+        rule: Any = self.rule
+        known = [field.name for field in dataclasses.fields(rule)]
+        if unknown := overrides.keys() - {*known, "lr", "lr_scale"}:
+            raise ArgumentError(
+                f"unknown setting {min(unknown)!r} in groups; "
+                f"expected one of lr, lr_scale, {', '.join(known)}"
+            )
+        return Settings(
+            dataclasses.replace(rule, **{key: overrides[key] for key in known if key in overrides}),
+            Rate(overrides["lr"]) if "lr" in overrides else None,
+            require_range("lr_scale", overrides.get("lr_scale", 1.0)),
+        )
+
+
+class Grouping:
+    """Gives each parameter its settings, by its current names."""
+
+    __slots__ = ("_groups", "_known", "default")
+
+    def __init__(self, rule: Rule, groups: Groups, parameters: Sequence[Member]) -> None:
+        self.default = Settings(rule)
+        self._groups = {pattern: dict(overrides) for pattern, overrides in groups.items()}
+        self._known: dict[tuple[str, ...], Settings] = {}
+        selected(parameters, self._groups)  # each pattern must match
+        for member in parameters:
+            self.settings(member.names)
+
+    def settings(self, names: Sequence[str]) -> Settings:
+        key = tuple(names)
+        if key not in self._known:
+            overrides = self._overrides(names)
+            self._known[key] = self.default.overridden(overrides) if overrides else self.default
+        return self._known[key]
+
+    def _overrides(self, names: Sequence[str]) -> dict[str, Any]:
+        chosen: dict[str, tuple[str, Any]] = {}
+        for pattern, overrides in self._groups.items():
+            for key, value in overrides.items() if matching(pattern, names) else ():
+                rival, settled = chosen.setdefault(key, (pattern, value))
+                if settled != value:
+                    raise ArgumentError(
+                        f"the groups {rival!r} and {pattern!r} disagree about {key} for "
+                        f"{names[0]!r}; narrow one of the patterns"
+                    )
+        return {key: value for key, (_, value) in chosen.items()}

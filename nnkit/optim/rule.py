@@ -1,0 +1,34 @@
+"""What an update rule is: settings, and two functions on one tensor."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from numbers import Real
+from typing import TypeAlias
+
+from nnkit.autograd.tensor import Tensor
+from nnkit.errors import ArgumentError
+
+State: TypeAlias = Mapping[str, Tensor]
+
+
+class Rule(ABC):
+    """Subclass it as a frozen dataclass: its fields are the settings that groups may override."""
+
+    @abstractmethod
+    def state(self) -> tuple[str, ...]:
+        """The names of the tensors to keep for each weight. They have its shape and start at 0."""
+
+    @abstractmethod
+    def update(
+        self, weight: Tensor, gradient: Tensor, state: State, lr: Tensor, step: Tensor
+    ) -> tuple[Tensor, State]:
+        """The new weight and state. `step` is a float64 count of this weight's updates, from 1.
+
+        The other tensors share one dtype, float32 or wider.
+        """
+
+
+def require_range(name: str, value: object, below: float = float("inf")) -> float:
+    if not (isinstance(value, Real) and 0 <= float(value) < below):
+        raise ArgumentError(f"expected {name} to be a number from 0 up to {below}, got {value!r}")
+    return float(value)

@@ -1,0 +1,57 @@
+"""New values for a tree's members: each is checked as it is added, and all are made together."""
+
+from nnkit.autograd import edits
+from nnkit.autograd.operands import TensorLike, is_tensor
+from nnkit.autograd.tensor import Tensor
+from nnkit.autograd.variable import Variable
+from nnkit.errors import DTypeError, ShapeError
+from nnkit.fields.stateful import Stateful
+from nnkit.fields.tensors import Field
+from nnkit.visitors.members import ScalarSlot, Tree, members, substitute
+
+
+class Changes:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._tensors: list[tuple[Variable, Tensor]] = []
+        self._scalars: list[tuple[ScalarSlot, object]] = []
+        self._modules: list[tuple[Stateful, Stateful]] = []
+
+    def set_tensor(self, field: Variable, value: TensorLike, name: str) -> None:
+        """A tensor brings its own dtype and device; plain data takes the field's."""
+        if not is_tensor(value):
+            value = field._fit(value, repr(name))
+        elif value.shape != field.shape:
+            raise ShapeError(f"expected {name!r} to keep shape {field.shape}, got {value.shape}")
+        elif value.is_floating != field.is_floating:
+            raise DTypeError(
+                f"{name!r} cannot turn from {field.dtype} into {value.dtype}; "
+                "return None for fields that are not floating"
+            )
+        elif isinstance(field, Field) and field.admitted(value.dtype) != value.dtype:
+            value = value.to(field.admitted(value.dtype))
+        if not value.is_empty:
+            value = value.detach()
+        field._admit(value)
+        self._tensors.append((field, value))
+
+    def set_scalar(self, slot: ScalarSlot, value: object, name: str) -> None:
+        edits.forbid_while_tracing(f"the scalar {name!r}")
+        self._scalars.append((slot, slot.admit(value, repr(name))))
+
+    def set_module(self, old: Stateful, new: object, name: str) -> None:
+        edits.forbid_while_tracing(f"the module {name!r}")
+        if not isinstance(new, Stateful):
+            raise DTypeError(f"expected a module to replace {name!r}, got {type(new).__name__}")
+        members(new)  # a malformed one is refused now
+        self._modules.append((old, new))
+
+    def commit(self) -> Tree:
+        """Returns the tree, which is a new object only if its root was replaced."""
+        for field, value in self._tensors:
+            field._write(value)
+        for (owner, key), scalar in self._scalars:
+            setattr(owner, key, scalar)
+        if not self._modules:
+            return self._tree
+        return substitute(self._tree, {id(old): new for old, new in self._modules})

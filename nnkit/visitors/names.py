@@ -1,0 +1,64 @@
+"""Names, and selection by pattern.
+
+A pattern is a glob over dotted names, in which `*` crosses dots. It also selects whatever lies
+under a match, and it matches a tied field by any of its names.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from fnmatch import translate
+from typing import Any, TypeAlias
+
+from nnkit.errors import ArgumentError
+from nnkit.visitors.members import Member, Tree, members
+from nnkit.visitors.walk import Kinds, walk
+
+Patterns: TypeAlias = str | Iterable[str]
+
+
+def names(tree: Tree, of: Kinds | None = None) -> list[str]:
+    """The names of the parameters and buffers, or of the kinds that `of` picks as in `walk`."""
+    return [name for name, _ in walk(tree, of=of)]
+
+
+def select(tree: Tree, *patterns: str) -> list[str]:
+    """The names of the parameters and buffers that match. Raises if a pattern matches nothing."""
+    chosen = selected(members(tree), patterns)
+    return [name for name in names(tree) if name in chosen]
+
+
+def as_patterns(patterns: Patterns) -> list[str]:
+    single = isinstance(patterns, str) or not isinstance(patterns, Iterable)
+    listed: list[Any] = [patterns] if single else list(patterns)
+    if not all(isinstance(pattern, str) for pattern in listed):
+        raise ArgumentError(f'expected patterns such as "head" or "*.bias", got {patterns!r}')
+    return listed
+
+
+def matching(patterns: Patterns, names: Iterable[str]) -> list[str]:
+    globs = [glob for pattern in as_patterns(patterns) for glob in (pattern, f"{pattern}.*")]
+    expression = re.compile("|".join(map(translate, globs)))
+    return [name for name in names if expression.match(name)] if globs else []
+
+
+def selected(
+    candidates: Sequence[Member], patterns: Patterns, elsewhere: Iterable[str] = ()
+) -> set[str]:
+    """The first names of the candidates that match. A pattern must match here or `elsewhere`."""
+    first_name = {name: member.name for member in candidates for name in member.names}
+    chosen: set[str] = set()
+    for pattern in as_patterns(patterns):
+        found = matching(pattern, first_name)
+        if not found and not matching(pattern, elsewhere):
+            raise ArgumentError(
+                f"the pattern {pattern!r} matches nothing; "
+                f"the names are {abridged([name for name in first_name if name])}"
+            )
+        chosen.update(first_name[name] for name in found)
+    return chosen
+
+
+def abridged(names: Sequence[str], most: int = 20) -> str:
+    """Quoted, so that a name from a file cannot put control codes on a terminal."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + rest

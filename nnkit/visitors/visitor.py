@@ -1,0 +1,94 @@
+"""`Visitor`: the base of everything that is done to a whole tree."""
+
+from copy import deepcopy
+from typing import Any, ClassVar, TypeVar
+
+from nnkit.autograd.modes import no_grad
+from nnkit.autograd.operands import TensorLike
+from nnkit.autograd.random import RandomStream
+from nnkit.checkpoint.manifest import ScalarValue
+from nnkit.fields.stateful import Stateful
+from nnkit.fields.tensors import Field
+from nnkit.visitors.changes import Changes
+from nnkit.visitors.members import Member, ScalarSlot, Tree
+from nnkit.visitors.walk import lockstep
+
+T = TypeVar("T")
+
+_HOOKS: dict[type, str] = {
+    Field: "visit_tensor",
+    ScalarSlot: "visit_scalar",
+    Stateful: "visit_module",
+    RandomStream: "visit_stream",
+}
+
+
+class Visitor:
+    """Override the hooks that you need. Each is called once per member, however it is tied.
+
+    What a hook returns becomes the field's value, or replaces the module; None keeps it. Hooks
+    record no gradients, and all of them see the tree as it was before the visit. `others` are the
+    members in the same place of the other trees.
+    """
+
+    visits_absent: ClassVar[bool] = False  # lazy buffers that are still empty
+
+    def visit_tensor(self, name: str, tensor: Field, *others: Any, **_: Any) -> TensorLike | None:
+        """For parameters and buffers. A returned tensor brings its dtype and device with it."""
+        return None
+
+    def visit_scalar(self, name: str, value: Any, *others: Any, **_: Any) -> ScalarValue | None:
+        return None
+
+    def visit_module(self, name: str, module: Any, *others: Any, **_: Any) -> Stateful | None:
+        """Comes before the module's contents, which are not visited if it is replaced."""
+        return None
+
+    def visit_stream(
+        self, name: str, stream: RandomStream, *others: Any, **_: Any
+    ) -> TensorLike | None:
+        """For the key and counter of a random layer."""
+        return None
+
+    def visit(self, member: Member, *others: Any) -> Any:
+        """Calls the fitting hook. Override it to see every member, with all of its names."""
+        hook = next(hook for kind, hook in _HOOKS.items() if isinstance(member.item, kind))
+        return getattr(self, hook)(member.name, member.value, *others)
+
+    def apply(self, tree: T, *others: Tree) -> T:
+        """Changes `tree` and returns it. If a hook raises, nothing is changed."""
+        changed: T = self.changes(tree, *others).commit()
+        return changed
+
+    def map(self, tree: T, *others: Tree) -> T:
+        """A changed, independent tree with the same classes, scalars and ties."""
+        changed: T = deepcopy(self.changes(tree, *others)).commit()
+        return changed
+
+    def changes(self, tree: Tree, *others: Tree) -> Changes:
+        """Runs the hooks, and returns what they ask for without doing it."""
+        changes = Changes(tree)
+        replaced: tuple[str, ...] = ()
+        with no_grad():
+            for member, values in lockstep(tree, others, self._kinds(), self.visits_absent):
+                if replaced and all(name.startswith(replaced) for name in member.names):
+                    continue
+                result = self.visit(member, *values)
+                if result is None or result is member.item:
+                    continue
+                if isinstance(member.item, ScalarSlot):
+                    changes.set_scalar(member.item, result, member.name)
+                elif isinstance(member.item, Stateful):
+                    changes.set_module(member.item, result, member.name)
+                    replaced += tuple(name and f"{name}." for name in member.names)
+                else:
+                    changes.set_tensor(member.item, result, member.name)
+        return changes
+
+    def _kinds(self) -> tuple[type, ...]:
+        """The kinds of member that have a hook. Only those must match between trees."""
+
+        def overrides(hook: str) -> bool:
+            return getattr(type(self), hook) is not getattr(Visitor, hook)
+
+        return tuple(kind for kind, hook in _HOOKS.items() if overrides(hook) or overrides("visit"))

@@ -1,0 +1,83 @@
+"""`walk`: the members of a tree as rows, with other trees in lockstep."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+from nnkit.autograd.variable import Variable
+from nnkit.errors import ArgumentError, StructureError
+from nnkit.fields.scalars import Scalar
+from nnkit.fields.stateful import Stateful
+from nnkit.fields.tensors import Field
+from nnkit.visitors.members import Member, ScalarSlot, Tree, members
+
+Kinds: TypeAlias = type | tuple[type, ...]
+
+
+def walk(tree: Tree, *others: Tree, of: Kinds | None = None) -> Iterator[tuple[Any, ...]]:
+    """Rows `(name, field, *other_fields)`, matched by name. What is tied comes once.
+
+    `of` is `Parameter`, `Buffer`, `Scalar`, a module class, or a tuple of these; the default is
+    parameters and buffers. An other tree may be None, which fills its column with None.
+    Raises `StructureError`, before any row, if names, shapes or ties differ between the trees.
+    """
+    kinds = (Field,) if of is None else of if isinstance(of, tuple) else (of,)
+    for kind in kinds:
+        if not (isinstance(kind, type) and issubclass(kind, Variable | Scalar | Stateful)):
+            raise ArgumentError(
+                f"expected Parameter, Buffer, Scalar or a Module class, got {kind!r}"
+            )
+    kinds = tuple(ScalarSlot if kind is Scalar else kind for kind in kinds)
+    rows = lockstep(tree, others, kinds)
+    return iter([(member.name, member.value, *values) for member, values in rows])
+
+
+def lockstep(
+    tree: Tree, others: Sequence[Tree], kinds: Kinds, with_absent: bool = False
+) -> list[tuple[Member, list[Any]]]:
+    """Each member of the given kinds, with the values that the other trees have in its place."""
+    own = _pick(tree, kinds, with_absent)
+    rows: list[tuple[Member, list[Any]]] = [(member, []) for member in own]
+    for other in others:
+        matches = (
+            [None] * len(own) if other is None else _match(own, _pick(other, kinds, with_absent))
+        )
+        for (_, values), match in zip(rows, matches, strict=True):
+            values.append(match)
+    return rows
+
+
+def is_absent(item: object) -> bool:
+    """Whether this is a lazy buffer that nobody has assigned to."""
+    return isinstance(item, Field) and item.lazy and item.is_empty
+
+
+def _pick(tree: Tree, kinds: Kinds, with_absent: bool) -> list[Member]:
+    return [
+        member
+        for member in members(tree)
+        if isinstance(member.item, kinds) and (with_absent or not is_absent(member.item))
+    ]
+
+
+def _match(own: list[Member], others: list[Member]) -> list[Any]:
+    by_name = {name: member for member in others for name in member.names}
+    if odd := by_name.keys() ^ {name for member in own for name in member.names}:
+        raise StructureError(f"the trees differ: only one has {', '.join(map(repr, sorted(odd)))}")
+    for member in own:
+        other = by_name[member.name]
+        if set(member.names) != set(other.names):
+            raise StructureError(
+                f"the trees are tied differently: {member.names} in one, {other.names} in the other"
+            )
+        if _outline(member) != _outline(other):
+            raise StructureError(
+                f"the trees differ: {member.name!r} is {_outline(member)} in one, "
+                f"and {_outline(other)} in the other"
+            )
+    return [by_name[member.name].value for member in own]
+
+
+def _outline(member: Member) -> str:
+    if isinstance(member.item, Field):
+        return f"a tensor of shape {member.item.shape}"
+    return "a module" if isinstance(member.item, Stateful) else f"a {type(member.value).__name__}"

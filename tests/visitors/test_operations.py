@@ -1,0 +1,138 @@
+"""Build, reset, convert, freeze, train and copy."""
+
+import random
+
+import numpy as np
+import pytest
+
+import nnkit as nn
+from nnkit import errors
+from tests.helpers import (
+    Classifier,
+    Holder,
+    assert_equal,
+    batch,
+    fingerprint,
+    tied_pair,
+    training_step,
+)
+
+
+def test_build_fills_only_what_is_empty():
+    model = Classifier().build(0)
+    before = model.layers[0].weight.numpy()
+    model.head = nn.Linear(8, 2)
+    assert not model.build(1).head.weight.is_empty
+    assert_equal(model.layers[0].weight, before)
+
+
+def test_unseeded_builds_differ_and_follow_the_global_seed():
+    def two_builds():
+        nn.seed(3)
+        return [fingerprint(Classifier().build()) for _ in range(2)]
+
+    first, second = two_builds()
+    assert first != second
+    assert two_builds() == [first, second]
+
+
+def test_reset_after_training_equals_a_new_build():
+    model = Classifier().build(0)
+    training_step(model, nn.optim.SGD(model, 0.1))(*batch())
+    model.temperature = 2.0
+    model.mean.assign(1)
+    assert fingerprint(model.reset(7)) == fingerprint(Classifier().build(7))
+
+
+def test_an_unrelated_layer_changes_no_other_draw():
+    small = Holder(head=nn.Linear(4, 4)).build(7)
+    large = Holder(extra=nn.Linear(4, 4), head=nn.Linear(4, 4)).build(7)
+    assert_equal(large.head.weight, small.head.weight)
+    assert (large.head.weight != large.extra.weight).all()
+
+
+def test_a_rule_of_the_wrong_shape_is_refused_by_name():
+    model = Holder(good=nn.Linear(2, 2), bad=nn.Buffer((3,), lambda rng, shape: rng.random(1)))
+    with pytest.raises(errors.ShapeError, match="'bad'"):
+        model.build()
+    assert model.good.weight.is_empty
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_to_converts_ordinary_floating_fields_only(built):
+    model = Holder(
+        layer=nn.Linear(2, 2),
+        counts=nn.Buffer.of([257, 2049]),
+        variance=nn.Buffer((1,), nn.init.Constant(1e5), full_precision=True),
+    )
+    (model.build() if built else model).to("bfloat16").build()
+    assert [field.dtype.name for _, field in nn.walk(model)] == [
+        *["bfloat16"] * 2,
+        "int64",
+        "float32",
+    ]
+    assert_equal(model.counts, [257, 2049])
+    assert model.to("float64").variance.dtype == np.float64
+
+
+def test_overflow_is_refused_by_name_and_changes_nothing():
+    model = Holder(small=nn.Parameter.of([65519.0, np.inf]), large=nn.Parameter.of([65520.0]))
+    before = fingerprint(model)
+    with pytest.raises(errors.PrecisionError, match="'large' holds 65520"):
+        model.to("float16")
+    assert fingerprint(model) == before
+    del model.large
+    assert_equal(model.to("float16").small, [65504, np.inf])
+
+
+@pytest.mark.parametrize("targets", [["int8"], ["half"], ["tpu"], ["float16", "float32"]])
+def test_to_refuses_odd_targets(targets):
+    with pytest.raises(nn.Error):
+        Classifier().to(*targets)
+
+
+def test_freezing_stops_gradients():
+    model = Classifier().build(0).freeze().unfreeze("head")
+    gradients = model(batch()[0]).sum().backward()
+    assert {id(tensor) for tensor in gradients} == {id(model.head.weight), id(model.head.bias)}
+
+
+def test_train_and_eval_reach_every_module():
+    model = Classifier().eval()
+    assert not any(module.training for _, module in nn.walk(model, of=nn.Module))
+    assert model.train().dropout.training
+
+
+def test_a_state_dict_is_a_snapshot():
+    model = Holder(w=nn.Parameter.of([1.0]))
+    snapshot = model.state_dict()
+    nn.optim.SGD(model, 1.0).step(model.w.sum().backward())
+    assert_equal(model.load_state_dict(snapshot).w, [1])
+    snapshot["w"][:] = 5
+    assert_equal(model.w, [1])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_ties_survive_any_sequence_of_visitors(seed, tmp_path):
+    path = tmp_path / "model.safetensors"
+
+    def reloaded(model):
+        model.save(path)
+        return tied_pair().load(path)
+
+    operations = [
+        lambda model: model.to("bfloat16"),
+        lambda model: model.to("float64"),
+        lambda model: model.copy(),
+        lambda model: model.reset(seed),
+        lambda model: tied_pair().load_state_dict(model.state_dict()),
+        reloaded,
+    ]
+    model = tied_pair().build(0)
+    for operation in random.Random(seed).choices(operations, k=8):
+        model = operation(model)
+        assert model.encoder.weight is model.decoder.weight
+        assert model.num_parameters() == 15
+    model.save(path)
+    with nn.checkpoint.open(path) as file:
+        assert sorted(file) == ["decoder.bias", "encoder.bias", "encoder.weight"]

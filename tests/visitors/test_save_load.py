@@ -1,0 +1,184 @@
+import math
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import nnkit as nn
+from nnkit import errors
+from tests.helpers import (
+    Classifier,
+    Holder,
+    assert_equal,
+    batch,
+    fingerprint,
+    tied_pair,
+    training_step,
+)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def assert_refused(tree, path, message, **options):
+    before = fingerprint([tree, nn.rng])
+    with pytest.raises(errors.CheckpointError, match=message):
+        nn.load(tree, path, **options)
+    assert fingerprint([tree, nn.rng]) == before
+
+
+def test_an_empty_model_loads_everything(path):
+    model = Classifier().build(0)
+    model(batch()[0])
+    model.temperature = 0.1
+    model.save(path)
+    twin = Classifier()
+    report = nn.load(twin, path)
+    assert fingerprint(twin) == fingerprint(model)
+    assert report == nn.LoadReport(
+        loaded=nn.visitors.names(model), changed_scalars={"temperature": (1.0, 0.1)}
+    )
+
+
+def test_equal_state_gives_equal_bytes(path, tmp_path):
+    parts = {"a": Classifier().build(0), "b": nn.State(x=1)}
+    nn.save(parts, path, metadata={"k": "1", "j": "2"})
+    nn.save(dict(reversed(parts.items())), tmp_path / "other", metadata={"j": "2", "k": "1"})
+    assert path.read_bytes() == (tmp_path / "other").read_bytes()
+
+
+def test_scalars_keep_their_types_and_values(path):
+    values = {"a": 0.1, "b": True, "c": 2**53 + 1, "d": 'é\n"', "e": math.inf, "f": 3.0}
+    nn.save(nn.State(**values), path)
+    state = nn.State(a=0.0, b=False, c=0, d="", e=0.0, f=0.0)
+    nn.load(nn.visitors.convert(state, "bfloat16"), path)
+    assert repr(vars(state)) == repr(values)
+
+
+def test_load_casts_to_each_field(path):
+    model = Classifier().build(0)
+    model.save(path)
+    served = Classifier().to("bfloat16")
+    assert nn.load(served, path).cast == nn.visitors.names(model)
+    assert fingerprint(served) == fingerprint(model.to("bfloat16"))
+
+
+def test_an_empty_model_is_not_saved(path):
+    with pytest.raises(errors.EmptyFieldError, match=r"'layers\.0\.weight'"):
+        Classifier().save(path)
+    assert not list(path.parent.iterdir())
+
+
+def test_a_foreign_file_leaves_scalars_and_starts_streams(path):
+    safetensors.numpy.save_file(Classifier().build(0).state_dict(), path)
+    model = Classifier()
+    model.temperature = 2.0
+    assert model.load(path).temperature == 2.0
+    assert not model.dropout.stream.is_empty
+
+
+def test_a_buffer_that_is_not_persistent_is_made_by_its_rule(path):
+    def make():
+        table = nn.Buffer((3,), lambda rng, shape: np.arange(3), persistent=False)
+        return Holder(layer=nn.Linear(1, 1), table=table)
+
+    make().build(0).save(path)
+    assert "table" not in safetensors.numpy.load_file(path)
+    assert_equal(make().load(path).table, [0, 1, 2])
+
+
+@pytest.mark.parametrize("names", [["encoder"], ["decoder"], ["encoder", "decoder"]])
+def test_a_tie_loads_from_either_name_or_both(names, path):
+    weight, bias = np.eye(3, dtype="float32"), np.zeros(3, "float32")
+    arrays = {"encoder.bias": bias, "decoder.bias": bias} | {f"{n}.weight": weight for n in names}
+    nn.checkpoint.write(path, arrays)
+    assert_equal(tied_pair().load(path).decoder.weight, weight)
+
+
+def test_a_tie_that_differs_in_the_file_is_refused_and_the_reverse_loads(path):
+    untied = Holder(encoder=nn.Linear(3, 3), decoder=nn.Linear(3, 3)).build(0)
+    untied.save(path)
+    assert_refused(tied_pair(), path, "'encoder.weight' and 'decoder.weight'")
+    tied_pair().build(1).save(path)
+    assert_equal(untied.load(path).decoder.weight, untied.encoder.weight)
+
+
+def test_a_prefix_is_refused_with_the_rename_that_fits(path):
+    model = Classifier().build(0)
+    nn.save({"model": model}, path)
+    assert_refused(Classifier(), path, r"rename=\{'\^model\\\\\.': ''\}")
+    assert fingerprint(Classifier().load(path, rename={r"^model\.": ""})) == fingerprint(model)
+    assert_refused(Classifier(), path, "turns both", rename={r"\d": "0"})
+
+
+def test_every_mismatch_is_listed_and_skip_builds_the_head(path):
+    source = Classifier(classes=10).build(0)
+    source.save(path)
+    model = Classifier(classes=3)
+    assert_refused(model, path, r"(?s)'head.weight' has shape \(3, 8\).*'head.bias' has shape")
+    assert nn.load(model, path, skip="head").skipped == ["head.weight", "head.bias"]
+    assert_equal(model.layers[1].weight, source.layers[1].weight)
+    assert not model.head.weight.is_empty
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [
+        ({"w": np.array([1e5], "float32")}, "does not fit float16"),
+        ({"w": np.array([1], "int8")}, "int8 is stored"),
+        ({"w": np.ones(1), "extra": np.ones(1)}, "unexpected: 'extra'"),
+        ({"v\x1b[2J": np.ones(1)}, r"missing: 'w'\n  unexpected: 'v\\x1b"),
+    ],
+)
+def test_what_does_not_fit_is_refused(stored, message, path):
+    nn.checkpoint.write(path, stored)
+    assert_refused(Holder(w=nn.Parameter.of([0.0], "float16")), path, message)
+
+
+def test_allow_unexpected(path):
+    nn.save({"model": nn.Linear(1, 1).build(0), "run": nn.State(epoch=1)}, path)
+    report = nn.load({"model": nn.Linear(1, 1)}, path, allow_unexpected="run")
+    assert report.unexpected == ["run.epoch"]
+
+
+def test_only_is_strict_inside_and_leaves_the_rest(path):
+    source = Classifier().build(0)
+    source.save(path, only="head")
+    model = Classifier()
+    assert_refused(model, path, "missing: 'norm.eps'", only=["head", "norm"])
+    assert_equal(model.load(path, only="head").head.weight, source.head.weight)
+    assert model.norm.weight.is_empty
+
+
+def test_a_damaged_tensor_changes_nothing(path):
+    Classifier().build(0).save(path)
+    damaged = bytearray(path.read_bytes())
+    damaged[-1] ^= 1
+    path.write_bytes(damaged)
+    assert_refused(Classifier().build(1), path, "'norm.weight' fails its checksum")
+
+
+def test_a_resumed_run_is_bit_identical(path, mode):
+    def start():
+        model = Classifier()
+        optimizer = nn.optim.AdamW(model, lambda step: 0.05 / (1 + step))
+        run = {"model": model, "optimizer": optimizer, "run": nn.State(step=0)}
+        return run, mode(training_step(model, optimizer))
+
+    def train(run, step, until):
+        while run["run"].step < until:
+            step(*batch(run["run"].step))
+            run["run"].step += 1
+
+    unbroken, step = start()
+    unbroken["model"].build(0)
+    train(unbroken, step, 23)
+    nn.save(unbroken, path)
+    train(unbroken, step, 40)
+
+    resumed, step = start()
+    nn.load(resumed, path)
+    train(resumed, step, 40)
+    assert fingerprint(resumed) == fingerprint(unbroken)
