@@ -34,11 +34,13 @@ from nnkit.autograd.ops.shapes import (
 )
 from nnkit.autograd.random import RandomStream, rng, seed
 from nnkit.autograd.tensor import Tensor
+from nnkit.backends.cpu.threads import get_num_threads, set_num_threads
 from nnkit.errors import Error
 from nnkit.fields import init
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.state import State
 from nnkit.fields.tensors import Buffer, Field, Parameter
+from nnkit.jit.compiled import compile
 from nnkit.modules.activations import ReLU, Tanh
 from nnkit.modules.containers import Sequential
 from nnkit.modules.dropout import Dropout
@@ -80,6 +82,7 @@ __all__ = [
     "broadcast_to",
     "checkpoint",
     "clip",
+    "compile",
     "concatenate",
     "errors",
     "exp",
@@ -87,6 +90,7 @@ __all__ = [
     "flatten",
     "full",
     "functional",
+    "get_num_threads",
     "grad",
     "init",
     "isfinite",
@@ -108,6 +112,7 @@ __all__ = [
     "rng",
     "save",
     "seed",
+    "set_num_threads",
     "sqrt",
     "squeeze",
     "stack",

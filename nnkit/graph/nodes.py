@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
+import xxhash
+
 from nnkit.graph.dtypes import BOOL, DType
 from nnkit.graph.primitives import Array, Kind, Primitive, Shape
 
@@ -17,7 +20,8 @@ def _marker(name: str, kind: Kind, infer: Callable[..., tuple[Shape, DType]]) ->
 
 INPUT = _marker("input", Kind.SOURCE, lambda shape, dtype: (shape, dtype))
 CONSTANT = _marker("constant", Kind.SOURCE, lambda value: (value.shape, value.dtype))
-# Stops the run if its first operand is false. The others are kept for whoever reports the failure.
+# Stops the run if its first operand is false. Then comes evidence for the error message, and last
+# the values that the program has so far assigned to the `pending` inputs.
 CHECK = _marker("check", Kind.ROUTINE, lambda *operands, number, pending: ((), BOOL))
 
 
@@ -48,11 +52,33 @@ class Node:
         operands = tuple(operands)
         return self if operands == self.operands else Node(self.primitive, *operands, **self.params)
 
+    def __repr__(self) -> str:
+        return f"{self.primitive} {self.dtype}{list(self.shape)}"
+
     def signature(self) -> tuple[object, ...]:
         """Equal for two nodes that compute the same from the same operands."""
         if self.primitive is CONSTANT:
-            return CONSTANT, self.shape, self.dtype, self.params["value"].tobytes()
+            return CONSTANT, self.shape, self.dtype, digest(self.params["value"])
         return self.primitive, repr(self.params)
+
+
+def digest(array: Array) -> int:
+    return xxhash.xxh3_128_intdigest(np.ascontiguousarray(array).view(np.uint8).data)
+
+
+def constant(value: Array) -> Node:
+    return Node(CONSTANT, value=np.asarray(value, order="C"))
+
+
+def evaluate(node: Node, known: Mapping[Node, Array]) -> Array:
+    """Computes a small expression on NumPy, from the values of its inputs."""
+    if node in known:
+        return known[node]
+    if node.primitive is CONSTANT:
+        return node.params["value"]
+    operands = [evaluate(operand, known) for operand in node.operands]
+    with np.errstate(all="ignore"):
+        return np.asarray(node.primitive.run(np, *operands, **node.params))
 
 
 class Graph(NamedTuple):
@@ -122,7 +148,7 @@ def describe(node: Node, labels: Mapping[Node, str]) -> str:
     arguments = [labels[operand] for operand in node.operands]
     if node.primitive is CONSTANT:
         arguments = [str(node.params["value"].item()) if node.size == 1 else "..."]
-    elif node.primitive is not INPUT:
+    elif node.primitive not in (INPUT, CHECK):
         arguments += [f"{name}={value}" for name, value in node.params.items()]
     typed = f"{labels[node]}: {node.dtype}{list(node.shape)}"
     return f"{typed} = {node.primitive}({', '.join(arguments)})"

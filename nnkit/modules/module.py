@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, Protocol, Self, TypeVar
 from numpy.typing import NDArray
 
 from nnkit import visitors
+from nnkit.autograd.modes import modes
 from nnkit.checkpoint.files import PathLike
 from nnkit.errors import Error, StructureError
 from nnkit.fields.stateful import Stateful
@@ -37,6 +38,8 @@ class Module(Stateful):
         return module
 
     def __call__(self: _HasForward[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        if modes.trace is not None:
+            modes.trace.modules.append(self)
         try:
             return self.forward(*args, **kwargs)
         except Error as error:

@@ -1,0 +1,51 @@
+"""SciPy's BLAS, for native code to call from the pool's threads."""
+
+import ctypes
+import threading
+from functools import cache
+from typing import Any
+
+from nnkit.graph.dtypes import FLOAT32, DType
+
+
+@cache
+def gemm_address(dtype: DType) -> int:
+    from scipy.linalg import cython_blas
+
+    capsule = cython_blas.__pyx_capi__["sgemm" if dtype == FLOAT32 else "dgemm"]
+    api, text, pointer = ctypes.pythonapi, ctypes.c_char_p, ctypes.c_void_p
+    name = ctypes.PYFUNCTYPE(text, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
+    read = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, text)(("PyCapsule_GetPointer", api))
+    return int(read(capsule, name))
+
+
+@cache
+def _libraries() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+class _SingleThreaded:
+    """Holds BLAS to one thread while any plan is using it: two pools are slower than one thread.
+
+    The setting is the whole process's, so the last plan to leave restores it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit = _libraries().limit(limits=1)
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
+
+
+single_threaded = _SingleThreaded()

@@ -1,0 +1,102 @@
+"""Turns kernel source into machine code, through a cache on disk.
+
+A kernel is the text of `def kernel(a, b, c, d)`, on four 64-bit integers and returning one. Numba
+compiles it, but the cache holds plain object code: a warm start never imports Numba, and a damaged
+or half-written entry fails its checksum and is compiled again.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from llvmlite import binding
+
+from nnkit.backends.cpu.target import processor
+
+_ENTRY = "kernel"
+_CHECKSUM_BYTES = 16
+_addresses: dict[str, int] = {}
+_linking = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit a compilation that is half done
+    os.register_at_fork(
+        before=_linking.acquire,
+        after_in_parent=_linking.release,
+        after_in_child=_linking._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+
+def address_of(source: str) -> int:
+    with _linking:
+        if source not in _addresses:
+            key = xxhash.xxh3_128_hexdigest(f"{_toolchain()}{source}".encode())
+            builder = binding.JITLibraryBuilder().add_object_img(_object_code(key, source))
+            library = builder.add_current_process().export_symbol(_ENTRY).link(_engine(), key)
+            _addresses[source] = immortal(library)[_ENTRY]
+        return _addresses[source]
+
+
+def function_of(source: str) -> Callable[[int, int, int, int], int]:
+    """The kernel as a Python function, which releases the GIL while it runs."""
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(address_of(source))
+
+
+def _object_code(key: str, source: str) -> bytes:
+    path = Path(os.environ.get("NNKIT_CACHE") or os.path.expanduser("~/.cache/nnkit")) / key
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_CHECKSUM_BYTES] == _checksum(key, stored[_CHECKSUM_BYTES:]):
+            return stored[_CHECKSUM_BYTES:]
+    code = _compile(source)
+    with suppress(OSError):  # without a cache, the next start is only slower
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.write_bytes(_checksum(key, code) + code)
+    return code
+
+
+def _checksum(key: str, code: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(key.encode() + code)
+
+
+def _compile(source: str) -> bytes:
+    from nnkit.backends.cpu.library import translate
+
+    text, name = translate(source)
+    module = binding.parse_assembly(text)
+    module.get_function(name).name = _ENTRY
+    code: bytes = _machine().emit_object(module)
+    return code
+
+
+@cache
+def _toolchain() -> str:
+    """Everything but a kernel's own text that its machine code depends on."""
+    folder = Path(__file__).parent
+    files = sorted([*folder.glob("library/*.py"), folder / "target.py", Path(__file__)])
+    library = xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
+    return f"{library}{processor()}{binding.get_process_triple()}{binding.llvm_version_info}"
+
+
+@cache
+def _machine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(*processor(), opt=3, reloc="pic", codemodel="small")
+
+
+@cache
+def _engine() -> Any:
+    _machine()
+    return immortal(binding.create_lljit_compiler())
+
+
+def immortal(resource: Any) -> Any:
+    """Never freed: a daemon thread may still be inside a kernel while Python shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
+    return resource

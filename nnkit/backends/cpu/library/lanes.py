@@ -1,0 +1,154 @@
+"""`Lanes`: sixteen values of one dtype. Its operators emit vector instructions.
+
+Kernels compute on these throughout, so their speed never hangs on a compiler's vectorizer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+from nnkit.backends.cpu.target import LANES
+
+Builder: TypeAlias = Any  # llvmlite has no type annotations
+Value: TypeAlias = Any
+
+INDEX = ir.IntType(64)
+LANE_INDEX = ir.IntType(32)
+_FLOATS = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
+
+
+def bits_of(dtype: str) -> int:
+    return 1 if dtype == "bool" else int(dtype.lstrip("abfilnotu"))
+
+
+def element_type(dtype: str) -> Any:
+    """16-bit floats are carried as their bits, and widened for arithmetic."""
+    return _FLOATS.get(dtype) or ir.IntType(bits_of(dtype))
+
+
+def vector_type(dtype: str) -> Any:
+    return ir.VectorType(element_type(dtype), LANES)
+
+
+def call_llvm(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(function, arguments)
+
+
+def type_suffix(vector: Any) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def _arithmetic(floating: str | None, integer: str | None, reflected: bool = False) -> Any:
+    def operator(self: Lanes, other: Lanes | float) -> Lanes:
+        emit = getattr(self.builder, str(floating if self.is_floating else integer))
+        operands = self.value, self.like(other).value
+        return self.holding(emit(*operands[:: -1 if reflected else 1]))
+
+    return operator
+
+
+def _comparison(symbol: str) -> Any:
+    def operator(self: Lanes, other: Lanes | float) -> Lanes:
+        if self.is_floating:
+            kind = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
+        else:
+            kind = "icmp_signed" if self.is_signed else "icmp_unsigned"
+        result = getattr(self.builder, kind)(symbol, self.value, self.like(other).value)
+        return Lanes(self.builder, "bool", result)
+
+    return operator
+
+
+class Lanes:
+    def __init__(self, builder: Builder, dtype: str, value: Value) -> None:
+        self.builder, self.dtype, self.value = builder, dtype, value
+        self.is_floating, self.is_signed = "float" in dtype, dtype.startswith("int")
+        self.bits = bits_of(dtype)
+
+    @classmethod
+    def constant(cls, builder: Builder, dtype: str, values: Sequence[float] | float) -> Lanes:
+        listed = values if isinstance(values, Sequence) else [values] * LANES
+        return cls(builder, dtype, ir.Constant(vector_type(dtype), list(listed)))
+
+    @classmethod
+    def repeat(cls, builder: Builder, dtype: str, scalar: Value) -> Lanes:
+        first = builder.insert_element(ir.Constant(vector_type(dtype), None), scalar, LANE_INDEX(0))
+        return cls(builder, dtype, first).shuffle([0] * LANES)
+
+    def holding(self, value: Value) -> Lanes:
+        return Lanes(self.builder, self.dtype, value)
+
+    def like(self, other: Lanes | float) -> Lanes:
+        return (
+            other if isinstance(other, Lanes) else Lanes.constant(self.builder, self.dtype, other)
+        )
+
+    __add__ = __radd__ = _arithmetic("fadd", "add")
+    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", reflected=True)
+    __mul__ = __rmul__ = _arithmetic("fmul", "mul")
+    __truediv__ = _arithmetic("fdiv", None)
+    __and__ = _arithmetic(None, "and_")
+    __or__ = _arithmetic(None, "or_")
+    __xor__ = _arithmetic(None, "xor")
+    __lshift__ = _arithmetic(None, "shl")
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(
+        _comparison, ("<", "<=", ">", ">=", "==", "!=")
+    )
+
+    def __rshift__(self, other: Lanes | float) -> Lanes:
+        shift = self.builder.ashr if self.is_signed else self.builder.lshr
+        return self.holding(shift(self.value, self.like(other).value))
+
+    def __neg__(self) -> Lanes:
+        return (
+            self.holding(self.builder.fneg(self.value)) if self.is_floating else self.like(0) - self
+        )
+
+    def __invert__(self) -> Lanes:
+        return self.holding(self.builder.not_(self.value))
+
+    def call(self, function: str, *others: Lanes | float) -> Lanes:
+        """One of LLVM's functions whose operands and result all have this type."""
+        name = f"llvm.{function}.{type_suffix(self.value.type)}"
+        operands = [self.like(other).value for other in (self, *others)]
+        return self.holding(call_llvm(self.builder, name, self.value.type, *operands))
+
+    def multiply_add(self, factor: Lanes | float, term: Lanes | float) -> Lanes:
+        """With one rounding, where the processor can."""
+        result: Lanes = (
+            self.call("fmuladd", factor, term) if self.is_floating else self * factor + term
+        )
+        return result
+
+    def convert(self, instruction: str, dtype: str) -> Lanes:
+        emit = getattr(self.builder, instruction)
+        return Lanes(self.builder, dtype, emit(self.value, vector_type(dtype)))
+
+    def view(self, dtype: str) -> Lanes:
+        return self.convert("bitcast", dtype)
+
+    def shuffle(self, picks: Sequence[int], other: Lanes | None = None) -> Lanes:
+        """Picks from 16 on are lanes of `other`."""
+        mask = Lanes.constant(self.builder, "int32", picks).value
+        return self.holding(self.builder.shuffle_vector(self.value, (other or self).value, mask))
+
+
+def where(condition: Lanes, x: Lanes | float, y: Lanes | float) -> Lanes:
+    model = x if isinstance(x, Lanes) else y
+    assert isinstance(model, Lanes)
+    return model.holding(
+        model.builder.select(condition.value, model.like(x).value, model.like(y).value)
+    )
+
+
+def first_lanes(builder: Builder, count: Value) -> Lanes:
+    """True in the first `count` lanes."""
+    bounded = call_llvm(builder, "llvm.smin.i64", INDEX, count, INDEX(LANES))
+    limit = Lanes.repeat(builder, "int32", builder.trunc(bounded, LANE_INDEX))
+    mask: Lanes = limit > Lanes.constant(builder, "int32", range(LANES))
+    return mask

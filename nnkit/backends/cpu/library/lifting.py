@@ -1,0 +1,82 @@
+"""Lets Numba code call functions that emit instructions."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.extending import intrinsic, models, register_model
+
+from nnkit.backends.cpu.library.lanes import INDEX, Builder, Lanes, Value, vector_type
+
+# No allocation and no exceptions, so that the machine code needs nothing of Numba's runtime.
+OPTIONS = {"error_model": "numpy", "_nrt": False, "forceinline": True}
+
+
+class LanesType(numba.types.Type):  # type: ignore[misc]
+    def __init__(self, dtype_name: str) -> None:
+        super().__init__(f"lanes<{dtype_name}>")
+        self.dtype_name = dtype_name
+
+
+@register_model(LanesType)
+class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: object, kind: LanesType) -> None:
+        super().__init__(manager, kind, vector_type(kind.dtype_name))
+
+
+lanes_type = cache(LanesType)
+
+
+def native(function: Callable[..., Any]) -> Any:
+    """A plain Numba function that kernels may call."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function)
+
+
+def lifted(emit: Callable[..., Any]) -> Any:
+    """Makes `emit` callable from Numba code.
+
+    It is given `Lanes`, dtype names, and 64-bit integer values, after the builder if it asks for
+    one. It returns `Lanes`, an integer value, or None.
+    """
+    parameters = dict(inspect.signature(emit).parameters)
+    wants_builder = parameters.pop("builder", None) is not None
+
+    def run(builder: Builder, kinds: Sequence[Any], values: Sequence[Value]) -> Any:
+        arguments = [_unpack(builder, *pair) for pair in zip(kinds, values, strict=True)]
+        return emit(builder, *arguments) if wants_builder else emit(*arguments)
+
+    def lower(context: Any, builder: Builder, signature: Any, values: Sequence[Value]) -> Value:
+        result = run(builder, signature.args, values)
+        return context.get_dummy_value() if result is None else getattr(result, "value", result)
+
+    def define(context: Any, *kinds: Any) -> Any:
+        # The result's type is found by emitting once into a module that is thrown away.
+        scratch = ir.Function(ir.Module(), ir.FunctionType(INDEX, []), "scratch")
+        blanks = [
+            ir.Constant(
+                vector_type(kind.dtype_name) if isinstance(kind, LanesType) else INDEX, None
+            )
+            for kind in kinds
+        ]
+        result = run(ir.IRBuilder(scratch.append_basic_block()), kinds, blanks)
+        kind = numba.void if result is None else numba.int64
+        kind = lanes_type(result.dtype) if isinstance(result, Lanes) else kind
+        return kind(*(numba.int64 if _is_integer(x) else x for x in kinds)), lower
+
+    names = ["context", *parameters]
+    positional = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    define.__signature__ = inspect.Signature([inspect.Parameter(n, positional) for n in names])  # type: ignore[attr-defined]
+    return intrinsic(define)
+
+
+def _is_integer(kind: object) -> bool:
+    return isinstance(kind, numba.types.Integer | numba.types.Boolean)
+
+
+def _unpack(builder: Builder, kind: Any, value: Value) -> object:
+    if isinstance(kind, LanesType):
+        return Lanes(builder, kind.dtype_name, value)
+    return value if _is_integer(kind) else kind.instance_type.dtype_name

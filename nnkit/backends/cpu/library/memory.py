@@ -1,0 +1,177 @@
+"""Loads and stores. An address counts bytes, a position counts elements, and lanes from `count`
+on touch no memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from nnkit.backends.cpu.library.casts import cast
+from nnkit.backends.cpu.library.lanes import (
+    INDEX,
+    LANE_INDEX,
+    Builder,
+    Lanes,
+    Value,
+    bits_of,
+    call_llvm,
+    element_type,
+    first_lanes,
+    type_suffix,
+    vector_type,
+)
+from nnkit.backends.cpu.library.lifting import lifted
+from nnkit.backends.cpu.target import LANES, has_feature
+
+__all__ = [
+    "address",
+    "count_from",
+    "gather",
+    "is_false",
+    "load",
+    "scatter",
+    "splat",
+    "store",
+    "word",
+    "zeros",
+]
+
+POINTER = ir.PointerType()
+_TUPLE_ITEMS = tuple.__basicsize__
+_ARRAY_DATA = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
+
+
+def _stored_as(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else dtype
+
+
+def size_of(dtype: str) -> int:
+    return bits_of(_stored_as(dtype)) // 8
+
+
+def pointer_to(builder: Builder, dtype: str, address: Value, position: Value) -> Value:
+    start = builder.inttoptr(address, POINTER)
+    return builder.gep(start, [position], source_etype=element_type(_stored_as(dtype)))
+
+
+def emit_word(builder: Builder, address: Value, position: Value) -> Value:
+    return builder.load(pointer_to(builder, "int64", address, position), typ=INDEX)
+
+
+def emit_address(builder: Builder, arrays: Value, block: Value, position: Value) -> Value:
+    """Resolves two words of an argument block: an index into a tuple of arrays, and an offset.
+
+    Reading the tuple here spares Python from fetching an address per array on every call.
+    """
+    items = builder.add(arrays, INDEX(_TUPLE_ITEMS))
+    array = emit_word(builder, items, emit_word(builder, block, position))
+    data = emit_word(builder, builder.add(array, INDEX(_ARRAY_DATA)), INDEX(0))
+    return builder.add(data, emit_word(builder, block, builder.add(position, INDEX(1))))
+
+
+def emit_splat(builder: Builder, dtype: str, address: Value, position: Value) -> Lanes:
+    stored = _stored_as(dtype)
+    pointer = pointer_to(builder, dtype, address, position)
+    scalar = builder.load(pointer, typ=element_type(stored), align=1)
+    return cast(Lanes.repeat(builder, stored, scalar), dtype)
+
+
+def emit_count_from(builder: Builder, position: Value, stride: Value) -> Lanes:
+    """The values of `arange`, which are their own positions."""
+    steps = Lanes.constant(builder, "int64", range(LANES)) * Lanes.repeat(builder, "int64", stride)
+    values: Lanes = steps + Lanes.repeat(builder, "int64", position)
+    return values
+
+
+def _masked_load(builder: Builder, kind: str, dtype: str, source: Value, count: Value) -> Value:
+    vector = vector_type(_stored_as(dtype))
+    name = f"llvm.masked.{kind}.{type_suffix(vector)}.{'p0' if kind == 'load' else f'v{LANES}p0'}"
+    mask = first_lanes(builder, count).value
+    return call_llvm(builder, name, vector, source, LANE_INDEX(1), mask, ir.Constant(vector, None))
+
+
+def _masked_store(builder: Builder, kind: str, value: Value, target: Value, count: Value) -> None:
+    name = (
+        f"llvm.masked.{kind}.{type_suffix(value.type)}.{'p0' if kind == 'store' else f'v{LANES}p0'}"
+    )
+    mask = first_lanes(builder, count).value
+    call_llvm(builder, name, ir.VoidType(), value, target, LANE_INDEX(1), mask)
+
+
+def _whole_or_masked(
+    builder: Builder, count: Value, whole: Callable[[], Any], masked: Callable[[], Any]
+) -> Value:
+    """Masks are free with AVX-512. Elsewhere a branch keeps them to the end of a row."""
+    if isinstance(count, ir.Constant) and count.constant == LANES:
+        return whole()
+    if has_feature("avx512bw"):
+        return masked()
+    outcomes = []
+    with builder.if_else(builder.icmp_signed(">=", count, INDEX(LANES)), likely=True) as branches:
+        for branch, emit in zip(branches, (whole, masked), strict=True):
+            with branch:
+                outcomes.append((emit(), builder.block))
+    if outcomes[-1][0] is None:
+        return None
+    merged = builder.phi(outcomes[-1][0].type)
+    for value, block in outcomes:
+        merged.add_incoming(value, block)
+    return merged
+
+
+def emit_load(builder: Builder, dtype: str, address: Value, position: Value, count: Value) -> Lanes:
+    stored, pointer = _stored_as(dtype), pointer_to(builder, dtype, address, position)
+    value = _whole_or_masked(
+        builder,
+        count,
+        lambda: builder.load(pointer, typ=vector_type(stored), align=1),
+        lambda: _masked_load(builder, "load", dtype, pointer, count),
+    )
+    return cast(Lanes(builder, stored, value), dtype)
+
+
+def emit_store(x: Lanes, address: Value, position: Value, count: Value) -> None:
+    builder, value = x.builder, cast(x, _stored_as(x.dtype)).value
+    pointer = pointer_to(builder, x.dtype, address, position)
+    _whole_or_masked(
+        builder,
+        count,
+        lambda: builder.store(value, pointer, align=1),
+        lambda: _masked_store(builder, "store", value, pointer, count),
+    )
+
+
+def _pointers(
+    builder: Builder, dtype: str, address: Value, position: Value, stride: Value
+) -> Value:
+    offsets = emit_count_from(builder, position, stride) * size_of(dtype)
+    addresses = offsets + Lanes.repeat(builder, "int64", address)
+    return builder.inttoptr(addresses.value, ir.VectorType(POINTER, LANES))
+
+
+def emit_gather(
+    builder: Builder, dtype: str, address: Value, position: Value, stride: Value, count: Value
+) -> Lanes:
+    pointers = _pointers(builder, dtype, address, position, stride)
+    value = _masked_load(builder, "gather", dtype, pointers, count)
+    return cast(Lanes(builder, _stored_as(dtype), value), dtype)
+
+
+def emit_scatter(x: Lanes, address: Value, position: Value, stride: Value, count: Value) -> None:
+    pointers = _pointers(x.builder, x.dtype, address, position, stride)
+    _masked_store(x.builder, "scatter", cast(x, _stored_as(x.dtype)).value, pointers, count)
+
+
+def emit_is_false(builder: Builder, address: Value) -> Value:
+    byte = builder.load(builder.inttoptr(address, POINTER), typ=ir.IntType(8))
+    return builder.zext(builder.icmp_unsigned("==", byte, byte.type(0)), INDEX)
+
+
+def emit_zeros(builder: Builder, address: Value, count: Value) -> None:
+    start, byte, volatile = builder.inttoptr(address, POINTER), ir.IntType(8)(0), ir.IntType(1)(0)
+    call_llvm(builder, "llvm.memset.p0.i64", ir.VoidType(), start, byte, count, volatile)
+
+
+word, address, is_false = map(lifted, (emit_word, emit_address, emit_is_false))
+load, splat, gather, count_from = map(lifted, (emit_load, emit_splat, emit_gather, emit_count_from))
+store, scatter, zeros = map(lifted, (emit_store, emit_scatter, emit_zeros))

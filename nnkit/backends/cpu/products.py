@@ -1,0 +1,81 @@
+"""Shares a matrix product out among threads, and chooses its kernel."""
+
+from math import prod
+
+import numpy as np
+
+from nnkit.backends.cpu import blas
+from nnkit.backends.cpu.target import tile_shape
+from nnkit.backends.cpu.tasks import Task, calling, shared_out, spans
+from nnkit.graph import primitives
+from nnkit.graph.dtypes import is_floating
+from nnkit.graph.layouts import Layout, layout_of
+from nnkit.graph.nodes import Node
+
+# Both count multiply-adds.
+_WORTH_A_THREAD = 1 << 18
+_WORTH_BLAS = 1 << 28
+
+_LARGEST_BLAS_INDEX = 2**31 - 1
+
+
+def product_tasks(node: Node, threads: int) -> list[Task]:
+    x, y = map(layout_of, node.operands)
+    if node.params["transposed"]:
+        *stack, down, across = range(len(y.shape))
+        y = y.viewed(primitives.transpose, axes=(*stack, across, down))
+    result = layout_of(node)
+    *stack, rows, columns = node.shape
+    parts = min(threads, node.size * x.shape[-1] // _WORTH_A_THREAD)
+    if prod(stack) >= parts:
+        return shared_out(*_call(x, y, result), prod(stack), parts)
+
+    # Whoever has a row needs all of `y`, and must pack it. That matters when the rows are few.
+    tile_rows, tile_columns = tile_shape()
+    if rows >= columns or (not node.params["transposed"] and rows >= 8 * tile_rows * parts):
+        keys = [(..., cut, slice(None)) for cut in _cuts(rows, tile_rows, parts)]
+        pieces = [(_part(x, key), y, _part(result, key)) for key in keys]
+    else:
+        keys = [(..., slice(None), cut) for cut in _cuts(columns, tile_columns, parts)]
+        pieces = [(x, _part(y, key), _part(result, key)) for key in keys]
+    return [Task(*_call(*piece), 0, prod(stack)) for piece in pieces]
+
+
+def uses_blas(task: Task) -> bool:
+    return "blas_matmul" in task.source
+
+
+def _cuts(size: int, tile: int, parts: int) -> list[slice]:
+    return [slice(first * tile, last * tile) for first, last in spans(-(-size // tile), parts)]
+
+
+def _part(layout: Layout, key: object) -> Layout:
+    return layout.viewed(primitives.subarray, key=key)
+
+
+def _call(x: Layout, y: Layout, result: Layout) -> tuple[str, list[int | Layout]]:
+    """A kernel and its block: the matrices, sizes, strides, and three offsets per stacked item."""
+    dtype, stack = result.base.dtype, result.shape[:-2]
+    sizes = [*result.shape[-2:], x.shape[-1]]
+    items = np.indices(stack).reshape(len(stack), prod(stack)).T
+    strides = [matrix.over(stack + matrix.shape[-2:]).strides[:-2] for matrix in (x, y, result)]
+    offsets = (items @ np.array(strides, np.int64).T).ravel().tolist()
+
+    x_order, y_order = _blas_order(x), _blas_order(y)
+    large = prod(sizes) >= _WORTH_BLAS and max(*sizes, result.strides[-2]) <= _LARGEST_BLAS_INDEX
+    if large and x_order and y_order and is_floating(dtype):
+        routine, steps, function = "blas_matmul", [*x_order, *y_order], blas.gemm_address(dtype)
+    else:
+        routine, steps, function = "matmul", [*x.strides[-2:], *y.strides[-2:]], 0
+    block = [x, y, result, *sizes, *steps, result.strides[-2], function, *offsets]
+    return calling(routine, dtype), block
+
+
+def _blas_order(matrix: Layout) -> tuple[int, int] | None:
+    """BLAS's transpose flag and leading stride, if it can read the matrix as it lies."""
+    (rows, columns), (down, across) = matrix.shape[-2:], matrix.strides[-2:]
+    if across == 1 and columns <= down <= _LARGEST_BLAS_INDEX:
+        return ord("N"), down
+    if down == 1 and rows <= across <= _LARGEST_BLAS_INDEX:
+        return ord("T"), across
+    return None

@@ -1,0 +1,29 @@
+"""The processor that kernels are compiled for. Numba's own variables override it."""
+
+import os
+from functools import cache
+
+from llvmlite import binding
+
+LANES = 16  # on every processor, so that sums are added in the same order everywhere
+
+
+@cache
+def processor() -> tuple[str, str]:
+    """LLVM's name for it, and its features."""
+    name = os.environ.get("NUMBA_CPU_NAME")
+    features = "" if name else binding.get_host_cpu_features().flatten()
+    return name or binding.get_host_cpu_name(), os.environ.get("NUMBA_CPU_FEATURES", features)
+
+
+def has_feature(feature: str) -> bool:
+    return f"+{feature}" in processor()[1].split(",")
+
+
+def is_x86() -> bool:
+    return bool(binding.get_process_triple().startswith("x86"))
+
+
+def tile_shape() -> tuple[int, int]:
+    """The rows and columns of a matrix product's sums that fit the vector registers."""
+    return (8, 2 * LANES) if has_feature("avx512f") else (6, LANES)

@@ -1,0 +1,99 @@
+"""Gives every stored value a place: in a field, in an output, or in a slot of one shared arena."""
+
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from nnkit.graph import primitives
+from nnkit.graph.fusion import Domain, Step
+from nnkit.graph.layouts import base_of
+from nnkit.graph.nodes import CHECK, CONSTANT, Graph, Node
+
+ALIGNMENT = 64
+
+
+class Place(NamedTuple):
+    """A byte offset into one of a run's arrays: the inputs, outputs and constants, then the arena."""
+
+    array: int
+    offset: int = 0
+
+
+class Memory(NamedTuple):
+    steps: list[Step]
+    places: dict[Node, Place]
+    constants: list[Node]
+    arena_bytes: int
+
+
+def plan_memory(graph: Graph, fused: Sequence[Step]) -> Memory:
+    constants = [node for node in graph.nodes if node.primitive is CONSTANT]
+    arrays = [*graph.inputs, *graph.outputs, *constants]
+    places = {node: Place(position) for position, node in enumerate(arrays)}
+
+    steps = list(fused)
+    readers = _readers(steps)
+    writers = {node: position for position, step in enumerate(steps) for node in step.stored}
+    checks = [
+        (n, step.nodes[0]) for n, step in enumerate(steps) if step.nodes[0].primitive is CHECK
+    ]
+    for target, value in graph.writes.items():
+        at = writers[value]
+        # A check that precedes the write in the program must be able to prevent it.
+        committed = all(_is_pending(check, target, value) for n, check in checks if n > at)
+        if not (
+            committed
+            and max(readers[target], default=0) <= at
+            and _may_overwrite(steps[at], target)
+        ):
+            value = Node(primitives.copy, value)
+            steps.append(Step(Domain(value.shape), value))
+        places[value] = places[target]
+
+    offsets, arena_bytes = _pack(steps, places)
+    places |= {node: Place(len(arrays), offset) for node, offset in offsets.items()}
+    return Memory(steps, places, constants, arena_bytes)
+
+
+def _readers(steps: Sequence[Step]) -> dict[Node, list[int]]:
+    readers: dict[Node, list[int]] = defaultdict(list)
+    for position, step in enumerate(steps):
+        for operand in step.loaded:
+            readers[base_of(operand)].append(position)
+    return readers
+
+
+def _is_pending(check: Node, target: Node, value: Node) -> bool:
+    pending = zip(check.params["pending"][::-1], check.operands[::-1], strict=False)
+    return (target, value) in pending
+
+
+def _may_overwrite(step: Step, target: Node) -> bool:
+    """Whether the step reads each element of `target` only just before it would write that one."""
+    reads = [operand for operand in step.loaded if base_of(operand) is target]
+    return not reads or (reads == [target] and step.domain is not None and not step.domain.axes)
+
+
+def _pack(steps: Sequence[Step], placed: Mapping[Node, Place]) -> tuple[dict[Node, int], int]:
+    """First fit. A slot is free again once its last reader has finished."""
+    readers = _readers(steps)
+    live: list[tuple[int, int, int]] = []  # start, end, last step
+    offsets, total = {}, 0
+    for position, step in enumerate(steps):
+        live = [slot for slot in live if slot[2] >= position]
+        for node in step.stored:
+            if node not in placed:
+                size = -(-node.nbytes // ALIGNMENT) * ALIGNMENT
+                start = next(start for start, end in _gaps(live) if end - start >= size)
+                insort(live, (start, start + size, max(readers[node], default=position)))
+                offsets[node], total = start, max(total, start + size)
+    return offsets, total
+
+
+def _gaps(live: Sequence[tuple[int, int, int]]) -> Iterator[tuple[int, float]]:
+    free = 0
+    for start, end, _ in live:
+        yield free, start
+        free = end
+    yield free, float("inf")

@@ -1,0 +1,70 @@
+"""Removes work that need not be done: repeats, identities, constants, and empty tensors."""
+
+import numpy as np
+
+from nnkit.graph import primitives
+from nnkit.graph.nodes import CHECK, CONSTANT, INPUT, Graph, Node, constant, evaluate
+from nnkit.graph.primitives import Kind, Shape
+
+
+def simplify(graph: Graph) -> Graph:
+    seen: dict[object, Node] = {}
+
+    def shared(node: Node) -> Node:
+        return seen.setdefault((node.signature(), node.operands), node)
+
+    def simplified(node: Node) -> Node:
+        if node.kind is Kind.ELEMENTWISE and node.size:
+            # Compute on what was broadcast, and broadcast the result.
+            narrow = node.on(map(_before_broadcast, node.operands))
+            if narrow is not node:
+                return shared(_broadcast(simplified(narrow), node.shape))
+        simpler = _reduced(node)
+        return simpler if simpler.primitive is INPUT else shared(simpler)
+
+    return graph.rewrite(simplified)
+
+
+def _before_broadcast(node: Node) -> Node:
+    return node.operands[0] if node.primitive is primitives.broadcast_to else node
+
+
+def _broadcast(node: Node, shape: Shape) -> Node:
+    if node.shape == shape:
+        return node
+    return Node(primitives.broadcast_to, _before_broadcast(node), shape=shape)
+
+
+def _reduced(node: Node) -> Node:
+    """A node with the same value that costs no more."""
+    if node.primitive is CHECK:
+        return constant(True) if _is_constant(node.operands[0], 1) else node
+    if node.primitive is CONSTANT:
+        return node
+    if node.primitive is not primitives.assemble and any(x.size == 0 for x in node.operands):
+        return _broadcast(constant(np.zeros((), node.dtype)), node.shape)  # a sum of nothing
+    if node.size == 0:
+        return constant(np.zeros(node.shape, node.dtype))
+    if node.kind is Kind.ROUTINE:
+        return node
+    if node.size == 1 and all(operand.primitive is CONSTANT for operand in node.operands):
+        return constant(evaluate(node, {}))
+    if node.kind is Kind.REDUCTION:
+        (operand,) = node.operands
+        axes = tuple(axis for axis in node.params["axes"] if operand.shape[axis] > 1)
+        return Node(node.primitive, operand, axes=axes) if axes else operand
+    if node.primitive is primitives.broadcast_to:
+        return _broadcast(node.operands[0], node.shape)
+    if node.primitive is primitives.reshape:
+        (operand,) = node.operands
+        source = operand.operands[0] if operand.primitive is primitives.reshape else operand
+        return source if source.shape == node.shape else node.on([source])
+    if node.primitive is primitives.multiply:
+        for factor, other in (node.operands, node.operands[::-1]):
+            if _is_constant(factor, 1) and other.shape == node.shape:
+                return other
+    return node
+
+
+def _is_constant(node: Node, value: float) -> bool:
+    return node.primitive is CONSTANT and node.size == 1 and node.params["value"].item() == value

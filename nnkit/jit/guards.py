@@ -1,0 +1,96 @@
+"""Guards: quick tests that the Python state which a trace saw is still the same."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from operator import is_
+from typing import Any, TypeAlias
+
+from nnkit.autograd import edits
+from nnkit.autograd.base import TensorBase
+from nnkit.graph.nodes import digest
+from nnkit.graph.primitives import Array
+from nnkit.jit.values import same
+
+Guard: TypeAlias = Callable[[], str | None]  # gives the name of what changed, or None
+MISSING = object()
+
+
+class Guards:
+    """`live` guards run on every call; `settled` ones only after a module or field was edited."""
+
+    def __init__(self) -> None:
+        self.live: list[Guard] = []
+        self.settled: list[Guard] = []
+        self._vouched_for = edits.latest
+
+    def changed(self) -> str | None:
+        latest = edits.latest
+        if latest is not self._vouched_for:
+            for guard in self.settled:
+                if culprit := guard():
+                    return culprit
+            self._vouched_for = latest
+        for guard in self.live:
+            if culprit := guard():
+                return culprit
+        return None
+
+
+def follow(start: Any, getters: Sequence[Callable[[Any], Any]]) -> Any:
+    try:
+        for get in getters:
+            start = get(start)
+    except Exception:  # a user's property may raise anything, on a path that the trace never took
+        return MISSING
+    return start
+
+
+def value_guard(label: str, start: object, getters: Sequence[Callable[[Any], Any]]) -> Guard:
+    expected = follow(start, getters)
+
+    def guard() -> str | None:
+        found = follow(start, getters)
+        return None if found is expected or same(found, expected) else label
+
+    return guard
+
+
+def items_guard(label: str, items: Collection[object]) -> Guard:
+    expected = tuple(items)
+
+    def guard() -> str | None:
+        if len(items) == len(expected) and all(map(is_, items, expected)):
+            return None
+        return None if same(tuple(items), expected) else label
+
+    return guard
+
+
+def mapping_guard(label: str, current: Callable[[], Mapping[Any, object]], entry: str) -> Guard:
+    """`entry` spells one entry, with {} for its key."""
+    expected = dict(current())
+    keys, values = list(expected), list(expected.values())
+
+    def guard() -> str | None:
+        found = current()
+        if list(found) != keys:
+            return label
+        if not all(map(is_, found.values(), values)):
+            for key, value in expected.items():
+                if not same(found[key], value):
+                    return label + entry.format(key)
+        return None
+
+    return guard
+
+
+def array_guard(label: str, array: Array) -> Guard:
+    """NumPy computes on a captured array during the trace, so its contents are part of the plan."""
+    getters = [lambda array: (array.shape, array.dtype, digest(array))]
+    return value_guard(label, array, getters)
+
+
+def tensor_guard(label: str, tensor: TensorBase) -> Guard:
+    def describe(x: TensorBase) -> tuple[object, ...]:
+        return x.dtype, x.device, x.is_empty, x._tracked, getattr(x, "resets", 0)
+
+    return value_guard(label, tensor, [describe])

@@ -1,0 +1,62 @@
+"""Runs a function once on stand-ins, and keeps what it did."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnkit.autograd.base import TensorBase
+from nnkit.autograd.modes import tracing
+from nnkit.autograd.operands import as_plain
+from nnkit.autograd.ops.creation import tensor
+from nnkit.autograd.plain import PlainTensor
+from nnkit.autograd.records import Record
+from nnkit.autograd.tensor import Tensor
+from nnkit.autograd.tracing import Trace
+from nnkit.graph.nodes import Graph, Node
+from nnkit.jit.outline import ARRAY, INTERIOR, LEAF, Outline, join, split
+
+_FROM_OUTSIDE = (
+    "gradients cannot flow out of a compiled function into the history of its argument; compute "
+    "that argument inside the function too, or pass it with .detach()"
+)
+
+
+class Recording(NamedTuple):
+    """`result` outlines what the function returned. Its new leaves are the graph's outputs, or,
+    where `captured` has one, tensors from outside whose identity matters."""
+
+    trace: Trace
+    graph: Graph
+    result: Outline
+    captured: list[TensorBase | None]
+
+    def signature(self) -> object:
+        fields = [id(field) for field in self.trace.fields.values()]
+        return self.graph.signature(), fields, self.result, [id(x) for x in self.captured]
+
+
+def record(function: Callable[..., Any], outline: Outline) -> Recording:
+    trace = Trace()
+
+    def stand_in(part: Outline) -> Tensor:
+        node = trace.argument(part[1], as_plain(np.empty(0, part[2])).dtype)
+        if part[0] == ARRAY:
+            return PlainTensor(node)
+        if part[3] != "cpu":
+            trace.leave_cpu()
+        argument = Tensor(node, Record(obstacle=_FROM_OUTSIDE) if part[4] == INTERIOR else None)
+        argument._tracked |= part[4] == LEAF
+        return argument
+
+    leaves: list[Any] = []
+    arguments, options = join(outline, leaves, stand_in)
+    count = len(leaves)
+    with tracing(trace):
+        result = split(function(*arguments, **options), leaves)
+        returned = [x if isinstance(x, TensorBase) else tensor(x) for x in leaves[count:]]
+        captured = [x if x._tracked and type(x._data) is not Node else None for x in returned]
+        outputs = [
+            trace.read(x) for x, kept in zip(returned, captured, strict=True) if kept is None
+        ]
+    return Recording(trace, trace.graph(outputs), result, captured)
