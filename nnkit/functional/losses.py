@@ -1,16 +1,17 @@
 """Losses. They are computed, and returned, in float32 or wider."""
 
+import math
 from typing import Any, Literal, TypeAlias
 
 from numpy.typing import NDArray
 
 from nnkit.autograd.dispatch import check
 from nnkit.autograd.operands import TensorLike, as_tensor, cast, is_tensor, unify, widen
-from nnkit.autograd.ops.creation import arange
+from nnkit.autograd.ops.creation import arange, full, ones
 from nnkit.autograd.ops.elementwise import where
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
-from nnkit.functional.activations import log_softmax
+from nnkit.functional.activations import below_zero
 from nnkit.functional.layers import require_probability
 from nnkit.graph.dtypes import INT64
 
@@ -53,30 +54,38 @@ def cross_entropy(
     classes = logits.shape[axis]
     along_classes = (classes, *[1] * (logits.ndim - axis - 1))
 
-    scores = log_softmax(logits, axis)
     if weight is not None:
         weight = as_tensor(weight, like=logits)
         if weight.shape != (classes,):
-            raise ShapeError(
-                f"expected one weight for each of {classes} classes, got {weight.shape}"
-            )
+            raise ShapeError(f"expected a weight for each of {classes} classes, got {weight.shape}")
         weight = weight.reshape(along_classes)
-        scores = scores * weight
+
+    shifted = below_zero(logits, axis)
+    log_total = shifted.exp().sum(axis, keepdims=True).log()
+
+    def loss_under(shares: Tensor) -> Tensor:
+        """For each class's share in the target. One of 0 counts for nothing, even against -inf."""
+        shares = shares if weight is None else shares * weight
+        surprise = where((shares == 0) & (shifted == -math.inf), 0, log_total - shifted)
+        return (shares * surprise).sum(axis, keepdims=True)
 
     count = None
     if target.is_floating and target.shape == logits.shape:
-        counted = None
-        losses = -where((target == 0) & (scores == -float("inf")), 0, scores) * target
+        counted, losses = ones((), "bool", logits.device), loss_under(target)
     else:
         labels = _checked_labels(target, logits, axis, ignore_index)
         counted = labels != ignore_index
-        chosen = (labels == arange(classes, device=logits.device).reshape(along_classes)) & counted
-        losses = where(chosen, -scores, 0)
-        count = (counted if weight is None else where(chosen, weight, 0)).sum()
+        chosen = labels == arange(classes, device=logits.device).reshape(along_classes)
+        losses = log_total - where(chosen, shifted, 0).sum(axis, keepdims=True)
+        mass = counted
+        if weight is not None:
+            mass = where(chosen & counted, weight, 0).sum(axis, keepdims=True)
+            losses = losses * mass
+        count = mass.sum()
     if label_smoothing:
-        spread = -scores if counted is None else where(counted, -scores, 0)
-        losses = losses * (1 - label_smoothing) + spread * (label_smoothing / classes)
-    losses = losses.sum(axis, keepdims=True)
+        even = loss_under(full((), 1 / classes, logits.dtype, logits.device))
+        losses = losses * (1 - label_smoothing) + even * label_smoothing
+    losses = where(counted, losses, 0)
     return losses.squeeze(axis) if reduction == "none" else _reduce(losses, reduction, count)
 
 

@@ -112,6 +112,6 @@ def _joint_domain(step: Step, node: Node, origin: Domain | None) -> Domain | Non
         domain.reduced_shape,
     ):
         return domain
-    if origin is None or domain.axes:
-        return domain if origin == domain else None
-    return origin if domain.shape in (origin.shape, origin.reduced_shape) else None
+    # What only follows a reduction stays apart: there, lanes can run across the rows.
+    fits = origin is not None and origin.shape == domain.shape and domain.axes in ((), origin.axes)
+    return origin if fits else None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nnkit.graph import primitives
 from nnkit.graph.fusion import Domain, Step
-from nnkit.graph.layouts import base_of
+from nnkit.graph.layouts import Layout, base_of
 from nnkit.graph.nodes import CHECK, CONSTANT, Graph, Node
 
 ALIGNMENT = 64
@@ -25,6 +25,10 @@ class Memory(NamedTuple):
     places: dict[Node, Place]
     constants: list[Node]
     arena_bytes: int
+
+    def locate(self, layout: Layout) -> Place:
+        array, offset = self.places[layout.base]
+        return Place(array, offset + layout.offset * layout.base.dtype.itemsize)
 
 
 def plan_memory(graph: Graph, fused: Sequence[Step]) -> Memory:

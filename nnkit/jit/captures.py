@@ -125,7 +125,7 @@ class Captures:
             label, value = spelled, found
             getters.append(get)
         if getters != [_itself] and self._is_new((id(start), label), start):
-            self.guards.live.append(guards.value_guard(label, start, getters))
+            self.guards.live.append(guards.ValueGuard(label, start, getters))
         self.escape(label, value)
 
     def escape(self, label: str, value: object, in_module: bool = False) -> None:
@@ -199,9 +199,7 @@ class Captures:
         elif isinstance(member, FunctionType) or _is_wrapper(member):
             self.call(f"{label}.{name}", member, bound)
         elif name not in (vars(owner) if bound and hasattr(owner, "__dict__") else ()):
-            self.guards.live.append(
-                guards.value_guard(f"{label}.{name}", owner, [attrgetter(name)])
-            )
+            self.guards.live.append(guards.ValueGuard(f"{label}.{name}", owner, [attrgetter(name)]))
             self.escape(f"{label}.{name}", follow(owner, [attrgetter(name)]))
 
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Callable
 from functools import update_wrapper
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from nnkit.autograd.modes import modes
 from nnkit.backends.cpu.workspace import Workspace
 from nnkit.errors import DTypeError
-from nnkit.jit.outline import ARRAY, SEQUENCE, TENSOR, Outline, in_words, parts, split
+from nnkit.jit.outline import Call, split
+from nnkit.jit.retraces import Retraces
 
 if TYPE_CHECKING:
     from nnkit.jit.variant import Variant
@@ -20,106 +20,78 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# Whether gradients are recorded, the named arguments, and then each positional one.
-Key: TypeAlias = tuple[Any, ...]
-
-_MOST_KEYS = 256
-_MOST_VARIANTS = 8  # for one key
-_RETRACES_BEFORE_WARNING = 4
-_NO_OPTIONS = split({}, [])
+_MOST_CALLS = 256
+_MOST_VARIANTS = 8  # for one kind of call
+_NOTHING_NAMED = split({}, [])
 
 
 class Compiled(Generic[P, R]):
     """A compiled function. `traces` counts how often it was traced."""
 
+    __slots__ = ("__dict__", "__weakref__", "_retraces", "_shortcut")  # read by every call
+
     def __init__(self, function: Callable[P, R]) -> None:
         update_wrapper(self, function, updated=())
         self._function = function
-        self._variants: dict[Key, list[Variant]] = {}
-        self._latest: tuple[Key, Variant] | None = None
-        self._workspace = Workspace()
+        self._variants: dict[Call, list[Variant]] = {}
+        self._latest: tuple[Call, Variant] | None = None
+        self._shortcut: Callable[[tuple[Any, ...]], R] | None = None
+        self._workspace, self._retraces = Workspace(), Retraces(function)
         self._tracing, self._writing = threading.Lock(), threading.Lock()
-        self._reason, self._culprit, self._streak, self._warned = "", "", 0, False
         self.traces = 0
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        shortcut = self._shortcut
+        if shortcut is not None and not kwargs:
+            result = shortcut(args)
+            if result is not NotImplemented:
+                self._retraces.in_a_row = 0
+                return result
+        return self._call(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         if modes.trace is not None:  # it becomes part of the function that is being traced
             return self._function(*args, **kwargs)
         leaves: list[Any] = []
         positional = tuple([split(argument, leaves) for argument in args])
-        key = modes.recording, positional, split(kwargs, leaves) if kwargs else _NO_OPTIONS
-        for variant in self._variants.get(key, ()):
-            if not variant.guards.changed():
-                self._streak = 0
-                break
-        else:
-            variant = self._retrace(key)
-        self._latest = key, variant
+        call = Call(
+            modes.recording, positional, split(kwargs, leaves) if kwargs else _NOTHING_NAMED
+        )
+        variant = self._find(call) or self._trace(call)
+        self._latest, self._shortcut = (call, variant), variant.shortcut
         result: R = variant.run(leaves)
         return result
+
+    def _find(self, call: Call) -> Variant | None:
+        for variant in self._variants.get(call, ()):
+            if not variant.guards.changed():
+                self._retraces.in_a_row = 0
+                return variant
+        return None
+
+    def _trace(self, call: Call) -> Variant:
+        from nnkit.jit.variant import make_variant  # brings in LLVM
+
+        with self._tracing:
+            if variant := self._find(call):  # another thread has just done it
+                return variant
+            if call in self._variants:
+                self._retraces.note_guard(self._variants[call][0].guards.changed() or "a value")
+            elif self._latest is not None:
+                self._retraces.note_call(self._latest[0], call)
+            variant = make_variant(self._function, call, self._workspace, self._writing)
+            self._variants[call] = [variant, *self._variants.pop(call, ())][:_MOST_VARIANTS]
+            if len(self._variants) > _MOST_CALLS:
+                del self._variants[next(iter(self._variants))]
+            self.traces += 1
+        return variant
 
     def explain(self) -> str:
         """The plan of the latest call, and why the function was last traced."""
         if self._latest is None:
             return "not traced yet"
-        return f"{self._latest[1].explain()}\ntraced {self.traces} time(s), last for {self._reason}"
-
-    def _retrace(self, key: Key) -> Variant:
-        from nnkit.jit.variant import make_variant  # brings in LLVM
-
-        with self._tracing:
-            for variant in self._variants.get(key, ()):  # another thread may have just done it
-                if not variant.guards.changed():
-                    return variant
-            self._note_reason(key)
-            outline = SEQUENCE, tuple, ((SEQUENCE, tuple, key[1]), key[2])
-            variant = make_variant(self._function, outline, self._workspace, self._writing)
-            self._variants[key] = [variant, *self._variants.pop(key, ())][:_MOST_VARIANTS]
-            if len(self._variants) > _MOST_KEYS:
-                del self._variants[next(iter(self._variants))]
-            self.traces += 1
-        return variant
-
-    def _note_reason(self, key: Key) -> None:
-        if key in self._variants:
-            culprit = self._variants[key][0].guards.changed() or "a value"
-            self._reason = f"a change in {culprit}"
-        elif self._latest is None:
-            culprit, self._reason = "", "the first call"
-        else:
-            culprit, self._reason = self._difference(self._latest[0], key)
-        self._streak = self._streak + 1 if culprit and culprit == self._culprit else 1
-        self._culprit = culprit
-        if self._streak >= _RETRACES_BEFORE_WARNING and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"nn.compile traces again on every call, which is slow, because {culprit} keeps "
-                "changing; pass it in as a tensor",
-                RuntimeWarning,
-                stacklevel=4,
-            )
-
-    def _difference(self, old: Key, new: Key) -> tuple[str, str]:
-        """The argument to blame, if passing it as a tensor would help, and the change in words."""
-        for (path, before), (_, after) in zip(self._parts(old), self._parts(new), strict=False):
-            if before != after:
-                culprit = "" if after[0] in (ARRAY, TENSOR) else path
-                return culprit, f"a change in {path}, from {in_words(before)} to {in_words(after)}"
-        return "", "a change in the gradient mode"
-
-    def _parts(self, key: Key) -> list[tuple[str, Outline]]:
-        code = getattr(self._function, "__code__", None)
-        names = (
-            code.co_varnames[isinstance(self._function, MethodType) : code.co_argcount]
-            if code
-            else ()
-        )
-        found = [("the arguments", (SEQUENCE, tuple, len(key[1])))]
-        for position, outline in enumerate(key[1]):
-            found += parts(
-                outline, f"argument {names[position] if position < len(names) else position}"
-            )
-        return [*found, *parts(key[2], "kwargs")]
+        why = f"traced {self.traces} time(s), last for {self._retraces.reason}"
+        return f"{self._latest[1].plan}\n{why}"
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

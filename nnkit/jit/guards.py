@@ -8,9 +8,11 @@ from nnkit.autograd import edits
 from nnkit.autograd.base import TensorBase
 from nnkit.graph.nodes import digest
 from nnkit.graph.primitives import Array
+from nnkit.jit.source import Source
 from nnkit.jit.values import same
 
 Guard: TypeAlias = Callable[[], str | None]  # gives the name of what changed, or None
+Getter: TypeAlias = Callable[[Any], Any]
 MISSING = object()
 
 
@@ -34,8 +36,21 @@ class Guards:
                 return culprit
         return None
 
+    def quick_test(self, source: Source) -> str:
+        """An expression that may raise, and is true only if nothing has changed."""
+        tests = [f"{source.name(edits)}.latest is {source.name(self)}._vouched_for"]
+        for guard in self.live:
+            test = f"not {source.name(guard)}()"
+            if isinstance(guard, ValueGuard) and not isinstance(guard.expected, tuple):
+                found = source.name(guard.start)
+                for get in guard.getters:
+                    found = f"{source.name(get)}({found})"
+                test = f"({found} is {source.name(guard.expected)} or {test})"
+            tests.append(test)
+        return " and ".join(tests)
 
-def follow(start: Any, getters: Sequence[Callable[[Any], Any]]) -> Any:
+
+def follow(start: Any, getters: Sequence[Getter]) -> Any:
     try:
         for get in getters:
             start = get(start)
@@ -44,14 +59,15 @@ def follow(start: Any, getters: Sequence[Callable[[Any], Any]]) -> Any:
     return start
 
 
-def value_guard(label: str, start: object, getters: Sequence[Callable[[Any], Any]]) -> Guard:
-    expected = follow(start, getters)
+class ValueGuard:
+    """Holds while the getters, applied to `start` in turn, give the same value."""
 
-    def guard() -> str | None:
-        found = follow(start, getters)
-        return None if found is expected or same(found, expected) else label
+    def __init__(self, label: str, start: object, getters: Sequence[Getter]) -> None:
+        self.label, self.start, self.getters = label, start, getters
+        self.expected = follow(start, getters)
 
-    return guard
+    def __call__(self) -> str | None:
+        return None if same(follow(self.start, self.getters), self.expected) else self.label
 
 
 def items_guard(label: str, items: Collection[object]) -> Guard:
@@ -86,11 +102,11 @@ def mapping_guard(label: str, current: Callable[[], Mapping[Any, object]], entry
 def array_guard(label: str, array: Array) -> Guard:
     """NumPy computes on a captured array during the trace, so its contents are part of the plan."""
     getters = [lambda array: (array.shape, array.dtype, digest(array))]
-    return value_guard(label, array, getters)
+    return ValueGuard(label, array, getters)
 
 
 def tensor_guard(label: str, tensor: TensorBase) -> Guard:
     def describe(x: TensorBase) -> tuple[object, ...]:
         return x.dtype, x.device, x.is_empty, x._tracked, getattr(x, "resets", 0)
 
-    return value_guard(label, tensor, [describe])
+    return ValueGuard(label, tensor, [describe])

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.gradients import Gradients
 from nnkit.autograd.operands import as_plain
+from nnkit.backends.devices import device_name
 from nnkit.fields.stateful import Stateful
 from nnkit.graph.dtypes import as_dtype
 from nnkit.jit.values import Known, is_plain
@@ -24,14 +25,28 @@ ARRAY, TENSOR, AGAIN, KNOWN, SEQUENCE, PAIRS = range(6)
 UNTRACKED, LEAF, INTERIOR = "", "requiring a gradient", "with a history"
 
 
+class Call(NamedTuple):
+    """All that chooses among a function's traces, short of guards."""
+
+    recording: bool
+    positional: tuple[Outline, ...]
+    named: Outline
+
+    def arguments(
+        self, leaves: list[Any], make: Callable[[Outline], Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        return [join(x, leaves, make) for x in self.positional], join(self.named, leaves, make)
+
+
 def split(value: Any, leaves: list[Any]) -> Outline:
     """Appends each array and tensor in `value` to `leaves`."""
     kind = type(value)
     if kind is np.ndarray:
-        if not (value.flags.c_contiguous and value.dtype.isnative):
-            value = np.array(value, as_dtype(value.dtype), order="C")
+        dtype = value.dtype
+        if not (dtype.isnative and value.flags.c_contiguous):
+            return split(np.array(value, as_dtype(dtype), order="C"), leaves)
         leaves.append(value)
-        return ARRAY, value.shape, value.dtype
+        return ARRAY, value.shape, dtype
     if isinstance(value, TensorBase) and not value.is_mutable:
         return _split_tensor(value, leaves)
     if isinstance(value, tuple | list):
@@ -57,7 +72,8 @@ def _split_tensor(tensor: TensorBase, leaves: list[Any]) -> Outline:
                 return AGAIN, position
         role = LEAF if tensor._source is None else INTERIOR
     leaves.append(tensor)
-    return TENSOR, tensor.shape, tensor.dtype, tensor.device, role
+    data = tensor._data
+    return TENSOR, data.shape, data.dtype, device_name(data), role
 
 
 def join(outline: Outline, leaves: list[Any], make: Callable[[Outline], Any]) -> Any:

@@ -2,99 +2,104 @@
 
 import sys
 import threading
-from contextlib import nullcontext
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
-from nnkit.backends.cpu.plan import CheckFailed, Plan
+from nnkit.autograd.variable import Variable
+from nnkit.backends.cpu.plan import Plan
 from nnkit.backends.cpu.workspace import Workspace, aligned_empty
 from nnkit.errors import Error
-from nnkit.graph.nodes import evaluate
+from nnkit.graph.nodes import Node, evaluate
 from nnkit.graph.primitives import Array
-from nnkit.jit.outline import ARRAY, INTERIOR, TENSOR, UNTRACKED, Outline, join
+from nnkit.jit.outline import ARRAY, INTERIOR, LEAF, TENSOR, Outline, join
 from nnkit.jit.recording import Recording
+from nnkit.jit.source import Source
 
-_storage = attrgetter("_data")
-_SOLE_HOLDER = max(map(sys.getrefcount, map(_storage, [Tensor(np.empty(0))])))
 _COMPILED = Record(
     obstacle="gradients cannot flow back into a compiled function; call backward() inside it"
 )
 
 
 class Program:
-    def __init__(self, recording: Recording, workspace: Workspace, writing: threading.Lock) -> None:
-        trace = recording.trace
-        self.plan = Plan(recording.graph)
-        self._workspace, self._writing = workspace, writing if trace.writes else nullcontext()
-        self._inputs = recording.graph.inputs
-        self._fields, self._hosts = trace.fields, list(trace.hosts.values())
-        self._written = [trace.fields[target] for target in trace.writes]
-        self._failures, self._afterwards = trace.failures, trace.afterwards
-        self._result, self._captured = recording.result, recording.captured
-        self._returns_one = self._result[0] == TENSOR and self._captured[0] is None
-        self._aligned = False
+    """`run(leaves)` takes the arrays and tensors among the arguments, and returns the result."""
 
-    def __call__(self, leaves: list[Any]) -> Any:
-        inputs = [x if type(x) is np.ndarray else np.asarray(x._array(), order="C") for x in leaves]
-        with self._writing:
-            if self._written and (
-                max(map(sys.getrefcount, map(_storage, self._written))) > _SOLE_HOLDER
-                or not self._aligned
-            ):
-                self._take_new_storage()
-            inputs += map(_storage, self._fields.values())
-            for compute, argument in self._hosts:
-                value = evaluate(argument, dict(zip(self._inputs, inputs, strict=False)))
-                inputs.append(np.array(compute(value.item()), np.float64))
-            try:
-                outputs = self.plan.run(inputs, self._workspace)
-            except CheckFailed as failure:
-                failed = failure.with_traceback(None)
-            else:
-                failed = None
-            del inputs  # whoever writes next must find the fields unshared
-            if failed:
-                raise self._settle(failed)
-        for action in self._afterwards:
-            action()
-        if self._returns_one:
-            return _wrap(self._result, outputs[0])
-        arrays, captured = iter(outputs), iter(self._captured)
+    def __init__(self, recording: Recording, workspace: Workspace, writing: threading.Lock) -> None:
+        self.plan = Plan(recording.graph, workspace, self)
+        self._recording, self._writing = recording, writing
+        self._trace, self._inputs = recording.trace, recording.graph.inputs
+        with writing:
+            for target in self._trace.writes:  # once, for the speed of whole cache lines
+                _move_to_new_storage(self._trace.fields[target])
+        source = Source()
+        self.run = source.function("leaves", self.body(source))
+
+    def body(self, source: Source) -> list[str]:
+        """The lines of `run`."""
+        name, trace, result = source.name, self._trace, self._recording.result
+        arrays = [
+            f"leaves[{n}]" if is_array else f"{name(np.asarray)}(leaves[{n}]._array(), order='C')"
+            for n, is_array in enumerate(self._recording.takes_array)
+        ]
+        arrays += [f"{name(field)}._data" for field in trace.fields.values()]
+        inputs = f"[{', '.join(arrays)}]"
+        if trace.hosts:
+            inputs = f"{name(self._with_host_values)}({inputs})"
+        lines = [f"outputs = {name(self.plan.run)}({inputs})"]
+        if trace.writes:
+            lines = [f"with {name(self._writing)}:", f"    {lines[0]}"]
+        lines += [f"{name(action)}()" for action in trace.afterwards]
+        if result[0] == TENSOR and result[4] != LEAF and self._recording.captured[0] is None:
+            return [*lines, f"return {name(Tensor)}(outputs[0], {name(_source(result))})"]
+        return [*lines, f"return {name(self._join)}(list(leaves), outputs)"]
+
+    def _with_host_values(self, inputs: list[Array]) -> list[Array]:
+        for compute, argument in self._trace.hosts.values():
+            value = evaluate(argument, dict(zip(self._inputs, inputs, strict=False))).item()
+            inputs.append(np.array(compute(value), np.float64))
+        return inputs
+
+    def unshare(self, inputs: list[Array]) -> None:
+        """The plan overwrites storage, so a field first leaves what it shares to the others."""
+        for position, node in enumerate(self._inputs):
+            # The field, the list and this call's argument hold it in any case.
+            if node in self._trace.writes and sys.getrefcount(inputs[position]) > 3:
+                inputs[position] = _move_to_new_storage(self._trace.fields[node])
+
+    def failure(self, check: Node, values: list[Array]) -> Error:
+        """Makes the writes that came before the failed check, as the uncompiled function would."""
+        pending = check.params["pending"]
+        split = len(values) - len(pending)
+        for target, value in zip(pending, values[split:], strict=True):
+            self._trace.fields[target]._data = value
+        return self._trace.failures[check.params["number"]](*values[1:split])
+
+    def _join(self, leaves: list[Any], outputs: list[Array]) -> Any:
+        arrays, captured = iter(outputs), iter(self._recording.captured)
 
         def make(part: Outline) -> Any:
             kept = next(captured)
             return _wrap(part, next(arrays)) if kept is None else kept
 
-        return join(self._result, leaves, make)
+        return join(self._recording.result, leaves, make)
 
-    def _take_new_storage(self) -> None:
-        """The plan overwrites storage, so a field first leaves what it shares to the others."""
-        for field in self._written:
-            if (
-                not self._aligned
-                or max(map(sys.getrefcount, map(_storage, [field]))) > _SOLE_HOLDER
-            ):
-                fresh = aligned_empty(field.shape, field.dtype)
-                fresh[...] = field._data
-                field._data = fresh
-        self._aligned = True
 
-    def _settle(self, failed: CheckFailed) -> Error:
-        """Makes the writes that came before the failed check, as the uncompiled function would."""
-        pending = failed.check.params["pending"]
-        split = len(failed.values) - len(pending)
-        for target, value in zip(pending, failed.values[split:], strict=True):
-            self._fields[target]._data = value
-        return self._failures[failed.check.params["number"]](*failed.values[1:split])
+def _move_to_new_storage(field: Variable) -> Array:
+    fresh = aligned_empty(field.shape, field.dtype)
+    fresh[...] = field._data
+    field._data = fresh
+    return fresh
+
+
+def _source(part: Outline) -> Record | None:
+    return _COMPILED if part[4] == INTERIOR else None
 
 
 def _wrap(part: Outline, array: Array) -> Any:
     if part[0] == ARRAY:
         return array
-    result = Tensor(array, _COMPILED if part[4] == INTERIOR else None)
-    result._tracked = part[4] != UNTRACKED
+    result = Tensor(array, _source(part))
+    result._tracked |= part[4] == LEAF
     return result

@@ -14,7 +14,7 @@ from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.tracing import Trace
 from nnkit.graph.nodes import Graph, Node
-from nnkit.jit.outline import ARRAY, INTERIOR, LEAF, Outline, join, split
+from nnkit.jit.outline import ARRAY, INTERIOR, LEAF, Call, Outline, split
 
 _FROM_OUTSIDE = (
     "gradients cannot flow out of a compiled function into the history of its argument; compute "
@@ -28,6 +28,7 @@ class Recording(NamedTuple):
 
     trace: Trace
     graph: Graph
+    takes_array: list[bool]  # for each leaf of the arguments; the others are tensors
     result: Outline
     captured: list[TensorBase | None]
 
@@ -36,7 +37,7 @@ class Recording(NamedTuple):
         return self.graph.signature(), fields, self.result, [id(x) for x in self.captured]
 
 
-def record(function: Callable[..., Any], outline: Outline) -> Recording:
+def record(function: Callable[..., Any], call: Call) -> Recording:
     trace = Trace()
 
     def stand_in(part: Outline) -> Tensor:
@@ -50,13 +51,15 @@ def record(function: Callable[..., Any], outline: Outline) -> Recording:
         return argument
 
     leaves: list[Any] = []
-    arguments, options = join(outline, leaves, stand_in)
-    count = len(leaves)
+    arguments, options = call.arguments(leaves, stand_in)
+    takes_array = [leaf.is_plain for leaf in leaves]
     with tracing(trace):
         result = split(function(*arguments, **options), leaves)
-        returned = [x if isinstance(x, TensorBase) else tensor(x) for x in leaves[count:]]
+        returned = [
+            x if isinstance(x, TensorBase) else tensor(x) for x in leaves[len(takes_array) :]
+        ]
         captured = [x if x._tracked and type(x._data) is not Node else None for x in returned]
         outputs = [
             trace.read(x) for x, kept in zip(returned, captured, strict=True) if kept is None
         ]
-    return Recording(trace, trace.graph(outputs), result, captured)
+    return Recording(trace, trace.graph(outputs), takes_array, result, captured)

@@ -1,4 +1,4 @@
-"""Traces a function for one outline of arguments, and finds the guards under which that holds."""
+"""Traces a function for one kind of call, and finds the guards under which that trace holds."""
 
 import os
 import threading
@@ -13,31 +13,40 @@ from nnkit.backends.cpu.workspace import Workspace
 from nnkit.errors import CompileError
 from nnkit.jit.captures import Captures
 from nnkit.jit.guards import Guards
-from nnkit.jit.outline import ARRAY, KNOWN, Outline, join, parts
+from nnkit.jit.outline import ARRAY, KNOWN, Call, Outline, parts
 from nnkit.jit.program import Program
 from nnkit.jit.recording import Recording, record
+from nnkit.jit.shortcut import shortcut
 
 
 class Variant(NamedTuple):
     guards: Guards
     run: Callable[[list[Any]], Any]
-    explain: Callable[[], str]
+    plan: object  # or why there is none
+    shortcut: Callable[[tuple[Any, ...]], Any] | None = None
 
 
 def make_variant(
-    function: Callable[..., Any], outline: Outline, workspace: Workspace, writing: threading.Lock
+    function: Callable[..., Any], call: Call, workspace: Workspace, writing: threading.Lock
 ) -> Variant:
-    uncompiled = partial(_run_uncompiled, function, outline)
+    uncompiled = partial(_run_uncompiled, function, call)
     if os.environ.get("NNKIT_JIT") == "0":
-        return Variant(Guards(), uncompiled, lambda: "not compiled, because NNKIT_JIT=0")
+        return Variant(Guards(), uncompiled, "not compiled, because NNKIT_JIT=0")
     try:
-        first = record(function, outline)
-        between = _captures(function, outline, first)
-        second = record(function, outline)
+        recording = _record_twice(function, call)
     except LeftCpu:
-        guards = _captures(function, outline, None).guards
-        return Variant(guards, uncompiled, lambda: "not compiled, because it uses a GPU")
+        guards = _captures(function, call, None).guards
+        return Variant(guards, uncompiled, "not compiled, because it uses a GPU")
+    guards = _captures(function, call, recording).guards
+    program = Program(recording, workspace, writing)
+    return Variant(guards, program.run, program.plan, shortcut(call, guards, program))
 
+
+def _record_twice(function: Callable[..., Any], call: Call) -> Recording:
+    """A function whose Python has effects that matter does something else the second time."""
+    first = record(function, call)
+    between = _captures(function, call, first)
+    second = record(function, call)
     for guard in between.of_modules:
         if culprit := guard():
             raise CompileError(
@@ -50,20 +59,15 @@ def make_variant(
             "no Python. It may use np.random, a Python counter or the time; pass such values in "
             "as tensors"
         )
-    program = Program(second, workspace, writing)
-    return Variant(_captures(function, outline, second).guards, program, partial(str, program.plan))
+    return second
 
 
-def _captures(function: Callable[..., Any], outline: Outline, seen: Recording | None) -> Captures:
+def _captures(function: Callable[..., Any], call: Call, seen: Recording | None) -> Captures:
     captures = Captures()
     captures.adopt(function)
-    positional, named = outline[2]
-    captures.call(
-        type(function).__name__,
-        function,
-        [x[1].value if x[0] == KNOWN else None for x in positional[2]],
-    )
-    for nested in (*(x for x in positional[2] if x[0] != KNOWN), named):
+    known = [part[1].value if part[0] == KNOWN else None for part in call.positional]
+    captures.call(type(function).__name__, function, known)
+    for nested in (*(part for part in call.positional if part[0] != KNOWN), call.named):
         for path, part in parts(nested, "an argument"):
             if part[0] == KNOWN:
                 captures.escape(path, part[1].value)
@@ -75,11 +79,11 @@ def _captures(function: Callable[..., Any], outline: Outline, seen: Recording | 
     return captures
 
 
-def _run_uncompiled(function: Callable[..., Any], outline: Outline, leaves: list[Any]) -> Any:
+def _run_uncompiled(function: Callable[..., Any], call: Call, leaves: list[Any]) -> Any:
     given = iter(leaves)
 
     def stand_in(part: Outline) -> Any:
         return PlainTensor(tensor(next(given))._data) if part[0] == ARRAY else next(given)
 
-    arguments, options = join(outline, [], stand_in)
+    arguments, options = call.arguments([], stand_in)
     return function(*arguments, **options)

@@ -7,7 +7,7 @@ from typing import Unpack
 from nnkit.autograd.tensor import Tensor
 from nnkit.optim.groups import RateLike
 from nnkit.optim.optimizer import Optimizer, Options
-from nnkit.optim.rule import Rule, State, require_range
+from nnkit.optim.rule import Rule, State, flushed, require_range
 from nnkit.visitors.members import Tree
 
 
@@ -37,7 +37,7 @@ class AdamRule(Rule):
             weight = weight * (1 - lr * self.weight_decay)
         elif self.weight_decay:
             gradient = gradient + self.weight_decay * weight
-        mean = beta1 * state["exp_avg"] + (1 - beta1) * gradient
+        mean = flushed(beta1 * state["exp_avg"] + (1 - beta1) * gradient)
         square = beta2 * state["exp_avg_sq"] + (1 - beta2) * gradient * gradient
         weight = weight - rate * mean / (square.sqrt() * debias + self.eps)
         return weight, {"exp_avg": mean, "exp_avg_sq": square}

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import TypeAlias
 
+import numpy as np
+
+from nnkit.autograd.ops.elementwise import where
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError
 
@@ -26,6 +29,12 @@ class Rule(ABC):
 
         The other tensors share one dtype, float32 or wider.
         """
+
+
+def flushed(average: Tensor) -> Tensor:
+    """Zeroes what has all but decayed away. It would stay subnormal, on which processors crawl."""
+    limits = np.finfo(average.dtype)
+    return where(abs(average) < float(limits.smallest_normal / limits.eps), 0, average)
 
 
 def require_range(name: str, value: object, below: float = float("inf")) -> float:

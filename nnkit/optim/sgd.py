@@ -8,7 +8,7 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError
 from nnkit.optim.groups import RateLike
 from nnkit.optim.optimizer import Optimizer, Options
-from nnkit.optim.rule import Rule, State, require_range
+from nnkit.optim.rule import Rule, State, flushed, require_range
 from nnkit.visitors.members import Tree
 
 
@@ -40,7 +40,7 @@ class SGDRule(Rule):
             if self.dampening
             else gradient
         )
-        velocity = self.momentum * state["momentum_buffer"] + push
+        velocity = flushed(self.momentum * state["momentum_buffer"] + push)
         direction = gradient + self.momentum * velocity if self.nesterov else velocity
         return weight - lr * direction, {"momentum_buffer": velocity}
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from contextlib import ContextDecorator
 from functools import cache
 from typing import Any
 
@@ -26,7 +27,7 @@ def _libraries() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-class _SingleThreaded:
+class _SingleThreaded(ContextDecorator):
     """Holds BLAS to one thread while any plan is using it: two pools are slower than one thread.
 
     The setting is the whole process's, so the last plan to leave restores it.

@@ -18,7 +18,7 @@ from nnkit.graph.loops import loops_over
 from nnkit.graph.nodes import Node
 from nnkit.graph.primitives import Kind
 
-_WORTH_A_THREAD = 1 << 15  # elements times operations
+_WORTH_A_THREAD = 1 << 18  # elements times operations
 
 
 def loop_tasks(
@@ -172,19 +172,26 @@ class _Writer:
 
     @contextmanager
     def _looping(self, loops: Sequence[int]) -> Iterator[None]:
+        depth = self.depth
         for loop in loops:
             size = self._argument(f"n{loop}", self.loops[loop].size)
             shared = self.kept[:1] == [loop]
             if loop == self.last:
-                bounds = f"first * {LANES}, last * {LANES}" if shared else f"0, {size}"
-                self._line(f"for i{loop} in range({bounds}, {LANES}):")
-                self.depth += 1
-                self._line(f"count = {size} - i{loop}")
+                start, stop = (
+                    (f"first * {LANES}", f"min(last * {LANES}, {size})") if shared else (0, size)
+                )
+                # Whole vectors, then the rest: `count` is fixed in each, so its mask is made once.
+                self._open("for rest in range(2):")
+                self._line(f"start, stop, count = stretch(rest, {start}, {stop})")
+                self._open(f"for i{loop} in range(start, stop, {LANES}):")
             else:
-                self._line(f"for i{loop} in range({'first, last' if shared else size}):")
-                self.depth += 1
+                self._open(f"for i{loop} in range({'first, last' if shared else size}):")
         yield
-        self.depth -= len(loops)
+        self.depth = depth
+
+    def _open(self, header: str) -> None:
+        self._line(header)
+        self.depth += 1
 
     def _line(self, text: str) -> None:
         self.lines.append("    " * self.depth + text)

@@ -41,9 +41,9 @@ def address_of(source: str) -> int:
         return _addresses[source]
 
 
-def function_of(source: str) -> Callable[[int, int, int, int], int]:
-    """The kernel as a Python function, which releases the GIL while it runs."""
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(address_of(source))
+def function_of(source: str, *parameters: type) -> Callable[..., int]:
+    """The kernel as a Python function of the arguments it uses. It releases the GIL as it runs."""
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *parameters)(address_of(source))
 
 
 def _object_code(key: str, source: str) -> bytes:

@@ -1,100 +1,111 @@
 """A graph as a table of tasks that one native call runs."""
 
+import ctypes
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nnkit.backends.cpu import blas, threads
 from nnkit.backends.cpu.kernels import address_of, function_of
 from nnkit.backends.cpu.lowering import stages_of
 from nnkit.backends.cpu.pool import pool
 from nnkit.backends.cpu.products import uses_blas
-from nnkit.backends.cpu.tasks import TASK_BYTES, calling
+from nnkit.backends.cpu.tasks import PARTS, TASK_BYTES, calling
 from nnkit.backends.cpu.workspace import Workspace
 from nnkit.graph.fusion import Step
 from nnkit.graph.layouts import Layout, layout_of
+from nnkit.graph.memory import Memory
 from nnkit.graph.nodes import Graph, Node, describe
 from nnkit.graph.primitives import Array, Kind
 from nnkit.graph.schedule import schedule
 
 
-class CheckFailed(Exception):
-    """The run stopped at `check`. `values` are copies of its operands."""
+class Owner(Protocol):
+    """Whoever holds a plan's inputs."""
 
-    def __init__(self, check: Node, values: list[Array]) -> None:
-        self.check, self.values = check, values
+    def unshare(self, inputs: list[Array]) -> None:
+        """Replaces each written input that has a holder besides its owner and this list."""
+
+    def failure(self, check: Node, values: list[Array]) -> Exception:
+        """What to raise for a run that stopped at `check`, whose operands had these values."""
 
 
-class _Table(NamedTuple):
-    """The tasks for one thread count. Nothing in it changes, so threads may run it at once."""
+class _Table:
+    """The tasks for one thread count. Nothing in it changes, so threads may run it at once.
 
-    threads: int
-    start: int
-    end: int
-    parts: int
-    uses_blas: bool
-    steps: list[Step]  # of each task
-    memory: tuple[NDArray[Any], NDArray[Any]]  # what the addresses point into
+    The first task checks that the written inputs are not shared.
+    """
+
+    def __init__(self, graph: Graph, memory: Memory, threads: int) -> None:
+        self.threads, self.steps = threads, [Step(None)]
+        words = [memory.places[target].array for target in graph.writes]
+        rows, any_blas = [[address_of(calling("is_shared")), 0, 0, len(words), 1]], False
+        for step in memory.steps:
+            for stage in stages_of(step, threads):
+                for task in stage:
+                    kernel = address_of(task.source)
+                    rows.append([kernel, len(words), task.first, task.last, len(stage)])
+                    self.steps.append(step)
+                    any_blas |= uses_blas(task)
+                    for item in task.block:
+                        words += memory.locate(item) if isinstance(item, Layout) else [item]
+        self._blocks, self._tasks = np.array(words, np.int64), np.array(rows, np.int64)
+        self._tasks[:, 1] = self._blocks.ctypes.data + self._tasks[:, 1] * self._blocks.itemsize
+        self.parts = max(row[PARTS] for row in rows)
+        self.start = self._tasks.ctypes.data
+        board = pool.board if self.parts > 1 else 0
+        self.orders = np.array([self.start, self.start + self._tasks.nbytes, board], np.int64)
+        run = function_of(calling("run_tasks"), ctypes.py_object)
+        self.run = blas.single_threaded(run) if any_blas else run
 
 
 class Plan:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, workspace: Workspace, owner: Owner) -> None:
         self._graph, self._memory = schedule(graph)
+        self._workspace, self._owner = workspace, owner
         self._outputs = [(node.shape, node.dtype) for node in graph.outputs]
         self._constants = [node.params["value"] for node in self._memory.constants]
-        self._run_tasks = function_of(calling("run_tasks"))
-        self._table = self._lay_out(threads.count)
+        self._arena_bytes = self._memory.arena_bytes
+        self._table = _Table(self._graph, self._memory, threads.count)
 
-    def run(self, inputs: Sequence[Array], workspace: Workspace) -> list[Array]:
+    def run(self, arrays: list[Array]) -> list[Array]:
         """Returns new arrays, and overwrites the inputs that the graph writes.
 
-        The inputs must be contiguous, and have the shapes and dtypes that were traced.
+        `arrays` holds the inputs, contiguous and with the shapes and dtypes that were traced, and
+        is used up.
         """
         table = self._table
         if table.threads != threads.count:
-            table = self._table = self._lay_out(threads.count)
-        outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
-        arrays = (*inputs, *outputs, *self._constants, workspace.arena(self._memory.arena_bytes))
-        board = pool.board(table.parts) if table.parts > 1 else 0
-        if table.uses_blas:
-            with blas.single_threaded:
-                failed = self._run_tasks(table.start, table.end, id(arrays), board)
-        else:
-            failed = self._run_tasks(table.start, table.end, id(arrays), board)
+            table = self._table = _Table(self._graph, self._memory, threads.count)
+        if table.parts > 1:
+            pool.summon(table.parts)
+        arena = self._workspace.arena
+        if len(arena) < self._arena_bytes:
+            arena = self._workspace.grow(self._arena_bytes)
+        outputs = []
+        for shape, dtype in self._outputs:
+            outputs.append(np.empty(shape, dtype))
+        arrays += [*outputs, *self._constants, arena, table.orders]
+        failed = table.run(arrays)
         if failed:
-            (check,) = table.steps[(failed - table.start) // TASK_BYTES].nodes
-            raise CheckFailed(check, [self._fetch(operand, arrays) for operand in check.operands])
+            self._recover(table, failed, arrays)
         return outputs
 
-    def _lay_out(self, count: int) -> _Table:
-        words: list[int] = []
-        rows, steps, any_blas = [], [], False
-        for step in self._memory.steps:
-            for stage in stages_of(step, count):
-                for task in stage:
-                    rows.append(
-                        [address_of(task.source), len(words), task.first, task.last, len(stage)]
-                    )
-                    steps.append(step)
-                    any_blas |= uses_blas(task)
-                    for item in task.block:
-                        words += self._locate(item) if isinstance(item, Layout) else [item]
-        blocks, tasks = np.array(words, np.int64), np.array(rows, np.int64).reshape(-1, 5)
-        tasks[:, 1] = blocks.ctypes.data + tasks[:, 1] * blocks.itemsize
-        start, parts = tasks.ctypes.data, max((row[-1] for row in rows), default=1)
-        return _Table(count, start, start + tasks.nbytes, parts, any_blas, steps, (tasks, blocks))
-
-    def _locate(self, layout: Layout) -> tuple[int, int]:
-        array, offset = self._memory.places[layout.base]
-        return array, offset + layout.offset * layout.base.dtype.itemsize
+    def _recover(self, table: _Table, failed: int, arrays: list[Array]) -> None:
+        if failed == table.start:
+            self._owner.unshare(arrays)
+            arrays[-1] = table.orders + np.array([TASK_BYTES, 0, 0])
+            failed = table.run(arrays)
+        if failed:
+            (check,) = table.steps[(failed - table.start) // TASK_BYTES].nodes
+            raise self._owner.failure(check, [self._fetch(x, arrays) for x in check.operands])
 
     def _fetch(self, node: Node, arrays: Sequence[Array]) -> Array:
         if node.size == 0:
             return np.empty(node.shape, node.dtype)
         layout = layout_of(node)
-        array, offset = self._locate(layout)
+        array, offset = self._memory.locate(layout)
         strides = [stride * node.dtype.itemsize for stride in layout.strides]
         memory = arrays[array].reshape(-1).view(np.uint8)
         return np.ndarray(node.shape, node.dtype, memory, offset, strides).copy()

@@ -13,7 +13,7 @@ from nnkit.graph.layouts import Layout, layout_of
 from nnkit.graph.nodes import Node
 
 # Both count multiply-adds.
-_WORTH_A_THREAD = 1 << 18
+_WORTH_A_THREAD = 1 << 19
 _WORTH_BLAS = 1 << 28
 
 _LARGEST_BLAS_INDEX = 2**31 - 1

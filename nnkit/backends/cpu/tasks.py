@@ -11,9 +11,8 @@ from nnkit.graph.layouts import Layout
 PARTS = 4
 TASK_BYTES = 5 * 8
 
-# Positions on the board. They are spaced so that no two share a cache line.
-SPACING = 16
-BUSY, ARRAYS, FINISHED, SEATS = 0, 1, SPACING, 2 * SPACING
+# The board has a seat for each thread. No two share a cache line.
+SEAT_WORDS = 16
 
 
 class Task(NamedTuple):

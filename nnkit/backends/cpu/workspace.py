@@ -23,9 +23,8 @@ class Workspace(threading.local):
     """An arena for each thread, shared by the plans of one function and reused by every call."""
 
     def __init__(self) -> None:
-        self._arena, self._size = np.empty(0, np.uint8), 0
+        self.arena: Array = np.empty(0, np.uint8)
 
-    def arena(self, size: int) -> Array:
-        if size > self._size:
-            self._arena, self._size = aligned_empty((size,), np.dtype(np.uint8)), size
-        return self._arena
+    def grow(self, size: int) -> Array:
+        self.arena = aligned_empty((size,), self.arena.dtype)
+        return self.arena

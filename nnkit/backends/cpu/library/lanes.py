@@ -118,6 +118,17 @@ class Lanes:
         operands = [self.like(other).value for other in (self, *others)]
         return self.holding(call_llvm(self.builder, name, self.value.type, *operands))
 
+    def reduce(self, operation: str) -> Lanes:
+        """One of LLVM's reductions, in every lane. The extremes of floats must hold no NaN."""
+        name = f"llvm.vector.reduce.{operation}.{type_suffix(self.value.type)}"
+        element = self.value.type.element
+        operands = [element(-0.0), self.value] if operation == "fadd" else [self.value]
+        result = call_llvm(self.builder, name, element, *operands)
+        result.fastmath.update(
+            {"fadd": ["reassoc"], "fmax": ["nnan"], "fmin": ["nnan"]}.get(operation, [])
+        )
+        return Lanes.repeat(self.builder, self.dtype, result)
+
     def multiply_add(self, factor: Lanes | float, term: Lanes | float) -> Lanes:
         """With one rounding, where the processor can."""
         result: Lanes = (

@@ -20,7 +20,7 @@ from nnkit.backends.cpu.library.lanes import (
     type_suffix,
     vector_type,
 )
-from nnkit.backends.cpu.library.lifting import lifted
+from nnkit.backends.cpu.library.lifting import lifted, native
 from nnkit.backends.cpu.target import LANES, has_feature
 
 __all__ = [
@@ -28,16 +28,17 @@ __all__ = [
     "count_from",
     "gather",
     "is_false",
+    "is_shared",
     "load",
     "scatter",
     "splat",
     "store",
+    "stretch",
     "word",
     "zeros",
 ]
 
 POINTER = ir.PointerType()
-_TUPLE_ITEMS = tuple.__basicsize__
 _ARRAY_DATA = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
 
 
@@ -58,14 +59,16 @@ def emit_word(builder: Builder, address: Value, position: Value) -> Value:
     return builder.load(pointer_to(builder, "int64", address, position), typ=INDEX)
 
 
-def emit_address(builder: Builder, arrays: Value, block: Value, position: Value) -> Value:
-    """Resolves two words of an argument block: an index into a tuple of arrays, and an offset.
+def emit_data_of(builder: Builder, array: Value) -> Value:
+    return emit_word(builder, builder.add(array, INDEX(_ARRAY_DATA)), INDEX(0))
 
-    Reading the tuple here spares Python from fetching an address per array on every call.
+
+def emit_address(builder: Builder, arrays: Value, block: Value, position: Value) -> Value:
+    """Resolves two words of an argument block: an index into a list of arrays, and an offset.
+
+    Reading the list here spares Python from fetching an address per array on every call.
     """
-    items = builder.add(arrays, INDEX(_TUPLE_ITEMS))
-    array = emit_word(builder, items, emit_word(builder, block, position))
-    data = emit_word(builder, builder.add(array, INDEX(_ARRAY_DATA)), INDEX(0))
+    data = emit_data_of(builder, emit_word(builder, arrays, emit_word(builder, block, position)))
     return builder.add(data, emit_word(builder, block, builder.add(position, INDEX(1))))
 
 
@@ -172,6 +175,25 @@ def emit_zeros(builder: Builder, address: Value, count: Value) -> None:
     call_llvm(builder, "llvm.memset.p0.i64", ir.VoidType(), start, byte, count, volatile)
 
 
-word, address, is_false = map(lifted, (emit_word, emit_address, emit_is_false))
+word, data_of, address, is_false = map(
+    lifted, (emit_word, emit_data_of, emit_address, emit_is_false)
+)
 load, splat, gather, count_from = map(lifted, (emit_load, emit_splat, emit_gather, emit_count_from))
 store, scatter, zeros = map(lifted, (emit_store, emit_scatter, emit_zeros))
+
+
+@native
+def stretch(rest: int, start: int, stop: int) -> tuple[int, int, int]:
+    """The bounds and lane count of the whole vectors in a range, or of the `rest`."""
+    whole = stop & -LANES
+    return (whole, stop, stop - whole) if rest else (start, whole, LANES)
+
+
+@native
+def is_shared(block: int, arrays: int, first: int, last: int) -> int:
+    """Whether any of the arrays whose indices fill the block has more than two references."""
+    for position in range(first, last):
+        array = word(arrays, word(block, position))
+        if word(array, 0) & 0xFFFFFFFF > 2:
+            return 1
+    return 0

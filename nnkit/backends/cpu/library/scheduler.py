@@ -8,11 +8,15 @@ from llvmlite import ir
 
 from nnkit.backends.cpu.library.lanes import INDEX, Builder, Value, call_llvm
 from nnkit.backends.cpu.library.lifting import lifted, native
-from nnkit.backends.cpu.library.memory import emit_word, word
+from nnkit.backends.cpu.library.memory import data_of, emit_word, word
 from nnkit.backends.cpu.target import is_x86
-from nnkit.backends.cpu.tasks import ARRAYS, BUSY, FINISHED, PARTS, SEATS, SPACING, TASK_BYTES
+from nnkit.backends.cpu.tasks import PARTS, SEAT_WORDS, TASK_BYTES
 
 __all__ = ["help_out", "run_tasks"]
+
+_LIST_SIZE = object.__basicsize__  # a list's header is followed by its size, then by its items
+_BUSY = 0  # in the caller's own seat: whether some plan is using the helpers
+_FREE, _TAKEN = 0, 1  # any other value in a seat is a task's address
 
 
 def _slot(builder: Builder, board: Value, position: Value) -> Value:
@@ -30,15 +34,10 @@ def _post(builder: Builder, board: Value, position: Value, value: Value) -> None
 
 
 @lifted
-def _exchange(builder: Builder, board: Value, position: Value, value: Value) -> Value:
-    return builder.atomic_rmw(
-        "xchg", _slot(builder, board, position), value, "acq_rel"
-    )
-
-
-@lifted
-def _increment(builder: Builder, board: Value, position: Value) -> None:
-    builder.atomic_rmw("add", _slot(builder, board, position), INDEX(1), "acq_rel")
+def _replace(builder: Builder, board: Value, position: Value, old: Value, new: Value) -> Value:
+    """Whether the word held `old`, in which case it now holds `new`."""
+    outcome = builder.cmpxchg(_slot(builder, board, position), old, new, "acq_rel", "acquire")
+    return builder.zext(builder.extract_value(outcome, 1), INDEX)
 
 
 @lifted
@@ -57,44 +56,49 @@ def _perform(builder: Builder, task: Value, arrays: Value) -> Value:
 @native
 def _serve(board: int, seat: int) -> bool:
     """Performs the task in a seat, if there is one and nobody else takes it first."""
-    position = SEATS + seat * SPACING
-    task = _exchange(board, position, 0) if _peek(board, position) else 0
-    if task:
-        _perform(task, word(board, ARRAYS))
-        _increment(board, FINISHED)
-    return task != 0
+    task = _peek(board, seat)
+    if task > _TAKEN and _replace(board, seat, task, _TAKEN):
+        _perform(task, word(board, seat + 1))
+        _post(board, seat, _FREE)
+        return True
+    return False
 
 
 @native
-def run_tasks(task: int, end: int, arrays: int, board: int) -> int:
-    """Returns 0, or the address of the task whose check failed. Without a board, runs alone."""
-    helped = board != 0 and _exchange(board, BUSY, 1) == 0
-    if helped:
-        _post(board, ARRAYS, arrays)
+def run_tasks(array_list: int, _1: int, _2: int, _3: int) -> int:
+    """Runs the tasks that the list's last array points to: their start, their end, and a board.
+
+    Returns 0, or the address of the task whose check failed. Without a board, it runs alone.
+    """
+    count, arrays = word(array_list + _LIST_SIZE, 0), word(array_list + _LIST_SIZE, 1)
+    orders = data_of(word(arrays, count - 1))
+    task, end, board = word(orders, 0), word(orders, 1), word(orders, 2)
+    helped = board != 0 and _replace(board, _BUSY, 0, 1) != 0
     while task < end:
         parts = word(task, PARTS) if helped else 1
-        if parts > 1:
-            _post(board, FINISHED, 1)
-            for seat in range(1, parts):
-                _post(board, SEATS + seat * SPACING, task + seat * TASK_BYTES)
+        for part in range(1, parts):
+            _post(board, part * SEAT_WORDS + 1, arrays)
+            _post(board, part * SEAT_WORDS, task + part * TASK_BYTES)
         if _perform(task, arrays):
             break
-        if parts > 1:
-            for seat in range(1, parts):
-                _serve(board, seat)
-            while _peek(board, FINISHED) < parts:
+        for part in range(1, parts):
+            _serve(board, part * SEAT_WORDS)
+        for part in range(1, parts):
+            while _peek(board, part * SEAT_WORDS) != _FREE:
                 _pause()
         task += parts * TASK_BYTES
     if helped:
-        _post(board, BUSY, 0)
+        _post(board, _BUSY, 0)
     return task if task < end else 0
 
 
 @native
-def help_out(board: int, seat: int, patience: int, _: int) -> int:
+def help_out(board: int, part: int, patience: int, _: int) -> int:
     """Serves a seat, and returns once no plan has run for `patience` turns."""
-    idle = 0
-    while idle < patience:
-        idle = 0 if _serve(board, seat) or _peek(board, BUSY) else idle + 1
-        _pause()
-    return 0
+    while True:
+        idle = 0
+        while idle < patience:
+            idle = 0 if _serve(board, part * SEAT_WORDS) else idle + 1
+            _pause()
+        if not _peek(board, _BUSY):
+            return 0

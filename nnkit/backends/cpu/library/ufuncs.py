@@ -8,7 +8,6 @@ from typing import Any
 from nnkit.backends.cpu.library import elementary
 from nnkit.backends.cpu.library.casts import HALVES, cast
 from nnkit.backends.cpu.library.lanes import Builder, Lanes, Value, bits_of, first_lanes, where
-from nnkit.backends.cpu.target import LANES
 
 
 def _add(x: Lanes, y: Lanes) -> Any:
@@ -64,6 +63,13 @@ def _widening(function: Callable[..., Lanes]) -> Callable[..., Lanes]:
     return widened
 
 
+_LLVM_REDUCTIONS = {
+    "sum": {"float": "fadd", "int": "add", "uint": "add"},
+    "max": {"float": "fmax", "int": "smax", "uint": "umax"},
+    "min": {"float": "fmin", "int": "smin", "uint": "umin"},
+}
+
+
 def _extremes(dtype: str) -> tuple[float, float]:
     if "float" in dtype:
         return -math.inf, math.inf
@@ -79,15 +85,17 @@ def _reduction(
     def start(builder: Builder, dtype: str) -> Lanes:
         if "float" in dtype:  # float64 sums do not drift, in whatever order they are added
             dtype = "float64" if name == "sum" or dtype == "float64" else "float32"
-        return Lanes.constant(builder, dtype, identity(dtype))
+        carrier = "uint32" if dtype == "bool" else dtype  # a chain of masks is slow
+        return Lanes.constant(builder, carrier, identity(dtype))
 
     def step(total: Lanes, x: Lanes, count: Value) -> Lanes:
         return where(first_lanes(x.builder, count), combine(total, cast(x, total.dtype)), total)
 
     def across(total: Lanes) -> Lanes:
-        for level in range(LANES.bit_length() - 1):
-            total = combine(total, total.shuffle([lane ^ (1 << level) for lane in range(LANES)]))
-        return total
+        merged = total.reduce(_LLVM_REDUCTIONS[name][total.dtype.rstrip("123468")])
+        if name == "sum" or not total.is_floating:
+            return merged
+        return where((total != total).reduce("or"), math.nan, merged)
 
     return {f"{name}_start": start, f"{name}_step": step, f"{name}_across": across}
 

@@ -1,0 +1,1 @@
+"""Timings beside other frameworks. Run each as `python -m benchmarks.<name>`."""

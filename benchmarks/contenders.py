@@ -1,0 +1,92 @@
+"""A training step in each framework, in its best ordinary form.
+
+Each step takes a NumPy batch and returns the loss. Frameworks are imported only where they run.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY, Workload
+
+
+def nnkit_step(workload: Workload, compiled: bool, device: str = "cpu") -> Callable:
+    import nnkit as nn
+    from nnkit import functional as F
+
+    model = nn.Sequential(*workload.layers(nn)).load_state_dict(workload.weights()).to(device)
+    optimizer = nn.optim.AdamW(model, lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+
+    def step(x, y):
+        loss = F.cross_entropy(model(x), y)
+        optimizer.step(loss.backward())
+        return loss
+
+    return nn.compile(step) if compiled else step
+
+
+def torch_step(workload: Workload, compiled: bool, device: str = "cpu") -> Callable:
+    import torch
+
+    model = torch.nn.Sequential(*workload.layers(torch.nn))
+    model.load_state_dict({name: torch.from_numpy(x) for name, x in workload.weights().items()})
+    optimizer = torch.optim.AdamW(
+        model.to(device).parameters(), lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
+    )
+
+    def loss_of(x, y):
+        return torch.nn.functional.cross_entropy(model(x), y)
+
+    forward = torch.compile(loss_of, dynamic=False) if compiled else loss_of
+
+    def step(x, y):
+        optimizer.zero_grad()
+        loss = forward(torch.as_tensor(x, device=device), torch.as_tensor(y, device=device))
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def jax_step(workload: Workload, asynchronous: bool) -> Callable:
+    import jax
+    import optax
+
+    jax.config.update("jax_cpu_enable_async_dispatch", asynchronous)
+    arrays = [jax.numpy.asarray(array.T) for array in workload.weights().values()]
+    layers = list(zip(arrays[::2], arrays[1::2], strict=True))
+    optimizer = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+    # As a flat list, the state costs less to pass than as optax's nested tuples.
+    state, structure = jax.tree.flatten((layers, optimizer.init(layers)))
+
+    def loss_of(layers, x, y):
+        for weight, bias in layers[:-1]:
+            x = jax.nn.relu(x @ weight + bias)
+        weight, bias = layers[-1]
+        return optax.softmax_cross_entropy_with_integer_labels(x @ weight + bias, y).mean()
+
+    @partial(jax.jit, donate_argnums=0)
+    def advance(state, x, y):
+        layers, moments = jax.tree.unflatten(structure, state)
+        loss, gradients = jax.value_and_grad(loss_of)(layers, x, y)
+        updates, moments = optimizer.update(gradients, moments, layers)
+        return jax.tree.leaves((optax.apply_updates(layers, updates), moments)), loss
+
+    def step(x, y):
+        nonlocal state
+        state, loss = advance(state, x, y)
+        return loss
+
+    return step
+
+
+OURS = {
+    "nnkit compiled": partial(nnkit_step, compiled=True),
+    "nnkit eager": partial(nnkit_step, compiled=False),
+}
+PEERS = {
+    "PyTorch eager": partial(torch_step, compiled=False),
+    "torch.compile": partial(torch_step, compiled=True),
+    "jax.jit": partial(jax_step, asynchronous=True),
+    "jax.jit, synchronous": partial(jax_step, asynchronous=False),
+}

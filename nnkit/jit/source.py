@@ -1,0 +1,27 @@
+"""Builds small Python functions for what runs on every call of a compiled function.
+
+A small model's whole step takes microseconds, and loops over its arguments, guards and fields
+would take half as long again. So each trace gets straight-line code.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+class Source:
+    """Objects enter the code under generated names, so no text of the user's becomes code."""
+
+    def __init__(self) -> None:
+        self._namespace: dict[str, Any] = {}
+
+    def name(self, value: object) -> str:
+        name = f"object{len(self._namespace)}"
+        self._namespace[name] = value
+        return name
+
+    def function(self, parameters: str, body: Iterable[str]) -> Callable[..., Any]:
+        lines = "".join(f"    {line}\n" for line in body)
+        code = compile(f"def entry({parameters}):\n{lines}", "<nn.compile>", "exec")
+        exec(code, self._namespace)
+        function: Callable[..., Any] = self._namespace.pop("entry")
+        return function
