@@ -23,7 +23,7 @@ class PlainTensor(Tensor):
     __slots__ = ()
     is_plain = True
 
-    def to(self, *targets: Any, **named: Any) -> Tensor:  # type: ignore[override]
+    def to(self, *targets: Any, **named: Any) -> Tensor:
         return self.detach().to(*targets, **named)
 
 

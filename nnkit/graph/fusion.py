@@ -52,17 +52,18 @@ def fuse(graph: Graph) -> list[Step]:
     for node in reversed(graph.nodes):
         if node.kind in (Kind.SOURCE, Kind.VIEW):
             continue
-        # Single values go together, whoever needs them: a step costs more than they do.
-        first = len(steps) - 1 if node.size == 1 and node.kind is Kind.ELEMENTWISE else -1
-        home = max(readers[node], default=-1)
-        for position in (home, first):
-            if position >= max(home, 0) and position not in view_readers[node]:
-                if domain := _joint_domain(steps[position], node, origins.get(node)):
-                    steps[position].domain = domain
-                    break
-        else:
+        position = max(readers[node], default=-1)
+        domain = None
+        if position >= 0 and position not in view_readers[node]:
+            domain = _joint_domain(steps[position], node, origins.get(node))
+        if domain is None and node.size == 1 and steps and len(steps) - 1 not in view_readers[node]:
+            position = len(steps) - 1  # single values go together: a step costs more than they do
+            domain = _joint_domain(steps[position], node, None)
+        if domain is None:
             position = len(steps)
             steps.append(Step(_own_domain(node)))
+        else:
+            steps[position].domain = domain
         steps[position].nodes.insert(0, node)
         if node in results or readers[node] != {position}:
             steps[position].stored.insert(0, node)

@@ -25,4 +25,4 @@ def loops_over(domain: Domain, layouts: Sequence[Layout]) -> list[Loop]:
         if loops and loops[-1].reduced == loop.reduced and loops[-1].strides == spans:
             loop = loop._replace(size=loops.pop().size * size)
         loops.append(loop)
-    return loops or [Loop(1, False, (1,) * len(layouts))]
+    return loops or [Loop(1, False, (0,) * len(layouts))]

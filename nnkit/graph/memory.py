@@ -14,7 +14,7 @@ ALIGNMENT = 64
 
 
 class Place(NamedTuple):
-    """A byte offset into one of a run's arrays: the inputs, outputs and constants, then the arena."""
+    """A byte offset into one of a run's arrays: its inputs, outputs, constants, and arena."""
 
     array: int
     offset: int = 0

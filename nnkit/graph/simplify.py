@@ -6,6 +6,8 @@ from nnkit.graph import primitives
 from nnkit.graph.nodes import CHECK, CONSTANT, INPUT, Graph, Node, constant, evaluate
 from nnkit.graph.primitives import Kind, Shape
 
+_LARGEST_FOLD = 1024
+
 
 def simplify(graph: Graph) -> Graph:
     seen: dict[object, Node] = {}
@@ -42,12 +44,18 @@ def _reduced(node: Node) -> Node:
     if node.primitive is CONSTANT:
         return node
     if node.primitive is not primitives.assemble and any(x.size == 0 for x in node.operands):
-        return _broadcast(constant(np.zeros((), node.dtype)), node.shape)  # a sum of nothing
+        return _reduced(_broadcast(constant(np.zeros((), node.dtype)), node.shape))  # no terms
     if node.size == 0:
         return constant(np.zeros(node.shape, node.dtype))
     if node.kind is Kind.ROUTINE:
         return node
-    if node.size == 1 and all(operand.primitive is CONSTANT for operand in node.operands):
+    # A folded broadcast would have to be read from memory, and so would a folded `arange`.
+    limit = (
+        1
+        if node.kind is Kind.SOURCE or node.primitive is primitives.broadcast_to
+        else _LARGEST_FOLD
+    )
+    if node.size <= limit and all(operand.primitive is CONSTANT for operand in node.operands):
         return constant(evaluate(node, {}))
     if node.kind is Kind.REDUCTION:
         (operand,) = node.operands

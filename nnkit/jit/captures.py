@@ -110,7 +110,8 @@ class Captures:
 
     def _read(self, start: object, *chain: Access) -> None:
         """Guards as much of a chain as gives a lasting value; that value escapes."""
-        label, value, getters = "", start, []
+        label, value = "", start
+        getters: list[guards.Getter] = []
         for spelling, get in chain:
             found = follow(value, [get])
             spelled = spelling.replace("{}", label, 1)

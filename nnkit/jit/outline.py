@@ -88,7 +88,7 @@ def join(outline: Outline, leaves: list[Any], make: Callable[[Outline], Any]) ->
         return outline[1].value
     kind, items = outline[1], [join(child, leaves, make) for child in outline[2]]
     if tag == SEQUENCE:
-        return getattr(kind, "_make", kind)(items)
+        return kind._make(items) if hasattr(kind, "_make") else kind(items)
     pairs = list(zip(items[::2], items[1::2], strict=True))
     if issubclass(kind, Gradients):
         return kind(pairs)
@@ -102,7 +102,7 @@ def join(outline: Outline, leaves: list[Any], make: Callable[[Outline], Any]) ->
 
 
 def parts(outline: Outline, path: str) -> Iterator[tuple[str, Outline]]:
-    """Every part of an outline, under a path such as `batch['x']`. Containers lose their contents."""
+    """Each part of an outline, under a path such as `batch['x']`. Containers come emptied."""
     if outline[0] == SEQUENCE:
         yield path, (*outline[:2], len(outline[2]))
         for position, child in enumerate(outline[2]):

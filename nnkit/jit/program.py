@@ -74,7 +74,8 @@ class Program:
         split = len(values) - len(pending)
         for target, value in zip(pending, values[split:], strict=True):
             self._trace.fields[target]._data = value
-        return self._trace.failures[check.params["number"]](*values[1:split])
+        number: int = check.params["number"]
+        return self._trace.failures[number](*values[1:split])
 
     def _join(self, leaves: list[Any], outputs: list[Array]) -> Any:
         arrays, captured = iter(outputs), iter(self._recording.captured)

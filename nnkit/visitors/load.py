@@ -97,7 +97,7 @@ class Load(Build):
             if value.is_floating != item.is_floating:
                 raise _Misfit(f"{name!r} is {item.dtype} here, but {value.dtype} is stored")
             self.report.loaded.append(name)
-            if value.dtype != item.dtype:
+            if self.offer.dtype_of(found[0]) != item.dtype:
                 self.report.cast.append(name)
             value = item._fit(value, repr(name))
         return value

@@ -12,7 +12,7 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.checkpoint import Checkpoint
 from nnkit.checkpoint.manifest import Manifest
 from nnkit.errors import ArgumentError, CheckpointError
-from nnkit.graph.dtypes import FLOAT32, UINT64, is_supported
+from nnkit.graph.dtypes import FLOAT32, UINT64, DType, is_supported
 
 
 class Stored(NamedTuple):
@@ -52,6 +52,12 @@ class Offer:
 
     def find(self, names: Sequence[str]) -> list[Stored]:
         return list(dict.fromkeys(self.names[name] for name in names if name in self.names))
+
+    def dtype_of(self, item: Stored) -> DType:
+        if isinstance(self._arrays, Checkpoint):
+            return self._arrays.entries[item.name].dtype
+        dtype: DType = as_plain(self._arrays[item.name]).dtype
+        return dtype
 
     def read(self, item: Stored) -> Any:
         """A scalar's value, or a tensor that shares memory with nothing."""

@@ -132,8 +132,10 @@ class _Writer:
             if node in self.stores:
                 target = f"{self._name(node)}, {self._element(node)}"
                 stride = self._stride(node, self.last)
-                if stride in (0, 1):
-                    self._line(f"store({target}, {'count' if stride else 1})")
+                if stride == 0:
+                    self._line(f"store_one({target})")
+                elif stride == 1:
+                    self._line(f"store({target}, count)")
                 else:
                     self._line(f"scatter({target}, {self._step(node, self.last)}, count)")
 

@@ -50,7 +50,7 @@ def _assemble(node: Node, threads: int) -> list[list[Task]]:
 
 
 def _indexed(node: Node, threads: int) -> list[list[Task]]:
-    """`take` or `scatter_add`. Their block: three arrays, the table's size, the count, the width."""
+    """`take` or `scatter_add`. The block: three arrays, the table's size, a count, a width."""
     values, indices = node.operands
     table, picked = (values, node) if node.primitive is primitives.take else (node, values)
     block: list[int | Layout] = [*map(layout_of, (values, indices, node))]

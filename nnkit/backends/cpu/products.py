@@ -1,6 +1,7 @@
 """Shares a matrix product out among threads, and chooses its kernel."""
 
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -67,7 +68,7 @@ def _call(x: Layout, y: Layout, result: Layout) -> tuple[str, list[int | Layout]
         routine, steps, function = "blas_matmul", [*x_order, *y_order], blas.gemm_address(dtype)
     else:
         routine, steps, function = "matmul", [*x.strides[-2:], *y.strides[-2:]], 0
-    block = [x, y, result, *sizes, *steps, result.strides[-2], function, *offsets]
+    block: list[Any] = [x, y, result, *sizes, *steps, result.strides[-2], function, *offsets]
     return calling(routine, dtype), block
 
 

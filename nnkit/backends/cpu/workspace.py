@@ -14,9 +14,10 @@ from nnkit.graph.primitives import Array, Shape
 def aligned_empty(shape: Shape, dtype: DType) -> Array:
     """An array that starts on a cache line. Views of it refer to it, not to the memory below."""
     size = prod(shape) * dtype.itemsize
-    memory = np.empty(size + ALIGNMENT, np.uint8)
+    memory: Array = np.empty(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
-    return np.ndarray(shape, dtype, (ctypes.c_char * size).from_buffer(memory, start))
+    window: Array = (ctypes.c_char * size).from_buffer(memory, start)
+    return np.ndarray(shape, dtype, window)
 
 
 class Workspace(threading.local):

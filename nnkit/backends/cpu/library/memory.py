@@ -33,6 +33,7 @@ __all__ = [
     "scatter",
     "splat",
     "store",
+    "store_one",
     "stretch",
     "word",
     "zeros",
@@ -144,6 +145,11 @@ def emit_store(x: Lanes, address: Value, position: Value, count: Value) -> None:
     )
 
 
+def emit_store_one(x: Lanes, address: Value, position: Value) -> None:
+    first = x.builder.extract_element(cast(x, _stored_as(x.dtype)).value, LANE_INDEX(0))
+    x.builder.store(first, pointer_to(x.builder, x.dtype, address, position), align=1)
+
+
 def _pointers(
     builder: Builder, dtype: str, address: Value, position: Value, stride: Value
 ) -> Value:
@@ -175,11 +181,18 @@ def emit_zeros(builder: Builder, address: Value, count: Value) -> None:
     call_llvm(builder, "llvm.memset.p0.i64", ir.VoidType(), start, byte, count, volatile)
 
 
-word, data_of, address, is_false = map(
-    lifted, (emit_word, emit_data_of, emit_address, emit_is_false)
-)
-load, splat, gather, count_from = map(lifted, (emit_load, emit_splat, emit_gather, emit_count_from))
-store, scatter, zeros = map(lifted, (emit_store, emit_scatter, emit_zeros))
+word = lifted(emit_word)
+data_of = lifted(emit_data_of)
+address = lifted(emit_address)
+is_false = lifted(emit_is_false)
+load = lifted(emit_load)
+splat = lifted(emit_splat)
+gather = lifted(emit_gather)
+count_from = lifted(emit_count_from)
+store = lifted(emit_store)
+store_one = lifted(emit_store_one)
+scatter = lifted(emit_scatter)
+zeros = lifted(emit_zeros)
 
 
 @native

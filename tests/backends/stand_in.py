@@ -1,0 +1,88 @@
+"""A strict imitation of CuPy on NumPy, so that the CUDA path runs on a machine with no GPU.
+
+It refuses to mix with host arrays or to turn into one unasked, lets indices wrap around, and
+computes nothing in bfloat16. It shows that nnkit keeps to CuPy's rules, not that a GPU agrees.
+"""
+
+import threading
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+
+_current = threading.local()
+
+
+class Device:
+    def __init__(self, index):
+        self.id = index
+
+    def __enter__(self):
+        _current.index = self.id
+
+    def __exit__(self, *exception):
+        _current.index = None
+
+
+def _unwrap(value):
+    if isinstance(value, np.ndarray):
+        raise TypeError("a host array was mixed with device arrays")
+    if isinstance(value, tuple):
+        return tuple(map(_unwrap, value))
+    if not isinstance(value, Array):
+        return value
+    assert value.device.id == _current.index, "an array was used while another device was current"
+    return value._values
+
+
+def _on_device(function, name):
+    def call(*arguments, **options):
+        arguments = _unwrap(arguments)
+        moves_only = name in ("astype", "reshape", "transpose", "broadcast_to", "__getitem__")
+        if not moves_only and any(str(getattr(x, "dtype", "")) == "bfloat16" for x in arguments):
+            raise TypeError(f"{name} does not support bfloat16")
+        with np.errstate(all="ignore"):
+            result = function(*arguments, **options)
+        return None if result is None else Array(np.asarray(result))
+
+    return call
+
+
+class Array:
+    def __init__(self, values):
+        self._values, self.device = values, Device(_current.index)
+
+    def __getattr__(self, name):
+        if name not in ("shape", "dtype", "size", "ndim", "flags", "base"):
+            raise AttributeError(name)
+        return getattr(self._values, name)
+
+    def __array__(self, *arguments, **options):
+        raise TypeError("implicit conversion to a NumPy array is not allowed; use .get()")
+
+    def get(self):
+        return self._values.copy()
+
+    take = _on_device(lambda x, indices, axis: x.take(indices, axis, mode="wrap"), "take")
+
+
+for _name in ("astype", "copy", "max", "min", "reshape", "sum", "swapaxes", "transpose"):
+    setattr(Array, _name, _on_device(getattr(np.ndarray, _name), _name))
+for _name in ("__getitem__", "__setitem__"):
+    setattr(Array, _name, _on_device(getattr(np.ndarray, _name), _name))
+
+
+class StandIn(ModuleType):
+    def __init__(self, count_devices=lambda: 2):
+        super().__init__("cupy")
+        runtime = SimpleNamespace(getDeviceCount=count_devices)
+        self.cuda = SimpleNamespace(Device=Device, runtime=runtime)
+        self.add = _on_device(np.add, "add")
+        self.add.at = _on_device(np.add.at, "add.at")
+
+    def asarray(self, values):
+        return Array(values.copy())
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _on_device(getattr(np, name), name)

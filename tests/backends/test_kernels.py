@@ -1,0 +1,132 @@
+"""Generated kernels against NumPy, at the edges of each dtype and of each loop."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_info
+
+import nnkit as nn
+from nnkit.backends.cpu import kernels, products
+from nnkit.graph.dtypes import NAMES
+from tests.helpers import Classifier, assert_close, assert_equal, batch, training_step
+
+SPECIAL = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 1e-40, 1e-310, 3e38, 88.7, -103, 709.7, -745]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "sqrt"])
+def test_functions_are_accurate_to_a_few_last_places(name, dtype):
+    rng = np.random.default_rng(0)
+    spread = rng.normal(size=50_000) * 10.0 ** rng.uniform(-45, 5, 50_000)
+    x = nn.tensor(np.concatenate([SPECIAL, spread, np.linspace(-110, 110, 50_000)]), dtype)
+    expected = getattr(nn, name)(x.to("float64")).to(dtype)
+    limits = np.finfo(dtype)
+    assert_close(
+        nn.compile(getattr(nn, name))(x), expected, 3 * limits.eps, limits.smallest_subnormal
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_casts_are_exact(dtype):
+    patterns = np.arange(65536, dtype="uint16").view(nn.ones(1, dtype).dtype)
+    wide = nn.compile(lambda x: x.to("float32"))(patterns)
+    assert_equal(wide, nn.tensor(patterns).to("float32"))
+    nudges = np.array([[0], [1], [-1], [0x1000], [0x8000], [0x8001]])
+    near = nn.tensor((wide.numpy().view("int32") + nudges).astype("int32").view("float32"))
+    assert_equal(
+        nn.compile(lambda x: x.to(dtype))(near).to("float32"), near.to(dtype).to("float32")
+    )
+
+
+@pytest.mark.parametrize("dtype", NAMES)
+def test_every_dtype_casts_computes_and_reduces_as_in_numpy(dtype):
+    def everything(x):
+        y = x[::-1]
+        results = [x + y, x * y, nn.maximum(x, y), nn.minimum(x, y), x < y, abs(x)]
+        return [*results, *(x.to(name) for name in NAMES), x.max(0), x.min(), x.sum(1)]
+
+    lowest = 0 if dtype.startswith(("u", "float", "bfloat")) else -100
+    x = nn.tensor(np.random.default_rng(0).integers(lowest, 100, (3, 19))).to(dtype)
+    for ours, expected in zip(nn.compile(everything)(x), everything(x), strict=True):
+        assert ours.dtype == expected.dtype
+        assert_equal(ours, expected)
+
+
+@pytest.mark.parametrize("length", [1, 2, 15, 16, 17, 33])
+def test_nan_reaches_every_extreme(length):
+    def extremes(x):
+        return nn.stack([x.max(1), x.min(1), x.max(0), nn.maximum(x[0], 1), nn.minimum(1, x[0])])
+
+    x = nn.tensor(np.where(np.eye(length) * (np.arange(length) % 2 == 0), np.nan, -np.inf))
+    assert_equal(nn.compile(extremes)(x), extremes(x))
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = nn.get_num_threads()
+    nn.set_num_threads(request.param)
+    yield
+    nn.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("blas", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+def test_products_of_any_size_and_layout(dtype, blas, monkeypatch):
+    monkeypatch.setattr(products, "_WORTH_BLAS", 0 if blas else 2**62)
+    monkeypatch.setattr(products, "_WORTH_A_THREAD", 1000)
+    layouts = [lambda x: x, lambda x: x.mT, lambda x: x[..., ::-1, ::2]]
+    rng = np.random.default_rng(0)
+    settings = threadpool_info()
+    for _ in range(40):
+        rows, inner, columns = rng.choice([1, 2, 7, 16, 33, 70, 300], 3)
+        stacks = [(), (), (2,), (5, 1)]
+        views = [layouts[n] for n in rng.integers(0, 3, 2)]
+        operands = []
+        for view, (m, n) in zip(views, [(rows, inner), (inner, columns)], strict=True):
+            shape = [(m, n), (n, m), (m, 2 * n)][layouts.index(view)]
+            operands.append(rng.integers(-5, 5, stacks[rng.integers(4)] + shape).astype(dtype))
+
+        def multiply(x, y, views=views):
+            return views[0](x) @ views[1](y)
+
+        assert_equal(nn.compile(multiply)(*operands), multiply(*operands))
+    assert all(library in threadpool_info() for library in settings)
+
+
+@pytest.mark.usefixtures("threads")
+def test_work_that_is_shared_among_threads():
+    def large(table, picks):
+        rows = table[picks]
+        gradient = nn.grad((rows * rows).sum() + table[1:].sum(), table)
+        return rows.max(1), rows.sum(0), rows + 1, gradient
+
+    rng = np.random.default_rng(0)
+    table = nn.tensor(rng.integers(-9, 9, (700, 333)), "float32", requires_grad=True)
+    picks = rng.integers(0, 700, 2501)
+    compiled = nn.compile(large)
+    for ours, expected in zip(compiled(table, picks), large(table, picks), strict=True):
+        assert_equal(ours, expected)
+    assert f"in {nn.get_num_threads()} task(s)" in compiled.explain()
+
+
+def test_a_new_batch_size_compiles_no_kernel():
+    model = Classifier().build(0)
+    step = nn.compile(training_step(model, nn.optim.AdamW(model)))
+    step(*batch(rows=6))
+    known = set(kernels._addresses)
+    step(*batch(rows=37))
+    assert (step.traces, set(kernels._addresses)) == (2, known)
+
+
+@pytest.mark.skipif(not kernels.binding.get_process_triple().startswith("x86"), reason="needs x86")
+def test_a_processor_without_wide_vectors_or_float16():
+    chosen = "16_bit or (accurate and float32) or (products and float32-False) or (nan and 17)"
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen],
+        env={**os.environ, "NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""},
+        check=True,
+    )

@@ -1,0 +1,85 @@
+"""The kernel cache and the thread pool, as processes meet them."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import nnkit as nn
+from tests.helpers import assert_equal
+
+DOUBLE = """
+import sys, nnkit as nn
+print(nn.compile(lambda x: x * 2)(nn.tensor(21)).item(), "numba" in sys.modules)
+"""
+FORK = """
+import os, numpy as np, nnkit as nn
+nn.set_num_threads(2)
+square, x = nn.compile(lambda x: (x @ x).sum()), np.ones((200, 200))
+square(x)
+if os.fork() == 0:
+    print(square(x).item(), nn.compile(lambda x: x.sum() - 1)(x).item(), flush=True)
+    os._exit(0)
+os.wait()
+print(square(x).item())
+"""
+
+
+def python(code, **variables):
+    environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+    command = [sys.executable, "-c", code]
+    return subprocess.check_output(command, env=environment, text=True, timeout=120).split()
+
+
+def test_importing_nnkit_loads_no_heavy_library():
+    loaded = python("import sys, nnkit; print(*sys.modules)")
+    assert not {"numba", "llvmlite", "scipy", "cupy", "ml_dtypes", "rich"} & set(loaded)
+
+
+def test_a_warm_cache_needs_no_numba_and_a_damaged_one_heals(tmp_path):
+    assert python(DOUBLE, NNKIT_CACHE=tmp_path) == ["42", "True"]
+    assert python(DOUBLE, NNKIT_CACHE=tmp_path) == ["42", "False"]
+    for entry in tmp_path.iterdir():
+        entry.write_bytes(entry.read_bytes()[:-9])
+    assert python(DOUBLE, NNKIT_CACHE=tmp_path) == ["42", "True"]
+    assert python(DOUBLE, NNKIT_CACHE=tmp_path) == ["42", "False"]
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
+    (tmp_path / "file").touch()
+    assert python(DOUBLE, NNKIT_CACHE=tmp_path / "file" / "cache") == ["42", "True"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_runs_and_compiles():
+    assert python(FORK) == ["8000000.0", "39999.0", "8000000.0"]
+
+
+def test_threads_may_call_one_function_at_once():
+    calls = nn.Buffer.of(0)
+    square = nn.compile(lambda x: (x @ x + 1) @ x)
+    count = nn.compile(lambda: calls.assign(calls + 1))
+
+    def work(number):
+        x = np.full((128, 128), number % 7, "float32")
+        assert_equal(square(x), (x @ x + 1) @ x)
+        count()
+
+    with ThreadPoolExecutor(4) as executor:
+        list(executor.map(work, range(200)))
+    assert (int(calls), square.traces) == (200, 1)
+
+
+def test_the_thread_count_changes_no_bit():
+    x = np.random.default_rng(0).normal(size=(300, 300)).astype("float32")
+    compiled, before = nn.compile(lambda x: (x @ x.T).tanh().sum(0)), nn.get_num_threads()
+    results = set()
+    for count in (1, 2, 5, before):
+        nn.set_num_threads(count)
+        results.add(compiled(x).numpy().tobytes())
+    assert len(results) == 1
+    with pytest.raises(nn.Error, match="from 1 to 256"):
+        nn.set_num_threads(0)

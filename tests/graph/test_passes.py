@@ -1,0 +1,112 @@
+"""Each pass on a graph small enough to read."""
+
+import numpy as np
+import pytest
+
+import nnkit as nn
+from nnkit import functional as F
+from nnkit.graph.fusion import Domain
+from nnkit.graph.layouts import NotAView, layout_of
+from nnkit.graph.loops import loops_over
+from nnkit.graph.schedule import schedule
+from nnkit.graph.simplify import simplify
+from nnkit.jit.outline import Call, split
+from nnkit.jit.recording import record
+
+
+def graph_of(function, *shapes):
+    positional = tuple(split(nn.zeros(shape), []) for shape in shapes)
+    return record(function, Call(True, positional, split({}, []))).graph
+
+
+def steps_of(function, *shapes):
+    _, memory = schedule(graph_of(function, *shapes))
+    return [" ".join(node.primitive.name for node in step.nodes) for step in memory.steps]
+
+
+def test_a_graph_prints_as_a_program():
+    assert str(graph_of(lambda x: (x * 2).sum(1, keepdims=True), (3, 4))).splitlines() == [
+        "v0: float32[3, 4] = input()",
+        "v1: float32[] = constant(2.0)",
+        "v2: float32[3, 4] = multiply(v0, v1)",
+        "v3: float32[3, 1] = sum(v2, axes=(1,))",
+        "return v3",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("function", "remaining"),
+    [
+        (lambda x: x.exp() + x.exp(), "input exp add"),
+        (lambda x: (x * (nn.tensor(3.0) - 2)).reshape(-1).reshape(3, 1).sum(1, True), "input"),
+        (lambda x: x.broadcast_to((3, 9)).exp(), "input exp broadcast_to"),
+        (lambda x: x[:0].sum(), "input constant"),
+        (lambda x: (x.log(), x[[0, 1]])[0], "input log"),
+    ],
+)
+def test_simplify(function, remaining):
+    nodes = simplify(graph_of(function, (3, 1))).nodes
+    assert " ".join(node.primitive.name for node in nodes) == remaining
+
+
+@pytest.mark.parametrize(
+    ("function", "steps"),
+    [
+        (lambda x: F.relu(x @ x.T + 1), ["matmul", "add maximum"]),
+        (F.softmax, ["max subtract exp sum divide"]),
+        (lambda x: (x * x).sum(0, keepdims=True), ["multiply sum"]),
+        (lambda x: x.exp().T + x.T, ["exp", "add"]),
+        (lambda x: x.T.reshape(-1) + 1, ["copy", "add"]),
+        (
+            lambda x: x - x.max(0, keepdims=True) - x.max(1, keepdims=True),
+            ["max subtract", "max subtract"],
+        ),
+    ],
+)
+def test_fusion(function, steps):
+    assert sorted(" ".join(steps_of(function, (3, 4))).split()) == sorted(" ".join(steps).split())
+    assert len(steps_of(function, (3, 4))) == len(steps)
+
+
+def test_layer_norm_is_one_step():
+    assert len(steps_of(lambda x, w: F.layer_norm(x, 4, w, w), (3, 4), (4,))) == 1
+
+
+def test_a_large_total_is_taken_by_rows_first():
+    assert steps_of(lambda x: x.exp().sum(keepdims=True), (300, 400)) == ["exp sum", "sum"]
+
+
+@pytest.mark.parametrize(
+    ("update", "steps"),
+    [
+        (lambda field, x: field.assign(field + x), ["add"]),
+        (lambda field, x: field.assign(field.T + x), ["add", "copy"]),
+        (lambda field, x: field.assign(field @ x), ["matmul", "copy"]),
+        (lambda field, x: field.assign(x @ x), ["matmul"]),
+    ],
+)
+def test_a_write_goes_straight_to_its_field_when_that_is_safe(update, steps):
+    field = nn.Buffer.of(np.ones((4, 4)))
+    assert steps_of(lambda x: update(field, x), (4, 4)) == steps
+
+
+def test_arena_slots_are_reused():
+    def chain(x):
+        for _ in range(50):
+            x = x @ x
+        return x
+
+    assert schedule(graph_of(chain, (16, 16)))[1].arena_bytes == 2 * 16 * 16 * 4
+
+
+def test_views_become_strides():
+    layout = layout_of(graph_of(lambda x: x[1:, ::-2].T, (3, 4)).outputs[0])
+    assert layout[1:] == (7, (2, 2), (-2, 4))
+    with pytest.raises(NotAView):
+        layout_of(graph_of(lambda x: x.T.reshape(-1), (3, 4)).outputs[0])
+
+
+def test_axes_merge_into_one_loop_where_no_operand_can_tell():
+    layouts = [layout_of(node) for node in graph_of(lambda *xs: xs, (2, 3, 4), (4,)).outputs]
+    assert loops_over(Domain((2, 3, 4)), layouts[:1]) == [(24, False, (1,))]
+    assert loops_over(Domain((2, 3, 4)), layouts) == [(6, False, (4, 0)), (4, False, (1, 1))]

@@ -1,0 +1,237 @@
+"""A compiled function is never stale, and does not trace again without cause."""
+
+import dataclasses
+import functools
+import types
+
+import numpy as np
+import pytest
+
+import nnkit as nn
+from nnkit import errors
+from tests.helpers import Classifier, Holder, assert_close, assert_equal, batch, training_step
+
+GAIN = 1.0
+
+
+def helper(x):
+    return x * GAIN
+
+
+class ReadsGlobal(nn.Module):
+    def forward(self, x):
+        return x * GAIN
+
+
+class Scale(nn.Module):
+    factor = nn.Scalar(float, default=1.0)
+    shared = 1.0
+
+    def __init__(self):
+        self.plain, self.table, self.config = 1.0, {"a": [1.0]}, types.SimpleNamespace(a=1.0)
+
+    def forward(self, x):
+        return x * self.factor * self.plain * self.shared * self.table["a"][0] * self.config.a
+
+
+@dataclasses.dataclass(slots=True)
+class Config:
+    alpha: float = 1.0
+    epoch: int = 0
+
+    @property
+    def doubled(self):
+        return 2 * self.alpha
+
+    def scale(self, x):
+        return x * self.alpha
+
+
+def assert_follows(function, change, *arguments):
+    compiled, x = nn.compile(function), nn.ones(2)
+    before = compiled(x, *arguments)
+    assert_equal(compiled(x, *arguments), before)
+    assert compiled.traces == 1
+    change()
+    after = compiled(x, *arguments)
+    assert_equal(after, function(x, *arguments))
+    assert (after != before).all()
+    return compiled
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * GAIN,
+        lambda x: helper(x),
+        lambda x: sum(x * GAIN for _ in range(1)),
+        nn.no_grad()(helper),
+        nn.Sequential(ReadsGlobal()),
+        nn.Sequential(helper),
+        functools.partial(lambda f, x: f(x), helper),
+        nn.compile(helper),
+    ],
+)
+def test_globals(function, monkeypatch):
+    assert_follows(function, lambda: monkeypatch.setitem(globals(), "GAIN", 3.0))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda config: lambda x: x * config.alpha,
+        lambda config: lambda x: x * config.doubled,
+        lambda config: lambda x: config.scale(x),
+        lambda config: config.scale,
+        lambda config: lambda x: Config.scale(config, x),
+        lambda config: lambda x, default=config: x * default.alpha,
+        lambda config: lambda x: x * dataclasses.asdict(config)["alpha"],
+        lambda config: lambda x: x * next(each.alpha for each in [config]),
+    ],
+)
+def test_attributes_of_captured_objects(use):
+    config = Config()
+    assert_follows(use(config), lambda: setattr(config, "alpha", 3.0))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda table: lambda x: x * table["alpha"],
+        lambda table: lambda x: x * table.get("alpha"),
+        lambda table: lambda x: x * sum(table.values()),
+        lambda table: lambda x, key="alpha": x * table[key],
+    ],
+)
+def test_items_of_captured_dicts(use):
+    table = {"alpha": 1.0}
+    assert_follows(use(table), lambda: table.update(alpha=3.0))
+
+
+def test_captured_arrays_and_tensors():
+    array, tensor = np.ones(2), nn.ones(2)
+
+    def rebind():
+        nonlocal tensor
+        tensor = tensor * 2
+
+    assert_follows(lambda x: x * np.sqrt(array), lambda: array.fill(4))
+    compiled = assert_follows(lambda x: x * tensor, rebind)
+    assert "a change in tensor" in compiled.explain()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, _: setattr(model[0], "factor", 3.0),
+        lambda model, _: setattr(model[0], "plain", 3.0),
+        lambda model, _: model[0].table["a"].insert(0, 3.0),
+        lambda model, _: setattr(model[0].config, "a", 3.0),
+        lambda model, _: model.append(nn.Tanh()),
+        lambda model, monkeypatch: monkeypatch.setattr(Scale, "shared", 3.0),
+    ],
+)
+@pytest.mark.parametrize("passed", [False, True])
+def test_attributes_and_containers_of_modules(change, passed, monkeypatch):
+    model = nn.Sequential(Scale())
+    function, arguments = (lambda x, m: m(x), [model]) if passed else (model, [])
+    assert_follows(function, lambda: change(model, monkeypatch), *arguments)
+
+
+def test_what_is_not_read_causes_no_trace():
+    config, table, data = Config(), {"alpha": 1.0, "epoch": 0}, np.zeros(4)
+    compiled = nn.compile(lambda x: config.scale(x) * table["alpha"] / len(data))
+    for epoch in range(3):
+        config.epoch = table["epoch"] = data[0] = epoch
+        config.alpha = float("1")
+        nn.Linear(1, 1).build().eval()
+        compiled(nn.ones(1))
+    assert compiled.traces == 1
+
+
+def test_fields_rates_and_modes_cause_no_more_traces_than_needed():
+    model = Classifier().build(0)
+    optimizer = nn.optim.AdamW(model, lambda step: 1e-3 / (1 + step))
+    step = nn.compile(training_step(model, optimizer))
+    for number in range(1000):
+        step(*batch(number % 3))
+    for number in range(6):
+        optimizer.lr = 0.001 * number
+        model.train(number % 2 == 0).load_state_dict(Classifier().build(number).state_dict())
+        step(*batch())
+    assert (step.traces, optimizer.steps) == (2, 1006)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "reason"),
+    [
+        (np.ones(2), np.ones(3), r"argument x, from an array float64[2] to an array float64[3]"),
+        (nn.ones(2), nn.ones(2, "float64"), "to a tensor float64[2] cpu"),
+        (1, 1.0, "from 1 to 1.0"),
+        (0.0, -0.0, "from 0.0 to -0.0"),
+    ],
+)
+def test_arguments(first, second, reason):
+    compiled = nn.compile(lambda x: 1 / nn.tensor(x))
+    for argument in (first, second, first, second):
+        assert_equal(compiled(argument), 1 / nn.tensor(argument))
+    assert compiled.traces == 2
+    assert reason in compiled.explain()
+
+
+def test_gradient_mode_freezing_and_dtype():
+    model = nn.Linear(2, 2).build(0)
+    compiled, x = nn.compile(model), np.ones(2)
+    assert compiled(x).requires_grad
+    with nn.no_grad():
+        assert not compiled(x).requires_grad
+    model.freeze()
+    assert not compiled(x).requires_grad
+    model.to("float64")
+    assert_close(compiled(x), model(x), 1e-12, 0)
+
+
+def test_tracing_on_every_call_warns_once():
+    compiled = nn.compile(lambda x, rate: x * rate)
+    with pytest.warns(
+        RuntimeWarning, match="argument rate keeps changing; pass it in as a"
+    ) as seen:
+        _ = [compiled(nn.ones(1), number / 2) for number in range(12)]
+    assert [warning.filename for warning in seen] == [__file__]
+
+
+def counting():
+    calls = []
+    return lambda x: calls.append(0) or x * len(calls)
+
+
+def logging_module():
+    model = Holder(log=[])
+    return lambda x: model.log.append(1) or x
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x + np.random.default_rng().random(1), "np.random"),
+        (counting(), "Python counter"),
+        (logging_module(), r"model\.log changes"),
+        (lambda x: x if x > 0 else -x, "cannot be read"),
+        (lambda x: np.exp(x), "cannot be read"),
+        (lambda x, b=nn.Buffer.of(1.0): x * float(b), "cannot be read"),  # noqa: B008
+        (lambda x, m=nn.ReLU(): setattr(m, "last", x), r"ReLU\.last cannot change"),  # noqa: B008
+        (lambda x, m=nn.ReLU(): m.eval(), "training cannot change"),  # noqa: B008
+        (lambda x, m=nn.Linear(1, 1): m.build(0), "cannot change"),  # noqa: B008
+    ],
+)
+def test_what_cannot_be_repeated_raises(function, message):
+    with pytest.raises(errors.CompileError, match=message):
+        nn.compile(function)(nn.ones(1))
+
+
+def test_a_traced_value_that_escaped_raises_where_it_is_used():
+    kept = []
+    nn.compile(lambda x: kept.append(x * 2))(nn.ones(1))
+    for use in (lambda: kept[0] + 1, kept[0].numpy, lambda: nn.compile(nn.exp)(kept[0])):
+        with pytest.raises(errors.CompileError, match="return it from the function"):
+            use()

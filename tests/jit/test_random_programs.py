@@ -1,0 +1,76 @@
+"""Seeded random programs give the same values, gradients and writes, compiled or not."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+
+import nnkit as nn
+from tests.autograd.op_table import weighted
+from tests.helpers import assert_close
+
+SIZES = (1, 2, 5, 17)
+
+
+def some_axes(rng, x):
+    return rng.sample(range(x.ndim), rng.randint(0, x.ndim))
+
+
+def partner(rng, x, values):
+    """Another value that broadcasts against `x`."""
+    pairs = ((y, zip(x.shape[::-1], y.shape[::-1], strict=False)) for y in values)
+    fitting = [y for y, sizes in pairs if all(a == b or 1 in (a, b) for a, b in sizes)]
+    return rng.choice([y for y in fitting if x.size * y.size < 200_000] or [x])
+
+
+def some_slices(rng, x):
+    options = [slice(None), slice(None, None, -1), slice(None, None, 2), slice(-1, None), 0]
+    return tuple(rng.choice(options) for _ in range(x.ndim))
+
+
+MOVES = [
+    lambda rng, x, y: x + y,
+    lambda rng, x, y: (x * y).tanh(),
+    lambda rng, x, y: x / (y * y + 1),
+    lambda rng, x, y: nn.where(x > y + 0.1, x, y * 2),
+    lambda rng, x, y: (-abs(x)).exp() + nn.arange(x.size).reshape(x.shape) / x.size,
+    lambda rng, x, y: x.mean(some_axes(rng, x), keepdims=rng.random() < 0.7),
+    lambda rng, x, y: x - x.mean(some_axes(rng, x), keepdims=True) / 2,
+    lambda rng, x, y: x - x.detach().max(some_axes(rng, x), keepdims=True),
+    lambda rng, x, y: x.permute(rng.sample(range(x.ndim), x.ndim)),
+    lambda rng, x, y: x.reshape(-1, x.shape[0]) if x.ndim else x[None],
+    lambda rng, x, y: x[some_slices(rng, x)],
+    lambda rng, x, y: x.broadcast_to((2, *x.shape)) if x.size < 999 else x,
+    lambda rng, x, y: x[..., [0, -1, 0]] if x.ndim else x,
+    lambda rng, x, y: nn.stack([x, x * 2], rng.randint(0, x.ndim)) if x.size < 999 else x,
+    lambda rng, x, y: (x @ x.mT).tanh() if x.ndim > 1 and x.shape[-2] < 99 else x,
+]
+
+
+def run_program(seed, inputs, fields):
+    rng = random.Random(seed)
+    values = [*inputs, *(field.detach() for field in fields)]
+    for _ in range(12):
+        x = rng.choice(values[-4:] if rng.random() < 0.7 else values)
+        values.append(rng.choice(MOVES)(rng, x, partner(rng, x, values)))
+        for field in fields:
+            if rng.random() < 0.2:
+                field.assign(rng.choice([y for y in values if y.shape == field.shape]))
+    loss = sum(weighted(value) / value.size for value in (inputs[0], *values[-3:]))
+    return [*rng.sample(values, 2), *nn.grad(loss, inputs)]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NNKIT_TEST_PROGRAMS", 15))))
+def test_compiled_matches_eager(seed):
+    rng = np.random.default_rng(seed)
+    shape = tuple(rng.choice(SIZES, rng.integers(1, 4)))
+    arrays = [rng.normal(size=size) for size in (shape, shape[-1:], shape, shape)]
+    outcomes = []
+    for wrap in (nn.compile, lambda function: function):
+        inputs = [nn.tensor(array, requires_grad=True) for array in arrays[:2]]
+        fields = [nn.Buffer.of(array, "float64") for array in arrays[2:]]
+        program = wrap(run_program)
+        outcomes.append([*program(seed, inputs, fields), *program(seed, inputs, fields), *fields])
+    for compiled, eager in zip(*outcomes, strict=True):
+        assert_close(compiled, eager, 1e-9, 1e-9)
