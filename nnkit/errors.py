@@ -48,6 +48,10 @@ class NonFiniteError(GradientError, FloatingPointError):
     """A gradient holds NaN or infinity."""
 
 
+class AnomalyError(Error, FloatingPointError):
+    """An operation made a NaN under `detect_anomaly`."""
+
+
 class MissingGradientError(Error, KeyError):
     """A `Gradients` store has no entry for a tensor."""
 

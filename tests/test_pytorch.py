@@ -5,10 +5,35 @@ import pytest
 
 import nnkit as nn
 from nnkit import functional as F
-from tests.helpers import assert_close, assert_equal, batch, training_step
+from tests.autograd.op_table import ROWS, TEST_SIZES, as_leaves, upstream_for
+from tests.helpers import assert_close, assert_equal, batch, fingerprint, training_step
 
 torch = pytest.importorskip("torch")
 stock = pytest.importorskip("safetensors.torch")
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "tolerance"),
+    [(TEST_SIZES, "float64", 1e-7), ({"m": 371, "n": 392, "k": 357}, "float32", 1e-4)],
+    ids=["small", "large"],
+)
+def test_values_and_gradients(row, sizes, dtype, tolerance):
+    arrays = [x.astype(dtype) if x.dtype.kind == "f" else x for x in row.operands(sizes)]
+    result, *gradients = row.run(*as_leaves(arrays, dtype))
+    operands = [torch.tensor(x) for x in arrays]
+    operands = [x.double().requires_grad_() if x.is_floating_point() else x for x in operands]
+    expected = row.theirs(*operands)
+    assert (result.shape, result.is_floating) == (expected.shape, expected.is_floating_point())
+    assert result.requires_grad == expected.requires_grad
+    if row.random:
+        return
+    references = [expected.detach()]
+    if gradients:
+        wrt = [x for x in operands if x.requires_grad]
+        references += torch.autograd.grad(expected, wrt, torch.tensor(upstream_for(expected.shape)))
+    for ours, theirs in zip([result, *gradients], references, strict=True):
+        assert_close(ours, theirs, tolerance, tolerance * float(theirs.double().abs().mean()))
 
 
 def network(library):
@@ -32,6 +57,10 @@ def test_checkpoints_pass_both_ways(dtype, tmp_path):
     assert not nn.load(returned, tmp_path / "theirs").cast
     for _, original, copy in nn.walk(ours, returned):
         assert_equal(copy, original)
+    assert (
+        fingerprint(returned.reset().load_state_dict(theirs.state_dict()))[0]["0.weight"]
+        == fingerprint(ours)[0]["0.weight"]
+    )
     x = batch()[0]
     assert_close(returned.to("float32")(x), theirs.float()(torch.tensor(x)).detach(), 1e-5, 1e-5)
 

@@ -114,13 +114,16 @@ class TensorBase:
             )
         return self._data
 
-    def _host(self) -> NDArray[Any]:
-        """The values as a NumPy array that may share this tensor's memory."""
+    def _forbid_while_tracing(self) -> None:
         if modes.trace is not None and (self.is_mutable or type(self._data) is Node):
             raise CompileError(
                 "a tensor's value cannot be read inside a compiled function, because later calls "
                 "run no Python; return the tensor and read it outside, or branch with nn.where"
             )
+
+    def _host(self) -> NDArray[Any]:
+        """The values as a NumPy array that may share this tensor's memory."""
+        self._forbid_while_tracing()
         array = self._array()
         host: NDArray[Any] = device_of(array).download(array)
         return host
@@ -141,15 +144,25 @@ class TensorBase:
             )
         return self._host().item()
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+    def _require_readable(self) -> None:
+        """Before the values go to another library."""
         if self._tracked and modes.recording:
             raise GradientError(
-                "NumPy would silently cut this tensor's gradients; use nnkit's own operations, "
-                "or call .numpy() to take the values alone"
+                "another library would silently cut this tensor's gradients; use nnkit's own "
+                "operations, or call .numpy() or .detach() to take the values alone"
             )
+        self._forbid_while_tracing()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        self._require_readable()
         shared = self._host().view()
         shared.flags.writeable = False
         return np.array(shared, dtype=dtype, copy=copy)
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu" or self.shape:
+            raise DTypeError(f"only an integer tensor with no axes is an index; got {self!r}")
+        return int(self.item())
 
     def __bool__(self) -> bool:
         return bool(self.item())

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nnkit.autograd.base import Storage, TensorBase
-from nnkit.autograd.modes import modes
-from nnkit.autograd.records import Op, OpRecord, source_of
+from nnkit.autograd.modes import modes, recording, watched_by
+from nnkit.autograd.records import FunctionRecord, Op, OpRecord, Record, edges_of
 from nnkit.backends.cpu.arrays import CPU
+from nnkit.backends.cpu.large import LARGE_CPU
 from nnkit.backends.devices import Device, device_named
 from nnkit.errors import DeviceError, Error
 from nnkit.graph.dtypes import FLOAT64, is_floating
@@ -21,32 +22,68 @@ if TYPE_CHECKING:
 
 
 def apply(op: Op, *operands: TensorBase, **params: Any) -> Tensor:
-    trace = modes.trace
-    if trace is None:
-        device: Device = CPU
-        values = []
-        for operand in operands:
-            values.append(operand._data)
-            if type(operand._data) is not np.ndarray:
-                device = _common_device(operands)
+    trace, tracked = modes.trace, False
+    device: Device = CPU
+    values = []
+    for operand in operands:
+        data = operand._data if trace is None else trace.read(operand)
+        values.append(data)
+        tracked |= operand._tracked
+        if type(data) is np.ndarray:
+            if data.size >= op.large_from and device is CPU:
+                device = LARGE_CPU
+        elif trace is None:
+            device = _common_device(operands)
+
+    if trace is not None:
+        data = trace.add(op.primitive, *values, **params)
+    else:
         try:
-            result = device.run(op.primitive, values, params)
+            data = device.run(op.primitive, values, params)
         except ValueError:
             op.primitive.infer(*values, **params)  # raises the clearer error, if there is one
             raise
-    else:
-        values = [trace.read(operand) for operand in operands]
-        result = trace.add(op.primitive, *values, **params)
 
-    if op.rules and modes.recording:
-        edges = [
-            (position, source_of(operand), operand._data.shape, operand._data.dtype)
-            for position, operand in enumerate(operands)
-            if operand._tracked
-        ]
-        if edges and is_floating(result.dtype):
-            return TensorBase.wrap(result, OpRecord(op, edges, values, result, params))
-    return TensorBase.wrap(result)
+    record = None
+    if tracked and op.rules and modes.recording and is_floating(data.dtype):
+        record = OpRecord(op, edges_of(operands), values, data, params, device is LARGE_CPU)
+    result = TensorBase.wrap(data, record)
+    if modes.watchers:
+        _announce(op.primitive.name, values, result)
+    return result
+
+
+def attach(
+    name: str,
+    forward: Callable[..., Tensor],
+    backward: Callable[[Record, Tensor, tuple[int, ...]], Sequence[Tensor]],
+    operands: Sequence[TensorBase],
+    result: Tensor,
+) -> Tensor:
+    """Records `result`, which `forward(*operands)` gave unrecorded, as one step."""
+    edges = edges_of(operands) if modes.recording and result.is_floating else ()
+    values, data = [read(operand) for operand in operands], read(result)
+    record = FunctionRecord(name, forward, backward, edges, values, data) if edges else None
+    result = TensorBase.wrap(data, record)
+    if modes.watchers:
+        _announce(name, values, result)
+    return result
+
+
+def redo(record: Record, values: Sequence[Storage]) -> Storage:
+    """The result of a recorded step, computed again from the storage of its operands."""
+    operands = [TensorBase.wrap(value) for value in values]
+    if isinstance(record, OpRecord):
+        return apply(record.op, *operands, **record.params)._data
+    assert isinstance(record, FunctionRecord)
+    return read(record.forward(*operands))
+
+
+def _announce(name: str, values: Sequence[Storage], result: Tensor) -> None:
+    watchers = modes.watchers
+    with watched_by(), recording(False):
+        for watcher in watchers:
+            watcher.computed(name, values, result)
 
 
 def create(primitive: Primitive, device: str, **params: Any) -> Tensor:

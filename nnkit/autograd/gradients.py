@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import TYPE_CHECKING
 
-from nnkit.autograd.operands import TensorLike, as_tensor, cast, snapshot
+from nnkit.autograd.modes import modes
+from nnkit.autograd.operands import TensorLike, as_tensor, cast, snapshot, widen
 from nnkit.autograd.ops.creation import zeros
-from nnkit.errors import MissingGradientError, ShapeError
+from nnkit.errors import CompileError, MissingGradientError, ShapeError
 from nnkit.graph.dtypes import FLOAT32, FLOAT64
 
 if TYPE_CHECKING:
@@ -17,12 +19,20 @@ if TYPE_CHECKING:
 class Gradients(MutableMapping["Tensor", "Tensor"]):
     """Maps a tensor, by identity, to its gradient. Iterates in the order of insertion."""
 
-    __slots__ = ("_entries",)
+    __slots__ = ("_entries", "_made_in")
 
     def __init__(self, entries: Iterable[tuple[Tensor, TensorLike]] = ()) -> None:
         self._entries: dict[int, tuple[Tensor, Tensor]] = {}
+        self._made_in = modes.trace and weakref.ref(modes.trace)
         for tensor, gradient in entries:
             self[tensor] = gradient
+
+    @classmethod
+    def of_checked(cls, entries: Iterable[tuple[Tensor, Tensor]]) -> Gradients:
+        """From gradients that are known to be values of the right shapes."""
+        gradients = cls()
+        gradients._entries = {id(entry[0]): entry for entry in entries}
+        return gradients
 
     def __getitem__(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._entries:
@@ -33,14 +43,23 @@ class Gradients(MutableMapping["Tensor", "Tensor"]):
         return self._entries[id(tensor)][1]
 
     def __setitem__(self, tensor: Tensor, gradient: TensorLike) -> None:
+        self._require_changeable()
         gradient = snapshot(as_tensor(gradient, like=tensor))
         if gradient.shape != tensor.shape:
             raise ShapeError(f"expected a gradient of shape {tensor.shape}, got {gradient.shape}")
         self._entries[id(tensor)] = tensor, gradient
 
     def __delitem__(self, tensor: Tensor) -> None:
+        self._require_changeable()
         self[tensor]
         del self._entries[id(tensor)]
+
+    def _require_changeable(self) -> None:
+        if modes.trace is not None and self._made_in != weakref.ref(modes.trace):
+            raise CompileError(
+                "a compiled function cannot change Gradients from outside it, because later calls "
+                "run no Python; return `total + loss.backward()` instead"
+            )
 
     def __contains__(self, tensor: object) -> bool:
         return id(tensor) in self._entries
@@ -58,9 +77,10 @@ class Gradients(MutableMapping["Tensor", "Tensor"]):
         return f"Gradients(for {len(self)} tensors)"
 
     def __add__(self, other: Gradients) -> Gradients:
+        """Sums are float32 or wider, so that accumulating 16-bit gradients loses nothing."""
         total = Gradients(self.items())
         for tensor, gradient in other.items():
-            total[tensor] = total[tensor] + gradient if tensor in total else gradient
+            total[tensor] = widen(total[tensor]) + gradient if tensor in total else gradient
         return total
 
     def __mul__(self, factor: TensorLike) -> Gradients:

@@ -3,47 +3,79 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
+    from contextlib import _GeneratorContextManager
+
+    from nnkit.autograd.base import Storage
+    from nnkit.autograd.records import Record
+    from nnkit.autograd.tensor import Tensor
     from nnkit.autograd.tracing import Trace
+    from nnkit.errors import Error
+
+    _Scope = _GeneratorContextManager[None]
+
+
+class Watcher:
+    """Sees each operation and each step of a backward pass. Its own operations go unwatched."""
+
+    def computed(self, name: str, operands: Sequence[Storage], result: Tensor) -> None:
+        pass
+
+    def pulled(self, record: Record, upstream: Tensor, gradients: Sequence[Tensor]) -> None:
+        pass
+
+
+class Caller(Protocol):
+    """A module whose `forward` is running."""
+
+    def _locate(self, error: Error) -> None: ...
 
 
 class _Modes(threading.local):
     recording: bool = True
     trace: Trace | None = None
+    watchers: tuple[Watcher, ...] = ()
+    callers: tuple[Caller, ...] = ()  # outermost first; kept only while there are watchers
 
 
 modes = _Modes()
 
 
 @contextmanager
-def recording(enabled: bool) -> Iterator[None]:
-    previous, modes.recording = modes.recording, enabled
+def _setting(name: str, value: object) -> Iterator[None]:
+    previous = getattr(modes, name)
+    setattr(modes, name, value)
     try:
         yield
     finally:
-        modes.recording = previous
+        setattr(modes, name, previous)
 
 
-@contextmanager
-def tracing(trace: Trace | None) -> Iterator[None]:
-    previous, modes.trace = modes.trace, trace
-    try:
-        yield
-    finally:
-        modes.trace = previous
+def recording(enabled: bool) -> _Scope:
+    return _setting("recording", enabled)
 
 
-def untraced() -> AbstractContextManager[None]:
+def no_grad() -> _Scope:
+    """A scope, or a decorator, in which this thread records no gradients."""
+    return recording(False)
+
+
+def tracing(trace: Trace | None) -> _Scope:
+    return _setting("trace", trace)
+
+
+def untraced() -> _Scope:
     """A scope that runs for real even inside a traced function: for one-time set-up."""
     return tracing(None)
 
 
-@contextmanager
-def no_grad() -> Iterator[None]:
-    """A scope, or a decorator, in which this thread records no gradients."""
-    with recording(False):
-        yield
+def watched_by(*watchers: Watcher) -> _Scope:
+    return _setting("watchers", watchers)
+
+
+def called_from(caller: Caller) -> _Scope:
+    return _setting("callers", (*modes.callers, caller))

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, Union
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.autograd.base import TensorBase
-from nnkit.autograd.dispatch import apply, read
+from nnkit.autograd.dispatch import apply, attach, read
 from nnkit.autograd.modes import modes
-from nnkit.autograd.records import FunctionRecord, Op
+from nnkit.autograd.records import Op
 from nnkit.backends.cpu.arrays import quiet
 from nnkit.backends.devices import device_named
-from nnkit.errors import DTypeError, PrecisionError, ShapeError
+from nnkit.errors import DTypeError, Error, GradientError, PrecisionError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import (
     BOOL,
@@ -45,7 +46,7 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
 
 def as_tensor(value: TensorLike, like: Tensor | None = None) -> Tensor:
     """A tensor as it is; plain data on the device of `like`, its floats in the dtype of `like`."""
-    if is_tensor(value):
+    if isinstance(value, TensorBase) and not value.is_plain:
         return value
     plain = as_plain(value)
     dtype = as_dtype(plain.dtype)
@@ -56,6 +57,13 @@ def as_tensor(value: TensorLike, like: Tensor | None = None) -> Tensor:
 
 def unify(*values: TensorLike) -> list[Tensor]:
     """The values as tensors of one dtype. Plain ones go to the device of the others."""
+    for value in values:
+        if not isinstance(value, TensorBase) or value.is_plain:
+            break
+        if value._data.dtype is not values[0]._data.dtype:  # type: ignore[union-attr]
+            break
+    else:
+        return list(values)  # type: ignore[arg-type]
     tensors = [value for value in values if is_tensor(value)]
     dtype = reduce(promote, [tensor.dtype for tensor in tensors], BOOL)
     device = tensors[0].device if tensors else "cpu"
@@ -64,6 +72,42 @@ def unify(*values: TensorLike) -> list[Tensor]:
             if not is_tensor(value):
                 dtype = _admit(dtype, value)
     return [cast(x, dtype) if is_tensor(x) else from_plain(x, dtype, device) for x in values]
+
+
+def pair(x: Any, y: Any) -> tuple[Tensor, Tensor]:
+    """`unify` for two values, with short cuts. A number too large for a float becomes infinite."""
+    if isinstance(x, TensorBase) and not x.is_plain:
+        if type(y) is int or type(y) is float:
+            y = _number_for(y, x)
+        if isinstance(y, TensorBase) and y._data.dtype is x._data.dtype and not y.is_plain:
+            return x, y  # type: ignore[return-value]
+    elif (type(x) is int or type(x) is float) and is_tensor(y):
+        x = _number_for(x, y)
+    x, y = unify(x, y)
+    return x, y
+
+
+def _number_for(number: float, tensor: TensorBase) -> TensorLike:
+    data = tensor._data
+    if type(data) is np.ndarray and (number or str(number) != "-0.0"):  # 0.0, to a cache
+        return _cached_number(number, data.dtype, "cpu")
+    return _number(number, data.dtype, tensor.device)
+
+
+def _number(number: float, dtype: DType, device: str) -> Tensor:
+    if is_floating(dtype):
+        return from_plain(np.array(float(number)), dtype, device)
+    return from_plain(number, _admit(dtype, number), device)
+
+
+_cached_number = lru_cache(1024, typed=True)(_number)
+
+
+def require_fit(number: float, dtype: DType) -> None:
+    """For a number that is to be stored, where turning infinite would go unnoticed."""
+    could_overflow = 65504 < abs(number) < math.inf and is_floating(dtype)
+    if could_overflow and not np.isfinite(quiet.run(np.array(float(number)).astype, dtype)):
+        raise PrecisionError(f"{number} does not fit {dtype}; use a wider dtype, or infinity")
 
 
 def _admit(dtype: DType, value: TensorLike) -> DType:
@@ -82,6 +126,10 @@ def as_plain(value: Any) -> Any:
         raise DTypeError("a tensor has no mask; choose the masked values with .filled(value)")
     try:
         array = np.asarray(value)
+    except GradientError as error:
+        raise GradientError("to make one tensor of several, use nn.stack") from error
+    except Error:
+        raise
     except ValueError as error:
         raise ShapeError(f"expected rectangular data: {error}") from error
     if not is_supported(array.dtype):
@@ -98,27 +146,38 @@ def from_plain(value: Any, dtype: DType, device: str) -> Tensor:
         return move(cast(TensorBase.wrap(value._data), dtype), device)
     if isinstance(value, np.integer):
         value = int(value)  # NumPy checks the range of Python's integers only
-    elif not isinstance(value, int | float):
+    if isinstance(value, int | float):
+        require_fit(value, dtype)
+    else:
         value = as_plain(value)
     try:
         array = quiet.run(np.array, value, dtype, order="C")
     except (OverflowError, ValueError):
         raise PrecisionError(f"{value} does not fit {dtype}; use a wider dtype") from None
+    if dtype.kind in "iu" and type(value) is np.ndarray and value.dtype.kind in "iu":
+        _require_unchanged(value, array)
     return TensorBase.wrap(array if device == "cpu" else device_named(device).upload(array))
 
 
+def _require_unchanged(integers: NDArray[Any], converted: NDArray[Any]) -> None:
+    if integers.dtype != converted.dtype and (lost := integers[integers != converted]).size:
+        raise PrecisionError(f"{lost[0]} does not fit {converted.dtype}; use a wider dtype")
+
+
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    return x if x._data.dtype == dtype else apply(_cast, x, dtype=dtype)
+    own = x._data.dtype
+    return x if own is dtype or own == dtype else apply(_cast, x, dtype=dtype)
 
 
 def widen(x: Tensor) -> Tensor:
     """`x` in float32, or float64 if it is that already."""
-    return cast(x, working_dtype(x.dtype))
+    dtype = x._data.dtype
+    return x if dtype is FLOAT32 else cast(x, working_dtype(dtype))
 
 
 def as_floating(value: TensorLike) -> Tensor:
     x = as_tensor(value)
-    return x if x.is_floating else cast(x, FLOAT32)
+    return x if is_floating(x._data.dtype) else cast(x, FLOAT32)
 
 
 def move(x: Tensor, device: str) -> Tensor:
@@ -127,10 +186,11 @@ def move(x: Tensor, device: str) -> Tensor:
         return x
     if modes.trace is not None:
         modes.trace.leave_cpu()
-    moved = device_named(device).upload(x._host())
-    if x._tracked and modes.recording:
-        return TensorBase.wrap(moved, FunctionRecord(x, lambda gradient: move(gradient, origin)))
-    return TensorBase.wrap(moved)
+
+    def forward(value: Tensor) -> Tensor:
+        return TensorBase.wrap(device_named(device).upload(value._host()))
+
+    return attach("to", forward, lambda _, gradient, __: [move(gradient, origin)], [x], forward(x))
 
 
 def snapshot(x: Tensor) -> Tensor:

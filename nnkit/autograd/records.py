@@ -4,20 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from nnkit.autograd.base import Source, Storage, TensorBase
+from nnkit.autograd.modes import modes
+from nnkit.autograd.native import run_natively
+from nnkit.backends.cpu.large import large_from
 from nnkit.graph.dtypes import DType
-from nnkit.graph.primitives import Primitive, Shape
+from nnkit.graph.primitives import BasicKey, Primitive, Shape
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
-Rule: TypeAlias = Callable[..., "Tensor"]
+Rule: TypeAlias = Callable[..., "Tensor | Patch"]
 Edge: TypeAlias = tuple[int, Source, Shape, DType]  # an operand that wants a gradient
 
 _OPERANDS = {"x": 0, "y": 1, "z": 2}
 _clock = count()
+
+
+class Patch(NamedTuple):
+    """A gradient that is zero outside one slice. Many of them add up in a single pass."""
+
+    values: Tensor
+    key: BasicKey
 
 
 class Op:
@@ -29,10 +39,10 @@ class Op:
     The backward pass undoes broadcasting and casts, so rules need not.
     """
 
-    __slots__ = ("keeps_operands", "keeps_result", "needs", "primitive", "rules")
+    __slots__ = ("keeps_operands", "keeps_result", "large_from", "needs", "primitive", "rules")
 
     def __init__(self, primitive: Primitive, *rules: Rule | None) -> None:
-        self.primitive, self.rules = primitive, rules
+        self.primitive, self.rules, self.large_from = primitive, rules, large_from(primitive)
         self.needs = [
             rule.__code__.co_varnames[1 : rule.__code__.co_argcount] if rule else ()
             for rule in rules
@@ -43,29 +53,50 @@ class Op:
 
 
 class Record:
-    """One step of a forward pass. `obstacle` says why gradients cannot cross it, if they cannot."""
+    """One step of a forward pass. `obstacle` says why gradients cannot cross it, if they cannot.
 
-    __slots__ = ("edges", "obstacle", "time")
+    It holds storage, not tensors: a field may be assigned before the backward pass reads it.
+    `restore`, if there is one, must be called first, to compute that storage again.
+    """
 
-    def __init__(self, edges: Sequence[Edge] = (), obstacle: str | None = None) -> None:
-        self.edges, self.obstacle = edges, obstacle
+    __slots__ = ("__weakref__", "edges", "obstacle", "operands", "restore", "result", "time")
+
+    name = "a step"
+
+    def __init__(
+        self,
+        edges: Sequence[Edge] = (),
+        operands: Sequence[Storage] = (),
+        result: Storage = None,
+        obstacle: str | None = None,
+    ) -> None:
+        self.edges, self.operands, self.result, self.obstacle = edges, operands, result, obstacle
+        self.restore: Callable[[], None] | None = None
         self.time = next(_clock)
 
-    def pull(self, gradient: Tensor, edge: Edge) -> Tensor:
-        """The gradient of one operand, given that of the result."""
+    def pull(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Tensor | Patch]:
+        """The gradients of some operands, given that of the result."""
         raise NotImplementedError
 
+    def keep(self, operands: Sequence[Storage], result: Storage) -> None:
+        self.operands, self.result = operands, result
+
+    def operand(self, position: int) -> Tensor:
+        for edge in self.edges:
+            if edge[0] == position:
+                return TensorBase.wrap(self.operands[position], edge[1])
+        return TensorBase.wrap(self.operands[position])
+
     def release(self) -> None:
-        self.edges = ()
+        self.edges = self.operands = ()
+        self.result = self.restore = None
         self.obstacle = (
             "an earlier backward pass freed this graph; give that pass retain_graph=True"
         )
 
 
 class OpRecord(Record):
-    """Holds storage, not tensors: a field may be assigned before the backward pass reads it."""
-
-    __slots__ = ("op", "operands", "params", "result")
+    __slots__ = ("is_large", "op", "params")
 
     def __init__(
         self,
@@ -74,48 +105,75 @@ class OpRecord(Record):
         operands: Sequence[Storage],
         result: Storage,
         params: dict[str, Any],
+        is_large: bool,
     ) -> None:
-        self.edges, self.obstacle, self.time = edges, None, next(_clock)
-        self.op, self.params = op, params
-        self.operands = operands if op.keeps_operands else ()
-        self.result = result if op.keeps_result else None
+        self.edges, self.obstacle, self.restore, self.time = edges, None, None, next(_clock)
+        self.op, self.params, self.is_large = op, params, is_large
+        self.keep(operands, result)
 
-    def pull(self, gradient: Tensor, edge: Edge) -> Tensor:
-        which = min(edge[0], len(self.op.rules) - 1)
-        rule = self.op.rules[which]
-        assert rule is not None
-        return rule(gradient, *[self._recall(name, edge) for name in self.op.needs[which]])
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.op.primitive.name
+
+    def keep(self, operands: Sequence[Storage], result: Storage) -> None:
+        self.operands = operands if self.op.keeps_operands else ()
+        self.result = result if self.op.keeps_result else None
+
+    def pull(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Tensor | Patch]:
+        rules, shares = self.op.rules, []
+        for edge in edges:
+            which = edge[0] if edge[0] < len(rules) else -1
+            rule: Any = rules[which]
+            arguments: list[Any] = [gradient]
+            for name in self.op.needs[which]:
+                arguments.append(self._recall(name, edge))
+            fused = None
+            if self.is_large and not modes.recording:
+                fused = run_natively(lambda *xs, rule=rule: [rule(*xs)], rule, arguments)
+            shares.append(rule(*arguments) if fused is None else fused[0])
+        return shares
 
     def _recall(self, name: str, edge: Edge) -> object:
         if name in _OPERANDS:
-            position = _OPERANDS[name]
-            for other in self.edges:
-                if other[0] == position:
-                    return TensorBase.wrap(self.operands[position], other[1])
-            return TensorBase.wrap(self.operands[position])
+            return self.operand(_OPERANDS[name])
         if name == "out":
             return TensorBase.wrap(self.result, self)
         if name == "operand_shape":
             return edge[2]
         return edge[0] if name == "position" else self.params[name]
 
-    def release(self) -> None:
-        super().release()
-        self.operands, self.result = (), None
-
 
 class FunctionRecord(Record):
-    """A step that is no primitive, whose one operand's gradient comes from `backward`."""
+    """A step that is no primitive. `backward(record, gradient, positions)` gives its gradients."""
 
-    __slots__ = ("backward",)
+    __slots__ = ("backward", "forward", "name")
 
-    def __init__(self, operand: TensorBase, backward: Callable[[Tensor], Tensor]) -> None:
-        super().__init__([(0, source_of(operand), operand.shape, operand.dtype)])
-        self.backward = backward
+    def __init__(
+        self,
+        name: str,
+        forward: Callable[..., Tensor],
+        backward: Callable[[Record, Tensor, tuple[int, ...]], Sequence[Tensor]],
+        edges: Sequence[Edge],
+        operands: Sequence[Storage],
+        result: Storage,
+    ) -> None:
+        super().__init__(edges, operands, result)
+        self.name, self.forward, self.backward = name, forward, backward
 
-    def pull(self, gradient: Tensor, edge: Edge) -> Tensor:
-        return self.backward(gradient)
+    def pull(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Tensor]:
+        return self.backward(self, gradient, tuple(edge[0] for edge in edges))
 
 
 def source_of(tensor: TensorBase) -> Source:
     return tensor if tensor._source is None else tensor._source
+
+
+def edges_of(operands: Sequence[TensorBase]) -> list[Edge]:
+    edges: list[Edge] = []
+    position = 0
+    for operand in operands:
+        if operand._tracked:
+            data, source = operand._data, operand._source
+            edges.append((position, operand if source is None else source, data.shape, data.dtype))
+        position += 1  # noqa: SIM113 (every op passes here, and `enumerate` is slower)
+    return edges

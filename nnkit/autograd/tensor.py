@@ -5,11 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from nnkit.autograd import backward, operands
+from nnkit.autograd import backward, dlpack, operands
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.dispatch import read
 from nnkit.autograd.operands import TensorLike
-from nnkit.autograd.ops import elementwise, indexing, products, reductions, shapes
+from nnkit.autograd.ops import (
+    arithmetic,
+    elementary,
+    gathering,
+    indexing,
+    joining,
+    logic,
+    ordering,
+    products,
+    reductions,
+    repeating,
+    shapes,
+)
 from nnkit.errors import DTypeError
 
 
@@ -32,47 +44,111 @@ class Tensor(TensorBase):
 
     backward = backward.backward
     to = astype = operands.to
+    __dlpack__ = dlpack.export
+    __dlpack_device__ = dlpack.export_device
 
-    __add__, __radd__ = elementwise.add, _reflected(elementwise.add)
-    __sub__, __rsub__ = elementwise.subtract, _reflected(elementwise.subtract)
-    __mul__, __rmul__ = elementwise.multiply, _reflected(elementwise.multiply)
-    __truediv__, __rtruediv__ = elementwise.divide, _reflected(elementwise.divide)
-    __pow__, __rpow__ = elementwise.power, _reflected(elementwise.power)
+    __add__, __radd__ = arithmetic.add, _reflected(arithmetic.add)
+    __sub__, __rsub__ = arithmetic.subtract, _reflected(arithmetic.subtract)
+    __mul__, __rmul__ = arithmetic.multiply, _reflected(arithmetic.multiply)
+    __truediv__, __rtruediv__ = arithmetic.divide, _reflected(arithmetic.divide)
+    __floordiv__, __rfloordiv__ = arithmetic.floor_divide, _reflected(arithmetic.floor_divide)
+    __mod__, __rmod__ = arithmetic.remainder, _reflected(arithmetic.remainder)
+    __pow__, __rpow__ = arithmetic.power, _reflected(arithmetic.power)
     __matmul__, __rmatmul__ = products.matmul, _reflected(products.matmul)
-    __and__ = __rand__ = elementwise.bitwise_and
-    __or__ = __ror__ = elementwise.bitwise_or
-    __xor__ = __rxor__ = elementwise.bitwise_xor
-    __lt__, __gt__ = elementwise.less, _reflected(elementwise.less)
-    __le__, __ge__ = elementwise.less_equal, _reflected(elementwise.less_equal)
-    __rshift__ = elementwise.right_shift
-    __neg__ = elementwise.negative
-    __invert__ = elementwise.invert
-    __abs__ = abs = elementwise.abs
-    __getitem__ = indexing.index
+    __neg__ = arithmetic.negative
+    __pos__ = operands.snapshot
+    __abs__ = arithmetic.abs
 
-    clip = elementwise.clip
-    exp = elementwise.exp
-    log = elementwise.log
-    sqrt = elementwise.sqrt
-    tanh = elementwise.tanh
+    __and__ = __rand__ = logic.bitwise_and
+    __or__ = __ror__ = logic.bitwise_or
+    __xor__ = __rxor__ = logic.bitwise_xor
+    __invert__ = logic.invert
+    __lshift__, __rshift__ = logic.left_shift, logic.right_shift
+    __lt__, __gt__ = logic.less, logic.greater
+    __le__, __ge__ = logic.less_equal, logic.greater_equal
+
+    __getitem__ = indexing.index
+    index_assign = indexing.index_assign
+    take_along_axis = gathering.take_along_axis
+    scatter_add = gathering.scatter_add
+
+    abs = arithmetic.abs
+    ceil = arithmetic.ceil
+    clip = arithmetic.clip
+    floor = arithmetic.floor
+    reciprocal = arithmetic.reciprocal
+    round = arithmetic.round
+    sign = arithmetic.sign
+    square = arithmetic.square
+    trunc = arithmetic.trunc
+
+    arccos = elementary.arccos
+    arccosh = elementary.arccosh
+    arcsin = elementary.arcsin
+    arcsinh = elementary.arcsinh
+    arctan = elementary.arctan
+    arctanh = elementary.arctanh
+    cos = elementary.cos
+    cosh = elementary.cosh
+    erf = elementary.erf
+    exp = elementary.exp
+    expm1 = elementary.expm1
+    log = elementary.log
+    log1p = elementary.log1p
+    log2 = elementary.log2
+    log10 = elementary.log10
+    nan_to_num = elementary.nan_to_num
+    rsqrt = elementary.rsqrt
+    sigmoid = elementary.sigmoid
+    sin = elementary.sin
+    sinh = elementary.sinh
+    sqrt = elementary.sqrt
+    tan = elementary.tan
+    tanh = elementary.tanh
+
+    isfinite = logic.isfinite
+    isinf = logic.isinf
+    isnan = logic.isnan
 
     all = reductions.all
     any = reductions.any
     argmax = reductions.argmax
     argmin = reductions.argmin
+    logsumexp = reductions.logsumexp
     max = reductions.max
     mean = reductions.mean
     min = reductions.min
+    norm = reductions.norm
+    prod = reductions.prod
+    std = reductions.std
     sum = reductions.sum
+    var = reductions.var
+
+    argsort = ordering.argsort
+    cumsum = ordering.cumsum
+    sort = ordering.sort
+    topk = ordering.topk
 
     broadcast_to = shapes.broadcast_to
     expand_dims = shapes.expand_dims
     flatten = shapes.flatten
+    flip = shapes.flip
+    moveaxis = shapes.moveaxis
     permute = shapes.permute
     reshape = shapes.reshape
     squeeze = shapes.squeeze
     swapaxes = shapes.swapaxes
     transpose = shapes.transpose
+
+    chunks = joining.chunks
+    pad = joining.pad
+    roll = joining.roll
+    split = joining.split
+
+    tile = repeating.tile
+    tril = repeating.tril
+    triu = repeating.triu
+    repeat = repeating.repeat_method
 
     @property
     def T(self) -> Tensor:
@@ -89,10 +165,10 @@ class Tensor(TensorBase):
         return Tensor(read(self))
 
     def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
-        return NotImplemented if _is_incomparable(other) else elementwise.equal(self, other)
+        return NotImplemented if _is_incomparable(other) else logic.equal(self, other)
 
     def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
-        return NotImplemented if _is_incomparable(other) else elementwise.not_equal(self, other)
+        return NotImplemented if _is_incomparable(other) else logic.not_equal(self, other)
 
     __hash__ = TensorBase.__hash__
 
@@ -102,8 +178,8 @@ class Tensor(TensorBase):
 
     def __setitem__(self, key: object, values: object) -> NoReturn:
         raise DTypeError(
-            "tensors are values and cannot be changed in place; build a new one with nn.where, "
-            "and give it to a field with field.assign(value)"
+            "tensors are values and cannot be changed in place; write "
+            "t = t.index_assign(key, values), or field.assign(field.index_assign(key, values))"
         )
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:

@@ -9,9 +9,9 @@ import numpy as np
 
 from nnkit.autograd.base import TensorBase
 from nnkit.errors import Error
-from nnkit.graph.dtypes import FLOAT64, DType
+from nnkit.graph.dtypes import FLOAT64
 from nnkit.graph.nodes import CHECK, INPUT, Graph, Node, constant
-from nnkit.graph.primitives import Primitive, Shape
+from nnkit.graph.primitives import Primitive
 
 if TYPE_CHECKING:
     from nnkit.autograd.variable import Variable
@@ -50,9 +50,9 @@ class Trace:
         self._nodes[node] = None
         return node
 
-    def argument(self, shape: Shape, dtype: DType) -> Node:
-        self.arguments.append(self.add(INPUT, shape=shape, dtype=dtype))
-        return self.arguments[-1]
+    def argument(self, node: Node) -> Node:
+        self.arguments.append(self._keep(node))
+        return node
 
     def read(self, tensor: TensorBase) -> Node:
         if type(tensor._data) is Node and tensor._data in self._nodes:

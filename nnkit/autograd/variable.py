@@ -14,7 +14,7 @@ from nnkit.autograd.dispatch import check, read
 from nnkit.autograd.modes import modes
 from nnkit.autograd.operands import TensorLike, as_plain, cast, is_tensor
 from nnkit.autograd.ops.creation import tensor
-from nnkit.autograd.ops.elementwise import isfinite
+from nnkit.autograd.ops.logic import isfinite
 from nnkit.autograd.tensor import Tensor
 from nnkit.backends.devices import device_name, device_of
 from nnkit.errors import DeviceError, DTypeError, PrecisionError, ShapeError

@@ -23,6 +23,9 @@ class Device(Protocol):
     def download(self, array: Array) -> Array:
         """This device's array as a NumPy array. The two may share memory."""
 
+    def adopt(self, producer: object) -> Array:
+        """An array on the memory of a DLPack producer."""
+
 
 @cache
 def device_named(name: str) -> Device:

@@ -16,7 +16,7 @@ ResetRule: TypeAlias = Callable[["np.random.Generator", Shape], Any]
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """A number, or an array that broadcasts to the field's shape."""
+    """A number, or an array with the shape of the field or of its last axes."""
 
     value: Any
 

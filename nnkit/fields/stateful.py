@@ -3,37 +3,40 @@
 from __future__ import annotations
 
 from abc import ABCMeta
-from collections.abc import Iterable, Mapping
+from collections import UserList, deque
+from collections.abc import Iterable, Mapping, MappingView, Set
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
-
-import numpy as np
 
 from nnkit.autograd import edits
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.variable import Variable
 from nnkit.checkpoint.manifest import ScalarValue
 from nnkit.errors import StructureError
+from nnkit.fields.construction import construction
 from nnkit.fields.scalars import Scalar
 
-_under_construction: set[int] = set()
 
-
-class _Constructing(ABCMeta):
+class StatefulType(ABCMeta):
     """Marks where a constructor ends, so that no subclass has to call `super().__init__()`."""
 
     # Only `abstractmethod` is wanted from ABCMeta, whose own check would slow every walk.
     __instancecheck__ = type.__instancecheck__
 
+    def __setattr__(cls, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        edits.note()
+
     if not TYPE_CHECKING:  # type checkers should see each class's own constructor
 
         def __call__(cls, *args, **kwargs):
             instance = cls.__new__(cls, *args, **kwargs)
-            _under_construction.add(id(instance))
+            construction.ids.add(id(instance))
             try:
                 instance.__init__(*args, **kwargs)
                 instance._finish()
             finally:
-                _under_construction.discard(id(instance))
+                construction.ids.discard(id(instance))
             return instance
 
         @property
@@ -43,13 +46,14 @@ class _Constructing(ABCMeta):
             return inspect.signature(cls.__init__.__get__(cls))
 
 
-class Stateful(metaclass=_Constructing):
+class Stateful(metaclass=StatefulType):
     """An object whose attributes may hold fields, other such objects, and containers of them."""
 
-    __slots__ = ("__dict__", "__weakref__", "_initial_scalars")
+    __slots__ = ("__dict__", "__weakref__", "_initial_scalars", "_traces")
 
     _declared_scalars: ClassVar[dict[str, Scalar[Any]]] = {}
     _initial_scalars: Mapping[str, ScalarValue]
+    _traces: Any  # of compiled functions that were passed this object, so that they die with it
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -57,8 +61,10 @@ class Stateful(metaclass=_Constructing):
         cls._declared_scalars = {
             name: value for name, value in visible.items() if isinstance(value, Scalar)
         }
+        if vars(cls).get("__slots__"):
+            raise StructureError(f"{cls.__name__} has __slots__, where no visitor looks; drop them")
         for name, value in visible.items():
-            if isinstance(value, TensorBase | Stateful):
+            if holds_state(value) or isinstance(value, TensorBase):
                 raise StructureError(
                     f"{cls.__name__}.{name} is set on the class, where no visitor looks and every "
                     "instance would share it; assign it in __init__"
@@ -72,6 +78,9 @@ class Stateful(metaclass=_Constructing):
                     "assign it in __init__, or give it a default"
                 )
         self._initial_scalars = {name: vars(self)[name] for name in self._scalars()}
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return vars(self), {"_initial_scalars": self._initial_scalars}
 
     def _members(self) -> Iterable[tuple[str, object]]:
         """What the walker looks at, in order."""
@@ -89,7 +98,7 @@ class Stateful(metaclass=_Constructing):
                     f"declare the Scalar {name!r} in the body of {type(self).__name__}, and "
                     "assign only its value in __init__"
                 )
-            if id(self) in _under_construction:
+            if id(self) in construction.ids:
                 object.__setattr__(self, name, value)
                 return
             label = f"{type(self).__name__}.{name}"
@@ -100,6 +109,8 @@ class Stateful(metaclass=_Constructing):
                 )
             edits.forbid_while_tracing(label)
             object.__setattr__(self, name, value)
+            if construction.ids and name in getattr(self, "_initial_scalars", ()):
+                self._initial_scalars = {**self._initial_scalars, name: vars(self)[name]}
             edits.note()
 
     def __delattr__(self, name: str) -> None:
@@ -109,5 +120,22 @@ class Stateful(metaclass=_Constructing):
 
 
 def _unmakes_field(old: object, new: object) -> bool:
-    bare = isinstance(new, TensorBase | np.ndarray | int | float) and not isinstance(new, Variable)
-    return bare and isinstance(old, Variable)
+    return isinstance(old, Variable) and new is not None and not holds_state(new)
+
+
+def holds_state(value: Any, seen: set[int] | None = None) -> bool:
+    """Whether this is a field or a module, or any standard container with one inside."""
+    if isinstance(value, Stateful | Variable):
+        return True
+    seen = set() if seen is None else seen
+    if id(value) in seen:
+        return False
+    seen.add(id(value))
+    if isinstance(value, SimpleNamespace):
+        value = vars(value).values()
+    elif hasattr(type(value), "__dataclass_fields__"):
+        value = [getattr(value, name, None) for name in value.__dataclass_fields__]
+    elif isinstance(value, Mapping):
+        value = value.values()
+    is_container = isinstance(value, list | tuple | Set | deque | UserList | MappingView)
+    return is_container and any(holds_state(child, seen) for child in value)

@@ -7,12 +7,14 @@ from typing import Any, Self
 import numpy as np
 
 from nnkit.autograd.base import Empty
+from nnkit.autograd.modes import modes
 from nnkit.autograd.operands import TensorLike, as_plain, is_tensor
 from nnkit.autograd.ops.shapes import Ints, as_shape
-from nnkit.autograd.random import derive_key
+from nnkit.autograd.streams import derive_key
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
 from nnkit.errors import DTypeError
+from nnkit.fields.construction import construction
 from nnkit.fields.init import Constant, ResetRule
 from nnkit.graph.dtypes import FLOAT32, FLOAT64, DType, DTypeLike, as_dtype, is_half
 
@@ -22,14 +24,15 @@ class Field(Variable):
 
     persistent = True
     lazy = False
+    derivable = False  # a lazy buffer that a file may lack, even if it has its neighbours
     resets = 0  # lets an optimizer see that its state for this field is out of date
 
     def __init__(
         self, shape: Ints, reset: ResetRule, dtype: DTypeLike, full_precision: bool
     ) -> None:
-        if not callable(reset):
+        if not callable(reset) or isinstance(reset, type):
             raise DTypeError(
-                f"expected a reset rule such as nn.init.zeros, got {type(reset).__name__}; "
+                f"expected a reset rule such as nn.init.zeros or nn.init.Normal(), got {reset!r:.40}; "
                 f"to start from given values, use {type(self).__name__}.of(values)"
             )
         self.rule, self.full_precision = reset, full_precision
@@ -49,6 +52,11 @@ class Field(Variable):
         field._write(field._fit(array, f"this {cls.__name__}").to(device))
         return field
 
+    def assign(self, value: TensorLike) -> None:
+        super().assign(value)
+        if construction.ids and not self.lazy and modes.trace is None:
+            self.rule = Constant(self.numpy())
+
     def admitted(self, dtype: DType) -> DType:
         """The dtype that this field takes when it is asked for `dtype`."""
         return FLOAT32 if self.full_precision and is_half(dtype) else dtype
@@ -56,7 +64,9 @@ class Field(Variable):
     def draw(self, seed: int, name: str) -> Tensor:
         """The first value of the field that is called `name` in a tree built from `seed`."""
         if isinstance(self.rule, Constant):  # making a generator costs more than a small field
-            values = np.broadcast_to(self.rule.value, self.shape)
+            values = self.rule.value
+            if np.shape(values) == self.shape[self.ndim - np.ndim(values) :]:
+                values = np.broadcast_to(values, self.shape)
         else:
             generator = np.random.Generator(np.random.Philox(key=derive_key(seed, name)))
             values = self.rule(generator, self.shape)

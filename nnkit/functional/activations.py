@@ -1,16 +1,99 @@
-"""Activation functions."""
+"""Activation functions. Those of 16-bit tensors are computed in float32."""
 
-from nnkit.autograd.operands import TensorLike, as_floating, cast, widen
+import math
+from typing import Literal
+
+from nnkit.autograd.fusing import fused
+from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, cast, unify, widen
+from nnkit.autograd.ops.arithmetic import relu
+from nnkit.autograd.ops.elementary import log1p_exp
+from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
+from nnkit.errors import ArgumentError, ShapeError
 
 
+@fused
+def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
+    x = as_floating(x)
+    return where(x > 0, x, x * negative_slope)
+
+
+@fused
+def prelu(x: TensorLike, weight: TensorLike) -> Tensor:
+    """`leaky_relu` with a learned slope: one for all, or one for each channel along axis 1."""
+    x, weight = unify(x, weight)
+    if weight.size != 1 and weight.shape != x.shape[1:2]:
+        raise ShapeError(f"expected one slope, or one per channel of {x.shape}; got {weight.shape}")
+    slopes = weight.reshape(() if weight.size == 1 else (weight.size, *[1] * (x.ndim - 2)))
+    return where(x > 0, x, x * slopes)
+
+
+@fused
+def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
+    """`x` above 0, and `alpha * (exp(x) - 1)` below."""
+    x = as_floating(x)
+    positive = x > 0
+    return where(positive, x, where(positive, 0, x).expm1() * alpha)
+
+
+@fused
+def gelu(x: TensorLike, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    """`x` times the normal distribution's cumulative probability, exactly or by way of tanh."""
+    x = as_floating(x)
+    wide = widen(x)
+    if approximate == "none":
+        gate = (wide * math.sqrt(0.5)).erf() * 0.5 + 0.5
+    elif approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 * u)
+        scale = math.sqrt(8 / math.pi)
+        gate = (wide * (wide * wide * (0.044715 * scale) + scale)).sigmoid()
+    else:
+        raise ArgumentError(f'expected approximate to be "none" or "tanh", got {approximate!r}')
+    return cast(wide * gate, x.dtype)
+
+
+@fused
+def silu(x: TensorLike) -> Tensor:
+    """`x * sigmoid(x)`."""
+    x = as_floating(x)
+    wide = widen(x)
+    return cast(wide * wide.sigmoid(), x.dtype)
+
+
+@fused
+def softplus(x: TensorLike, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`log(1 + exp(beta * x)) / beta`; just `x` where `beta * x` is above the threshold."""
+    x = as_floating(x)
+    scaled = widen(x) if beta == 1 else widen(x) * beta
+    smooth = log1p_exp(scaled) if beta == 1 else log1p_exp(scaled) / beta
+    return where(scaled > threshold, x, cast(smooth, x.dtype))
+
+
+@fused
+def log_sigmoid(x: TensorLike) -> Tensor:
+    return -log1p_exp(-as_floating(x))
+
+
+@fused
+def clipped_relu(x: TensorLike, ceiling: float = 1.0) -> Tensor:
+    """`x` held between 0 and the ceiling, with gradient 0 at both."""
+    x = as_tensor(x)
+    return where(x >= ceiling, ceiling, relu(x))
+
+
+@fused
+def squared_clipped_relu(x: TensorLike, ceiling: float = 1.0) -> Tensor:
+    return clipped_relu(x, ceiling).square()
+
+
+@fused
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """Probabilities in proportion to `exp(x)` along `axis`."""
     x = as_floating(x)
     weights = below_zero(widen(x), axis).exp()
-    return cast(weights / weights.sum(axis, keepdims=True), x.dtype)
+    return cast(weights * (1 / weights.sum(axis, keepdims=True)), x.dtype)
 
 
+@fused
 def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, finite even where that rounds to zero."""
     x = as_floating(x)

@@ -1,12 +1,19 @@
 """The formulas of the layers, with their state as arguments."""
 
-from nnkit.autograd import random
-from nnkit.autograd.operands import TensorLike, as_floating, cast, snapshot, unify, widen
-from nnkit.autograd.ops.elementwise import where
+from collections.abc import Sequence
+
+from nnkit.autograd.dispatch import check
+from nnkit.autograd.fusing import fused
+from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, cast, snapshot, unify, widen
+from nnkit.autograd.ops.creation import arange
+from nnkit.autograd.ops.joining import PadMode
+from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.products import product
-from nnkit.autograd.ops.shapes import Ints, as_shape
+from nnkit.autograd.ops.shapes import Ints, as_shape, broadcast_to, reshape_to
+from nnkit.autograd.streams import RandomStream, rng, splitmix
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, ShapeError
+from nnkit.graph.primitives import broadcast_shapes
 
 
 def linear(x: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
@@ -24,6 +31,7 @@ def linear(x: TensorLike, weight: TensorLike, bias: TensorLike | None = None) ->
     return y + biases[0] if biases else y
 
 
+@fused
 def layer_norm(
     x: TensorLike,
     normalized_shape: Ints,
@@ -52,19 +60,70 @@ def layer_norm(
 
 
 def dropout(
-    x: TensorLike,
-    p: float = 0.5,
-    training: bool = True,
-    *,
-    stream: random.RandomStream = random.rng,
+    x: TensorLike, p: float = 0.5, training: bool = True, *, stream: RandomStream = rng
 ) -> Tensor:
     """Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`."""
     require_probability("p", p)
     x = as_floating(x)
     if not training or p == 0:
         return snapshot(x)
-    kept = stream.uniform(x.shape, x.device) >= p
+    return _dropped(x, stream.next_key().to(device=x.device), p)
+
+
+@fused
+def _dropped(x: Tensor, key: Tensor, p: float) -> Tensor:
+    bits = splitmix(key, reshape_to(arange(x.size, device=x.device), x.shape))
+    kept = bits >= min(int(p * 2**64), 2**64 - 1)
     return where(kept, x * (1 / (1 - p) if p < 1 else 0), 0)
+
+
+@fused
+def normalize(x: TensorLike, p: float = 2, axis: int = 1, eps: float = 1e-12) -> Tensor:
+    """`x` divided by its norm along `axis`, or by `eps` if that is larger."""
+    x = as_floating(x)
+    wide = widen(x)
+    return cast(wide / wide.norm(p, axis, keepdims=True).clip(eps), x.dtype)
+
+
+@fused
+def cosine_similarity(x: TensorLike, y: TensorLike, axis: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between vectors along `axis`. The other axes broadcast."""
+    x, y = unify(x, y)
+    shape = broadcast_shapes(x.shape, y.shape)
+    first, second = (normalize(widen(broadcast_to(z, shape)), 2, axis, eps) for z in (x, y))
+    return cast((first * second).sum(axis), as_floating(x).dtype)
+
+
+@fused
+def fake_quantize(
+    x: TensorLike,
+    scale: TensorLike,
+    zero_point: TensorLike = 0,
+    quant_min: int = -128,
+    quant_max: int = 127,
+) -> Tensor:
+    """What `x` would be after storage as the integers `round(x / scale) + zero_point`.
+
+    The gradient passes straight through to `x`, except where the integers were clipped.
+    `scale` and `zero_point` broadcast, so they may be per channel; they get no gradient.
+    """
+    x = as_floating(x)
+    wide = widen(x)
+    scale, zero_point = (as_tensor(z, like=wide).detach() for z in (scale, zero_point))
+    check((scale > 0).all(), lambda: ArgumentError("expected a scale above 0"))
+    levels = (wide.detach() * (1 / scale)).round() + zero_point
+    stored = levels.clip(quant_min, quant_max)
+    through = where(levels == stored, wide, 0)
+    return cast((stored - zero_point) * scale + (through - through.detach()), x.dtype)
+
+
+def pad(x: TensorLike, pad: Sequence[int], mode: PadMode = "constant", value: float = 0) -> Tensor:
+    """`nn.pad` in PyTorch's spelling: before and after for the last axis, then for the one before."""
+    x = as_tensor(x)
+    if len(pad) % 2 or len(pad) > 2 * x.ndim:
+        raise ShapeError(f"expected two widths for each of up to {x.ndim} axes, got {pad}")
+    pairs = [pad[start : start + 2] for start in range(0, len(pad), 2)]
+    return x.pad([(0, 0)] * (x.ndim - len(pairs)) + pairs[::-1], mode, value)
 
 
 def require_probability(name: str, value: float) -> None:

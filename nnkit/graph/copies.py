@@ -2,11 +2,11 @@
 
 from nnkit.graph import primitives
 from nnkit.graph.layouts import NotAView, base_of, layout_of
-from nnkit.graph.nodes import Graph, Node
+from nnkit.graph.nodes import CHECK, Graph, Node
 from nnkit.graph.primitives import Kind
 
-# These routines walk whole rows; the others take any strides.
-_NEED_CONTIGUOUS = (primitives.take, primitives.scatter_add)
+# The other routines walk whole rows.
+_TAKE_ANY_STRIDES = (primitives.matmul, primitives.assemble, primitives.argsort, CHECK)
 
 
 def insert_copies(graph: Graph) -> Graph:
@@ -31,14 +31,19 @@ def _with_readable_operands(node: Node) -> Node:
 def _is_readable(operand: Node, routine: Node) -> bool:
     if base_of(operand).primitive is primitives.arange:  # exists only inside fused loops
         return False
-    return routine.primitive not in _NEED_CONTIGUOUS or layout_of(operand).is_contiguous()
+    return routine.primitive in _TAKE_ANY_STRIDES or layout_of(operand).is_contiguous()
 
 
 def _isolate_results(graph: Graph) -> Graph:
-    """Makes each result a computed node of its own, so it can be stored where it must end up."""
+    """Makes each result a computed node of its own, so it can be stored where it must end up.
+
+    The node may differ from the result in shape, though not in its bytes.
+    """
     nodes, claimed = list(graph.nodes), set()
 
     def isolated(node: Node) -> Node:
+        if node.primitive is primitives.reshape and base_of(node) is node.operands[0]:
+            node = node.operands[0]  # the same bytes
         if node in claimed or node.kind in (Kind.SOURCE, Kind.VIEW):
             node = _copy(node)
             nodes.append(node)

@@ -76,6 +76,11 @@ def promote(first: DType, second: DType) -> DType:
     return common
 
 
+def largest(dtype: DType) -> float:
+    """The largest finite value of a floating dtype."""
+    return (2 - 2**-7) * 2.0**127 if is_bfloat16(dtype) else float(np.finfo(dtype).max)
+
+
 def working_dtype(dtype: DType) -> DType:
     """The floating dtype in which sums, products and norms of `dtype` values are computed."""
     return FLOAT64 if dtype == FLOAT64 else FLOAT32

@@ -17,7 +17,7 @@ class NotAView(Exception):
 
 
 class Layout(NamedTuple):
-    """Elements of the buffer of `base`, which is contiguous. Offset and strides count elements."""
+    """Elements of the buffer of `base`. The offset and strides count elements."""
 
     base: Node
     offset: int
@@ -65,7 +65,7 @@ def layout_of(node: Node) -> Layout:
     strides = [1] * len(node.shape)
     for axis in reversed(range(len(strides) - 1)):
         strides[axis] = strides[axis + 1] * node.shape[axis + 1]
-    layout = Layout(node, 0, node.shape, tuple(strides))
+    layout = Layout(node, 0, node.shape, node.params.get("strides") or tuple(strides))
     for view in reversed(views):
         layout = layout.viewed(view.primitive, **view.params)
     return layout

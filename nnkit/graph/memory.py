@@ -3,6 +3,7 @@
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from math import prod
 from typing import NamedTuple
 
 from nnkit.graph import primitives
@@ -11,6 +12,7 @@ from nnkit.graph.layouts import Layout, base_of
 from nnkit.graph.nodes import CHECK, CONSTANT, Graph, Node
 
 ALIGNMENT = 64
+_SMALL = 4096  # elements
 
 
 class Place(NamedTuple):
@@ -39,18 +41,18 @@ def plan_memory(graph: Graph, fused: Sequence[Step]) -> Memory:
     steps = list(fused)
     readers = _readers(steps)
     writers = {node: position for position, step in enumerate(steps) for node in step.stored}
-    checks = [
-        (n, step.nodes[0]) for n, step in enumerate(steps) if step.nodes[0].primitive is CHECK
-    ]
+    checks, products = (_positions(steps, primitive) for primitive in (CHECK, primitives.matmul))
     for target, value in graph.writes.items():
         at = writers[value]
-        # A check that precedes the write in the program must be able to prevent it.
-        committed = all(_is_pending(check, target, value) for n, check in checks if n > at)
-        if not (
-            committed
-            and max(readers[target], default=0) <= at
+        in_place = (
+            max(readers[target], default=0) <= at
             and _may_overwrite(steps[at], target)
-        ):
+            # A check that precedes the write in the program must be able to prevent it.
+            and all(_is_pending(steps[n].nodes[0], target, value) for n in checks if n > at)
+            # Other threads wait from the first write on, so a small one follows the heavy work.
+            and (value.size > _SMALL or at >= max(products, default=0))
+        )
+        if not in_place:
             value = Node(primitives.copy, value)
             steps.append(Step(Domain(value.shape), value))
         places[value] = places[target]
@@ -58,6 +60,10 @@ def plan_memory(graph: Graph, fused: Sequence[Step]) -> Memory:
     offsets, arena_bytes = _pack(steps, places)
     places |= {node: Place(len(arrays), offset) for node, offset in offsets.items()}
     return Memory(steps, places, constants, arena_bytes)
+
+
+def _positions(steps: Sequence[Step], routine: primitives.Primitive) -> list[int]:
+    return [position for position, step in enumerate(steps) if step.nodes[0].primitive is routine]
 
 
 def _readers(steps: Sequence[Step]) -> dict[Node, list[int]]:
@@ -76,7 +82,18 @@ def _is_pending(check: Node, target: Node, value: Node) -> bool:
 def _may_overwrite(step: Step, target: Node) -> bool:
     """Whether the step reads each element of `target` only just before it would write that one."""
     reads = [operand for operand in step.loaded if base_of(operand) is target]
-    return not reads or (reads == [target] and step.domain is not None and not step.domain.axes)
+    if reads != [target]:
+        return not reads
+    if step.domain is None:
+        return step.nodes[0].operands.count(target) == 1 and patched(step.nodes[0]) is target
+    return not step.domain.axes and target.size == prod(step.domain.shape)
+
+
+def patched(node: Node) -> Node | None:
+    """The operand of a routine that starts as a copy of it, and so can work on it in place."""
+    first = node.operands[0]
+    lays_over = node.primitive is primitives.assemble and node.params["keys"][0] == (...,)
+    return first if lays_over or node.primitive is primitives.put else None
 
 
 def _pack(steps: Sequence[Step], placed: Mapping[Node, Place]) -> tuple[dict[Node, int], int]:

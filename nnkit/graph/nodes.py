@@ -18,7 +18,8 @@ def _marker(name: str, kind: Kind, infer: Callable[..., tuple[Shape, DType]]) ->
     return Primitive(name, kind, run, infer)
 
 
-INPUT = _marker("input", Kind.SOURCE, lambda shape, dtype: (shape, dtype))
+# An input is contiguous unless it has `strides`, which count elements.
+INPUT = _marker("input", Kind.SOURCE, lambda shape, dtype, strides=None: (shape, dtype))
 CONSTANT = _marker("constant", Kind.SOURCE, lambda value: (value.shape, value.dtype))
 # Stops the run if its first operand is false. Then comes evidence for the error message, and last
 # the values that the program has so far assigned to the `pending` inputs.

@@ -21,6 +21,8 @@ def simplify(graph: Graph) -> Graph:
             narrow = node.on(map(_before_broadcast, node.operands))
             if narrow is not node:
                 return shared(_broadcast(simplified(narrow), node.shape))
+        if node.primitive is primitives.copy and node.size:
+            return node  # asked for so that what follows is computed again
         simpler = _reduced(node)
         return simpler if simpler.primitive is INPUT else shared(simpler)
 
@@ -43,10 +45,13 @@ def _reduced(node: Node) -> Node:
         return constant(True) if _is_constant(node.operands[0], 1) else node
     if node.primitive is CONSTANT:
         return node
-    if node.primitive is not primitives.assemble and any(x.size == 0 for x in node.operands):
-        return _reduced(_broadcast(constant(np.zeros((), node.dtype)), node.shape))  # no terms
     if node.size == 0:
         return constant(np.zeros(node.shape, node.dtype))
+    if node.primitive is not primitives.assemble and any(x.size == 0 for x in node.operands):
+        if node.primitive is primitives.put:
+            return node.operands[0]
+        neutral = np.array(node.primitive is primitives.reduce_prod, node.dtype)  # of no terms
+        return _reduced(_broadcast(constant(neutral), node.shape))
     if node.kind is Kind.ROUTINE:
         return node
     # A folded broadcast would have to be read from memory, and so would a folded `arange`.

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from functools import update_wrapper
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
 
 from nnkit.autograd.modes import modes
+from nnkit.backends.cpu.locks import fork_safe_lock
 from nnkit.backends.cpu.workspace import Workspace
 from nnkit.errors import DTypeError
-from nnkit.jit.outline import Call, split
+from nnkit.fields.stateful import Stateful
+from nnkit.jit.outline import KNOWN, Call, split
 from nnkit.jit.retraces import Retraces
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ class Compiled(Generic[P, R]):
         self._latest: tuple[Call, Variant] | None = None
         self._shortcut: Callable[[tuple[Any, ...]], R] | None = None
         self._workspace, self._retraces = Workspace(), Retraces(function)
-        self._tracing, self._writing = threading.Lock(), threading.Lock()
+        self._tracing, self._writing = fork_safe_lock(), fork_safe_lock()
         self.traces = 0
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -50,7 +52,7 @@ class Compiled(Generic[P, R]):
         return self._call(args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
-        if modes.trace is not None:  # it becomes part of the function that is being traced
+        if modes.trace is not None or modes.watchers:  # they must see each of its operations
             return self._function(*args, **kwargs)
         leaves: list[Any] = []
         positional = tuple([split(argument, leaves) for argument in args])
@@ -62,8 +64,18 @@ class Compiled(Generic[P, R]):
         result: R = variant.run(leaves)
         return result
 
+    def _cache_for(self, call: Call) -> dict[Call, list[Variant]]:
+        """Traces hold the modules that they were passed, so the first such module holds them."""
+        for part in call.positional:
+            if part[0] == KNOWN and isinstance(module := part[1].value, Stateful):
+                if not hasattr(module, "_traces"):
+                    object.__setattr__(module, "_traces", WeakKeyDictionary())
+                cache: dict[Call, list[Variant]] = module._traces.setdefault(self, {})
+                return cache
+        return self._variants
+
     def _find(self, call: Call) -> Variant | None:
-        for variant in self._variants.get(call, ()):
+        for variant in self._cache_for(call).get(call, ()):
             if not variant.guards.changed():
                 self._retraces.in_a_row = 0
                 return variant
@@ -75,14 +87,15 @@ class Compiled(Generic[P, R]):
         with self._tracing:
             if variant := self._find(call):  # another thread has just done it
                 return variant
-            if call in self._variants:
-                self._retraces.note_guard(self._variants[call][0].guards.changed() or "a value")
+            cache = self._cache_for(call)
+            if call in cache:
+                self._retraces.note_guard(cache[call][0].guards.changed() or "a value")
             elif self._latest is not None:
                 self._retraces.note_call(self._latest[0], call)
             variant = make_variant(self._function, call, self._workspace, self._writing)
-            self._variants[call] = [variant, *self._variants.pop(call, ())][:_MOST_VARIANTS]
-            if len(self._variants) > _MOST_CALLS:
-                del self._variants[next(iter(self._variants))]
+            cache[call] = [variant, *cache.pop(call, ())][:_MOST_VARIANTS]
+            if len(cache) > _MOST_CALLS:
+                del cache[next(iter(cache))]
             self.traces += 1
         return variant
 

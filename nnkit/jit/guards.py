@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import is_
+from types import MethodType
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from nnkit.autograd import edits
 from nnkit.autograd.base import TensorBase
@@ -41,7 +44,7 @@ class Guards:
         tests = [f"{source.name(edits)}.latest is {source.name(self)}._vouched_for"]
         for guard in self.live:
             test = f"not {source.name(guard)}()"
-            if isinstance(guard, ValueGuard) and not isinstance(guard.expected, tuple):
+            if isinstance(guard, ValueGuard) and not isinstance(guard.expected, tuple | MethodType):
                 found = source.name(guard.start)
                 for get in guard.getters:
                     found = f"{source.name(get)}({found})"
@@ -101,8 +104,22 @@ def mapping_guard(label: str, current: Callable[[], Mapping[Any, object]], entry
 
 def array_guard(label: str, array: Array) -> Guard:
     """NumPy computes on a captured array during the trace, so its contents are part of the plan."""
-    getters = [lambda array: (array.shape, array.dtype, digest(array))]
-    return ValueGuard(label, array, getters)
+
+    def describe(values: Array) -> tuple[object, ...]:
+        contents = tuple(values.flat) if values.dtype.hasobject else digest(values)
+        return values.shape, values.dtype, contents
+
+    return ValueGuard(label, array, [np.asarray, describe])
+
+
+def generator_guard(label: str, generator: Any) -> Guard:
+    """Holds while nothing is drawn from a generator of Python's or NumPy's."""
+
+    def state(generator: Any) -> str:
+        read = getattr(generator, "getstate", None) or getattr(generator, "get_state", None)
+        return repr(read() if read else generator.bit_generator.state)
+
+    return ValueGuard(f"the random state of {label}", generator, [state])
 
 
 def tensor_guard(label: str, tensor: TensorBase) -> Guard:

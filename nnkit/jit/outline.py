@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,7 +11,7 @@ from nnkit.autograd.base import TensorBase
 from nnkit.autograd.gradients import Gradients
 from nnkit.autograd.operands import as_plain
 from nnkit.backends.devices import device_name
-from nnkit.fields.stateful import Stateful
+from nnkit.fields.stateful import Stateful, holds_state
 from nnkit.graph.dtypes import as_dtype
 from nnkit.jit.values import Known, is_plain
 
@@ -55,13 +56,22 @@ def split(value: Any, leaves: list[Any]) -> Outline:
         return KNOWN, Known(value)
     if isinstance(value, dict | Gradients):
         pairs = list(value.items())
-    elif dataclasses.is_dataclass(value):
-        pairs = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    elif isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value):
+        names = getattr(value, "__dict__", None) or getattr(value, "__dataclass_fields__", ())
+        pairs = [(name, getattr(value, name)) for name in names]
+        if holds_state(value) or not any(_holds_arrays(item) for _, item in pairs):
+            return KNOWN, Known(value)  # a trainer or a configuration, not a batch
     elif hasattr(value, "__array__"):
         return split(as_plain(value), leaves)
     else:
         return KNOWN, Known(value)
     return PAIRS, kind, tuple([split(item, leaves) for pair in pairs for item in pair])
+
+
+def _holds_arrays(value: object) -> bool:
+    leaves: list[Any] = []
+    split(value, leaves)
+    return bool(leaves)
 
 
 def _split_tensor(tensor: TensorBase, leaves: list[Any]) -> Outline:

@@ -9,9 +9,8 @@ import numpy as np
 from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
-from nnkit.backends.cpu.plan import Plan
+from nnkit.backends.cpu.plan import Owner, Plan
 from nnkit.backends.cpu.workspace import Workspace, aligned_empty
-from nnkit.errors import Error
 from nnkit.graph.nodes import Node, evaluate
 from nnkit.graph.primitives import Array
 from nnkit.jit.outline import ARRAY, INTERIOR, LEAF, TENSOR, Outline, join
@@ -23,10 +22,11 @@ _COMPILED = Record(
 )
 
 
-class Program:
+class Program(Owner):
     """`run(leaves)` takes the arrays and tensors among the arguments, and returns the result."""
 
     def __init__(self, recording: Recording, workspace: Workspace, writing: threading.Lock) -> None:
+        super().__init__(recording.trace.failures)
         self.plan = Plan(recording.graph, workspace, self)
         self._recording, self._writing = recording, writing
         self._trace, self._inputs = recording.trace, recording.graph.inputs
@@ -68,14 +68,8 @@ class Program:
             if node in self._trace.writes and sys.getrefcount(inputs[position]) > 3:
                 inputs[position] = _move_to_new_storage(self._trace.fields[node])
 
-    def failure(self, check: Node, values: list[Array]) -> Error:
-        """Makes the writes that came before the failed check, as the uncompiled function would."""
-        pending = check.params["pending"]
-        split = len(values) - len(pending)
-        for target, value in zip(pending, values[split:], strict=True):
-            self._trace.fields[target]._data = value
-        number: int = check.params["number"]
-        return self._trace.failures[number](*values[1:split])
+    def complete(self, target: Node, value: Array) -> None:
+        self._trace.fields[target]._data = value
 
     def _join(self, leaves: list[Any], outputs: list[Array]) -> Any:
         arrays, captured = iter(outputs), iter(self._recording.captured)

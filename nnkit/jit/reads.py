@@ -3,9 +3,9 @@
 import dis
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from operator import attrgetter, itemgetter
+from operator import attrgetter, itemgetter, methodcaller
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class Access(NamedTuple):
@@ -19,53 +19,85 @@ class Read(NamedTuple):
     """A name, and the attributes and constant items that are then taken from it."""
 
     name: str
-    is_global: bool
-    chain: tuple[Access, ...]
+    scope: Literal["global", "local", "import"]
+    chain: tuple[Access, ...] = ()
+
+
+def attribute(name: str) -> Access:
+    return Access(f"{{}}.{name}", attrgetter(name))
 
 
 _LENGTH = Access("len({})", len)
+_IGNORED = ("EXTENDED_ARG", "PRECALL")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 @lru_cache(maxsize=1024)
 def reads_of(code: CodeType) -> tuple[list[Read], set[str]]:
     """The reads of `code` and of the functions inside it, and every attribute name they mention."""
-    instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
-    reads = [read for at in range(len(instructions)) for read in _reads_at(instructions, at)]
+    instructions = [x for x in dis.get_instructions(code) if x.opname not in _IGNORED]
+    padded = instructions + instructions[-1:] * 4  # so that looking ahead needs no bounds
+    reads = [read for at in range(len(instructions)) for read in _reads_at(padded, at)]
     mentioned = set(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             inner_reads, inner_names = reads_of(constant)
-            reads += [x for x in inner_reads if x.is_global or x.name in constant.co_freevars]
+            reads += [
+                x for x in inner_reads if x.scope != "local" or x.name in constant.co_freevars
+            ]
             mentioned |= inner_names
-        elif isinstance(constant, str):  # for getattr(model, "encode")
-            mentioned.add(constant)
     return reads, mentioned
 
 
-def _reads_at(instructions: list[dis.Instruction], at: int) -> Iterator[Read]:
-    opname, names = instructions[at].opname, instructions[at].argval
+def _reads_at(code: list[dis.Instruction], at: int) -> Iterator[Read]:
+    opname, names = code[at].opname, code[at].argval
+    if opname == "IMPORT_NAME":
+        yield Read(names, "import")
     is_global = opname in ("LOAD_GLOBAL", "LOAD_NAME")
     if not (is_global or opname == "LOAD_DEREF" or "LOAD_FAST" in opname):
         return
     *others, name = names if isinstance(names, tuple) else (names,)  # newer Pythons pair them up
-    yield from (Read(other, False, ()) for other in others)
+    yield from (Read(other, "local") for other in others)
 
     chain, after = [], at + 1
-    while True:
-        first, second = (instructions[min(n, len(instructions) - 1)] for n in (after, after + 1))
-        if first.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            chain.append(Access(f"{{}}.{first.argval}", attrgetter(first.argval)))
-            after += 1
-        elif first.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and _is_subscript(second):
-            chain.append(Access(f"{{}}[{first.argval!r}]", itemgetter(first.argval)))
-            after += 2
-        else:
-            break
-    before = instructions[at - 1]
-    if (before.opname, before.argval) == ("LOAD_GLOBAL", "len") and "CALL" in first.opname:
+    while link := _link(code[after : after + 4]):
+        chain.append(link[0])
+        after += link[1]
+    if _only_writes(name, code[after : after + 3]):
+        return
+    if code[at - 1].argval == "len" and code[after].opname == "CALL":
         chain.append(_LENGTH)  # len(data) must not cost a look at all of the data
-    yield Read(name, is_global, tuple(chain))
+    yield Read(name, "global" if is_global else "local", tuple(chain))
 
 
-def _is_subscript(instruction: dis.Instruction) -> bool:
-    return instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
+def _link(code: list[dis.Instruction]) -> tuple[Access, int] | None:
+    """The access that these instructions start with, and how many of them it takes."""
+    first = code[0]
+    if first.opname in _CONSTANTS and (
+        code[1].opname == "BINARY_SUBSCR" or code[1].argrepr == "[]"
+    ):
+        return Access(f"{{}}[{first.argval!r}]", itemgetter(first.argval)), 2
+    if first.opname not in _ATTRIBUTES:
+        return None
+    for count in (1, 2) if first.argval == "get" else ():
+        given, call = code[1 : 1 + count], code[1 + count]
+        if all(x.opname in _CONSTANTS for x in given) and (call.opname, call.arg) == (
+            "CALL",
+            count,
+        ):
+            getter = methodcaller("get", *(x.argval for x in given))
+            return Access(f"{{}}.get({given[0].argval!r})", getter), 2 + count
+    return attribute(first.argval), 1
+
+
+def _only_writes(name: str, code: list[dis.Instruction]) -> bool:
+    """Whether what was loaded is just updated, as a counter is: `n += 1`, `x.n += 1`, `x.n = 1`."""
+    first, second, third = code
+    if first.opname == "STORE_ATTR" or (first.opname == "COPY" and second.opname in _ATTRIBUTES):
+        return True
+    if first.opname not in _CONSTANTS:
+        return False
+    stores_name = third.opname in ("STORE_GLOBAL", "STORE_DEREF") and third.argval == name
+    stores_item = second.opname == "STORE_SUBSCR" or second.opname == third.opname == "COPY"
+    return stores_item or (second.opname == "BINARY_OP" and stores_name)

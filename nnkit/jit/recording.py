@@ -13,8 +13,10 @@ from nnkit.autograd.plain import PlainTensor
 from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.tracing import Trace
-from nnkit.graph.nodes import Graph, Node
+from nnkit.errors import CompileError
+from nnkit.graph.nodes import INPUT, Graph, Node
 from nnkit.jit.outline import ARRAY, INTERIOR, LEAF, Call, Outline, split
+from nnkit.jit.values import Known
 
 _FROM_OUTSIDE = (
     "gradients cannot flow out of a compiled function into the history of its argument; compute "
@@ -41,7 +43,9 @@ def record(function: Callable[..., Any], call: Call) -> Recording:
     trace = Trace()
 
     def stand_in(part: Outline) -> Tensor:
-        node = trace.argument(part[1], as_plain(np.empty(0, part[2])).dtype)
+        node = trace.argument(
+            Node(INPUT, shape=part[1], dtype=as_plain(np.empty(0, part[2])).dtype)
+        )
         if part[0] == ARRAY:
             return PlainTensor(node)
         if part[3] != "cpu":
@@ -53,8 +57,14 @@ def record(function: Callable[..., Any], call: Call) -> Recording:
     leaves: list[Any] = []
     arguments, options = call.arguments(leaves, stand_in)
     takes_array = [leaf.is_plain for leaf in leaves]
+    given = _contents((arguments, options))
     with tracing(trace):
         result = split(function(*arguments, **options), leaves)
+        if _contents((arguments, options)) != given:
+            raise CompileError(
+                "the function changes a list, dict or object among its arguments, but it is given "
+                "copies, and later calls run no Python; return the new values instead"
+            )
         returned = [
             x if isinstance(x, TensorBase) else tensor(x) for x in leaves[len(takes_array) :]
         ]
@@ -63,3 +73,8 @@ def record(function: Callable[..., Any], call: Call) -> Recording:
             trace.read(x) for x, kept in zip(returned, captured, strict=True) if kept is None
         ]
     return Recording(trace, trace.graph(outputs), takes_array, result, captured)
+
+
+def _contents(value: object) -> tuple[Outline, list[Known]]:
+    leaves: list[Any] = []
+    return split(value, leaves), [Known(leaf) for leaf in leaves]

@@ -27,7 +27,7 @@ def shortcut(
     mode = source.name(modes)
     tests[:0] = [
         f"len(leaves) == {len(tests)}",
-        f"{mode}.trace is None and {mode}.recording is {call.recording}",
+        f"{mode}.trace is None and not {mode}.watchers and {mode}.recording is {call.recording}",
     ]
     return source.function(
         "leaves",

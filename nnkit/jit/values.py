@@ -2,7 +2,7 @@
 
 import enum
 from pathlib import PurePath
-from types import EllipsisType, NoneType
+from types import BuiltinMethodType, EllipsisType, MethodType, NoneType
 
 import numpy as np
 
@@ -25,6 +25,8 @@ def same(first: object, second: object) -> bool:
         return False
     if isinstance(first, tuple) and isinstance(second, tuple):
         return len(first) == len(second) and all(map(same, first, second))
+    if isinstance(first, MethodType | BuiltinMethodType):  # each lookup makes a new one
+        return first == second
     return is_plain(first) and repr(first) == repr(second)
 
 

@@ -1,6 +1,5 @@
 """Traces a function for one kind of call, and finds the guards under which that trace holds."""
 
-import os
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -9,11 +8,12 @@ from typing import Any, NamedTuple
 from nnkit.autograd.ops.creation import tensor
 from nnkit.autograd.plain import PlainTensor
 from nnkit.autograd.tracing import LeftCpu
+from nnkit.backends.cpu.large import kernels_allowed
 from nnkit.backends.cpu.workspace import Workspace
 from nnkit.errors import CompileError
 from nnkit.jit.captures import Captures
 from nnkit.jit.guards import Guards
-from nnkit.jit.outline import ARRAY, KNOWN, Call, Outline, parts
+from nnkit.jit.outline import ARRAY, KNOWN, PAIRS, SEQUENCE, Call, Outline, parts
 from nnkit.jit.program import Program
 from nnkit.jit.recording import Recording, record
 from nnkit.jit.shortcut import shortcut
@@ -30,7 +30,7 @@ def make_variant(
     function: Callable[..., Any], call: Call, workspace: Workspace, writing: threading.Lock
 ) -> Variant:
     uncompiled = partial(_run_uncompiled, function, call)
-    if os.environ.get("NNKIT_JIT") == "0":
+    if not kernels_allowed():
         return Variant(Guards(), uncompiled, "not compiled, because NNKIT_JIT=0")
     try:
         recording = _record_twice(function, call)
@@ -47,30 +47,32 @@ def _record_twice(function: Callable[..., Any], call: Call) -> Recording:
     first = record(function, call)
     between = _captures(function, call, first)
     second = record(function, call)
-    for guard in between.of_modules:
+    for guard in between.steady:
         if culprit := guard():
             raise CompileError(
-                f"{culprit} changes inside a compiled function, but later calls run no Python; "
-                "change it outside, or keep the value in a Buffer and assign() to that"
+                f"the function changes {culprit}, which it also uses, but later calls run no "
+                "Python; change it outside and pass it as a tensor, or keep it in a Buffer"
             )
     if first.signature() != second.signature():
         raise CompileError(
             "the function computed something else when it was traced again, but later calls run "
-            "no Python. It may use np.random, a Python counter or the time; pass such values in "
-            "as tensors"
+            "no Python. It may use np.random, a Python counter or the time (pass such values in "
+            "as tensors), or return a new object (return a tuple or a dict)"
         )
     return second
 
 
 def _captures(function: Callable[..., Any], call: Call, seen: Recording | None) -> Captures:
     captures = Captures()
-    captures.adopt(function)
+    captures.own.adopt(function)
     known = [part[1].value if part[0] == KNOWN else None for part in call.positional]
     captures.call(type(function).__name__, function, known)
     for nested in (*(part for part in call.positional if part[0] != KNOWN), call.named):
         for path, part in parts(nested, "an argument"):
             if part[0] == KNOWN:
                 captures.escape(path, part[1].value)
+            elif part[0] in (SEQUENCE, PAIRS):  # its class may have attributes and methods
+                captures.escape(path, part[1])
     captures.finish()
     if seen is not None:  # whatever was reached in a way that no bytecode shows
         for used in (*seen.trace.modules, *seen.trace.fields.values()):

@@ -1,7 +1,7 @@
 """Dropout."""
 
 from nnkit.autograd.operands import TensorLike
-from nnkit.autograd.random import RandomStream
+from nnkit.autograd.streams import RandomStream
 from nnkit.autograd.tensor import Tensor
 from nnkit.functional.layers import dropout, require_probability
 from nnkit.modules.module import Module

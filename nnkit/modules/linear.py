@@ -1,7 +1,9 @@
 """Linear layers."""
 
 from nnkit.autograd.operands import TensorLike
+from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.tensor import Tensor
+from nnkit.errors import DTypeError
 from nnkit.fields import init
 from nnkit.fields.tensors import Parameter
 from nnkit.functional import linear
@@ -13,9 +15,30 @@ class Linear(Module):
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.in_features, self.out_features = in_features, out_features
-        reset = init.Uniform(in_features**-0.5 if in_features > 0 else 0.0)
+        reset = _fan_in(in_features)
         self.weight = Parameter((out_features, in_features), reset)
         self.bias = Parameter((out_features,), reset) if bias else None
 
     def forward(self, x: TensorLike) -> Tensor:
         return linear(x, self.weight, self.bias)
+
+
+class SparseLinear(Module):
+    """Applies `x @ weight + bias` to a `SparseBatch`. Each feature has a row of the weight."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        self.in_features, self.out_features = in_features, out_features
+        reset = _fan_in(in_features)
+        self.weight = Parameter((in_features, out_features), reset)
+        self.bias = Parameter((out_features,), reset) if bias else None
+
+    def forward(self, x: SparseBatch) -> Tensor:
+        if not isinstance(x, SparseBatch):
+            raise DTypeError(
+                f"expected a SparseBatch, got {type(x).__name__}; for dense input, use nn.Linear"
+            )
+        return x @ self.weight if self.bias is None else x @ self.weight + self.bias
+
+
+def _fan_in(features: int) -> init.Uniform:
+    return init.Uniform(features**-0.5 if features > 0 else 0.0)

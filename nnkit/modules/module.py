@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, Protocol, Self, TypeVar
 from numpy.typing import NDArray
 
 from nnkit import visitors
-from nnkit.autograd.modes import modes
+from nnkit.autograd.modes import Caller, called_from, modes
 from nnkit.checkpoint.files import PathLike
 from nnkit.errors import Error, StructureError
 from nnkit.fields.stateful import Stateful
@@ -20,7 +20,7 @@ P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 
 
-class _HasForward(Protocol[P, R]):
+class _HasForward(Caller, Protocol[P, R]):
     def forward(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
 
@@ -41,10 +41,22 @@ class Module(Stateful):
         if modes.trace is not None:
             modes.trace.modules.append(self)
         try:
-            return self.forward(*args, **kwargs)
+            if not modes.watchers:
+                return self.forward(*args, **kwargs)
+            with called_from(self):
+                return self.forward(*args, **kwargs)
         except Error as error:
-            _locate(error, self)
+            error.subject = self if error.subject is None else error.subject
+            self._locate(error)
             raise
+
+    def _locate(self, error: Error) -> None:
+        """Gives `error` the path from this module to its subject."""
+        with suppress(StructureError):
+            for member in members(self):
+                if member.item is error.subject:
+                    inner = f".{member.name} ({type(member.item).__name__})" if member.name else ""
+                    error.location = f"in {type(self).__name__}{inner}"
 
     def __repr__(self) -> str:
         return describe(self)
@@ -91,14 +103,3 @@ class Module(Stateful):
     def load_state_dict(self, arrays: Mapping[str, Any], **options: Any) -> Self:
         visitors.load_state_dict(self, arrays, **options)
         return self
-
-
-def _locate(error: Error, module: object) -> None:
-    """Gives `error` the path from `module` to where it arose."""
-    if error.subject is None:
-        error.subject = module
-    with suppress(StructureError):
-        for member in members(module):
-            if member.item is error.subject:
-                inner = f".{member.name} ({type(member.item).__name__})" if member.name else ""
-                error.location = f"in {type(module).__name__}{inner}"

@@ -62,6 +62,12 @@ class Grouping:
     __slots__ = ("_groups", "_known", "default")
 
     def __init__(self, rule: Rule, groups: Groups, parameters: Sequence[Member]) -> None:
+        if not (
+            isinstance(groups, Mapping) and all(isinstance(x, Mapping) for x in groups.values())
+        ):
+            raise ArgumentError(
+                f'expected groups like {{"*.bias": {{"lr_scale": 2}}}}, got {groups!r:.80}'
+            )
         self.default = Settings(rule)
         self._groups = {pattern: dict(overrides) for pattern, overrides in groups.items()}
         self._known: dict[tuple[str, ...], Settings] = {}

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import threading
 from collections.abc import Iterable, Mapping
 from functools import partial, reduce
 from typing import Any, Literal, TypedDict
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 from nnkit.autograd.dispatch import after_call, check
 from nnkit.autograd.gradients import Gradients
 from nnkit.autograd.modes import no_grad, untraced
-from nnkit.autograd.ops.elementwise import isfinite, isnan, minimum, where
+from nnkit.autograd.ops.arithmetic import minimum
+from nnkit.autograd.ops.logic import isfinite, isnan, where
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, DTypeError, GradientError, NonFiniteError, StructureError
 from nnkit.fields.stateful import Stateful
@@ -38,6 +40,13 @@ class _Outcome:
 
     def __init__(self) -> None:
         self.unused: list[str] = []
+
+
+class _Searching(threading.local):
+    optimizers: tuple[int, ...] = ()  # the ids of those that are listing their parameters
+
+
+_searching = _Searching()
 
 
 class Optimizer(Stateful):
@@ -145,13 +154,17 @@ class Optimizer(Stateful):
         return None
 
     def _parameters(self) -> list[Member]:
-        return [member for member in members(self._tree) if isinstance(member.item, Parameter)]
+        _searching.optimizers += (id(self),)
+        try:
+            return [member for member in members(self._tree) if isinstance(member.item, Parameter)]
+        finally:
+            _searching.optimizers = _searching.optimizers[:-1]
 
     def _bind(self) -> list[tuple[str, Parameter, Slot, Settings]]:
         """Brings the state up to date with the tree as it is now."""
         parameters = self._parameters()
         with untraced():
-            slots = self._slots.match([(member.name, member.item) for member in parameters])
+            slots = self._slots.match(parameters)
             bound = []
             for member, slot in zip(parameters, slots, strict=True):
                 settings = self._grouping.settings(member.names)
@@ -160,6 +173,8 @@ class Optimizer(Stateful):
         return bound
 
     def _members(self) -> Iterable[tuple[str, object]]:
+        if id(self) in _searching.optimizers:  # it lies inside the tree that it trains
+            return ()
         self._bind()
         counters = {"steps": self._steps, "skipped": self._skipped, "lr": self._assigned_lr}
         return [*counters.items(), ("state", self._slots)]
@@ -169,7 +184,7 @@ class Optimizer(Stateful):
             value = require_range(name, value)
         elif name == "on_nonfinite" and value not in ("raise", "skip"):
             raise ArgumentError(f'expected on_nonfinite to be "raise" or "skip", got {value!r}')
-        elif "_grouping" in vars(self) and name in vars(self._grouping.default.rule):
+        elif "_grouping" in vars(self) and name in ("groups", *vars(self._grouping.default.rule)):
             raise StructureError(f"{name} is fixed; pass it when the optimizer is made")
         super().__setattr__(name, value)
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from nnkit.autograd.ops.elementwise import where
+from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Unpack
 
-from nnkit.autograd.ops.elementwise import where
+from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError
 from nnkit.optim.groups import RateLike

@@ -6,6 +6,7 @@ from nnkit.fields import init
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Buffer, Parameter
 from nnkit.graph.dtypes import INT64, is_half, working_dtype
+from nnkit.visitors.members import Member
 
 
 class Slot(Stateful):
@@ -28,13 +29,10 @@ class Slot(Stateful):
         """Declares what is needed now, in the parameter's precision and on its device."""
         parameter = self._parameter
         wide = working_dtype(parameter.dtype)
-        if is_half(parameter.dtype):
-            state = [*state, "master"]
-        elif hasattr(self, "master"):
-            del self.master
-        for name in state:
+        for name in (*state, "master"):
             if not hasattr(self, name):
                 buffer = Buffer(parameter.shape, init.zeros, wide, full_precision=True, lazy=True)
+                buffer.derivable = name == "master"
                 setattr(self, name, buffer)
 
         needed = not self.step.is_empty or not (parameter.frozen or parameter.is_empty)
@@ -43,20 +41,23 @@ class Slot(Stateful):
             if buffer.dtype != dtype or buffer.device != parameter.device:
                 retyped = buffer.placeholder if buffer.is_empty else buffer.to
                 buffer._write(retyped(dtype, parameter.device))
-            if needed and buffer.is_empty:
+            if buffer.derivable and not is_half(parameter.dtype):
+                buffer._write(buffer.placeholder())
+            elif needed and buffer.is_empty:
                 buffer.assign(0)
 
 
 class Slots(Stateful):
     """Its attributes are slots, under their parameters' dotted names."""
 
-    def match(self, parameters: Sequence[tuple[str, Parameter]]) -> list[Slot]:
-        """A slot for each. State stays with a parameter that was renamed, not with its old name."""
+    def match(self, parameters: Sequence[Member]) -> list[Slot]:
+        """A slot for each, tied as it is. State stays with a parameter that was renamed."""
         previous = {id(slot._parameter): slot for slot in vars(self).values()}
-        current = {}
-        for name, parameter in parameters:
+        slots, current = [], {}
+        for parameter, names in parameters:
             slot = previous.get(id(parameter))
-            current[name] = slot if slot is not None and slot.serves(parameter) else Slot(parameter)
+            slots.append(slot if slot is not None and slot.serves(parameter) else Slot(parameter))
+            current.update({name or "parameter": slots[-1] for name in names})
         if current != vars(self):
             self.__dict__ = current
-        return list(current.values())
+        return slots

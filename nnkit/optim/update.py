@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from nnkit.autograd.operands import widen
-from nnkit.autograd.ops.elementwise import where
+from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import narrow
 from nnkit.fields.tensors import Buffer, Field
@@ -56,7 +56,7 @@ class Update(Visitor):
         for key, value in {"step": step, **new_state, **masters}.items():
             self.state.append((buffers[key], self._unless_skipped(value, buffers[key])))
         weight = self._unless_skipped(weight, tensor)
-        if tensor.dtype == FLOAT16:  # the one dtype whose range training can leave
+        if tensor.dtype == FLOAT16:  # its range is one that ordinary training can leave
             return narrow(weight, FLOAT16, f"the update of {name!r}")
         return weight.to(tensor.dtype)
 

@@ -3,8 +3,8 @@
 from functools import cached_property
 from typing import Any, TypeVar
 
-from nnkit.autograd import edits, random
-from nnkit.autograd.random import RandomStream, as_seed
+from nnkit.autograd import edits, streams
+from nnkit.autograd.streams import RandomStream, as_seed
 from nnkit.autograd.tensor import Tensor
 from nnkit.fields.tensors import Field
 from nnkit.visitors.members import Member, ScalarSlot
@@ -22,7 +22,7 @@ class Build(Visitor):
     @cached_property
     def seed(self) -> int:
         """Drawn at first need, so that a build with nothing to fill leaves `nn.rng` alone."""
-        return random.draw_seed()
+        return streams.draw_seed()
 
     def visit_tensor(self, name: str, tensor: Field) -> Tensor | None:
         return tensor.draw(self.seed, name) if tensor.is_empty and not tensor.lazy else None

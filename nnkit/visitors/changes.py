@@ -1,13 +1,15 @@
 """New values for a tree's members: each is checked as it is added, and all are made together."""
 
+from functools import cached_property
+
 from nnkit.autograd import edits
 from nnkit.autograd.operands import TensorLike, is_tensor
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
-from nnkit.errors import DTypeError, ShapeError
+from nnkit.errors import DTypeError, ShapeError, StructureError
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Field
-from nnkit.visitors.members import ScalarSlot, Tree, members, substitute
+from nnkit.visitors.members import Member, ScalarSlot, Tree, members, substitute
 
 
 class Changes:
@@ -16,6 +18,10 @@ class Changes:
         self._tensors: list[tuple[Variable, Tensor]] = []
         self._scalars: list[tuple[ScalarSlot, object]] = []
         self._modules: list[tuple[Stateful, Stateful]] = []
+
+    @cached_property
+    def _members(self) -> list[Member]:
+        return members(self._tree)
 
     def set_tensor(self, field: Variable, value: TensorLike, name: str) -> None:
         """A tensor brings its own dtype and device; plain data takes the field's."""
@@ -43,7 +49,11 @@ class Changes:
         edits.forbid_while_tracing(f"the module {name!r}")
         if not isinstance(new, Stateful):
             raise DTypeError(f"expected a module to replace {name!r}, got {type(new).__name__}")
-        members(new)  # a malformed one is refused now
+        inside = {id(member.item) for member in members(new)}
+        for holder in self._members:
+            prefixes = tuple(each and f"{each}." for each in holder.names)
+            if id(holder.item) in inside and holder.item is not old and name.startswith(prefixes):
+                raise StructureError(f"the replacement for {name!r} holds a module that holds it")
         self._modules.append((old, new))
 
     def commit(self) -> Tree:

@@ -7,7 +7,7 @@ from typing import Any
 
 from nnkit import checkpoint
 from nnkit.autograd import edits
-from nnkit.autograd.random import RandomStream, rng
+from nnkit.autograd.streams import RandomStream, rng
 from nnkit.autograd.tensor import Tensor
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.manifest import ScalarValue
@@ -15,8 +15,8 @@ from nnkit.errors import CheckpointError, DTypeError, PrecisionError
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Field
 from nnkit.visitors.build import Build
-from nnkit.visitors.members import Member, ScalarSlot, Tree, members
-from nnkit.visitors.names import Patterns, abridged, matching, selected
+from nnkit.visitors.members import Member, ScalarSlot, Tree, stored_members
+from nnkit.visitors.names import Patterns, abridged, as_patterns, matching, restricted, selected
 from nnkit.visitors.offer import Offer, Stored
 
 
@@ -66,13 +66,22 @@ class Load(Build):
         elif saved and self._is_required(member):
             self.missing.append(member.name)
         elif isinstance(member.item, Field) and member.item.lazy:
+            if not (member.item.is_empty or member.item.derivable):
+                self.report.skipped.append(member.name)
             return member.item.placeholder()
         self.unfilled.append(member)
         return None
 
+    def fill(self, member: Member) -> Any:
+        """The value of a member that the file does not give, or None to keep its own."""
+        if member.name in self.skipped or getattr(member.item, "persistent", True):
+            return super().visit(member)
+        return member.item.draw(self.seed, member.name)
+
     def _is_required(self, member: Member) -> bool:
         if isinstance(member.item, Field):  # one owner's lazy buffers come all or none
-            return not member.item.lazy or member.name.rpartition(".")[0] in self.owners
+            has_neighbours = any(name.rpartition(".")[0] in self.owners for name in member.names)
+            return not member.item.lazy or (has_neighbours and not member.item.derivable)
         if isinstance(member.item, RandomStream):  # adding a dropout layer invalidates no weights
             return member.item is rng
         return self.offer.has_scalars
@@ -148,9 +157,11 @@ def load_state_dict(
     edits.forbid_while_tracing("which checkpoint is loaded")
     if not isinstance(arrays, Mapping):
         raise DTypeError(f"expected a mapping of names to arrays, got {type(arrays).__name__}")
-    offer, everything = Offer(arrays, rename), members(tree)
-    only = "*" if only is None and everything else only or ()
-    loader = Load(offer, selected(everything, only), selected(everything, skip, offer.names))
+    offer, everything = Offer(arrays, rename), stored_members(tree)
+    only = only if only is None else as_patterns(only)
+    skip, allow_unexpected = as_patterns(skip), as_patterns(allow_unexpected)
+    selected(everything, allow_unexpected, offer.names)
+    loader = Load(offer, restricted(everything, only), selected(everything, skip, offer.names))
     changes = loader.changes(tree)
 
     spare = [name for name, item in offer.stored.items() if item not in loader.claimed]
@@ -163,7 +174,7 @@ def load_state_dict(
         raise CheckpointError(_explain(offer.origin, loader.missing, refused, loader.misfits))
 
     for member in loader.unfilled:  # only now, so that a refused file draws no seed
-        if (value := Build.visit(loader, member)) is not None:
+        if (value := loader.fill(member)) is not None:
             changes.set_tensor(member.item, value, member.name)
     changes.commit()
     return loader.report

@@ -1,8 +1,8 @@
 """The one traversal: finds every field and module of a tree, with all of its names."""
 
-from collections import deque
-from collections.abc import Iterable, Mapping, Set
-from types import NoneType, SimpleNamespace
+from collections.abc import Callable, Iterable, Mapping
+from operator import is_, setitem
+from types import NoneType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,11 +11,12 @@ from nnkit.autograd.base import TensorBase
 from nnkit.autograd.variable import Variable
 from nnkit.checkpoint.manifest import ScalarValue
 from nnkit.errors import StructureError
-from nnkit.fields.stateful import Stateful
+from nnkit.fields.stateful import Stateful, holds_state
 
 Tree: TypeAlias = Any  # a module, a field, or a list, tuple or dict of trees
 
 _PLAIN = frozenset({NoneType, bool, int, float, str})
+_BARE = TensorBase | np.ndarray
 
 
 class ScalarSlot(NamedTuple):
@@ -48,8 +49,11 @@ class Member(NamedTuple):
         return self.item.get() if type(self.item) is ScalarSlot else self.item
 
 
-def members(tree: Tree) -> list[Member]:
-    """Parents before their contents, in assignment order, and whatever is tied only once."""
+def members(tree: Tree, other: Callable[[str, object, bool], None] | None = None) -> list[Member]:
+    """Parents before their contents, in assignment order, and whatever is tied only once.
+
+    `other` is told the name and value of each thing that is no state, and whether a module has it.
+    """
     if not isinstance(tree, Stateful | TensorBase | list | tuple | dict):
         raise StructureError(
             f"expected a module, a field or a container of them; got {type(tree).__name__}"
@@ -67,27 +71,42 @@ def members(tree: Tree) -> list[Member]:
         else:
             found[identity] = Member(item, [name])
 
-    def enter(value: Any, name: str) -> None:
+    def enter(value: Any, name: str, in_module: bool) -> None:
         if id(value) in ancestors:
             raise StructureError(f"{name!r} leads back to what holds it; a tree has no cycles")
         scalars: Mapping[str, object] = {}
         if isinstance(value, Stateful):
             meet(id(value), value, name)
-            scalars = value._scalars()
+            scalars, in_module = value._scalars(), True
+        elif other is not None and not isinstance(value, list | tuple | dict):
+            other(name, value, in_module)
         ancestors.add(id(value))
         for key, child in _children(value, name):
             if key in scalars:
                 meet((id(value), key), ScalarSlot(value, key), join(name, key))
             elif isinstance(child, Variable):
                 meet(id(child), child, join(name, key))
-            elif type(child) not in _PLAIN:
-                enter(child, join(name, key))
+            elif other is not None or type(child) not in _PLAIN:
+                enter(child, join(name, key), in_module)
         ancestors.discard(id(value))
 
     if isinstance(tree, Variable):
         return [Member(tree, [""])]
-    enter(tree, "")
+    enter(tree, "", False)
     return list(found.values())
+
+
+def stored_members(tree: Tree) -> list[Member]:
+    """`members`, for a file: a plain value beside the modules would seem saved, and not be."""
+
+    def refuse_loose(name: str, value: object, in_module: bool) -> None:
+        if not (in_module or value is None or callable(value) or isinstance(value, _BARE)):
+            raise StructureError(
+                f"{name!r} is a plain {type(value).__name__}, which is neither saved nor loaded; "
+                "keep numbers and strings in an nn.State, and arrays in an nn.Buffer"
+            )
+
+    return members(tree, refuse_loose)
 
 
 def join(prefix: str, key: object) -> str:
@@ -101,12 +120,12 @@ def _children(value: object, name: str) -> Iterable[tuple[Any, object]]:
         return value.items()
     if isinstance(value, list | tuple):
         return enumerate(value)
-    if isinstance(value, TensorBase | np.ndarray) or hasattr(value, "__cuda_array_interface__"):
+    if isinstance(value, _BARE) or hasattr(value, "__cuda_array_interface__"):
         raise StructureError(
             f"{name or 'the tree'!r} is a bare {type(value).__name__}, which would never be saved, "
             "moved or trained; wrap it in nn.Parameter.of or nn.Buffer.of"
         )
-    if _hides_state(value, set()):
+    if holds_state(value):
         raise StructureError(
             f"{name!r} is a {type(value).__name__} that holds fields or modules, which would never "
             "be saved, moved or trained; keep them in a list, a dict or a Module"
@@ -114,38 +133,26 @@ def _children(value: object, name: str) -> Iterable[tuple[Any, object]]:
     return ()
 
 
-def _hides_state(value: object, seen: set[int]) -> bool:
-    """Whether state lies inside a container that the walker does not enter."""
-    if isinstance(value, Stateful | Variable):
-        return True
-    if id(value) in seen:
-        return False
-    seen.add(id(value))
-    if isinstance(value, SimpleNamespace) or hasattr(type(value), "__dataclass_fields__"):
-        value = getattr(value, "__dict__", {})
-    if isinstance(value, Mapping):
-        return any(_hides_state(child, seen) for child in value.values())
-    if isinstance(value, Set | deque | list | tuple):
-        return any(_hides_state(child, seen) for child in value)
-    return False
-
-
 def substitute(tree: Tree, replacements: Mapping[int, object]) -> Tree:
-    """Puts modules in place of others, given by id, wherever they appear. Returns the new root."""
-    if id(tree) in replacements:
-        return replacements[id(tree)]
-    if not isinstance(tree, Stateful | dict | list | tuple):
-        return tree
-    children = list(_children(tree, ""))
-    renewed = [substitute(child, replacements) for _, child in children]
-    changed = [
-        (key, new) for (key, old), new in zip(children, renewed, strict=True) if new is not old
-    ]
-    if isinstance(tree, tuple):
-        return getattr(tree, "_make", type(tree))(renewed) if changed else tree
-    for key, new in changed:
-        if isinstance(tree, Stateful):
-            setattr(tree, key, new)
-        else:
-            tree[key] = new
-    return tree
+    """Puts modules in place of others, given by id, wherever they appear. Returns the new root.
+
+    That includes inside a replacement, except for the module which it replaces and may wrap.
+    """
+    rebuilt: set[int] = set()
+
+    def renew(value: Any, wrapped: frozenset[int]) -> Any:
+        if id(value) in replacements and id(value) not in wrapped:
+            return renew(replacements[id(value)], wrapped | {id(value)})
+        if id(value) in rebuilt or not isinstance(value, Stateful | dict | list | tuple):
+            return value
+        if isinstance(value, tuple):
+            items = [renew(item, wrapped) for item in value]
+            same = all(map(is_, items, value))
+            return value if same else getattr(value, "_make", type(value))(items)
+        rebuilt.add(id(value))
+        for key, old in list(_children(value, "")):
+            if (new := renew(old, wrapped)) is not old:
+                (setattr if isinstance(value, Stateful) else setitem)(value, key, new)
+        return value
+
+    return renew(tree, frozenset())

@@ -58,6 +58,15 @@ def selected(
     return chosen
 
 
+def restricted(candidates: Sequence[Member], only: Patterns | None) -> set[str]:
+    """The first names of the candidates that `only` chooses. None chooses all."""
+    if only is None:
+        return {member.name for member in candidates}
+    if not (chosen := selected(candidates, only)):
+        raise ArgumentError("`only` holds no pattern, so it chooses nothing; for all, pass None")
+    return chosen
+
+
 def abridged(names: Sequence[str], most: int = 20) -> str:
     """Quoted, so that a name from a file cannot put control codes on a terminal."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""

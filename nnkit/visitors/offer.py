@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from nnkit.autograd.dlpack import from_dlpack
 from nnkit.autograd.operands import as_plain
 from nnkit.autograd.ops.creation import tensor
 from nnkit.autograd.tensor import Tensor
@@ -53,19 +54,24 @@ class Offer:
     def find(self, names: Sequence[str]) -> list[Stored]:
         return list(dict.fromkeys(self.names[name] for name in names if name in self.names))
 
+    def _given(self, item: Stored) -> Any:
+        array = self._arrays[item.name]
+        is_foreign = hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray | Tensor)
+        return from_dlpack(array) if is_foreign else as_plain(array)  # NumPy lacks their bfloat16
+
     def dtype_of(self, item: Stored) -> DType:
         if isinstance(self._arrays, Checkpoint):
             return self._arrays.entries[item.name].dtype
-        dtype: DType = as_plain(self._arrays[item.name]).dtype
+        dtype: DType = self._given(item).dtype
         return dtype
 
     def read(self, item: Stored) -> Any:
-        """A scalar's value, or a tensor that shares memory with nothing."""
+        """A scalar's value, or a tensor that a field may keep."""
         if item.kind == "scalar":
             return (self._manifest.scalars or {})[item.name]
         if item.kind == "stream":
             return tensor(np.array((self._manifest.streams or {})[item.name], UINT64))
-        array = self._arrays[item.name]
         if not isinstance(self._arrays, Checkpoint):
-            return tensor(as_plain(array))
+            return tensor(self._given(item))
+        array = self._arrays[item.name]
         return Tensor(array if is_supported(array.dtype) else array.astype(FLOAT32))  # float8

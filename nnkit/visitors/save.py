@@ -6,15 +6,15 @@ from typing import Any
 from numpy.typing import NDArray
 
 from nnkit import checkpoint
-from nnkit.autograd.random import RandomStream
+from nnkit.autograd.streams import RandomStream
 from nnkit.autograd.tensor import Tensor
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.manifest import Manifest, ScalarValue
 from nnkit.errors import EmptyFieldError
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Field
-from nnkit.visitors.members import Member, Tree, members
-from nnkit.visitors.names import Patterns, selected
+from nnkit.visitors.members import Member, Tree, stored_members
+from nnkit.visitors.names import Patterns, restricted
 from nnkit.visitors.visitor import Visitor
 
 
@@ -47,8 +47,8 @@ class Collect(Visitor):
         self.scalars[name] = value
 
     def visit_stream(self, name: str, stream: RandomStream) -> None:
-        stream.ensure_started()
-        self.streams[name] = stream.tolist()
+        if not stream.is_empty:
+            self.streams[name] = stream.tolist()
 
 
 def save(
@@ -62,7 +62,11 @@ def save(
 
     The file is replaced atomically and durably, and equal state gives equal bytes.
     """
-    state = Collect(None if only is None else selected(members(tree), only))
+    everything = stored_members(tree)
+    for member in everything:  # first, since starting one draws from `nn.rng`
+        if isinstance(member.item, RandomStream):
+            member.item.ensure_started()
+    state = Collect(restricted(everything, only))
     state.apply(tree)
     manifest = Manifest(
         None, state.scalars, state.streams, state.ties, sorted(state.full_precision)

@@ -1,16 +1,19 @@
 """`Visitor`: the base of everything that is done to a whole tree."""
 
+from contextlib import suppress
 from copy import deepcopy
+from types import FunctionType
 from typing import Any, ClassVar, TypeVar
 
 from nnkit.autograd.modes import no_grad
 from nnkit.autograd.operands import TensorLike
-from nnkit.autograd.random import RandomStream
+from nnkit.autograd.streams import RandomStream
 from nnkit.checkpoint.manifest import ScalarValue
+from nnkit.errors import StructureError
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Field
 from nnkit.visitors.changes import Changes
-from nnkit.visitors.members import Member, ScalarSlot, Tree
+from nnkit.visitors.members import Member, ScalarSlot, Tree, members
 from nnkit.visitors.walk import lockstep
 
 T = TypeVar("T")
@@ -62,6 +65,7 @@ class Visitor:
 
     def map(self, tree: T, *others: Tree) -> T:
         """A changed, independent tree with the same classes, scalars and ties."""
+        _refuse_closures(tree)
         changed: T = deepcopy(self.changes(tree, *others)).commit()
         return changed
 
@@ -92,3 +96,20 @@ class Visitor:
             return getattr(type(self), hook) is not getattr(Visitor, hook)
 
         return tuple(kind for kind, hook in _HOOKS.items() if overrides(hook) or overrides("visit"))
+
+
+def _refuse_closures(tree: Tree) -> None:
+    """Python copies a function by reference, so a copy's closure would still use the original."""
+    captured: dict[int, str] = {}
+
+    def note(name: str, value: object, in_module: bool) -> None:
+        for cell in (value.__closure__ or ()) if isinstance(value, FunctionType) else ():
+            with suppress(ValueError):  # an empty cell
+                captured[id(cell.cell_contents)] = name
+
+    for member in members(tree, note):
+        if id(member.item) in captured:
+            raise StructureError(
+                f"the function {captured[id(member.item)]!r} closes over a part of this tree, so a "
+                "copy would go on using the original; use a method or a module in its place"
+            )

@@ -113,3 +113,13 @@ def test_tensors_share_nothing_writable_with_numpy():
     array[:] = tensor.numpy()[:] = np.array(tensor)[:] = 5
     assert not np.asarray(tensor).flags.writeable
     assert_equal(tensor, [1, 1])
+
+
+def test_16_bit_gradients_add_up_in_float32():
+    x, total = nn.ones(2, "bfloat16"), nn.Gradients()
+    x.requires_grad = True
+    for _ in range(1000):
+        x.sum().backward(into=total)
+    assert_equal(total[x], [1000, 1000])
+    uses = [x.sum() if number % 2 else x[0] for number in range(1000)]
+    assert_equal(nn.grad(nn.stack(uses).sum(), x), [1000, 500])

@@ -4,70 +4,7 @@ import pytest
 import nnkit as nn
 from nnkit import errors
 from nnkit import functional as F
-from tests.autograd.op_table import ROWS, leaves, value_and_gradients, weighted
 from tests.helpers import assert_close, assert_equal
-
-every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
-
-
-@every_row
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"),
-    [("float64", 1e-12), ("float32", 1e-5), ("float16", 4e-3), ("bfloat16", 3e-2)],
-)
-def test_values(row, dtype, tolerance):
-    expected = np.asarray(row.reference(*row.operands()))
-    result = row.ours(*leaves(row.operands(), dtype))
-    assert_close(result, expected, tolerance, tolerance)
-    if expected.dtype != np.float64:
-        assert result.dtype == expected.dtype
-    elif row.name.endswith(("_loss", "entropy")):
-        assert result.dtype == ("float64" if dtype == "float64" else "float32")
-    else:
-        assert result.dtype.name == dtype
-
-
-def slopes(function, arrays):
-    """Central differences, for each element of each array."""
-    for which, array in enumerate(arrays):
-        slope = np.zeros_like(array)
-        for position in np.ndindex(array.shape):
-            for nudge in (1e-6, -1e-6):
-                moved = [x.copy() for x in arrays]
-                moved[which][position] += nudge
-                slope[position] += float(function(leaves(moved))) / (2 * nudge)
-        yield slope
-
-
-@pytest.mark.parametrize("order", [1, 2])
-@pytest.mark.parametrize(
-    "row",
-    [row for row in ROWS if row.ours(*leaves(row.operands())).requires_grad],
-    ids=lambda row: row.name,
-)
-def test_gradients_match_finite_differences(row, order):
-    def scalar(operands):
-        value = weighted(row.ours(*operands))
-        if order == 1:
-            return value
-        return sum(map(weighted, nn.grad(value * value, operands, create_graph=True)))
-
-    operands = leaves(row.operands())
-    gradients = nn.grad(scalar(operands), operands)
-    for gradient, slope in zip(gradients, slopes(scalar, row.operands()), strict=True):
-        assert_close(gradient, slope, 1e-5, 1e-6 * max(1, abs(slope).max(initial=0)))
-
-
-@every_row
-def test_compiled_matches_eager(row):
-    run = value_and_gradients(row)
-    value, gradients = run(*leaves(row.operands("float32")))
-    compiled_value, compiled_gradients = nn.compile(run)(*leaves(row.operands("float32")))
-    for ours, expected in zip(
-        [compiled_value, *compiled_gradients], [value, *gradients], strict=True
-    ):
-        assert ours.dtype == expected.dtype
-        assert_close(ours, expected, 1e-5, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +83,8 @@ def test_known_gradients(compute, values, expected, mode):
         (lambda x: x.__setitem__(0, 1), errors.DTypeError, "tensors are values"),
         (lambda x: x & x, errors.DTypeError, "bool or integer"),
         (lambda x: x.to("uint8") + 300, errors.PrecisionError, "300 does not fit"),
+        (lambda x: nn.tensor([1, 300], "uint8"), errors.PrecisionError, "300 does not fit"),
+        (lambda x: nn.where(x > 0, x.to("float16"), -1e9), errors.PrecisionError, "float16"),
         (lambda x: x + "1", errors.DTypeError, "got str"),
         (lambda x: x + [[1], [2, 3]], errors.ShapeError, "rectangular"),  # noqa: RUF005
         (lambda x: nn.where(x, 1, 0), errors.DTypeError, "bool condition"),

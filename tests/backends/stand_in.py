@@ -8,6 +8,7 @@ import threading
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
+import scipy.special
 
 _current = threading.local()
 
@@ -65,9 +66,11 @@ class Array:
     take = _on_device(lambda x, indices, axis: x.take(indices, axis, mode="wrap"), "take")
 
 
-for _name in ("astype", "copy", "max", "min", "reshape", "sum", "swapaxes", "transpose"):
-    setattr(Array, _name, _on_device(getattr(np.ndarray, _name), _name))
-for _name in ("__getitem__", "__setitem__"):
+_OPERATORS = (
+    "add radd sub mul rtruediv neg abs and ior xor rsub rshift ilshift lt gt getitem setitem"
+)
+_METHODS = "astype copy cumsum max min partition prod reshape sort sum swapaxes transpose view"
+for _name in (*_METHODS.split(), *(f"__{name}__" for name in _OPERATORS.split())):
     setattr(Array, _name, _on_device(getattr(np.ndarray, _name), _name))
 
 
@@ -76,8 +79,9 @@ class StandIn(ModuleType):
         super().__init__("cupy")
         runtime = SimpleNamespace(getDeviceCount=count_devices)
         self.cuda = SimpleNamespace(Device=Device, runtime=runtime)
-        self.add = _on_device(np.add, "add")
-        self.add.at = _on_device(np.add.at, "add.at")
+        for ufunc in (np.add, np.maximum):
+            setattr(self, ufunc.__name__, _on_device(ufunc, ufunc.__name__))
+            getattr(self, ufunc.__name__).at = _on_device(ufunc.at, "at")
 
     def asarray(self, values):
         return Array(values.copy())
@@ -86,3 +90,6 @@ class StandIn(ModuleType):
         if name.startswith("_"):
             raise AttributeError(name)
         return _on_device(getattr(np, name), name)
+
+
+SPECIAL = SimpleNamespace(erf=_on_device(scipy.special.erf, "erf"))  # cupyx.scipy.special

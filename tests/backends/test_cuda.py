@@ -8,7 +8,7 @@ import pytest
 import nnkit as nn
 from nnkit import errors
 from nnkit.backends.devices import device_named
-from tests.autograd.op_table import ROWS, leaves, value_and_gradients
+from tests.autograd.op_table import ROWS
 from tests.backends import stand_in
 from tests.helpers import Classifier, assert_close, assert_equal, batch, fingerprint, training_step
 
@@ -21,9 +21,10 @@ def install(monkeypatch):
 
 
 @pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
-def cuda(request, install):
+def cuda(request, install, monkeypatch):
     if request.param == "stand-in":
         install(stand_in.StandIn())
+        monkeypatch.setitem(sys.modules, "cupyx.scipy.special", stand_in.SPECIAL)
     try:
         return nn.zeros(1, device="cuda").device
     except errors.DeviceError as error:
@@ -55,10 +56,8 @@ def test_what_is_missing_is_named(module, device, message, install):
     ("dtype", "tolerance"), [("float32", 1e-5), ("float16", 4e-3), ("bfloat16", 3e-2)]
 )
 def test_ops_match_the_cpu(row, dtype, tolerance, cuda):
-    run = value_and_gradients(row)
-    value, gradients = run(*leaves(row.operands(), dtype))
-    gpu_value, gpu_gradients = run(*leaves(row.operands(), dtype, cuda))
-    for ours, expected in zip([gpu_value, *gpu_gradients], [value, *gradients], strict=True):
+    results, on_host = (row.run(*row.tensors(dtype, device)) for device in (cuda, "cpu"))
+    for ours, expected in zip(results, on_host, strict=True):
         assert (ours.device, ours.dtype) == (cuda, expected.dtype)
         assert_close(ours, expected, tolerance, tolerance)
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -83,3 +84,26 @@ def test_the_thread_count_changes_no_bit():
     assert len(results) == 1
     with pytest.raises(nn.Error, match="from 1 to 256"):
         nn.set_num_threads(0)
+
+
+@pytest.mark.parametrize("size", [10_000, 1_000_000])
+def test_another_thread_never_sees_half_of_a_write(size):
+    field, done = nn.Buffer((size,), nn.init.zeros), threading.Event()
+    nn.visitors.build(field)
+    step = nn.compile(lambda: field.assign(field + 1))
+    step()
+
+    def train():
+        while not done.is_set():
+            step()
+
+    with ThreadPoolExecutor(1) as executor:
+        running = executor.submit(train)
+        try:
+            reads = [(held := field.detach(), held.numpy()) for _ in range(30)]
+        finally:
+            done.set()
+        running.result()
+    for held, values in reads:
+        assert values.min() == values.max()
+        assert_equal(held, values)

@@ -54,7 +54,9 @@ def test_misplaced_declarations_are_refused():
     with pytest.raises(errors.StructureError, match="in the body of Settings"):
         Settings().other = nn.Scalar(float)
     with pytest.raises(errors.StructureError, match="set on the class"):
-        type("Shared", (nn.Module,), {"weight": nn.Parameter.of([1.0])})
+        type("Shared", (nn.Module,), {"layers": [nn.Linear(1, 1)]})
+    with pytest.raises(errors.StructureError, match="__slots__"):
+        type("Slotted", (nn.Module,), {"__slots__": ("layer",)})
 
 
 def test_state_holds_typed_scalars():

@@ -93,10 +93,11 @@ def test_bad_declarations_are_refused(declare):
         declare()
 
 
-def test_rebinding_a_field_to_a_bare_value_is_refused():
+@pytest.mark.parametrize("value", [3, np.float32(3), [1.0], np.ones(()), nn.ones(())])
+def test_rebinding_a_field_to_a_bare_value_is_refused(value):
     model = Holder(count=nn.Buffer.of(0))
     with pytest.raises(errors.StructureError, match=r"\.count\.assign"):
-        model.count += 1
+        model.count = value
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

@@ -53,7 +53,7 @@ def test_simplify(function, remaining):
     ("function", "steps"),
     [
         (lambda x: F.relu(x @ x.T + 1), ["matmul", "add maximum"]),
-        (F.softmax, ["max subtract exp sum divide"]),
+        (F.softmax, ["max subtract exp sum divide multiply"]),
         (lambda x: (x * x).sum(0, keepdims=True), ["multiply sum"]),
         (lambda x: x.exp().T + x.T, ["exp", "add"]),
         (lambda x: x.T.reshape(-1) + 1, ["copy", "add"]),

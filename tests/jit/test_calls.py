@@ -199,3 +199,25 @@ def test_the_switch_runs_plain_numpy(monkeypatch):
     compiled = nn.compile(lambda x: float(x.to("float32")))
     assert [compiled(np.array(number)) for number in (1, 2)] == [1, 2]
     assert "NNKIT_JIT=0" in compiled.explain()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state, total, w: state.update(h=state["h"] + 1),
+        lambda state, total, w: (w * state["h"]).backward(into=total),
+    ],
+)
+def test_changing_an_argument_raises_instead_of_being_lost(change):
+    with pytest.raises(errors.CompileError, match="return"):
+        nn.compile(change)({"h": nn.ones(())}, nn.Gradients(), nn.Parameter.of(1.0))
+
+
+@pytest.mark.parametrize(
+    "prepare", [lambda t: (t - 1.7e9) / 60, lambda t: 2 ** (t % 7), lambda t: t - t.mean()]
+)
+def test_arithmetic_on_array_arguments_has_numpys_dtypes(prepare):
+    times = np.array([1700000030, 1700000061])
+    result = nn.compile(prepare)(times)
+    assert result.dtype == prepare(times).dtype
+    assert_equal(result, prepare(times))

@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
+import gc
+import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -214,8 +217,8 @@ def logging_module():
     ("function", "message"),
     [
         (lambda x: x + np.random.default_rng().random(1), "np.random"),
-        (counting(), "Python counter"),
-        (logging_module(), r"model\.log changes"),
+        (counting(), r"changes len\(calls\)"),
+        (logging_module(), r"changes model\.log"),
         (lambda x: x if x > 0 else -x, "cannot be read"),
         (lambda x: np.exp(x), "cannot be read"),
         (lambda x, b=nn.Buffer.of(1.0): x * float(b), "cannot be read"),  # noqa: B008
@@ -235,3 +238,94 @@ def test_a_traced_value_that_escaped_raises_where_it_is_used():
     for use in (lambda: kept[0] + 1, kept[0].numpy, lambda: nn.compile(nn.exp)(kept[0])):
         with pytest.raises(errors.CompileError, match="return it from the function"):
             use()
+
+
+class Trainer:
+    def __init__(self):
+        self.count, self.log, self.settings = 0, [], {"gain": 2.0, "step": 0}
+        self.state, self.loss = nn.State(gain=3.0, step=0), self.double
+
+    def double(self, x):
+        return x * 2
+
+    def triple(self, x):
+        return x * 3
+
+    def step(self, x):
+        self.count += 1
+        self.settings["step"] += 1
+        self.log.append(None)
+        return self.loss(x) * self.settings.get("gain") * self.state.gain
+
+
+class Derived(Trainer):
+    @nn.no_grad()
+    def step(self, x):
+        return super().step(x)
+
+
+@pytest.mark.parametrize("kind", [Trainer, Derived])
+def test_a_trainers_bookkeeping_causes_no_trace_but_a_new_method_does(kind):
+    trainer = kind()
+    compiled = nn.compile(trainer.step)
+    for number in range(3):
+        assert_equal(compiled(nn.ones(1)), [12])
+        trainer.count = trainer.settings["step"] = trainer.state.step = number
+        trainer.log.append(number)
+    assert compiled.traces == 1
+    trainer.loss = trainer.triple
+    assert_equal(compiled(nn.ones(1)), [18])
+
+
+def test_patched_classes_and_code(monkeypatch):
+    def tripled(self, x):
+        return x * 3
+
+    model = nn.Sequential(ReadsGlobal())
+    assert_follows(model, lambda: monkeypatch.setattr(ReadsGlobal, "forward", tripled))
+    code = (lambda x: x * 5).__code__
+    assert_follows(lambda x: helper(x), lambda: monkeypatch.setattr(helper, "__code__", code))
+
+
+def test_a_configuration_among_the_arguments():
+    config = Config()
+    assert_follows(lambda x, c: c.scale(x), lambda: setattr(config, "alpha", 3.0), config)
+
+
+def test_a_module_imported_inside_the_function(monkeypatch):
+    settings = types.ModuleType("settings")
+    settings.gain = 1.0
+    monkeypatch.setitem(sys.modules, "settings", settings)
+
+    def function(x):
+        from settings import gain
+
+        return x * gain
+
+    assert_follows(function, lambda: setattr(settings, "gain", 3.0))
+
+
+def test_state_that_the_function_both_changes_and_uses_raises():
+    calls = 0
+
+    def every_fourth(x):
+        nonlocal calls
+        calls += 1
+        return -x if calls % 4 == 0 else x
+
+    def rarely(x):
+        return -x if np.random.rand() < 1e-9 else x
+
+    for function, culprit in [(every_fourth, "calls"), (rarely, "the random state of np.random")]:
+        with pytest.raises(errors.CompileError, match=f"changes {culprit}"):
+            nn.compile(function)(nn.ones(1))
+
+
+def test_a_discarded_model_is_freed_with_its_traces():
+    apply, models = nn.compile(lambda model, x: model(x)), []
+    for _ in range(3):
+        model = nn.Linear(1, 1).build(0)
+        apply(model, nn.ones(1))
+        models.append(weakref.ref(model))
+    gc.collect()
+    assert [reference() for reference in models] == [None, None, model]

@@ -241,3 +241,33 @@ def test_a_rule_is_two_small_functions(mode):
     step = mode(pusher(model, nn.optim.Optimizer(model, Adagrad(), 1.0)))
     step(3.0), step(4.0)
     assert_close(model.w, -1.8)
+
+
+def test_state_follows_any_name_of_a_tie_and_either_precision(tmp_path):
+    def start(first, second, dtype):
+        model = weights(dtype, **{first: 0.0})
+        setattr(model, second, getattr(model, first))
+        run = {"model": model}
+        run["optimizer"] = SGD(run, 1.0, momentum=0.5)  # inside the tree that it trains
+        return run
+
+    for dtypes in [("float32", "bfloat16"), ("bfloat16", "float32")]:
+        run, resumed = start("a", "b", dtypes[0]), start("b", "a", dtypes[1])
+        pusher(*run.values())(2.0)
+        nn.save(run, tmp_path / "run")
+        nn.load(resumed, tmp_path / "run")
+        pusher(*resumed.values())(0.0)
+        assert float(resumed["model"].a) == -3
+
+
+def test_state_that_a_file_lacks_is_reported(tmp_path):
+    optimizer = SGD(weights(w=0.0), momentum=0.5)
+    nn.save(optimizer, tmp_path / "counters", only=["steps", "skipped", "lr"])
+    assert "state.w.momentum_buffer" in nn.load(optimizer, tmp_path / "counters").skipped
+
+
+def test_one_huge_gradient_leaves_adams_state_finite(mode):
+    model = weights(w=1.0)
+    optimizer = Adam(model)
+    mode(pusher(model, optimizer))(1e21)
+    assert all(x.isfinite() for name, x in nn.walk(optimizer) if name.startswith("state"))

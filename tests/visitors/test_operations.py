@@ -136,3 +136,23 @@ def test_ties_survive_any_sequence_of_visitors(seed, tmp_path):
     model.save(path)
     with nn.checkpoint.open(path) as file:
         assert sorted(file) == ["decoder.bias", "encoder.bias", "encoder.weight"]
+
+
+def test_reset_restores_what_a_constructor_gave_to_its_submodules():
+    class Detector(nn.Module):
+        def __init__(self):
+            self.norm, self.head = nn.LayerNorm(2), nn.Linear(2, 2)
+            self.norm.eps = 1e-3
+            self.head.bias.assign(-4.0)
+
+    model = Detector().build(0)
+    model.norm.eps = 0.5
+    model.head.bias.assign(1.0)
+    assert fingerprint(model.reset(7)) == fingerprint(Detector().build(7))
+
+
+def test_a_copy_that_would_still_use_the_original_is_refused():
+    model = Holder(layer=nn.Linear(1, 1))
+    model.net = nn.Sequential(lambda x: model.layer(x))
+    with pytest.raises(errors.StructureError, match=r"'net\.0' closes over"):
+        model.copy()

@@ -182,3 +182,34 @@ def test_a_resumed_run_is_bit_identical(path, mode):
     nn.load(resumed, path)
     train(resumed, step, 40)
     assert fingerprint(resumed) == fingerprint(unbroken)
+
+
+@pytest.mark.parametrize("loose", [7, [0.5], np.random.default_rng(0)])
+def test_a_plain_value_beside_the_model_is_refused_not_dropped(loose, path):
+    model = nn.Linear(1, 1).build(0)
+    nn.save({"model": model}, path)
+    for use in (nn.save, nn.load):
+        with pytest.raises(errors.StructureError, match=r"'epoch.*nn\.State"):
+            use({"model": model, "epoch": loose}, path)
+
+
+@pytest.mark.parametrize("options", [{"only": []}, {"skip": "tail"}, {"allow_unexpected": "tail"}])
+def test_a_selection_of_nothing_is_refused(options, path):
+    Classifier().build(0).save(path)
+    with pytest.raises(errors.ArgumentError, match="nothing"):
+        Classifier().load(path, **options)
+
+
+def test_a_buffer_that_is_not_persistent_does_not_outlive_a_load(path):
+    model = Holder(cache=nn.Buffer.of(0.0, persistent=False))
+    model.save(path)
+    model.cache.assign(5)
+    assert_equal(model.load(path).cache, 0)
+
+
+def test_saving_holds_the_random_state_that_follows_it(path):
+    tree = {"rng": nn.rng, "dropout": nn.Dropout()}
+    nn.save(tree, path)
+    saved = fingerprint(tree)
+    nn.load(tree, path)
+    assert fingerprint(tree) == saved

@@ -87,3 +87,25 @@ def test_a_replaced_module_is_replaced_everywhere(method):
     assert result.pair.a is result.table["x"][0]
     assert (result.pair.a[0] is layer) == (method == "apply")
     assert (model.pair.a is layer) == (method == "map")
+
+
+def test_a_tie_survives_when_its_holder_is_wrapped_too():
+    class Wrap(nn.Visitor):
+        def visit_module(self, name, module):
+            return nn.Sequential(module) if name == "block" or type(module) is nn.Linear else None
+
+    layer = nn.Linear(1, 1)
+    model = Wrap().apply(Holder(block=Holder(inner=layer), again=layer))
+    assert model.block[0].inner is model.again
+    assert model.again[0] is layer
+
+
+def test_a_replacement_that_would_make_a_cycle_is_refused():
+    class Loop(nn.Visitor):
+        def visit_module(self, name, module):
+            return nn.Sequential(model) if name == "inner" else None
+
+    model = Holder(inner=nn.ReLU())
+    with pytest.raises(errors.StructureError, match="'inner'"):
+        Loop().apply(model)
+    assert type(model.inner) is nn.ReLU

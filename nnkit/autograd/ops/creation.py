@@ -9,11 +9,14 @@ import numpy as np
 
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.dispatch import create
+from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_plain, as_tensor, cast, from_plain
-from nnkit.autograd.ops.shapes import Ints, broadcast_to
+from nnkit.autograd.ops.bounds import checked_indices
+from nnkit.autograd.ops.shapes import Ints, as_shape, broadcast_to, reshape_to
 from nnkit.errors import ArgumentError
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import FLOAT32, FLOAT64, INT64, DTypeLike, as_dtype
+from nnkit.graph.dtypes import FLOAT32, FLOAT64, INT64, DType, DTypeLike, as_dtype
+from nnkit.graph.primitives import Shape
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -79,3 +82,48 @@ def arange(
     if (start, step) != (0, 1):
         values = (values if whole else cast(values, FLOAT64)) * step + start
     return cast(values, (INT64 if whole else FLOAT32) if dtype is None else as_dtype(dtype))
+
+
+def full_like(x: TensorLike, value: float) -> Tensor:
+    x = as_tensor(x)
+    return full(x.shape, value, x.dtype, x.device)
+
+
+def linspace(
+    start: float, stop: float, num: int, dtype: DTypeLike = "float32", device: str | None = None
+) -> Tensor:
+    """`num` evenly spaced values, from `start` to `stop`, both included."""
+    (num,) = as_shape(num)
+    return _spaced(arange(num, device=device), start, stop, as_dtype(dtype))
+
+
+@fused
+def _spaced(positions: Tensor, start: float, stop: float, dtype: DType) -> Tensor:
+    share = cast(positions, FLOAT64) / max(positions.size - 1, 1)
+    return cast(share * stop + (1 - share) * start, dtype)
+
+
+def eye(
+    rows: int, columns: int | None = None, dtype: DTypeLike = "float32", device: str | None = None
+) -> Tensor:
+    """Ones on the diagonal, and zeros elsewhere."""
+    return _marked(*grid(as_shape((rows, rows if columns is None else columns)), device), dtype)
+
+
+@fused
+def _marked(x: Tensor, y: Tensor, dtype: DTypeLike) -> Tensor:
+    return cast(x == y, as_dtype(dtype))
+
+
+def grid(shape: Shape, device: str | None) -> tuple[Tensor, Tensor]:
+    """The row and the column of each element of a matrix."""
+    rows, columns = (arange(size, device=device) for size in shape)
+    return broadcast_to(reshape_to(rows, (shape[0], 1)), shape), broadcast_to(columns, shape)
+
+
+def one_hot(labels: TensorLike, num_classes: int, dtype: DTypeLike = "int64") -> Tensor:
+    """Adds a last axis that is 1 at each label. Raises `OutOfRangeError` for one outside it."""
+    labels = checked_indices(as_tensor(labels), num_classes, "the classes", lowest=0)
+    shape = (*labels.shape, num_classes)
+    spread = broadcast_to(reshape_to(labels, (*labels.shape, 1)), shape)
+    return _marked(spread, arange(num_classes, device=labels.device), dtype)

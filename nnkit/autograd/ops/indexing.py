@@ -1,58 +1,126 @@
-"""NumPy's indexing. Slices are views; all index arrays fold into one `take` along one axis."""
+"""NumPy's indexing. Slices are views; all index arrays fold into one, along one axis."""
 
 from __future__ import annotations
 
 import operator
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nnkit.autograd.dispatch import apply, check
-from nnkit.autograd.operands import as_tensor, cast, from_plain, widen
-from nnkit.autograd.ops.elementwise import where
-from nnkit.autograd.ops.shapes import permute, reshape_to, subarray
+from nnkit.autograd.dispatch import apply
+from nnkit.autograd.operands import TensorLike, as_tensor, cast, from_plain
+from nnkit.autograd.ops.bounds import checked_indices, out_of_range
+from nnkit.autograd.ops.creation import zeros_like
+from nnkit.autograd.ops.gathering import put_rows, take_rows
+from nnkit.autograd.ops.logic import where
+from nnkit.autograd.ops.shapes import broadcast_to, moveaxis, reshape_to, subarray
 from nnkit.autograd.records import Op
 from nnkit.errors import ArgumentError, DTypeError, OutOfRangeError
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import BOOL, INT64, UINT64
+from nnkit.graph.dtypes import BOOL, INT64
+from nnkit.graph.primitives import BasicKey, Shape
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
-_take = Op(
-    primitives.take,
-    lambda g, y, operand_shape: apply(_scatter_add, widen(g), y, size=operand_shape[1]),
-    None,
+_overlay = Op(
+    primitives.assemble,
+    lambda g, keys: _overlaid(g, keys[1], zeros_like(subarray(g, keys[1]))),
+    lambda g, keys: subarray(g, keys[1]),
 )
-_scatter_add: Op = Op(primitives.scatter_add, lambda g, y: apply(_take, g, y), None)
+
+
+def _overlaid(x: Tensor, key: BasicKey, values: Tensor) -> Tensor:
+    return apply(_overlay, x, values, shape=x.shape, keys=((...,), key), adding=False)
 
 
 def index(x: Tensor, key: Any) -> Tensor:
     """`x[key]`. The gradients of an element that is picked twice add up."""
-    items = [_read_item(item, x) for item in (key if isinstance(key, tuple) else (key,))]
-    gathers = not all(_is_basic(item) for item in items)
-    picking = [n for n, item in enumerate(items) if isinstance(item, int) or not _is_basic(item)]
-    adjacent = gathers and picking[-1] - picking[0] == len(picking) - 1
+    basic, picks, adjacent = _parse(x, key)
+    x = subarray(x, basic)
+    if not picks:
+        return x
+    rows = _Rows.of(x, picks, adjacent)
+    return reshape_to(take_rows(reshape_to(rows.table, rows.folded()), rows.indices), rows.picked)
 
+
+def index_assign(x: Tensor, key: Any, values: TensorLike) -> Tensor:
+    """A new tensor: `x`, with `x[key]` replaced by `values`, which broadcast and take its dtype.
+
+    Of repeated indices the last wins. Both `x` and the values that remain get gradients.
+    """
+    values = as_tensor(values, like=x)
+    if values.is_floating and not x.is_floating:
+        raise DTypeError(f"expected {x.dtype} values, got {values.dtype}; convert them with .to")
+    values = cast(values, x.dtype)
+    if not values.shape and getattr(key, "dtype", None) == BOOL and key.shape == x.shape:
+        return where(key, values, x)  # needs no count of the mask, so it compiles
+    basic, picks, adjacent = _parse(x, key)
+    whole = all(item is ... or item == slice(None) for item in basic)
+    part = x if whole else subarray(x, basic)
+    if not picks:
+        return _overlaid(x, basic, broadcast_to(values, part.shape))
+    rows = _Rows.of(part, picks, adjacent)
+    outer, _, width = rows.folded()
+    values = reshape_to(broadcast_to(values, rows.picked), (outer, rows.indices.size, width))
+    part = put_rows(rows.table, rows.indices, values)
+    part = part if adjacent else moveaxis(part, range(len(picks)), list(picks))
+    return part if whole else _overlaid(x, basic, part)
+
+
+def _parse(x: Tensor, key: Any) -> tuple[BasicKey, dict[int, Tensor], bool]:
+    """A basic key; the index arrays by the axis that they then index; and whether they adjoin."""
+    items = [_read_item(item, x) for item in (key if isinstance(key, tuple) else (key,))]
+    gathers = not all(map(_is_basic, items))
     basic: list[Any] = []
-    picks: dict[int, Tensor] = {}  # by the axis that they index once the basic key is applied
-    axis = 0
+    picks: dict[int, Tensor] = {}
+    axis, shape = 0, x.shape
     for item in _spell_out(items, x):
         if isinstance(item, int):
-            if not -x.shape[axis] <= item < x.shape[axis]:
-                raise _out_of_range(item, axis, x.shape[axis])
+            if not -shape[axis] <= item < shape[axis]:
+                raise out_of_range(item, shape[axis], f"axis {axis}")
             if gathers:  # NumPy counts it among the arrays when it places their axes
-                picks[len(basic)] = from_plain(item % x.shape[axis], INT64, x.device)
+                picks[len(basic)] = from_plain(item % shape[axis], INT64, x.device)
                 item = slice(None)
         elif not _is_basic(item):
-            picks[len(basic)] = _checked(item, axis, x.shape[axis])
+            picks[len(basic)] = checked_indices(item, shape[axis], f"axis {axis}")
             item = slice(None)
         basic.append(item)
         axis += item is not None
-    x = subarray(x, (*basic, ...))
-    return _gather(x, picks, adjacent) if gathers else x
+    if not gathers:
+        return (*basic, ...), picks, True
+    picking = [n for n, item in enumerate(items) if isinstance(item, int) or not _is_basic(item)]
+    return (*basic, ...), picks, picking[-1] - picking[0] == len(picking) - 1
+
+
+class _Rows(NamedTuple):
+    """The picked axes of `table` lie together, from `first` up to `end`, and act as one."""
+
+    table: Tensor
+    first: int
+    end: int
+    indices: Tensor  # a vector
+    picked: Shape  # of `x[key]`
+
+    @classmethod
+    def of(cls, x: Tensor, picks: dict[int, Tensor], adjacent: bool) -> _Rows:
+        (first, flat), *others = picks.items()
+        for axis, indices in others:
+            flat = flat * x.shape[axis] + indices
+        if not adjacent:  # NumPy then puts the indices' axes in front
+            x, first = moveaxis(x, list(picks), range(len(picks))), 0
+        end = first + len(picks)
+        picked = (*x.shape[:first], *flat.shape, *x.shape[end:])
+        return cls(x, first, end, reshape_to(flat, (flat.size,)), picked)
+
+    def folded(self) -> Shape:
+        shape = self.table.shape
+        return (
+            prod(shape[: self.first]),
+            prod(shape[self.first : self.end]),
+            prod(shape[self.end :]),
+        )
 
 
 def _is_basic(item: object) -> bool:
@@ -101,34 +169,3 @@ def _spell_out(items: list[Any], x: Tensor) -> list[Any]:
             raise OutOfRangeError(f"a mask of shape {item.shape} does not fit {x.shape[axis:]}")
         axis += width(item)
     return spelled
-
-
-def _checked(indices: Tensor, axis: int, size: int) -> Tensor:
-    """The indices counted from the front. Checked here, since CuPy would wrap them around."""
-    lowest = 0 if indices.dtype == UINT64 else -size  # the largest turn negative in int64
-
-    def failure(values: NDArray[Any]) -> OutOfRangeError:
-        return _out_of_range(values[(values < lowest) | (values >= size)][0], axis, size)
-
-    wide = cast(indices, INT64)
-    check(((wide >= lowest) & (wide < size)).all(), failure, indices)
-    return where(wide < 0, wide + size, wide)
-
-
-def _out_of_range(value: int, axis: int, size: int) -> OutOfRangeError:
-    return OutOfRangeError(f"index {value} is out of range for axis {axis}, which has size {size}")
-
-
-def _gather(x: Tensor, picks: dict[int, Tensor], adjacent: bool) -> Tensor:
-    """The picked axes give way to the indices' shape: in place if `adjacent`, else in front."""
-    (first, flat), *others = picks.items()
-    for axis, indices in others:
-        flat = flat * x.shape[axis] + indices
-    if not adjacent:
-        x = permute(x, [*picks, *(axis for axis in range(x.ndim) if axis not in picks)])
-        first = 0
-    end = first + len(picks)
-    before, picked, after = x.shape[:first], x.shape[first:end], x.shape[end:]
-    table = reshape_to(x, (prod(before), prod(picked), prod(after)))
-    taken = apply(_take, table, reshape_to(flat, (flat.size,)))
-    return reshape_to(taken, (*before, *flat.shape, *after))

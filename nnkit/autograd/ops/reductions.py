@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from math import prod
+import math
 from typing import TYPE_CHECKING
 
 from nnkit.autograd.dispatch import apply
+from nnkit.autograd.fusing import fused
+from nnkit.autograd.modes import modes
 from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, cast, snapshot, widen
-from nnkit.autograd.ops.creation import arange
-from nnkit.autograd.ops.elementwise import isnan, where
-from nnkit.autograd.ops.shapes import Ints, as_axes, broadcast_to, flatten, reshape_to
+from nnkit.autograd.ops.creation import arange, ones_like
+from nnkit.autograd.ops.joining import concatenate
+from nnkit.autograd.ops.logic import isnan, where
+from nnkit.autograd.ops.shapes import Ints, as_axes, broadcast_to, flatten, moveaxis, reshape_to
 from nnkit.autograd.records import Op
-from nnkit.errors import ShapeError
+from nnkit.errors import ArgumentError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, INT64, UINT64
 from nnkit.graph.primitives import Axes
@@ -29,44 +32,146 @@ def _share_among_ties(g: Tensor, x: Tensor, out: Tensor, axes: Axes) -> Tensor:
     return where(chosen, widen(g) / sum(chosen, axes, keepdims=True), 0)
 
 
+def _product_of_others(g: Tensor, x: Tensor, axes: Axes) -> Tensor:
+    if modes.recording:  # to be differentiated again, and dividing by zeros would lose terms
+        last = range(-len(axes), 0)
+        moved = moveaxis(x, axes, last)
+        others = _others(flatten(moved, last[0]))
+        return g * moveaxis(reshape_to(others, moved.shape), last, axes)
+    zero = x == 0
+    factors = where(zero, 1, x)
+    alone = sum(zero, axes, keepdims=True) == cast(zero, INT64)
+    return where(alone, g * apply(_prod, factors, axes=axes) / factors, 0)
+
+
+def _others(x: Tensor) -> Tensor:
+    """The product of all other elements of the last axis, by multiplication alone."""
+    length = x.shape[-1]
+    if length <= 1:
+        return ones_like(x)
+    half = (length + 1) // 2
+    left, right = x[..., :half], concatenate([x[..., half:], ones_like(x[..., : length % 2])], -1)
+    rest = _others(left * right)
+    return concatenate([rest * right, rest * left], -1)[..., :length]
+
+
 _sum = Op(primitives.reduce_sum, lambda g, operand_shape: broadcast_to(g, operand_shape))
+_prod = Op(primitives.reduce_prod, _product_of_others)
 _max = Op(primitives.reduce_max, _share_among_ties)
 _min = Op(primitives.reduce_min, _share_among_ties)
 
 
 def _axes(x: Tensor, axis: Ints | None) -> Axes:
-    return tuple(range(x.ndim) if axis is None else sorted(as_axes(axis, x.ndim)))
+    ndim = len(x._data.shape)
+    if axis is None:
+        return tuple(range(ndim))
+    axes = as_axes(axis, ndim)
+    return axes if len(axes) < 2 else tuple(sorted(axes))
 
 
-def _count(x: Tensor, axis: Ints | None) -> int:
-    return prod(x.shape[position] for position in _axes(x, axis))
+def _count(x: Tensor, axes: Axes) -> int:
+    return math.prod(map(x.shape.__getitem__, axes))
+
+
+def _dropping(kept: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+    if keepdims:
+        return kept
+    return reshape_to(
+        kept, tuple([n for axis, n in enumerate(kept._data.shape) if axis not in axes])
+    )
 
 
 def _reduce(op: Op, x: Tensor, axis: Ints | None, keepdims: bool) -> Tensor:
     axes = _axes(x, axis)
     if not axes:
         return snapshot(x)
-    if op is not _sum and x.size == 0 and _count(x, axes) == 0:
+    if (op is _max or op is _min) and 0 in x.shape and _count(x, axes) == 0:
         raise ShapeError(f"{op.primitive} needs an element, but shape {x.shape} has none there")
-    kept = apply(op, x, axes=axes)
-    if keepdims:
-        return kept
-    return reshape_to(
-        kept, tuple([n for position, n in enumerate(x.shape) if position not in axes])
-    )
+    return _dropping(apply(op, x, axes=axes), axes, keepdims)
+
+
+def accumulating(x: Tensor) -> Tensor:
+    """`x` in a dtype to add up in: 16-bit floats in float32, and bools and integers in 64 bits."""
+    if x.is_floating:
+        return widen(x)
+    return x if x.dtype == UINT64 else cast(x, INT64)
+
+
+def _total(op: Op, x: Tensor, axis: Ints | None, keepdims: bool) -> Tensor:
+    total = _reduce(op, accumulating(x), axis, keepdims)
+    return cast(total, x._data.dtype) if x.is_floating else total
 
 
 def sum(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
-    """16-bit floats are added in float32; bools and integers in 64 bits."""
-    x = as_tensor(x)
-    if x.is_floating:
-        return cast(_reduce(_sum, widen(x), axis, keepdims), x.dtype)
-    return _reduce(_sum, x if x.dtype == UINT64 else cast(x, INT64), axis, keepdims)
+    """Bools and integers give 64-bit integers."""
+    return _total(_sum, as_tensor(x), axis, keepdims)
+
+
+def prod(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
+    """Bools and integers give 64-bit integers."""
+    return _total(_prod, as_tensor(x), axis, keepdims)
 
 
 def mean(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     x = as_floating(x)
-    return cast(_reduce(_sum, widen(x), axis, keepdims) / _count(x, axis), x.dtype)
+    axes = _axes(x, axis)
+    return cast(_reduce(_sum, widen(x), axes, keepdims) / _count(x, axes), x.dtype)
+
+
+@fused
+def var(
+    x: TensorLike, axis: Ints | None = None, keepdims: bool = False, *, ddof: float = 0
+) -> Tensor:
+    """The mean squared deviation, as in NumPy. PyTorch's default is `ddof=1`."""
+    x = as_floating(x)
+    return cast(_variance(widen(x), _axes(x, axis), keepdims, ddof), x.dtype)
+
+
+@fused
+def std(
+    x: TensorLike, axis: Ints | None = None, keepdims: bool = False, *, ddof: float = 0
+) -> Tensor:
+    """The root of `var`. Its gradient is 0 where all elements are equal."""
+    x = as_floating(x)
+    return cast(root(_variance(widen(x), _axes(x, axis), keepdims, ddof), 2), x.dtype)
+
+
+def _variance(x: Tensor, axes: Axes, keepdims: bool, ddof: float) -> Tensor:
+    centered = x - mean(x, axes, keepdims=True)
+    freedom = _count(x, axes) - ddof
+    return sum(centered * centered, axes, keepdims) / (freedom if freedom > 0 else 0)
+
+
+def root(total: Tensor, degree: float) -> Tensor:
+    """With gradient 0 at 0, where the true one is infinite and would turn into NaN."""
+    zero = total == 0
+    return where(zero, 0, where(zero, 1, total) ** (1 / degree))
+
+
+@fused
+def norm(x: TensorLike, ord: float = 2, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
+    """The vector norm over the axes. `ord` is above 0, or infinite. Zeros have gradient 0."""
+    x = as_floating(x)
+    if not (isinstance(ord, int | float) and ord > 0):
+        raise ArgumentError(f"expected an order above 0, got {ord!r}")
+    wide = widen(x)
+    if ord == math.inf:
+        return max(abs(x), axis, keepdims)
+    if ord == 1:
+        return sum(abs(x), axis, keepdims)
+    powers = wide * wide if ord == 2 else root(abs(wide), 1 / ord)
+    return cast(root(sum(powers, axis, keepdims), ord), x.dtype)
+
+
+@fused
+def logsumexp(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))`, which does not overflow."""
+    x = as_floating(x)
+    axes, wide = _axes(x, axis), widen(x)
+    shift = max(wide.detach(), axes, keepdims=True) if x.size else sum(wide.detach(), axes, True)
+    shift = where(abs(shift) == math.inf, 0, shift)
+    total = sum((wide - shift).exp(), axes, keepdims=True).log() + shift
+    return cast(_dropping(total, axes, keepdims), x.dtype)
 
 
 def max(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
@@ -89,11 +194,13 @@ def all(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tens
     return _reduce(_min, x, axis, keepdims) if x.size else sum(x, axis, keepdims) == 0
 
 
+@fused
 def argmax(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The position of the first largest element, counted in row-major order if `axis` is None."""
     return _first_extreme(_max, as_tensor(x).detach(), axis, keepdims)
 
 
+@fused
 def argmin(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The position of the first smallest element, counted in row-major order if `axis` is None."""
     return _first_extreme(_min, as_tensor(x).detach(), axis, keepdims)

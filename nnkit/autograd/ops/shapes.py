@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
 from math import prod
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nnkit.autograd.dispatch import apply
-from nnkit.autograd.operands import TensorLike, as_tensor, unify
-from nnkit.autograd.records import Op
+from nnkit.autograd.operands import TensorLike, as_tensor
+from nnkit.autograd.records import Op, Patch
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.primitives import Axes, BasicKey, Shape, broadcast_shapes
@@ -26,17 +25,16 @@ _transpose = Op(
     lambda g, axes: permute(g, [axes.index(axis) for axis in range(len(axes))]),
 )
 _broadcast_to = Op(primitives.broadcast_to, lambda g: g)
-_subarray = Op(
-    primitives.subarray,
-    lambda g, operand_shape, key: apply(_assemble, g, shape=operand_shape, keys=(key,)),
-)
-_assemble: Op = Op(primitives.assemble, lambda g, position, keys: subarray(g, keys[position]))
+_subarray = Op(primitives.subarray, lambda g, key: Patch(g, key))
+_assemble = Op(primitives.assemble, lambda g, position, keys: subarray(g, keys[position]))
 
 
 def as_ints(values: Any) -> tuple[int, ...]:
     """Reads `3`, `(2, 3)`, or the `*args` of a call given either `2, 3` or `(2, 3)`."""
     if isinstance(values, tuple) and len(values) == 1:
         values = values[0]
+    if type(values) is int:
+        return (values,)
     try:
         return tuple(map(operator.index, values if isinstance(values, Iterable) else (values,)))
     except TypeError:
@@ -52,6 +50,8 @@ def as_shape(sizes: Any) -> Shape:
 
 def as_axes(axes: Any, ndim: int) -> Axes:
     """Distinct axes counted from the front, in the order given."""
+    if type(axes) is int and -ndim <= axes < ndim:
+        return (axes % ndim,)
     given = as_ints(axes)
     for axis in given:
         if not -ndim <= axis < ndim:
@@ -70,6 +70,21 @@ def reshape_to(x: Tensor, shape: Shape) -> Tensor:
 def subarray(x: Tensor, key: BasicKey) -> Tensor:
     """Basic indexing by a key that is known to fit."""
     return apply(_subarray, x, key=key)
+
+
+def along(axis: int, item: int | slice) -> BasicKey:
+    """The key that applies `item` to one axis."""
+    return *[slice(None)] * axis, item, ...
+
+
+def assemble(shape: Shape, pieces: Sequence[Tensor], keys: Sequence[BasicKey]) -> Tensor:
+    """A tensor made of pieces of one dtype, whose keys cover it exactly once."""
+    return apply(_assemble, *pieces, shape=shape, keys=tuple(keys), adding=False)
+
+
+def add_patches(shape: Shape, patches: Sequence[Patch]) -> Tensor:
+    pieces, keys = zip(*patches, strict=True)
+    return apply(_assemble, *pieces, shape=shape, keys=keys, adding=True)
 
 
 def reshape(x: TensorLike, *shape: Ints) -> Tensor:
@@ -150,35 +165,20 @@ def broadcast_to(x: TensorLike, shape: Ints) -> Tensor:
     return apply(_broadcast_to, x, shape=sizes)
 
 
-def concatenate(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
-    """Joins tensors along an axis that they already have."""
-    pieces = _unify_some(tensors)
-    (axis,) = as_axes(axis, pieces[0].ndim)
-    before, after = pieces[0].shape[:axis], pieces[0].shape[axis + 1 :]
-    for piece in pieces:
-        if piece.ndim <= axis or (piece.shape[:axis], piece.shape[axis + 1 :]) != (before, after):
-            raise ShapeError(
-                f"shapes {pieces[0].shape} and {piece.shape} may differ only along axis {axis}"
-            )
-    ends = [0, *accumulate(piece.shape[axis] for piece in pieces)]
-    keys = tuple((*[slice(None)] * axis, slice(*span), ...) for span in pairwise(ends))
-    return apply(_assemble, *pieces, shape=(*before, ends[-1], *after), keys=keys)
+def moveaxis(x: TensorLike, source: Ints, destination: Ints) -> Tensor:
+    """Moves axes to new positions; the others keep their order."""
+    x = as_tensor(x)
+    sources, destinations = as_axes(source, x.ndim), as_axes(destination, x.ndim)
+    if len(sources) != len(destinations):
+        raise ShapeError(f"expected a destination for each of the axes {source}, got {destination}")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for position, axis in sorted(zip(destinations, sources, strict=True)):
+        order.insert(position, axis)
+    return apply(_transpose, x, axes=tuple(order))
 
 
-def stack(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
-    """Joins tensors of one shape along a new axis."""
-    pieces = _unify_some(tensors)
-    shape = pieces[0].shape
-    (axis,) = as_axes(axis, len(shape) + 1)
-    for piece in pieces:
-        if piece.shape != shape:
-            raise ShapeError(f"stack expects equal shapes, got {shape} and {piece.shape}")
-    keys = tuple((*[slice(None)] * axis, position, ...) for position in range(len(pieces)))
-    return apply(_assemble, *pieces, shape=(*shape[:axis], len(pieces), *shape[axis:]), keys=keys)
-
-
-def _unify_some(tensors: Iterable[TensorLike]) -> list[Tensor]:
-    pieces = unify(*tensors)
-    if not pieces:
-        raise ArgumentError("expected at least one tensor to join, got none")
-    return pieces
+def flip(x: TensorLike, axis: Ints | None = None) -> Tensor:
+    """Reverses the order of the elements along the given axes, or along all."""
+    x = as_tensor(x)
+    axes = range(x.ndim) if axis is None else as_axes(axis, x.ndim)
+    return subarray(x, (*[slice(None, None, -1 if n in axes else 1) for n in range(x.ndim)], ...))

@@ -37,5 +37,8 @@ class Cpu:
     def download(self, array: Array) -> Array:
         return array
 
+    def adopt(self, producer: Any) -> Array:
+        return np.from_dlpack(producer)
+
 
 CPU = Cpu()

@@ -1,11 +1,11 @@
 """SciPy's BLAS, for native code to call from the pool's threads."""
 
-import ctypes
-import threading
 from contextlib import ContextDecorator
 from functools import cache
 from typing import Any
 
+from nnkit.backends.capsules import open_capsule
+from nnkit.backends.cpu.locks import fork_safe_lock
 from nnkit.graph.dtypes import FLOAT32, DType
 
 
@@ -13,11 +13,7 @@ from nnkit.graph.dtypes import FLOAT32, DType
 def gemm_address(dtype: DType) -> int:
     from scipy.linalg import cython_blas
 
-    capsule = cython_blas.__pyx_capi__["sgemm" if dtype == FLOAT32 else "dgemm"]
-    api, text, pointer = ctypes.pythonapi, ctypes.c_char_p, ctypes.c_void_p
-    name = ctypes.PYFUNCTYPE(text, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
-    read = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, text)(("PyCapsule_GetPointer", api))
-    return int(read(capsule, name))
+    return open_capsule(cython_blas.__pyx_capi__["sgemm" if dtype == FLOAT32 else "dgemm"])[1]
 
 
 @cache
@@ -34,7 +30,7 @@ class _SingleThreaded(ContextDecorator):
     """
 
     def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
+        self._lock, self._users = fork_safe_lock(), 0
 
     def __enter__(self) -> None:
         with self._lock:

@@ -41,9 +41,10 @@ def address_of(source: str) -> int:
         return _addresses[source]
 
 
-def function_of(source: str, *parameters: type) -> Callable[..., int]:
-    """The kernel as a Python function of the arguments it uses. It releases the GIL as it runs."""
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *parameters)(address_of(source))
+def function_of(source: str, *parameters: type, keeps_gil: bool = False) -> Callable[..., int]:
+    """The kernel as a Python function of the arguments that it uses."""
+    prototype = ctypes.PYFUNCTYPE if keeps_gil else ctypes.CFUNCTYPE
+    return prototype(ctypes.c_int64, *parameters)(address_of(source))
 
 
 def _object_code(key: str, source: str) -> bytes:

@@ -1,60 +1,112 @@
 """Turns a step into stages. The tasks of one stage may run at the same time."""
 
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
 from nnkit.backends.cpu.codegen import loop_tasks
 from nnkit.backends.cpu.products import product_tasks
+from nnkit.backends.cpu.target import LANES
 from nnkit.backends.cpu.tasks import Task, calling, shared_out
 from nnkit.graph import primitives
 from nnkit.graph.fusion import Domain, Step
 from nnkit.graph.layouts import Layout, layout_of
+from nnkit.graph.memory import Memory, patched
 from nnkit.graph.nodes import CHECK, Node
+from nnkit.graph.primitives import BasicKey, Primitive
+
+Stages: TypeAlias = list[list[Task]]
 
 _CHECK = """def kernel(block, arrays, first, last):
     return is_false(address(arrays, block, 0))
 """
+PAUSE = Task("def kernel(block, arrays, first, last):\n    return 1\n", [])
 _ZEROS = """def kernel(block, arrays, first, last):
     zeros(address(arrays, block, 0) + first, last - first)
     return 0
 """
-_WORTH_A_THREAD = 1 << 15  # elements moved
+_WORTH_A_THREAD = 1 << 16  # elements moved
 
 
-def stages_of(step: Step, threads: int) -> list[list[Task]]:
+def stages_of(step: Step, memory: Memory, threads: int) -> Stages:
     if step.domain is not None:
         stores = {node: layout_of(node) for node in step.stored}
         return [loop_tasks(step.domain, step.nodes, stores, threads)]
     (node,) = step.nodes
-    if node.primitive is CHECK:
-        return [[Task(_CHECK, [layout_of(node.operands[0])])]]
-    if node.primitive is primitives.matmul:
-        return [product_tasks(node, threads)]
-    if node.primitive is primitives.assemble:
-        return _assemble(node, threads)
-    return _indexed(node, threads)
+    if node.primitive not in _ROUTINES:
+        return [[PAUSE]]  # the plan runs its array definition, and then goes on
+    stages, start = _ROUTINES[node.primitive](node, threads), patched(node)
+    in_place = start is not None and memory.places.get(start) == memory.places[node]
+    return stages[1:] if in_place else stages  # the first stage would copy it onto itself
 
 
 def _zeroed(node: Node, threads: int) -> list[Task]:
-    return shared_out(
-        _ZEROS, [layout_of(node)], node.nbytes, min(threads, node.size // _WORTH_A_THREAD)
-    )
+    parts = min(threads, node.size // _WORTH_A_THREAD)
+    return shared_out(_ZEROS, [layout_of(node)], node.nbytes, parts)
 
 
-def _assemble(node: Node, threads: int) -> list[list[Task]]:
-    covered = sum(piece.size for piece in node.operands) == node.size
-    stages = [] if covered else [_zeroed(node, threads)]
-    for piece, key in zip(node.operands, node.params["keys"], strict=True):
+def _lay(piece: Node, whole: Node, key: BasicKey, adding: bool, threads: int) -> list[Task]:
+    region = Node(primitives.subarray, whole, key=key)
+    value = Node(primitives.add, region, piece) if adding else Node(primitives.copy, piece)
+    return loop_tasks(Domain(piece.shape), [value], {value: layout_of(region)}, threads)
+
+
+def _assemble(node: Node, threads: int) -> Stages:
+    adding, keys = node.params["adding"], node.params["keys"]
+    stages = [_zeroed(node, threads)] if adding and keys[0] != (...,) else []
+    for piece, key in zip(node.operands, keys, strict=True):
         if piece.size:
-            copy = Node(primitives.copy, piece)
-            region = layout_of(node).viewed(primitives.subarray, key=key)
-            stages.append(loop_tasks(Domain(piece.shape), [copy], {copy: region}, threads))
+            stages.append(_lay(piece, node, key, adding and bool(stages), threads))
     return stages
 
 
-def _indexed(node: Node, threads: int) -> list[list[Task]]:
-    """`take` or `scatter_add`. The block: three arrays, the table's size, a count, a width."""
-    values, indices = node.operands
-    table, picked = (values, node) if node.primitive is primitives.take else (node, values)
-    block: list[int | Layout] = [*map(layout_of, (values, indices, node))]
-    block += [table.shape[1], *picked.shape[1:]]
-    source, parts = calling(node.primitive.name, node.dtype), picked.size // _WORTH_A_THREAD
-    tasks = shared_out(source, block, node.shape[0] * node.shape[1], min(threads, parts))
-    return [tasks] if table is values else [_zeroed(node, threads), tasks]
+def _rows(
+    node: Node, operands: Sequence[Node], sizes: Sequence[int], units: int, moved: int, threads: int
+) -> list[Task]:
+    block: list[int | Layout] = [*map(layout_of, (*operands, node)), *sizes]
+    parts = min(threads, moved // _WORTH_A_THREAD)
+    return shared_out(calling(node.primitive.name, node.dtype), block, units, parts)
+
+
+def _take(node: Node, threads: int) -> Stages:
+    (outer, count, width), size = node.shape, node.operands[0].shape[1]
+    return [_rows(node, node.operands, [size, count, width], outer * count, node.size, threads)]
+
+
+def _scatter(node: Node, values: Node, threads: int) -> list[Task]:
+    outer, count, width = values.shape
+    sizes = [node.size // (outer * width), count, width]
+    return _rows(node, [values, node.operands[1]], sizes, node.size // width, values.size, threads)
+
+
+def _cumsum(node: Node, threads: int) -> Stages:
+    outer, length, width = node.shape
+    return [
+        _rows(node, node.operands, [length, width], outer * -(-width // LANES), node.size, threads)
+    ]
+
+
+def _sparse(node: Node, threads: int) -> list[Task]:
+    indices, _, dense = node.operands
+    (height, width), count = dense.shape, indices.shape[1]
+    return _rows(
+        node, node.operands, [height, count, width], node.shape[0], indices.size * width, threads
+    )
+
+
+_ROUTINES: dict[Primitive, Callable[[Node, int], Stages]] = {
+    CHECK: lambda node, threads: [[Task(_CHECK, [layout_of(node.operands[0])])]],
+    primitives.matmul: lambda node, threads: [product_tasks(node, threads)],
+    primitives.assemble: _assemble,
+    primitives.take: _take,
+    primitives.scatter_add: lambda node, threads: [
+        _zeroed(node, threads),
+        _scatter(node, node.operands[0], threads),
+    ],
+    primitives.put: lambda node, threads: [
+        _lay(node.operands[0], node, (...,), False, threads),
+        _scatter(node, node.operands[2], threads),
+    ],
+    primitives.cumsum: _cumsum,
+    primitives.sparse_matmul: lambda node, threads: [_sparse(node, threads)],
+    primitives.sparse_outer: lambda node, threads: [_zeroed(node, threads), _sparse(node, threads)],
+}

@@ -1,63 +1,36 @@
 """A graph as a table of tasks that one native call runs."""
 
 import ctypes
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from nnkit.backends.cpu import blas, threads
-from nnkit.backends.cpu.kernels import address_of, function_of
-from nnkit.backends.cpu.lowering import stages_of
+from nnkit.backends.cpu import threads
+from nnkit.backends.cpu.arrays import CPU
 from nnkit.backends.cpu.pool import pool
-from nnkit.backends.cpu.products import uses_blas
-from nnkit.backends.cpu.tasks import PARTS, TASK_BYTES, calling
+from nnkit.backends.cpu.table import REQUIRE_UNSHARED, TAKE_GIL, Table
+from nnkit.backends.cpu.tasks import TASK_BYTES
 from nnkit.backends.cpu.workspace import Workspace
-from nnkit.graph.fusion import Step
-from nnkit.graph.layouts import Layout, layout_of
-from nnkit.graph.memory import Memory
-from nnkit.graph.nodes import Graph, Node, describe
+from nnkit.graph.layouts import layout_of
+from nnkit.graph.nodes import CHECK, Graph, Node, describe
 from nnkit.graph.primitives import Array, Kind
 from nnkit.graph.schedule import schedule
 
 
-class Owner(Protocol):
-    """Whoever holds a plan's inputs."""
+class Owner:
+    """Whoever holds a plan's inputs. `failures` make the error of each check from its evidence."""
+
+    def __init__(self, failures: Sequence[Callable[..., Exception]]) -> None:
+        self.failures = failures
 
     def unshare(self, inputs: list[Array]) -> None:
         """Replaces each written input that has a holder besides its owner and this list."""
+        raise NotImplementedError
 
-    def failure(self, check: Node, values: list[Array]) -> Exception:
-        """What to raise for a run that stopped at `check`, whose operands had these values."""
-
-
-class _Table:
-    """The tasks for one thread count. Nothing in it changes, so threads may run it at once.
-
-    The first task checks that the written inputs are not shared.
-    """
-
-    def __init__(self, graph: Graph, memory: Memory, threads: int) -> None:
-        self.threads, self.steps = threads, [Step(None)]
-        words = [memory.places[target].array for target in graph.writes]
-        rows, any_blas = [[address_of(calling("is_shared")), 0, 0, len(words), 1]], False
-        for step in memory.steps:
-            for stage in stages_of(step, threads):
-                for task in stage:
-                    kernel = address_of(task.source)
-                    rows.append([kernel, len(words), task.first, task.last, len(stage)])
-                    self.steps.append(step)
-                    any_blas |= uses_blas(task)
-                    for item in task.block:
-                        words += memory.locate(item) if isinstance(item, Layout) else [item]
-        self._blocks, self._tasks = np.array(words, np.int64), np.array(rows, np.int64)
-        self._tasks[:, 1] = self._blocks.ctypes.data + self._tasks[:, 1] * self._blocks.itemsize
-        self.parts = max(row[PARTS] for row in rows)
-        self.start = self._tasks.ctypes.data
-        board = pool.board if self.parts > 1 else 0
-        self.orders = np.array([self.start, self.start + self._tasks.nbytes, board], np.int64)
-        run = function_of(calling("run_tasks"), ctypes.py_object)
-        self.run = blas.single_threaded(run) if any_blas else run
+    def complete(self, target: Node, value: Array) -> None:
+        """Makes a write that came before a failed check."""
+        raise NotImplementedError
 
 
 class Plan:
@@ -67,17 +40,16 @@ class Plan:
         self._outputs = [(node.shape, node.dtype) for node in graph.outputs]
         self._constants = [node.params["value"] for node in self._memory.constants]
         self._arena_bytes = self._memory.arena_bytes
-        self._table = _Table(self._graph, self._memory, threads.count)
+        self._table = Table(self._graph, self._memory, threads.count)
 
     def run(self, arrays: list[Array]) -> list[Array]:
         """Returns new arrays, and overwrites the inputs that the graph writes.
 
-        `arrays` holds the inputs, contiguous and with the shapes and dtypes that were traced, and
-        is used up.
+        `arrays` holds the inputs, with the shapes, dtypes and strides of the graph's, and is used up.
         """
         table = self._table
         if table.threads != threads.count:
-            table = self._table = _Table(self._graph, self._memory, threads.count)
+            table = self._table = Table(self._graph, self._memory, threads.count)
         if table.parts > 1:
             pool.summon(table.parts)
         arena = self._workspace.arena
@@ -87,28 +59,48 @@ class Plan:
         for shape, dtype in self._outputs:
             outputs.append(np.empty(shape, dtype))
         arrays += [*outputs, *self._constants, arena, table.orders]
-        failed = table.run(arrays)
-        if failed:
-            self._recover(table, failed, arrays)
+        stopped = table.run(arrays)
+        if stopped:
+            self._finish(table, stopped, arrays)
         return outputs
 
-    def _recover(self, table: _Table, failed: int, arrays: list[Array]) -> None:
-        if failed == table.start:
-            self._owner.unshare(arrays)
-            arrays[-1] = table.orders + np.array([TASK_BYTES, 0, 0])
-            failed = table.run(arrays)
-        if failed:
-            (check,) = table.steps[(failed - table.start) // TASK_BYTES].nodes
-            raise self._owner.failure(check, [self._fetch(x, arrays) for x in check.operands])
+    def _finish(self, table: Table, stopped: int, arrays: list[Array]) -> None:
+        """Does what each task that stops needs Python for, and runs the tasks after it."""
+        run = table.run
+        while stopped:
+            step, following = table.step_at(stopped), stopped + TASK_BYTES
+            if step is TAKE_GIL:
+                run = table.run_with_gil
+            elif step is REQUIRE_UNSHARED:
+                self._owner.unshare(arrays)
+                following = stopped  # another thread may have taken the new ones already
+            else:
+                (node,) = step.nodes
+                values = [self._view(operand, arrays) for operand in node.operands]
+                if node.primitive is CHECK:
+                    raise self._failure(node, [value.copy() for value in values])
+                self._view(node, arrays)[...] = CPU.run(node.primitive, values, node.params)
+            arrays[-1] = table.orders_from(following)
+            stopped = run(arrays)
 
-    def _fetch(self, node: Node, arrays: Sequence[Array]) -> Array:
+    def _failure(self, check: Node, values: list[Array]) -> Exception:
+        pending = check.params["pending"]
+        split = len(values) - len(pending)
+        for target, value in zip(pending, values[split:], strict=True):
+            self._owner.complete(target, value)
+        number: int = check.params["number"]
+        return self._owner.failures[number](*values[1:split])
+
+    def _view(self, node: Node, arrays: Sequence[Array]) -> Array:
+        """The node's value where it lies. Valid only while `arrays` is."""
         if node.size == 0:
             return np.empty(node.shape, node.dtype)
-        layout = layout_of(node)
+        layout, itemsize = layout_of(node), node.dtype.itemsize
         array, offset = self._memory.locate(layout)
-        strides = [stride * node.dtype.itemsize for stride in layout.strides]
-        memory = arrays[array].reshape(-1).view(np.uint8)
-        return np.ndarray(node.shape, node.dtype, memory, offset, strides).copy()
+        first = (ctypes.c_char * itemsize).from_address(arrays[array].ctypes.data + offset)
+        strides = [stride * itemsize for stride in layout.strides]
+        bits = as_strided(np.frombuffer(first, f"u{itemsize}"), node.shape, strides)  # type: ignore[call-overload]
+        return bits.view(node.dtype)
 
     def __str__(self) -> str:
         labels = self._graph.labels()

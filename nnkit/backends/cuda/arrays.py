@@ -34,6 +34,10 @@ class Cuda:
     def download(self, array: Array) -> Array:
         return array.get()
 
+    def adopt(self, producer: object) -> Array:
+        with self._cupy.cuda.Device(self._index):
+            return self._cupy.from_dlpack(producer)
+
 
 def _import_cupy() -> Any:
     try:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numba
 
-from nnkit.backends.cpu.library import indexing, matmul, memory, scheduler, ufuncs
+from nnkit.backends.cpu.library import matmul, memory, rows, scheduler, ufuncs
 from nnkit.backends.cpu.library.lifting import OPTIONS, lanes_type, lifted
 from nnkit.graph.dtypes import NAMES
 
@@ -13,7 +13,7 @@ _VOCABULARY: dict[str, Any] = {
     **{name: lifted(function) for name, function in ufuncs.BY_NAME.items()},
     **{
         name: getattr(module, name)
-        for module in (indexing, matmul, memory, scheduler)
+        for module in (matmul, memory, rows, scheduler)
         for name in module.__all__
     },
 }

@@ -5,7 +5,7 @@ Kernels compute on these throughout, so their speed never hangs on a compiler's 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -91,7 +91,7 @@ class Lanes:
     __add__ = __radd__ = _arithmetic("fadd", "add")
     __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", reflected=True)
     __mul__ = __rmul__ = _arithmetic("fmul", "mul")
-    __truediv__ = _arithmetic("fdiv", None)
+    __truediv__, __rtruediv__ = _arithmetic("fdiv", None), _arithmetic("fdiv", None, reflected=True)
     __and__ = _arithmetic(None, "and_")
     __or__ = _arithmetic(None, "or_")
     __xor__ = _arithmetic(None, "xor")
@@ -109,6 +109,9 @@ class Lanes:
             self.holding(self.builder.fneg(self.value)) if self.is_floating else self.like(0) - self
         )
 
+    def __abs__(self) -> Lanes:
+        return self.call("fabs") if self.is_floating else where(self < 0, -self, self)
+
     def __invert__(self) -> Lanes:
         return self.holding(self.builder.not_(self.value))
 
@@ -122,11 +125,11 @@ class Lanes:
         """One of LLVM's reductions, in every lane. The extremes of floats must hold no NaN."""
         name = f"llvm.vector.reduce.{operation}.{type_suffix(self.value.type)}"
         element = self.value.type.element
-        operands = [element(-0.0), self.value] if operation == "fadd" else [self.value]
+        start = {"fadd": [-0.0], "fmul": [1.0]}.get(operation, [])
+        operands = [*map(element, start), self.value]
         result = call_llvm(self.builder, name, element, *operands)
-        result.fastmath.update(
-            {"fadd": ["reassoc"], "fmax": ["nnan"], "fmin": ["nnan"]}.get(operation, [])
-        )
+        if self.is_floating:
+            result.fastmath.add("reassoc" if start else "nnan")
         return Lanes.repeat(self.builder, self.dtype, result)
 
     def multiply_add(self, factor: Lanes | float, term: Lanes | float) -> Lanes:
@@ -155,6 +158,18 @@ def where(condition: Lanes, x: Lanes | float, y: Lanes | float) -> Lanes:
     return model.holding(
         model.builder.select(condition.value, model.like(x).value, model.like(y).value)
     )
+
+
+def unless_any(unusual: Lanes, quick: Lanes, general: Callable[[], Lanes]) -> Lanes:
+    """`quick`; or, in the rare case that any lane is unusual, what `general` then computes."""
+    builder = quick.builder
+    flag, before = builder.extract_element(unusual.reduce("or").value, LANE_INDEX(0)), builder.block
+    with builder.if_then(flag, likely=False):
+        slow, inside = where(unusual, general(), quick).value, builder.block
+    merged = builder.phi(slow.type)
+    merged.add_incoming(quick.value, before)
+    merged.add_incoming(slow, inside)
+    return quick.holding(merged)
 
 
 def first_lanes(builder: Builder, count: Value) -> Lanes:

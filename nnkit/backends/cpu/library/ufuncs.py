@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
+from types import SimpleNamespace
 from typing import Any
 
-from nnkit.backends.cpu.library import elementary
+from nnkit.backends.cpu.library import division, exponential, trigonometric
 from nnkit.backends.cpu.library.casts import HALVES, cast
 from nnkit.backends.cpu.library.lanes import Builder, Lanes, Value, bits_of, first_lanes, where
+from nnkit.graph.primitives import FORMULAS
 
 
 def _add(x: Lanes, y: Lanes) -> Any:
@@ -22,31 +24,42 @@ def _minimum(x: Lanes, y: Lanes) -> Any:
     return x & y if x.dtype == "bool" else where((x < y) | (x != x), x, y)
 
 
-_COMPUTED: dict[str, Callable[..., Lanes]] = {
+def _sign(x: Lanes) -> Lanes:
+    return x if x.dtype == "bool" else where(x > 0, 1, where(x < 0, -1, where(x == 0, 0, x)))
+
+
+_NUMPY: dict[str, Callable[..., Lanes]] = {
     "add": _add,
     "subtract": lambda x, y: x - y,
     "multiply": lambda x, y: x * y,
     "divide": lambda x, y: x / y,
-    "power": lambda x, y: x.call("pow", y),
+    "floor_divide": lambda x, y: division.divmod(x, y)[0],
+    "remainder": lambda x, y: division.divmod(x, y)[1],
     "maximum": _maximum,
     "minimum": _minimum,
     "negative": lambda x: -x,
-    "absolute": lambda x: x.call("fabs") if x.is_floating else where(x < 0, -x, x),
+    "absolute": lambda x: abs(x),
+    "sign": _sign,
+    "floor": lambda x: x.call("floor"),
+    "ceil": lambda x: x.call("ceil"),
+    "trunc": lambda x: x.call("trunc"),
+    "rint": lambda x: x.call("rint"),
     "sqrt": lambda x: x.call("sqrt"),
-    "exp": elementary.exp,
-    "log": elementary.log,
-    "tanh": elementary.tanh,
+    **{name: getattr(exponential, name) for name in exponential.__all__},
+    **{name: getattr(trigonometric, name) for name in trigonometric.__all__},
     "bitwise_and": lambda x, y: x & y,
     "bitwise_or": lambda x, y: x | y,
     "bitwise_xor": lambda x, y: x ^ y,
     "invert": lambda x: ~x,
+    "left_shift": lambda x, y: x << y,
     "right_shift": lambda x, y: x >> y,
     "less": lambda x, y: x < y,
     "less_equal": lambda x, y: x <= y,
     "equal": lambda x, y: x == y,
     "not_equal": lambda x, y: x != y,
-    "isfinite": lambda x: x.call("fabs") < math.inf,
+    "isfinite": lambda x: abs(x) < math.inf,
 }
+_COMPUTED = _NUMPY | {x.name: partial(x.run, SimpleNamespace(**_NUMPY)) for x in FORMULAS}
 
 
 def _widening(function: Callable[..., Lanes]) -> Callable[..., Lanes]:
@@ -65,6 +78,7 @@ def _widening(function: Callable[..., Lanes]) -> Callable[..., Lanes]:
 
 _LLVM_REDUCTIONS = {
     "sum": {"float": "fadd", "int": "add", "uint": "add"},
+    "prod": {"float": "fmul", "int": "mul", "uint": "mul"},
     "max": {"float": "fmax", "int": "smax", "uint": "umax"},
     "min": {"float": "fmin", "int": "smin", "uint": "umin"},
 }
@@ -84,7 +98,7 @@ def _reduction(
 
     def start(builder: Builder, dtype: str) -> Lanes:
         if "float" in dtype:  # float64 sums do not drift, in whatever order they are added
-            dtype = "float64" if name == "sum" or dtype == "float64" else "float32"
+            dtype = "float64" if name in ("sum", "prod") or dtype == "float64" else "float32"
         carrier = "uint32" if dtype == "bool" else dtype  # a chain of masks is slow
         return Lanes.constant(builder, carrier, identity(dtype))
 
@@ -93,7 +107,7 @@ def _reduction(
 
     def across(total: Lanes) -> Lanes:
         merged = total.reduce(_LLVM_REDUCTIONS[name][total.dtype.rstrip("123468")])
-        if name == "sum" or not total.is_floating:
+        if name in ("sum", "prod") or not total.is_floating:
             return merged
         return where((total != total).reduce("or"), math.nan, merged)
 
@@ -103,6 +117,7 @@ def _reduction(
 BY_NAME: dict[str, Callable[..., Lanes]] = {
     **{name: _widening(function) for name, function in _COMPUTED.items()},
     **_reduction("sum", _add, lambda dtype: 0),
+    **_reduction("prod", lambda x, y: x * y, lambda dtype: 1),
     **_reduction("max", _maximum, lambda dtype: _extremes(dtype)[0]),
     **_reduction("min", _minimum, lambda dtype: _extremes(dtype)[1]),
     "where": where,

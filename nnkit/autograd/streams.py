@@ -11,15 +11,20 @@ import xxhash
 
 from nnkit.autograd import edits
 from nnkit.autograd.base import Empty
+from nnkit.autograd.dispatch import apply
 from nnkit.autograd.modes import untraced
+from nnkit.autograd.operands import cast
 from nnkit.autograd.ops.creation import arange, tensor
-from nnkit.autograd.ops.shapes import Ints, as_shape, reshape_to
+from nnkit.autograd.ops.shapes import Ints, as_shape, reshape_to, subarray
+from nnkit.autograd.records import Op
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
 from nnkit.errors import ArgumentError
-from nnkit.graph.dtypes import FLOAT32, UINT64
+from nnkit.graph import primitives
+from nnkit.graph.dtypes import FLOAT64, INT64, UINT64, DType, working_dtype
 
-_GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+_splitmix = Op(primitives.splitmix)
+_ONE_DRAW = Tensor(np.array([0, 1], UINT64))
 
 
 class RandomStream(Variable):
@@ -44,23 +49,26 @@ class RandomStream(Variable):
     def next_key(self) -> Tensor:
         """64 fresh bits, on the CPU."""
         self.ensure_started()
-        key, counter = self[0], self[1]
-        self.assign(self + np.array([0, 1], UINT64))
-        return _mix(key + counter * _GOLDEN_GAMMA)
+        key, counter = subarray(self, (0, ...)), subarray(self, (1, ...))
+        self._write(self + _ONE_DRAW)
+        return splitmix(key, counter)
 
-    def uniform(self, shape: Ints, device: str = "cpu") -> Tensor:
-        """float32 values in [0, 1)."""
+    def positions(self, shape: Ints, device: str | None) -> tuple[Tensor, Tensor]:
+        """A fresh key and a counter for each element: what `splitmix` makes a draw from."""
         shape = as_shape(shape)
-        positions = reshape_to(arange(prod(shape), device=device), shape)
-        bits = _mix(self.next_key().to(device) + positions.to(UINT64) * _GOLDEN_GAMMA)
-        return (bits >> 40).to("int32").to(FLOAT32) * 2.0**-24
+        counters = reshape_to(arange(prod(shape), device=device), shape)
+        return self.next_key().to(device=counters.device), counters
 
 
-def _mix(bits: Tensor) -> Tensor:
-    """The output function of SplitMix64."""
-    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
-    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
-    return bits ^ (bits >> 31)
+def splitmix(key: Tensor, counters: Tensor) -> Tensor:
+    """64 random bits for each counter."""
+    return apply(_splitmix, key, cast(counters, UINT64))
+
+
+def unit_interval(bits: Tensor, dtype: DType) -> Tensor:
+    """Values in [0, 1) from random bits, as finely spaced as float32 or float64 allows."""
+    kept, whole = (53, INT64) if dtype == FLOAT64 else (24, np.dtype(np.int32))
+    return cast(cast(bits >> 64 - kept, whole), working_dtype(dtype)) * 2.0**-kept
 
 
 def derive_key(seed: int, name: str) -> int:

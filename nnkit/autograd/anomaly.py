@@ -1,0 +1,54 @@
+"""`detect_anomaly`: finds the operation that first makes a NaN."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from nnkit.autograd.base import Storage
+from nnkit.autograd.dispatch import check
+from nnkit.autograd.modes import Caller, Watcher, modes, watched_by
+from nnkit.autograd.ops.logic import isnan
+from nnkit.autograd.records import Record
+from nnkit.autograd.tensor import Tensor
+from nnkit.errors import AnomalyError
+
+_callers: weakref.WeakKeyDictionary[Record, tuple[Caller, ...]] = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def detect_anomaly() -> Iterator[None]:
+    """A scope in which an operation or gradient that makes a NaN out of none raises `AnomalyError`.
+
+    The error names the operation and the path of its module. Everything runs slowly in it.
+    """
+    with watched_by(*modes.watchers, _Detector()):
+        yield
+
+
+class _Detector(Watcher):
+    def computed(self, name: str, operands: Sequence[Storage], result: Tensor) -> None:
+        if isinstance(result._source, Record):
+            _callers[result._source] = modes.callers
+        _forbid_new_nan(name, [Tensor(x) for x in operands], result, modes.callers)
+
+    def pulled(self, record: Record, upstream: Tensor, gradients: Sequence[Tensor]) -> None:
+        for gradient in gradients:
+            culprit = f"the gradient of {record.name}"
+            _forbid_new_nan(culprit, [upstream], gradient, _callers.get(record, ()))
+
+
+def _forbid_new_nan(
+    culprit: str, operands: Sequence[Tensor], result: Tensor, callers: Sequence[Caller]
+) -> None:
+    def failure() -> AnomalyError:
+        error = AnomalyError(f"{culprit} made a NaN, in a result of shape {shape}")
+        if callers:
+            error.subject = callers[-1]
+            callers[0]._locate(error)
+        return error
+
+    if result.is_floating:
+        shape, innocent = result.shape, ~isnan(result).any()
+        for operand in operands:
+            innocent = innocent | isnan(operand).any().to(result.device)
+        check(innocent, failure)

@@ -1,0 +1,121 @@
+"""Ops with a gradient of the user's own, and a way to check one."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+from nnkit.autograd.backward import jacobian
+from nnkit.autograd.dispatch import attach
+from nnkit.autograd.modes import recording
+from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor
+from nnkit.autograd.ops.creation import tensor, zeros_like
+from nnkit.autograd.records import Record
+from nnkit.autograd.tensor import Tensor
+from nnkit.errors import ArgumentError, GradientError, ShapeError
+from nnkit.graph.primitives import broadcast_shapes
+
+
+def custom_op(
+    forward: Callable[..., TensorLike], backward: Callable[..., Any]
+) -> Callable[..., Tensor]:
+    """An op that computes `forward(*inputs)` and differentiates by `backward(g, out, *inputs)`.
+
+    Inputs are tensors; keyword settings are passed on to both. `backward` returns a gradient for
+    each input, as a tuple if there are several, with None for none. Written in tensor ops, the two
+    compile, run on any device, and differentiate to any order.
+    """
+    name = getattr(forward, "__name__", "custom_op")
+
+    @wraps(forward)
+    def op(*inputs: TensorLike, **settings: Any) -> Tensor:
+        like = next((x for x in inputs if is_tensor(x)), None)
+        tensors = [as_tensor(x, like) for x in inputs]
+
+        def run(*operands: Tensor) -> Tensor:
+            result = as_tensor(forward(*(x.detach() for x in operands), **settings), like)
+            if result.requires_grad:
+                raise GradientError(
+                    f"{name} uses a tensor that requires a gradient and would get none; "
+                    "pass it as a positional input"
+                )
+            return result
+
+        def pull(record: Record, gradient: Tensor, positions: tuple[int, ...]) -> list[Tensor]:
+            operands = [record.operand(position) for position in range(len(inputs))]
+            shares = backward(gradient, Tensor(record.result, record), *operands, **settings)
+            shares = shares if isinstance(shares, tuple) else (shares,)
+            if len(shares) != len(operands):
+                raise GradientError(
+                    f"expected a tuple of {len(operands)} gradients for {name}, got {len(shares)}"
+                )
+            return [_checked(shares[n], operands[n], name) for n in positions]
+
+        return attach(name, run, pull, tensors, run(*tensors))
+
+    return op
+
+
+def _checked(share: TensorLike | None, operand: Tensor, name: str) -> Tensor:
+    gradient = zeros_like(operand) if share is None else as_tensor(share, operand).to()
+    if broadcast_shapes(gradient.shape, operand.shape) != gradient.shape:
+        raise ShapeError(
+            f"expected a gradient of shape {operand.shape} for {name}, got {gradient.shape}"
+        )
+    return gradient
+
+
+def gradcheck(
+    function: Callable[..., Tensor],
+    *inputs: TensorLike,
+    step: float = 1e-6,
+    rtol: float = 1e-5,
+    atol: float = 1e-7,
+) -> bool:
+    """Compares the gradients of `function(*inputs)` with central differences, in float64.
+
+    Returns True, or raises `GradientError` at the first element that differs. Every floating
+    input is checked, an element at a time, so keep them small.
+    """
+    values = [tensor(x) for x in inputs]
+    checked = [n for n, x in enumerate(values) if x.is_floating]
+    if not checked:
+        raise ArgumentError("gradcheck expects at least one floating input")
+    for n in checked:
+        values[n] = tensor(inputs[n], "float64", requires_grad=True)
+    with recording(True):
+        result = function(*values)
+        if result.dtype != np.float64:
+            raise GradientError(f"gradcheck needs a float64 result, got {result.dtype}")
+        jacobians = jacobian(result, [values[n] for n in checked])
+        for n, computed in zip(checked, jacobians, strict=True):
+            ours = computed.numpy()
+            expected = _differences(function, values, n, step, ours.shape)
+            wrong = np.argwhere(~np.isclose(ours, expected, rtol, atol))
+            if len(wrong):
+                at = tuple(wrong[0].tolist())
+                raise GradientError(
+                    f"the derivative of result{list(at[: result.ndim])} by element "
+                    f"{list(at[result.ndim :])} of input {n} is {ours[at]}, but finite "
+                    f"differences give {expected[at]}"
+                )
+    return True
+
+
+def _differences(
+    function: Callable[..., Tensor],
+    values: Sequence[Tensor],
+    which: int,
+    step: float,
+    shape: tuple[int, ...],
+) -> Any:
+    slopes, x = np.zeros(shape), values[which]
+    for position in np.ndindex(x.shape):
+        for nudge in (step, -step):
+            moved = x.numpy()
+            moved[position] += nudge
+            nudged = tensor(moved, device=x.device, requires_grad=True)
+            result = function(*values[:which], nudged, *values[which + 1 :])
+            slopes[(..., *position)] += result.numpy() / (2 * nudge)
+    return slopes

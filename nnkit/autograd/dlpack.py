@@ -1,0 +1,74 @@
+"""Shares memory with NumPy, CuPy and PyTorch through DLPack."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from typing import TYPE_CHECKING, Any
+
+from nnkit.autograd.base import TensorBase
+from nnkit.backends.capsules import open_capsule
+from nnkit.backends.devices import device_named, device_of
+from nnkit.errors import DeviceError, DTypeError
+from nnkit.graph import primitives
+from nnkit.graph.dtypes import as_dtype, is_bfloat16
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+
+_CPU, _CUDA = 1, 2
+_UNSIGNED, _BFLOAT = 1, 4
+_DTYPE_OFFSET = {b"dltensor": 20, b"dltensor_versioned": 52}  # of the dtype's code, on 64 bits
+
+
+def _dtype_code(capsule: object) -> ctypes.c_uint8:
+    """NumPy cannot pass bfloat16, so it passes uint16 and the capsule is relabelled."""
+    name, address = open_capsule(capsule)
+    return ctypes.c_uint8.from_address(address + _DTYPE_OFFSET[name])
+
+
+def export(x: Tensor, **options: Any) -> object:
+    x._require_readable()
+    # A broadcast repeats memory, and a copied model shares it; a foreign write must reach neither.
+    shared = x.is_mutable and sys.getrefcount(x._data) > 2
+    if shared or 0 in x._array().strides:
+        x._data = device_of(x._data).run(primitives.copy, [x._data], {})
+    if not is_bfloat16(x.dtype):
+        return x._data.__dlpack__(**options)
+    capsule = x._data.view("uint16").__dlpack__(**options)
+    _dtype_code(capsule).value = _BFLOAT
+    return capsule
+
+
+def export_device(x: Tensor) -> tuple[int, int]:
+    return (_CPU, 0) if x.device == "cpu" else (_CUDA, int(x.device.removeprefix("cuda:")))
+
+
+class _Relabelled:
+    def __init__(self, producer: Any) -> None:
+        self._producer, self.was_bfloat16 = producer, False
+        self.__dlpack_device__ = producer.__dlpack_device__
+
+    def __dlpack__(self, **options: Any) -> object:
+        capsule = self._producer.__dlpack__(**options)
+        if _dtype_code(capsule).value == _BFLOAT:
+            _dtype_code(capsule).value, self.was_bfloat16 = _UNSIGNED, True
+        return capsule
+
+
+def from_dlpack(producer: Any) -> Tensor:
+    """A tensor on the memory of another library's array.
+
+    nnkit never writes to it. If its owner does, the tensor changes too, and so do the gradients of
+    a forward pass that has used it; `nn.tensor` copies instead.
+    """
+    if not hasattr(producer, "__dlpack__"):
+        raise DTypeError(f"a {type(producer).__name__} does not support DLPack; use nn.tensor")
+    kind, index = producer.__dlpack_device__()
+    if kind not in (_CPU, _CUDA):
+        raise DeviceError(f"expected memory on the CPU or a CUDA device, got DLPack device {kind}")
+    relabelled = _Relabelled(producer)
+    array = device_named("cpu" if kind == _CPU else f"cuda:{index}").adopt(relabelled)
+    array = array.view(as_dtype("bfloat16")) if relabelled.was_bfloat16 else array
+    as_dtype(array.dtype)  # refuses one that tensors cannot have
+    return TensorBase.wrap(array)

@@ -1,0 +1,140 @@
+"""Reverse-mode differentiation. Rules are tensor ops, so it nests and it traces."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from nnkit.autograd.base import Source
+from nnkit.autograd.modes import modes, recording, watched_by
+from nnkit.autograd.operands import cast, widen
+from nnkit.autograd.ops.shapes import add_patches, reshape_to
+from nnkit.autograd.records import Edge, Patch, Record, source_of
+from nnkit.errors import GradientError
+from nnkit.graph.dtypes import working_dtype
+from nnkit.graph.primitives import Shape
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+
+_time = attrgetter("time")
+
+
+def history(y: Tensor) -> tuple[list[Record], list[Any]]:
+    """The records that led to `y`, oldest first, and the tensors that they start from."""
+    records, leaves, reached = [], [], set()
+    pending: list[Source] = [source_of(y)]
+    while pending:
+        source = pending.pop()
+        if id(source) not in reached:
+            reached.add(id(source))
+            if isinstance(source, Record):
+                records.append(source)
+                for edge in source.edges[::-1]:
+                    pending.append(edge[1])
+            else:
+                leaves.append(source)
+    records.sort(key=_time)
+    return records, leaves
+
+
+def propagate(
+    y: Tensor,
+    upstream: Tensor,
+    records: list[Record],
+    wanted: Collection[int],
+    create_graph: bool,
+    retain_graph: bool,
+) -> dict[int, Tensor]:
+    """The gradients of the sources whose ids are `wanted`, by id. No others are computed."""
+    useful, steps = set(wanted), []
+    for record in records:
+        if record.obstacle is not None and id(record) not in wanted:
+            raise GradientError(record.obstacle)
+        edges = []
+        for edge in record.edges:
+            if id(edge[1]) in useful:
+                edges.append(edge)
+        if edges:
+            useful.add(id(record))
+            steps.append((record, edges))
+
+    sums = _Sums(id(source_of(y)), upstream)
+    was_recording, modes.recording = modes.recording, create_graph
+    try:
+        for record, edges in reversed(steps):
+            gradient = sums.total(id(record))
+            if id(record) not in wanted:
+                del sums.dense[id(record)]
+            if record.restore is not None:
+                record.restore()
+            shares = (
+                _pull_watched(record, gradient, edges)
+                if modes.watchers
+                else record.pull(gradient, edges)
+            )
+            for edge, share in zip(edges, shares):  # noqa: B905 (one each, and `strict` is slow)
+                sums.add(edge, share)
+            if not retain_graph:
+                record.release()
+        for key in list(sums.unfinished):
+            sums.total(key)
+    finally:
+        modes.recording = was_recording
+    return sums.dense
+
+
+class _Sums:
+    """Each source's gradient so far. The gradients of slices wait, to be added in one pass."""
+
+    __slots__ = ("dense", "unfinished")
+
+    def __init__(self, key: int, gradient: Tensor) -> None:
+        self.dense = {key: gradient}
+        self.unfinished: dict[int, tuple[Edge, list[Patch]]] = {}
+
+    def add(self, edge: Edge, share: Tensor | Patch) -> None:
+        _, source, shape, dtype = edge
+        key = id(source)
+        if isinstance(share, Patch):
+            self.unfinished.setdefault(key, (edge, []))[1].append(share)
+            return
+        if share._data.shape != shape:
+            share = _unbroadcast(share, shape)
+        if key not in self.dense:
+            self.dense[key] = cast(share, dtype)
+        elif dtype.itemsize > 2:
+            self.dense[key] = self.dense[key] + cast(share, dtype)
+        else:  # in 16 bits, a sum of ones would stop at 256
+            self.dense[key] = widen(self.dense[key]) + widen(share)
+            self.unfinished.setdefault(key, (edge, []))
+
+    def total(self, key: int) -> Tensor:
+        if key in self.unfinished:
+            (_, _, shape, dtype), patches = self.unfinished.pop(key)
+            if patches:
+                whole = [Patch(self.dense[key], (...,))] if key in self.dense else []
+                wide = working_dtype(dtype)
+                parts = [Patch(cast(values, wide), at) for values, at in whole + patches]
+                self.dense[key] = add_patches(shape, parts)
+            self.dense[key] = cast(self.dense[key], dtype)
+        return self.dense[key]
+
+
+def _unbroadcast(gradient: Tensor, shape: Shape) -> Tensor:
+    broadcast = gradient.shape
+    padded = (1,) * (len(broadcast) - len(shape)) + shape
+    axes = tuple([axis for axis, size in enumerate(padded) if size != broadcast[axis]])
+    summed = gradient.sum(axes, keepdims=True)
+    return summed if len(padded) == len(shape) else reshape_to(summed, shape)
+
+
+def _pull_watched(record: Record, gradient: Tensor, edges: list[Edge]) -> Sequence[Tensor | Patch]:
+    watchers = modes.watchers
+    with watched_by():
+        shares = record.pull(gradient, edges)
+        with recording(False):
+            for watcher in watchers:
+                watcher.pulled(record, gradient, [x for x in shares if not isinstance(x, Patch)])
+    return shares

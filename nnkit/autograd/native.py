@@ -1,0 +1,77 @@
+"""Runs a pure function of large tensors as one plan, traced once for each layout of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nnkit.autograd.base import TensorBase
+from nnkit.autograd.modes import modes, recording, tracing
+from nnkit.autograd.tracing import Trace
+from nnkit.backends.cpu import large
+from nnkit.graph.primitives import Kind
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+    from nnkit.backends.cpu.plan import Plan
+
+_SETTINGS = frozenset({type(None), bool, int, float, str})
+
+
+class Plain(TensorBase):
+    """A NumPy array among the arguments, which has yet to take its dtype from a tensor."""
+
+    __slots__ = ()
+    is_plain = True
+
+
+def _is_setting(value: object) -> bool:
+    if type(value) in (tuple, list):
+        return len(value) <= 16 and all(map(_is_setting, value))  # type: ignore[arg-type,call-overload]
+    return type(value) in _SETTINGS or isinstance(value, np.dtype | np.generic)
+
+
+def run_natively(
+    function: Callable[..., Sequence[Tensor]], identity: object, arguments: Sequence[Any]
+) -> list[Tensor] | None:
+    """The results of `function(*arguments)`, unrecorded; or None if it should just be called.
+
+    Functions with the same `identity` must do the same. They may read no tensor's value, and take
+    only tensors and small settings.
+    """
+    if modes.trace is not None or modes.watchers or not large.kernels_allowed():
+        return None
+    arrays, outline = [], []
+    for argument in arguments:
+        if isinstance(argument, TensorBase) and type(argument._data) is np.ndarray:
+            arrays.append(argument._data)
+            outline.append((argument.is_plain, *large.layout_key(argument._data)))
+        elif _is_setting(argument):
+            outline.append((repr(argument),))  # type: ignore[arg-type]
+        else:
+            return None
+    request = large.Keyed((identity, *outline), (function, arguments))
+    plan = _plan(request)
+    request.value = None  # the cache may have kept the request
+    return None if plan is None else [TensorBase.wrap(array) for array in plan.run(arrays)]
+
+
+@lru_cache(large.MOST_PLANS)
+def _plan(request: large.Keyed) -> Plan | None:
+    function, arguments = request.value
+    trace = Trace()
+
+    def stand_in(argument: Any) -> Any:
+        if not isinstance(argument, TensorBase):
+            return argument
+        node = trace.argument(large.input_for(*large.layout_key(argument._data)))
+        return Plain(node) if argument.is_plain else TensorBase.wrap(node)
+
+    with tracing(trace), recording(False):
+        graph = trace.graph([trace.read(x) for x in function(*map(stand_in, arguments))])
+    if all(node.kind in (Kind.SOURCE, Kind.VIEW) for node in graph.nodes):
+        return None  # a plan would copy what costs nothing
+    return large.pure_plan(graph, trace.failures)

@@ -1,0 +1,109 @@
+"""Roots, exponentials, logarithms, and circular and hyperbolic functions. Integers give float32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from nnkit.autograd.dispatch import apply
+from nnkit.autograd.fusing import fused
+from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, cast, pair, snapshot, widen
+from nnkit.autograd.ops.arithmetic import floating_pair, maximum
+from nnkit.autograd.ops.logic import isnan, where
+from nnkit.autograd.records import Op, Rule
+from nnkit.graph import primitives
+from nnkit.graph.dtypes import largest
+from nnkit.graph.primitives import Primitive
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+
+
+def _function(primitive: Primitive, rule: Rule) -> Callable[[TensorLike], Tensor]:
+    op = Op(primitive, rule)
+
+    def function(x: TensorLike) -> Tensor:
+        x = as_floating(x)
+        dtype = x._data.dtype
+        return apply(op, x) if dtype.itemsize > 2 else cast(apply(op, widen(x)), dtype)
+
+    function.__name__ = function.__qualname__ = primitive.name
+    function.__doc__ = f"`{primitive}` of each element."
+    return function
+
+
+sqrt = _function(primitives.sqrt, lambda g, out: g / (2 * out))
+exp = _function(primitives.exp, lambda g, out: g * out)
+expm1 = _function(primitives.expm1, lambda g, x: g * x.exp())
+log = _function(primitives.log, lambda g, x: g / x)
+log1p = _function(primitives.log1p, lambda g, x: g / (1 + x))
+sin = _function(primitives.sin, lambda g, x: g * x.cos())
+cos = _function(primitives.cos, lambda g, x: -g * x.sin())
+tan = _function(primitives.tan, lambda g, out: g * (1 + out * out))
+arcsin = _function(primitives.arcsin, lambda g, x: g / (1 - x * x).sqrt())
+arccos = _function(primitives.arccos, lambda g, x: -g / (1 - x * x).sqrt())
+arctan = _function(primitives.arctan, lambda g, x: g / (1 + x * x))
+sinh = _function(primitives.sinh, lambda g, x: g * x.cosh())
+cosh = _function(primitives.cosh, lambda g, x: g * x.sinh())
+tanh = _function(primitives.tanh, lambda g, out: g * (1 - out * out))
+arcsinh = _function(primitives.arcsinh, lambda g, x: g / (x * x + 1).sqrt())
+arccosh = _function(primitives.arccosh, lambda g, x: g / (x * x - 1).sqrt())
+arctanh = _function(primitives.arctanh, lambda g, x: g / (1 - x * x))
+erf = _function(primitives.erf, lambda g, x: g * (2 / math.sqrt(math.pi)) * (-x * x).exp())
+sigmoid = _function(primitives.sigmoid, lambda g, out: g * out * (1 - out))
+log1p_exp = _function(primitives.softplus, lambda g, x: g * x.sigmoid())
+
+_arctan2 = Op(
+    primitives.arctan2,
+    lambda g, x, y: g * y / _radius_squared(x, y),
+    lambda g, x, y: -g * x / _radius_squared(x, y),
+)
+
+
+def _radius_squared(x: Tensor, y: Tensor) -> Tensor:
+    total = x * x + y * y
+    return where(total == 0, 1, total)  # no gradient at the origin
+
+
+def arctan2(y: TensorLike, x: TensorLike) -> Tensor:
+    """The angle of the point `(x, y)`, from -pi to pi."""
+    return apply(_arctan2, *pair(*floating_pair(y, x)))
+
+
+@fused
+def rsqrt(x: TensorLike) -> Tensor:
+    """`1 / sqrt(x)`."""
+    return 1 / sqrt(x)
+
+
+@fused
+def log2(x: TensorLike) -> Tensor:
+    return log(x) / math.log(2)
+
+
+@fused
+def log10(x: TensorLike) -> Tensor:
+    return log(x) / math.log(10)
+
+
+@fused
+def logaddexp(x: TensorLike, y: TensorLike) -> Tensor:
+    """`log(exp(x) + exp(y))`, which does not overflow."""
+    x, y = pair(*floating_pair(x, y))
+    shift = maximum(x, y).detach()
+    shift = where(abs(shift) == math.inf, 0, shift)
+    return shift + log(exp(x - shift) + exp(y - shift))
+
+
+@fused
+def nan_to_num(
+    x: TensorLike, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    """Replaces NaN and the infinities; the latter by the dtype's extremes unless given."""
+    x = as_tensor(x)
+    if not x.is_floating:
+        return snapshot(x)
+    result = where(x == math.inf, largest(x.dtype) if posinf is None else posinf, x)
+    result = where(x == -math.inf, -largest(x.dtype) if neginf is None else neginf, result)
+    return where(isnan(x), nan, result)

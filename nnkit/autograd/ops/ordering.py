@@ -1,0 +1,66 @@
+"""Operations that depend on the order along an axis: running sums and sorts."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import TYPE_CHECKING, NamedTuple
+
+from nnkit.autograd.dispatch import apply
+from nnkit.autograd.operands import TensorLike, as_tensor, cast, widen
+from nnkit.autograd.ops.gathering import take_checked
+from nnkit.autograd.ops.reductions import accumulating
+from nnkit.autograd.ops.shapes import as_axes, flatten, flip, reshape_to, swapaxes
+from nnkit.autograd.records import Op
+from nnkit.errors import ShapeError
+from nnkit.graph import primitives
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+
+_cumsum: Op = Op(primitives.cumsum, lambda g: flip(apply(_cumsum, flip(g, 1)), 1))
+_argsort = Op(primitives.argsort)
+
+
+class TopK(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def cumsum(x: TensorLike, axis: int | None = None) -> Tensor:
+    """Running sums along an axis, or over all elements in row-major order."""
+    x = as_tensor(x) if axis is not None else flatten(x)
+    (axis,), shape = as_axes(axis or 0, x.ndim), x.shape
+    rows = reshape_to(accumulating(x), (prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])))
+    sums = reshape_to(apply(_cumsum, rows), shape)
+    return cast(sums, x.dtype) if x.is_floating else sums
+
+
+def _order(x: Tensor, axis: int, count: int, descending: bool) -> Tensor:
+    keys, last = x.detach(), x.ndim - 1
+    keys = widen(keys) if x.is_floating else keys
+    keys = keys if axis == last else swapaxes(keys, axis, last)
+    order = apply(_argsort, keys, count=count, descending=descending)
+    return order if axis == last else swapaxes(order, axis, last)
+
+
+def argsort(x: TensorLike, axis: int = -1, descending: bool = False) -> Tensor:
+    """The positions that sort `x`. Equal elements keep their order, and NaN is the largest."""
+    x = as_tensor(x)
+    (axis,) = as_axes(axis, x.ndim)
+    return _order(x, axis, x.shape[axis], descending)
+
+
+def sort(x: TensorLike, axis: int = -1, descending: bool = False) -> Tensor:
+    """The sorted values. `argsort` gives their positions."""
+    x = as_tensor(x)
+    return take_checked(x, argsort(x, axis, descending), axis % x.ndim)
+
+
+def topk(x: TensorLike, k: int, axis: int = -1, largest: bool = True) -> TopK:
+    """The `k` largest or smallest elements, the most extreme first, and their positions."""
+    x = as_tensor(x)
+    (axis,) = as_axes(axis, x.ndim)
+    if not 0 <= k <= x.shape[axis]:
+        raise ShapeError(f"expected k from 0 to the axis's size {x.shape[axis]}, got {k}")
+    indices = _order(x, axis, k, largest)
+    return TopK(take_checked(x, indices, axis), indices)

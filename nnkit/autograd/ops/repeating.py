@@ -1,0 +1,86 @@
+"""Operations that repeat elements, and that keep a triangle of them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nnkit.autograd.dispatch import apply
+from nnkit.autograd.fusing import fused
+from nnkit.autograd.operands import TensorLike, as_tensor
+from nnkit.autograd.ops.creation import grid
+from nnkit.autograd.ops.indexing import index
+from nnkit.autograd.ops.logic import where
+from nnkit.autograd.ops.shapes import Ints, as_axes, as_shape, broadcast_to, flatten, reshape_to
+from nnkit.autograd.records import Op
+from nnkit.errors import ArgumentError, ShapeError
+from nnkit.graph import primitives
+from nnkit.graph.primitives import Shape
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+
+_copy = Op(primitives.copy, lambda g: g)
+_UNSTATED: Any = object()
+
+
+def _spread(x: Tensor, spaced: Shape, full: Shape, merged: Shape) -> Tensor:
+    return reshape_to(apply(_copy, broadcast_to(reshape_to(x, spaced), full)), merged)
+
+
+def repeat(x: TensorLike, repeats: Ints, axis: int | None = None) -> Tensor:
+    """Repeats each element in place, one number of times or each its own. With no axis, flat."""
+    x = as_tensor(x) if axis is not None else flatten(x)
+    (axis,), counts = as_axes(axis or 0, x.ndim), as_shape(repeats)
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if len(counts) == 1:
+        spaced, full = ((*before, length, count, *after) for count in (1, counts[0]))
+        return _spread(x, spaced, full, (*before, length * counts[0], *after))
+    if len(counts) != length:
+        raise ShapeError(f"expected one count, or {length}; got {len(counts)}")
+    return index(x, (*[slice(None)] * axis, np.repeat(np.arange(length), counts)))
+
+
+def repeat_method(x: Tensor, repeats: Ints, *more: int, axis: int | None = _UNSTATED) -> Tensor:
+    """`nn.repeat`. The axis must be named, since PyTorch's method of this name is `tile`."""
+    if more or axis is _UNSTATED:
+        raise ArgumentError(
+            "t.repeat repeats each element in NumPy and the whole tensor in PyTorch; "
+            "write either t.repeat(2, axis=0) or t.tile(2)"
+        )
+    return repeat(x, repeats, axis)
+
+
+def tile(x: TensorLike, *reps: Ints) -> Tensor:
+    """Repeats the whole tensor along its last axes, or along new ones in front."""
+    x, counts = as_tensor(x), as_shape(reps)
+    ndim = max(x.ndim, len(counts))
+    pairs = list(
+        zip((1,) * (ndim - len(counts)) + counts, (1,) * (ndim - x.ndim) + x.shape, strict=True)
+    )
+    spaced = tuple(size for _, length in pairs for size in (1, length))
+    full = tuple(size for both in pairs for size in both)
+    return _spread(x, spaced, full, tuple(count * length for count, length in pairs))
+
+
+def _diagonals(x: Tensor) -> Tensor:
+    """How far above the main diagonal each element of a matrix lies."""
+    if x.ndim < 2:
+        raise ShapeError(f"expected a matrix or a stack of them, got shape {x.shape}")
+    rows, columns = grid(x.shape[-2:], x.device)
+    return columns - rows
+
+
+@fused
+def tril(x: TensorLike, k: int = 0) -> Tensor:
+    """Zeroes what lies above the `k`-th diagonal of the last two axes."""
+    x = as_tensor(x)
+    return where(_diagonals(x) <= k, x, False)
+
+
+@fused
+def triu(x: TensorLike, k: int = 0) -> Tensor:
+    """Zeroes what lies below the `k`-th diagonal of the last two axes."""
+    x = as_tensor(x)
+    return where(_diagonals(x) >= k, x, False)

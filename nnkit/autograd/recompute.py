@@ -1,0 +1,73 @@
+"""`recompute`: forgets a function's intermediate values, and makes them again for the gradients.
+
+It replays the recorded operations and never the Python. So a dropout mask is the same, and a field
+is assigned once, whatever has changed in between.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+from nnkit.autograd.base import Storage
+from nnkit.autograd.dispatch import redo
+from nnkit.autograd.modes import Watcher, modes, recording, watched_by
+from nnkit.autograd.records import Record
+from nnkit.autograd.tensor import Tensor
+from nnkit.graph import primitives
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def recompute(function: Callable[P, R]) -> Callable[P, R]:
+    """`function`, keeping only what comes from outside it until the backward pass needs the rest."""
+
+    @wraps(function, updated=())
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not modes.recording or any(isinstance(x, _Segment) for x in modes.watchers):
+            return function(*args, **kwargs)
+        segment = _Segment()
+        with watched_by(*modes.watchers, segment):
+            result = function(*args, **kwargs)
+        segment.forget()
+        return result
+
+    return wrapper
+
+
+class _Segment(Watcher):
+    def __init__(self) -> None:
+        # Each record's operands: storage, or the earlier record that makes it. Records hold this
+        # segment, so it holds them weakly.
+        self._steps: weakref.WeakKeyDictionary[Record, list[Storage]] = weakref.WeakKeyDictionary()
+
+    def computed(self, name: str, operands: Sequence[Storage], result: Tensor) -> None:
+        record = result._source
+        if isinstance(record, Record):
+            step = self._steps[record] = list(operands)
+            for position, source, _, _ in record.edges:
+                if isinstance(source, Record) and source in self._steps:
+                    step[position] = weakref.ref(source)
+
+    def forget(self) -> None:
+        for record in self._steps:
+            if record.obstacle is None:
+                record.operands, record.result, record.restore = (), None, self._restore
+
+    def _restore(self) -> None:
+        results: dict[Record, Storage] = {}
+        with watched_by(), recording(False):
+            for record, step in self._steps.items():
+                if record.restore is not None:
+                    values = [
+                        results[x()] if isinstance(x, weakref.ref) else _anew(x) for x in step
+                    ]  # type: ignore[index]
+                    results[record] = redo(record, values)
+                    record.keep(values, results[record])
+                    record.restore = None
+
+
+def _anew(value: Storage) -> Storage:
+    """In a trace, a copy: the compiler would otherwise reuse the first results, and keep them."""
+    return value if modes.trace is None else modes.trace.add(primitives.copy, value)

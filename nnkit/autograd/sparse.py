@@ -1,0 +1,162 @@
+"""`SparseBatch`: a few active features per sample, and their product with a dense weight."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NoReturn
+
+import numpy as np
+
+from nnkit.autograd.dispatch import apply
+from nnkit.autograd.operands import (
+    TensorLike,
+    as_floating,
+    as_tensor,
+    cast,
+    is_tensor,
+    parse_targets,
+    snapshot,
+    widen,
+)
+from nnkit.autograd.ops.arithmetic import maximum
+from nnkit.autograd.ops.bounds import checked_indices
+from nnkit.autograd.ops.creation import ones, zeros
+from nnkit.autograd.ops.gathering import scatter_add, take_rows
+from nnkit.autograd.ops.logic import where
+from nnkit.autograd.ops.shapes import as_shape, reshape_to
+from nnkit.autograd.records import Op
+from nnkit.autograd.tensor import Tensor
+from nnkit.errors import DTypeError, ShapeError
+from nnkit.graph import primitives
+from nnkit.graph.dtypes import INT64, DTypeLike, working_dtype
+from nnkit.graph.primitives import Shape
+
+
+def _dots(indices: Tensor, table: Tensor, rows: Tensor) -> Tensor:
+    """For each entry, its row of `table` times its sample's row of `rows`."""
+    flat = reshape_to(maximum(indices, 0), (indices.size,))
+    picked = take_rows(table[None], flat).reshape(*indices.shape, table.shape[1])
+    return where(indices < 0, 0, (picked * rows[:, None]).sum(2))
+
+
+# Each is the other's adjoint. The operands are indices, values, and a dense matrix.
+_matmul: Op = Op(
+    primitives.sparse_matmul,
+    None,
+    lambda g, x, z: _dots(x, z, g),
+    lambda g, x, y, operand_shape: apply(_outer, x, y, g, size=operand_shape[0]),
+)
+_outer: Op = Op(
+    primitives.sparse_outer,
+    None,
+    lambda g, x, z: _dots(x, g, z),
+    lambda g, x, y: apply(_matmul, x, y, g),
+)
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class SparseBatch:
+    """Vectors of length `size`, given by their active features.
+
+    The last axis of `indices` lists one sample's features, padded with -1; duplicates add up. The
+    axes before it are the batch. `values` has the same shape, and None stands for ones.
+    """
+
+    indices: Tensor
+    size: int
+    values: Tensor | None
+
+    __array_priority__ = Tensor.__array_priority__
+
+    def __init__(self, indices: TensorLike, size: int, values: TensorLike | None = None) -> None:
+        (size,) = as_shape(size)
+        features = as_tensor(indices, like=values if is_tensor(values) else None)
+        features = features if features.size else cast(features, INT64)  # as `[]` is
+        features = checked_indices(features, size, "the features", lowest=-1)
+        if values is not None:
+            values = snapshot(as_floating(as_tensor(values, like=features)))
+        if not features.shape or (values is not None and values.shape != features.shape):
+            shapes = f"{features.shape} and {None if values is None else values.shape}"
+            raise ShapeError(f"expected indices with an axis, and values like them; got {shapes}")
+        for name, value in {"indices": features, "size": size, "values": values}.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def shape(self) -> Shape:
+        """That of the dense tensor."""
+        return *self.indices.shape[:-1], self.size
+
+    @property
+    def device(self) -> str:
+        return self.indices.device
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, samples: Any) -> SparseBatch:
+        """Indexes the batch axes."""
+        key = (*(samples if isinstance(samples, tuple) else (samples,)), slice(None))
+        return SparseBatch(
+            self.indices[key], self.size, None if self.values is None else self.values[key]
+        )
+
+    def to(
+        self, *targets: DTypeLike, dtype: DTypeLike | None = None, device: str | None = None
+    ) -> SparseBatch:
+        """On another device, or with its values in another dtype."""
+        dtype, device = parse_targets([*targets, dtype, device])
+        values = None if self.values is None else self.values.to(dtype=dtype, device=device)
+        return SparseBatch(self.indices.to(device=device), self.size, values)
+
+    def to_dense(self) -> Tensor:
+        values = where(self.indices < 0, 0.0, 1.0 if self.values is None else self.values)
+        blank = zeros(self.shape, values.dtype, self.device)
+        return scatter_add(blank, maximum(self.indices, 0), values) if self.size else blank
+
+    def __matmul__(self, weight: TensorLike) -> Tensor:
+        """`self.to_dense() @ weight`, for a weight of shape `(size, out)`, in one fused step."""
+        weight = as_floating(
+            as_tensor(weight, like=self.indices if self.values is None else self.values)
+        )
+        if weight.ndim != 2 or weight.shape[0] != self.size:
+            raise ShapeError(f"expected a weight of shape ({self.size}, out), got {weight.shape}")
+        *batch, count = self.indices.shape
+        rows, wide = (prod(batch), count), working_dtype(weight.dtype)
+        values = ones(rows, wide, self.device) if self.values is None else cast(self.values, wide)
+        flat = reshape_to(self.indices, rows), reshape_to(values, rows)
+        result = (
+            apply(_matmul, *flat, widen(weight)) if self.size else zeros((rows[0], weight.shape[1]))
+        )
+        return cast(reshape_to(result, (*batch, weight.shape[1])), weight.dtype)
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        raise DTypeError(
+            "expected a dense tensor, got a SparseBatch; use nn.SparseLinear, batch @ weight, or "
+            "batch.to_dense()"
+        )
+
+    @classmethod
+    def from_scipy(cls, matrix: Any) -> SparseBatch:
+        """From a SciPy sparse matrix with a row per sample. Its values become float32."""
+        if not hasattr(matrix, "tocsr") or matrix.ndim != 2:
+            raise DTypeError(f"expected a SciPy sparse matrix, got {type(matrix).__name__}")
+        matrix = matrix.tocsr()
+        counts = np.diff(matrix.indptr)
+        used = np.arange(counts.max(initial=0)) < counts[:, None]
+        indices, values = np.full(used.shape, -1), np.zeros(used.shape, matrix.dtype)
+        indices[used], values[used] = matrix.indices[: matrix.nnz], matrix.data[: matrix.nnz]
+        return cls(indices, matrix.shape[1], values)
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.csr_array` with a row per sample."""
+        from scipy.sparse import csr_array
+
+        rows = prod(self.shape[:-1])
+        indices = self.indices.numpy().reshape(rows, self.indices.shape[-1])
+        values = (
+            np.ones(indices.shape, "float32") if self.values is None else widen(self.values).numpy()
+        )
+        used = indices >= 0
+        entries = values.reshape(indices.shape)[used], (used.nonzero()[0], indices[used])
+        return csr_array(entries, shape=(rows, self.size))

@@ -1,0 +1,96 @@
+"""Runs one primitive on large arrays through its kernel, and so on every core."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from nnkit.backends.cpu.arrays import Cpu
+from nnkit.backends.cpu.workspace import Workspace
+from nnkit.graph import primitives
+from nnkit.graph.dtypes import DType
+from nnkit.graph.nodes import INPUT, Graph, Node
+from nnkit.graph.primitives import Array, Kind, Primitive, Shape
+
+if TYPE_CHECKING:
+    from nnkit.backends.cpu.plan import Plan
+
+LARGE = 1 << 17  # elements; below this, NumPy ends before a kernel has paid for its compilation
+MOST_PLANS = 2048
+WORKSPACE = Workspace()
+
+
+def large_from(primitive: Primitive) -> float:
+    """The size of an operand from which the primitive's kernel is used."""
+    if primitive.kind is Kind.VIEW or primitive is primitives.argsort:
+        return float("inf")
+    # These do much work per element. Left to NumPy, a product would also start a second pool.
+    heavy = primitives.matmul, primitives.sparse_matmul, primitives.sparse_outer
+    return LARGE // 8 if primitive in heavy else LARGE
+
+
+def kernels_allowed() -> bool:
+    """Kernels read CPython's objects, which lie differently in a build without the GIL."""
+    return os.environ.get("NNKIT_JIT") != "0" and "t" not in getattr(sys, "abiflags", "")
+
+
+def layout_key(array: Array) -> tuple[Shape, DType, Shape]:
+    return array.shape, array.dtype, array.strides
+
+
+def input_for(shape: Shape, dtype: DType, strides: Shape) -> Node:
+    steps = tuple(stride // dtype.itemsize for stride in strides)
+    return Node(INPUT, shape=shape, dtype=dtype, strides=steps)
+
+
+class Keyed:
+    """Carries a value into a cache that knows it only by `key`."""
+
+    __slots__ = ("key", "value")
+
+    def __init__(self, key: object, value: Any) -> None:
+        self.key, self.value = key, value
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: Any) -> bool:
+        return bool(self.key == other.key)
+
+
+def pure_plan(graph: Graph, failures: Sequence[Callable[..., Exception]] = ()) -> "Plan":
+    """The plan of a graph that writes no input."""
+    from nnkit.backends.cpu.plan import Owner, Plan  # brings in LLVM
+
+    return Plan(graph, WORKSPACE, Owner(failures))
+
+
+@lru_cache(MOST_PLANS)
+def _plan(
+    primitive: Primitive, params: Keyed, *layouts: tuple[Shape, DType, Shape]
+) -> "Plan | None":
+    inputs = [input_for(*layout) for layout in layouts]
+    if primitive.kind is not Kind.ROUTINE and any(map(_is_transposed, inputs)):
+        return None  # NumPy follows any order of axes; kernels are fast along the last one only
+    node = Node(primitive, *inputs, **params.value)
+    return pure_plan(Graph([*inputs, node], inputs, [node], {}))
+
+
+def _is_transposed(node: Node) -> bool:
+    steps = [
+        abs(step) for size, step in zip(node.shape, node.params["strides"], strict=True) if size > 1
+    ]
+    return 1 in steps and steps[-1] > 1
+
+
+class LargeCpu(Cpu):
+    def run(self, primitive: Primitive, arrays: Sequence[Array], params: dict[str, Any]) -> Array:
+        if kernels_allowed():
+            plan = _plan(primitive, Keyed(repr(params), params), *map(layout_key, arrays))
+            if plan is not None:
+                return plan.run(list(arrays))[0]
+        return super().run(primitive, arrays, params)
+
+
+LARGE_CPU = LargeCpu()

@@ -1,0 +1,148 @@
+"""`exp`, `log`, and the functions that are made from them, to within a few last places."""
+
+import math
+
+import numpy as np
+
+from nnkit.backends.cpu.library.casts import cast
+from nnkit.backends.cpu.library.lanes import Lanes, where
+from nnkit.backends.cpu.library.polynomials import fitted, from_c_library, polynomial
+
+__all__ = [
+    *("exp", "expm1", "log", "log1p", "power", "erf"),
+    *("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
+]
+
+_HUGE = 2.0**28  # from here on, x * x + 1 is x * x
+# ln 2 in two parts. The first has few enough bits that its multiples are exact.
+_LN2 = {32: (0.693359375, -2.1219444005469057e-4), 64: (0.6931471803691238, 1.9082149292705877e-10)}
+
+
+def _power_of_two(exponent: Lanes, dtype: str) -> Lanes:
+    info = np.finfo(dtype)
+    bits: Lanes = (exponent + (info.maxexp - 1)) << info.nmant
+    return bits.view(dtype)
+
+
+def _split_exp(x: Lanes) -> tuple[Lanes, Lanes]:
+    """An integer `n` and a small `f` such that `exp(x)` is `2**n * (1 + f)`."""
+    # Adding this leaves no bits for a fraction: the sum's low bits are the rounded integer.
+    rounder = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
+    shifted = x.multiply_add(1 / math.log(2), rounder)
+    whole = shifted - rounder
+    high, low = _LN2[x.bits]
+    rest = whole.multiply_add(-low, whole.multiply_add(-high, x))
+    taylor = [1 / math.factorial(order) for order in range(2, 8 if x.bits == 32 else 14)]
+    integer = f"int{x.bits}"
+    fraction = (rest * rest).multiply_add(polynomial(rest, taylor), rest)
+    return shifted.view(integer) - rounder.view(integer), fraction
+
+
+def exp(x: Lanes) -> Lanes:
+    info = np.finfo(x.dtype)
+    vanishes = x < math.log(info.smallest_subnormal) - 1
+    highest = math.log(info.max) + 1
+    exponent, fraction = _split_exp(where(vanishes, 0, where(x > highest, highest, x)))
+    half = exponent >> 1  # two factors reach subnormals and infinity; one would not
+    scaled = (fraction + 1) * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype)
+    return where(vanishes, 0, scaled)
+
+
+def _expm1(x: Lanes) -> Lanes:
+    """For `x` within 40 of zero."""
+    exponent, fraction = _split_exp(x)
+    scale = _power_of_two(exponent, x.dtype)
+    return scale.multiply_add(fraction, scale - 1)
+
+
+def expm1(x: Lanes) -> Lanes:
+    return where(abs(x) < 40, _expm1(x), exp(x) - 1).call("copysign", x)
+
+
+def log(x: Lanes) -> Lanes:
+    info = np.finfo(x.dtype)
+    subnormal = x < float(info.smallest_normal)
+    bits = where(subnormal, x * 2.0**info.nmant, x).view(f"int{x.bits}")
+    # x = 2**exponent * mantissa, with the mantissa between sqrt(1/2) and sqrt(2).
+    exponent = (bits - x.like(math.sqrt(0.5)).view(bits.dtype)) >> info.nmant
+    mantissa = (bits - (exponent << info.nmant)).view(x.dtype)
+    whole = where(subnormal, exponent - info.nmant, exponent).convert("sitofp", x.dtype)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = [2 / order for order in range(1, 11 if x.bits == 32 else 23, 2)]
+    high, low = _LN2[x.bits]
+    small = whole.multiply_add(low, ratio * polynomial(ratio * ratio, series))
+    positive = where(x == math.inf, x, whole.multiply_add(high, small))
+    return where(x > 0, positive, where(x == 0, x.like(-math.inf), math.nan))
+
+
+def log1p(x: Lanes) -> Lanes:
+    rounded = 1 + x
+    lost = (x - (rounded - 1)) / rounded  # what the rounding took from the logarithm
+    return log(rounded) + where(abs(lost) < 1, lost, 0)
+
+
+def power(x: Lanes, y: Lanes) -> Lanes:
+    if x.bits == 64:
+        return from_c_library("pow", x, y)
+    size = cast(exp(cast(y, "float64") * log(cast(abs(x), "float64"))), x.dtype)
+    is_whole = y.call("trunc") == y
+    is_odd = is_whole & ((y / 2).call("trunc") != y / 2)
+    signed = where(is_odd, size.call("copysign", x), size)
+    is_one = (y == 0) | (x == 1) | ((x == -1) & (abs(y) == math.inf))
+    return where(is_one, 1, where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed))
+
+
+def sinh(x: Lanes) -> Lanes:
+    grown, root = _expm1(abs(x)), exp(abs(x) / 2)  # exp(x) overflows before sinh(x) does
+    return where(abs(x) < 40, (grown + grown / (grown + 1)) / 2, root / 2 * root).call(
+        "copysign", x
+    )
+
+
+def cosh(x: Lanes) -> Lanes:
+    root = exp(abs(x) / 2)
+    result: Lanes = root / 2 * root + 0.5 / (root * root)
+    return result
+
+
+def tanh(x: Lanes) -> Lanes:
+    grown = _expm1(2 * where(abs(x) > 20, 20, abs(x)))
+    ratio: Lanes = grown / (grown + 2)
+    return ratio.call("copysign", x)
+
+
+def _log_of_double(x: Lanes, excess: Lanes) -> Lanes:
+    """`log(1 + excess)`, where that is `log(2 * x)` for a huge `x`."""
+    result: Lanes = log1p(where(x < _HUGE, excess, x)) + where(x < _HUGE, x.like(0), math.log(2))
+    return result
+
+
+def arcsinh(x: Lanes) -> Lanes:
+    excess = abs(x) + x * x / (1 + (1 + x * x).call("sqrt"))
+    return _log_of_double(abs(x), excess).call("copysign", x)
+
+
+def arccosh(x: Lanes) -> Lanes:
+    above = x - 1
+    return where(x < 1, math.nan, _log_of_double(x, above + (above * (above + 2)).call("sqrt")))
+
+
+def arctanh(x: Lanes) -> Lanes:
+    half: Lanes = log1p(2 * abs(x) / (1 - abs(x))) / 2
+    return half.call("copysign", x)
+
+
+def _erf_over_root(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def _log_erfc(excess: float) -> float:
+    return math.log(math.erfc(1 + excess))
+
+
+def erf(x: Lanes) -> Lanes:
+    if x.bits == 64:
+        return from_c_library("erf", x)
+    near = x * polynomial(x * x, fitted(_erf_over_root, 0, 1, 6))
+    far = 1 - exp(polynomial(where(abs(x) > 4, 3, abs(x) - 1), fitted(_log_erfc, 0, 3, 8)))
+    return where(abs(x) < 1, near, far.call("copysign", x))

@@ -1,0 +1,155 @@
+"""Kernels that move whole rows of contiguous arrays. `lowering.py` lays out their blocks:
+each array of the primitive, the result, and then the sizes."""
+
+from nnkit.backends.cpu.library.casts import cast
+from nnkit.backends.cpu.library.lanes import Builder, Lanes
+from nnkit.backends.cpu.library.lifting import lifted, native
+from nnkit.backends.cpu.library.memory import address, load, splat, store, store_one, word
+from nnkit.backends.cpu.target import LANES
+
+__all__ = ["cumsum", "put", "scatter_add", "sparse_matmul", "sparse_outer", "take"]
+
+_cast = lifted(cast)
+_plus = lifted(lambda total, x: total + cast(x, total.dtype))
+_plus_product = lifted(lambda total, x, y: x.multiply_add(y, total))
+_zeros = lifted(lambda builder, dtype: Lanes.constant(builder, dtype, 0))
+
+
+@lifted
+def _wide_zeros(builder: Builder, dtype: str) -> Lanes:
+    return Lanes.constant(builder, "float64" if "float" in dtype else dtype, 0)
+
+
+@native
+def _index(indices: int, position: int, size: int) -> int:
+    """A check has passed these, but another thread could have changed the caller's array since."""
+    index: int = word(indices, position)
+    return min(max(index, 0), size - 1)
+
+
+@native
+def _copy_row(dtype: str, source: int, start: int, target: int, row: int, width: int) -> None:
+    if width == 1:
+        store_one(splat(dtype, source, start), target, row)
+        return
+    for column in range(0, width, LANES):
+        values = load(dtype, source, start * width + column, width - column)
+        store(values, target, row * width + column, width - column)
+
+
+@native
+def _add_row(dtype: str, source: int, start: int, target: int, row: int, width: int) -> None:
+    if width == 1:
+        store_one(_plus(splat(dtype, target, row), splat(dtype, source, start)), target, row)
+        return
+    for column in range(0, width, LANES):
+        total = load(dtype, target, row * width + column, width - column)
+        total = _plus(total, load(dtype, source, start * width + column, width - column))
+        store(total, target, row * width + column, width - column)
+
+
+@native
+def _three_arrays(block: int, arrays: int) -> tuple[int, int, int]:
+    return address(arrays, block, 0), address(arrays, block, 2), address(arrays, block, 4)
+
+
+@native
+def take(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
+    """A unit of work is a row of the result."""
+    table, indices, result = _three_arrays(block, arrays)
+    size, count, width = word(block, 6), word(block, 7), word(block, 8)
+    for outer in range(first // count, (last - 1) // count + 1):
+        for position in range(max(first - outer * count, 0), min(last - outer * count, count)):
+            start = outer * size + _index(indices, position, size)
+            _copy_row(dtype, table, start, result, outer * count + position, width)
+    return 0
+
+
+@native
+def _scatter(dtype: str, adding: bool, block: int, arrays: int, first: int, last: int) -> int:
+    """A unit of work is a row of the result, so no two threads write the same one."""
+    rows, indices, result = _three_arrays(block, arrays)
+    size, count, width = word(block, 6), word(block, 7), word(block, 8)
+    for outer in range(first // size, (last - 1) // size + 1):
+        for position in range(count):
+            row = outer * size + _index(indices, position, size)
+            if first <= row < last and adding:
+                _add_row(dtype, rows, outer * count + position, result, row, width)
+            elif first <= row < last:
+                _copy_row(dtype, rows, outer * count + position, result, row, width)
+    return 0
+
+
+@native
+def scatter_add(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
+    return int(_scatter(dtype, True, block, arrays, first, last))
+
+
+@native
+def put(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
+    return int(_scatter(dtype, False, block, arrays, first, last))
+
+
+@native
+def cumsum(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
+    """A unit of work is one vector's width of columns, under one index of the first axis."""
+    values, result = address(arrays, block, 0), address(arrays, block, 2)
+    length, width = word(block, 4), word(block, 5)
+    strips = (width + LANES - 1) // LANES
+    for unit in range(first, last):
+        column = unit % strips * LANES
+        start = unit // strips * length * width + column
+        total = _wide_zeros(dtype)
+        for row in range(length):
+            if width == 1:
+                total = _plus(total, splat(dtype, values, start + row))
+                store_one(_cast(total, dtype), result, start + row)
+            else:
+                total = _plus(total, load(dtype, values, start + row * width, width - column))
+                store(_cast(total, dtype), result, start + row * width, width - column)
+    return 0
+
+
+@native
+def sparse_matmul(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
+    """A unit of work is a row of the result. Its sums stay in registers."""
+    indices, values, table = _three_arrays(block, arrays)
+    result = address(arrays, block, 6)
+    size, count, width = word(block, 8), word(block, 9), word(block, 10)
+    for row in range(first, last):
+        for column in range(0, width, 2 * LANES):
+            left, right, rest = _zeros(dtype), _zeros(dtype), width - column
+            for entry in range(row * count, (row + 1) * count):
+                if word(indices, entry) >= 0:
+                    start = _index(indices, entry, size) * width + column
+                    value = splat(dtype, values, entry)
+                    left = _plus_product(left, value, load(dtype, table, start, rest))
+                    right = _plus_product(
+                        right, value, load(dtype, table, start + LANES, rest - LANES)
+                    )
+            store(left, result, row * width + column, rest)
+            store(right, result, row * width + column + LANES, rest - LANES)
+    return 0
+
+
+@native
+def sparse_outer(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
+    """A unit of work is a row of the zeroed result."""
+    indices, values, rows = _three_arrays(block, arrays)
+    result = address(arrays, block, 6)
+    height, count, width = word(block, 8), word(block, 9), word(block, 10)
+    for row in range(height):
+        for entry in range(row * count, (row + 1) * count):
+            index = word(indices, entry)
+            if first <= index < last:
+                value = splat(dtype, values, entry)
+                for column in range(0, width, LANES):
+                    total = load(dtype, result, index * width + column, width - column)
+                    term = load(dtype, rows, row * width + column, width - column)
+                    store(
+                        _plus_product(total, value, term),
+                        result,
+                        index * width + column,
+                        width - column,
+                    )
+    return 0

@@ -1,0 +1,12 @@
+"""The few operations that everything else is written in.
+
+A primitive is defined once, against an array namespace `xp` that is NumPy or CuPy. Operands arrive
+with their dtypes already unified. The compiler derives kernels from the same definitions: an
+elementwise primitive is a NumPy function's name, and a view's strides come from running it.
+"""
+
+from nnkit.graph.primitives.base import *  # noqa: F403
+from nnkit.graph.primitives.elementwise import *  # noqa: F403
+from nnkit.graph.primitives.reductions import *  # noqa: F403
+from nnkit.graph.primitives.routines import *  # noqa: F403
+from nnkit.graph.primitives.views import *  # noqa: F403

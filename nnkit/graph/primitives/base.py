@@ -1,0 +1,57 @@
+"""What a primitive is."""
+
+from collections.abc import Callable
+from enum import Enum
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from nnkit.errors import ShapeError
+from nnkit.graph.dtypes import DType
+
+Array: TypeAlias = Any  # of NumPy or CuPy
+Shape: TypeAlias = tuple[int, ...]
+Axes: TypeAlias = tuple[int, ...]
+BasicKey: TypeAlias = tuple[Any, ...]  # integers, slices and None, then an Ellipsis
+Inferred: TypeAlias = tuple[Shape, DType]
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
+
+
+class Kind(Enum):
+    """How the compiler treats a primitive."""
+
+    SOURCE = "has no operands"
+    VIEW = "changes only strides"
+    ELEMENTWISE = "fuses with its neighbours"
+    REDUCTION = "fuses with its neighbours, and keeps the reduced axes at size 1"
+    ROUTINE = "has a kernel of its own"
+
+
+class Primitive:
+    """`run(xp, *arrays, **params)` computes it; `infer(*operands, **params)` types the result."""
+
+    __slots__ = ("infer", "kind", "name", "run")
+
+    def __init__(
+        self, name: str, kind: Kind, run: Callable[..., Array], infer: Callable[..., Inferred]
+    ) -> None:
+        self.name, self.kind, self.run, self.infer = name, kind, run, infer
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise ShapeError(
+            f"shapes {listed} do not broadcast: counted from the end, sizes must be equal or 1"
+        ) from None

@@ -1,0 +1,101 @@
+"""Primitives that work element by element, with broadcasting."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from nnkit.graph.dtypes import BOOL, DType
+from nnkit.graph.primitives.base import Array, Inferred, Kind, Primitive, Shaped, broadcast_shapes
+
+
+def _ufunc(
+    name: str, result: DType | None = None, run: Callable[..., Array] | None = None
+) -> Primitive:
+    """NumPy's function of that name, unless `run` is given."""
+
+    def infer(*operands: Shaped) -> Inferred:
+        shape = broadcast_shapes(*(operand.shape for operand in operands))
+        return shape, operands[-1].dtype if result is None else result
+
+    return Primitive(name, Kind.ELEMENTWISE, run or (lambda xp, *xs: getattr(xp, name)(*xs)), infer)
+
+
+add = _ufunc("add")
+subtract = _ufunc("subtract")
+multiply = _ufunc("multiply")
+divide = _ufunc("divide")
+floor_divide = _ufunc("floor_divide")
+remainder = _ufunc("remainder")
+power = _ufunc("power")
+maximum = _ufunc("maximum")
+minimum = _ufunc("minimum")
+negative = _ufunc("negative")
+absolute = _ufunc("absolute")
+sign = _ufunc("sign")
+floor = _ufunc("floor")
+ceil = _ufunc("ceil")
+trunc = _ufunc("trunc")
+rint = _ufunc("rint")
+
+sqrt = _ufunc("sqrt")
+exp = _ufunc("exp")
+expm1 = _ufunc("expm1")
+log = _ufunc("log")
+log1p = _ufunc("log1p")
+sin = _ufunc("sin")
+cos = _ufunc("cos")
+tan = _ufunc("tan")
+arcsin = _ufunc("arcsin")
+arccos = _ufunc("arccos")
+arctan = _ufunc("arctan")
+arctan2 = _ufunc("arctan2")
+sinh = _ufunc("sinh")
+cosh = _ufunc("cosh")
+tanh = _ufunc("tanh")
+arcsinh = _ufunc("arcsinh")
+arccosh = _ufunc("arccosh")
+arctanh = _ufunc("arctanh")
+
+bitwise_and = _ufunc("bitwise_and")
+bitwise_or = _ufunc("bitwise_or")
+bitwise_xor = _ufunc("bitwise_xor")
+invert = _ufunc("invert")
+left_shift = _ufunc("left_shift")
+right_shift = _ufunc("right_shift")
+where = _ufunc("where")
+less = _ufunc("less", BOOL)
+less_equal = _ufunc("less_equal", BOOL)
+equal = _ufunc("equal", BOOL)
+not_equal = _ufunc("not_equal", BOOL)
+isfinite = _ufunc("isfinite", BOOL)
+
+copy = _ufunc("copy", run=lambda xp, x: x.copy())
+cast = Primitive(
+    "cast",
+    Kind.ELEMENTWISE,
+    lambda xp, x, dtype: x.astype(dtype),
+    lambda x, dtype: (x.shape, dtype),
+)
+
+_SPECIAL_FUNCTIONS = {"numpy": "scipy.special", "cupy": "cupyx.scipy.special"}
+erf = _ufunc(
+    "erf", run=lambda xp, x: importlib.import_module(_SPECIAL_FUNCTIONS[xp.__name__]).erf(x)
+)
+
+
+def _splitmix(xp: Any, key: Array, counter: Array) -> Array:
+    """Element `counter` of the SplitMix64 sequence that starts from `key`."""
+    bits = key + counter * 0x9E3779B97F4A7C15
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    return bits ^ (bits >> 31)
+
+
+# Kernels come from running these with their own vectors as `xp`. They are primitives to have a
+# gradient rule that is more stable than their formula's, or to cost one dispatch instead of ten.
+FORMULAS = (
+    sigmoid := _ufunc("sigmoid", run=lambda xp, x: 1 / (1 + xp.exp(-x))),
+    softplus := _ufunc("softplus", run=lambda xp, x: xp.maximum(x, 0) + xp.log1p(xp.exp(-abs(x)))),
+    clip := _ufunc("clip", run=lambda xp, x, low, high: xp.minimum(xp.maximum(x, low), high)),
+    splitmix := _ufunc("splitmix", run=_splitmix),
+)

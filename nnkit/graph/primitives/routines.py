@@ -1,0 +1,119 @@
+"""Primitives that fusion cannot find a loop for. Every index that reaches one has been checked."""
+
+from collections.abc import Callable
+from typing import Any
+
+from nnkit.graph.dtypes import FLOAT32, FLOAT64, INT64
+from nnkit.graph.primitives.base import (
+    Array,
+    BasicKey,
+    Inferred,
+    Kind,
+    Primitive,
+    Shape,
+    Shaped,
+    broadcast_shapes,
+)
+
+_WORTH_PACKING = 2048
+
+
+def _routine(run: Callable[..., Array], infer: Callable[..., Inferred]) -> Primitive:
+    return Primitive(run.__name__.lstrip("_"), Kind.ROUTINE, run, infer)
+
+
+def _matmul(xp: Any, x: Array, y: Array, transposed: bool) -> Array:
+    """`x @ y` for stacks of matrices; with `transposed`, `y` is stored as a layer's weight is."""
+    return xp.matmul(x, y.swapaxes(-1, -2) if transposed else y)
+
+
+def _infer_matmul(x: Shaped, y: Shaped, transposed: bool) -> Inferred:
+    columns = y.shape[-2] if transposed else y.shape[-1]
+    return (*broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], columns), x.dtype
+
+
+def _assemble(
+    xp: Any, *pieces: Array, shape: Shape, keys: tuple[BasicKey, ...], adding: bool
+) -> Array:
+    """Adds each piece to zeros at its key; or lays them down in turn, and they must cover all."""
+    result = (xp.zeros if adding else xp.empty)(shape, pieces[0].dtype)
+    for piece, key in zip(pieces, keys, strict=True):
+        result[key] = result[key] + piece if adding else piece
+    return result
+
+
+def _take(xp: Any, x: Array, indices: Array) -> Array:
+    """`x[:, indices]`. Like the next three, it works along the middle of three axes."""
+    return x.take(indices, axis=1)
+
+
+def _scatter_add(xp: Any, x: Array, indices: Array, size: int) -> Array:
+    """The adjoint of `take`: adds `x[:, i]` into `result[:, indices[i]]`."""
+    result = xp.zeros((x.shape[0], size, x.shape[2]), x.dtype)
+    xp.add.at(result, (slice(None), indices), x)
+    return result
+
+
+def _put(xp: Any, x: Array, indices: Array, values: Array) -> Array:
+    """`x` with `[:, indices]` replaced. It may have any shape that reshapes to fit the values."""
+    result = x.copy().reshape((values.shape[0], -1, values.shape[2]))
+    # Of repeated indices the last wins. CuPy promises no order, so they all get that value.
+    last = xp.zeros(result.shape[1], "int32")
+    xp.maximum.at(last, indices, xp.arange(indices.size, dtype="int32"))
+    result[:, indices] = values.take(last.take(indices, axis=0), axis=1)
+    return result.reshape(x.shape)
+
+
+def _cumsum(xp: Any, x: Array) -> Array:
+    return x.cumsum(1, FLOAT64 if x.dtype == FLOAT32 else x.dtype).astype(x.dtype)
+
+
+def _argsort(xp: Any, x: Array, count: int, descending: bool) -> Array:
+    """The first `count` positions of a stable sort along the last axis, with NaN the largest."""
+    length = x.shape[-1]
+    if x.dtype != FLOAT32 or x.size < _WORTH_PACKING or length >> 32:
+        if descending:
+            return length - 1 - xp.argsort(x[..., ::-1], -1, "stable")[..., ::-1][..., :count]
+        return xp.argsort(x, -1, "stable")[..., :count]
+    # Sorting integers that hold a value above its position is ten times faster, and is stable.
+    bits = x.view("int32")
+    size, sign = bits & 0x7FFFFFFF, bits >> 31
+    ranks = xp.where(size > 0x7F800000, 0x7FFFFFFF, (size ^ sign) - sign)
+    packed = (-ranks if descending else ranks).astype(INT64)
+    packed <<= 32
+    packed |= xp.arange(length)
+    if count < length:
+        packed.partition(count - 1, -1)
+    packed = packed[..., :count]
+    packed.sort(-1)
+    return packed & 0xFFFFFFFF
+
+
+def _sparse_matmul(xp: Any, indices: Array, values: Array, table: Array) -> Array:
+    """For each row, the sum of `values` times the table's rows at `indices`, skipping -1."""
+    rows = xp.where(indices[..., None] < 0, 0, table.take(indices, axis=0) * values[..., None])
+    return rows.sum(1, table.dtype)
+
+
+def _sparse_outer(xp: Any, indices: Array, values: Array, rows: Array, size: int) -> Array:
+    """The adjoint of `sparse_matmul` for its table."""
+    result = xp.zeros((size + 1, rows.shape[1]), rows.dtype)  # the extra row takes the padding
+    xp.add.at(result, indices, values[..., None] * rows[:, None])
+    return result[:size]
+
+
+matmul = _routine(_matmul, _infer_matmul)
+assemble = _routine(_assemble, lambda *pieces, shape, keys, adding: (shape, pieces[0].dtype))
+take = _routine(_take, lambda x, indices: ((x.shape[0], *indices.shape, x.shape[2]), x.dtype))
+scatter_add = _routine(
+    _scatter_add, lambda x, indices, size: ((x.shape[0], size, x.shape[2]), x.dtype)
+)
+put = _routine(_put, lambda x, indices, values: (x.shape, x.dtype))
+cumsum = _routine(_cumsum, lambda x: (x.shape, x.dtype))
+argsort = _routine(_argsort, lambda x, count, descending: ((*x.shape[:-1], count), INT64))
+sparse_matmul = _routine(
+    _sparse_matmul, lambda indices, values, table: ((indices.shape[0], table.shape[1]), table.dtype)
+)
+sparse_outer = _routine(
+    _sparse_outer, lambda indices, values, rows, size: ((size, rows.shape[1]), rows.dtype)
+)
