@@ -10,7 +10,7 @@ from nnkit.autograd.engine import history, propagate
 from nnkit.autograd.gradients import Gradients
 from nnkit.autograd.modes import no_grad
 from nnkit.autograd.operands import TensorLike, as_tensor, cast, from_plain, snapshot
-from nnkit.autograd.ops.creation import arange, zeros, zeros_like
+from nnkit.autograd.ops.creation import positions_in, zeros, zeros_like
 from nnkit.autograd.ops.joining import stack
 from nnkit.autograd.ops.shapes import reshape_to
 from nnkit.autograd.records import Record, source_of
@@ -117,7 +117,7 @@ def jacobian(y: Tensor, wrt: Any, create_graph: bool = False) -> Tensor | list[T
         raise GradientError(f"write jacobian(f(x), x); got a {type(y).__name__} in place of f(x)")
     if y.size == 0:
         return [zeros(y.shape + x.shape, x.dtype, x.device) for x in wrt]
-    positions = reshape_to(arange(y.size, device=y.device), y.shape)
+    positions = positions_in(y)
     rows = [grad(y, wrt, create_graph, True, positions == n) for n in range(y.size)]
     columns = zip(wrt, zip(*rows, strict=True), strict=True)
     return [reshape_to(stack(column), y.shape + x.shape) for x, column in columns]

@@ -42,7 +42,7 @@ def custom_op(
                 )
             return result
 
-        def pull(record: Record, gradient: Tensor, positions: tuple[int, ...]) -> list[Tensor]:
+        def pull(record: Record, gradient: Tensor, positions: Sequence[int]) -> list[Tensor]:
             operands = [record.operand(position) for position in range(len(inputs))]
             shares = backward(gradient, Tensor(record.result, record), *operands, **settings)
             shares = shares if isinstance(shares, tuple) else (shares,)

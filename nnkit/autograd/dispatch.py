@@ -56,7 +56,7 @@ def apply(op: Op, *operands: TensorBase, **params: Any) -> Tensor:
 def attach(
     name: str,
     forward: Callable[..., Tensor],
-    backward: Callable[[Record, Tensor, tuple[int, ...]], Sequence[Tensor]],
+    backward: Callable[[Record, Tensor, Sequence[int]], Sequence[Tensor]],
     operands: Sequence[TensorBase],
     result: Tensor,
 ) -> Tensor:
@@ -88,9 +88,11 @@ def _announce(name: str, values: Sequence[Storage], result: Tensor) -> None:
 
 def create(primitive: Primitive, device: str, **params: Any) -> Tensor:
     """Runs a primitive that has no operand to say where."""
-    if modes.trace is not None and device == "cpu":
-        return TensorBase.wrap(modes.trace.add(primitive, **params))
-    return TensorBase.wrap(device_named(device).run(primitive, (), params))
+    if modes.trace is None:
+        return TensorBase.wrap(device_named(device).run(primitive, (), params))
+    if device != "cpu":
+        modes.trace.leave_cpu()
+    return TensorBase.wrap(modes.trace.add(primitive, **params))
 
 
 def read(tensor: TensorBase) -> Storage:

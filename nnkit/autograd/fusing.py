@@ -1,4 +1,8 @@
-"""`@fused`: on large tensors, a composite op runs as generated kernels, forward and backward."""
+"""`@fused`: a composite op runs as one step, forward and backward, instead of op by op.
+
+On large tensors that step is generated kernels. On small ones it is a script of NumPy calls, once
+the same call has come often enough to pay for tracing it.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +13,14 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 import numpy as np
 
 from nnkit.autograd.base import TensorBase
+from nnkit.autograd.composite import Composite, isolated
 from nnkit.autograd.dispatch import attach
-from nnkit.autograd.engine import history, propagate
-from nnkit.autograd.modes import modes, recording
+from nnkit.autograd.modes import modes
 from nnkit.autograd.native import Plain, run_natively
 from nnkit.autograd.operands import as_plain
-from nnkit.autograd.ops.shapes import broadcast_to, reshape_to
-from nnkit.autograd.records import Record, source_of
+from nnkit.autograd.records import FunctionRecord, edges_of
+from nnkit.autograd.scripting import Script, make_script
+from nnkit.backends.cpu.arrays import quiet
 from nnkit.backends.cpu.large import LARGE
 
 if TYPE_CHECKING:
@@ -23,93 +28,96 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 
+CALLS_BEFORE_SCRIPTING = 16
+_MOST_REMEMBERED = 1024
+_SETTINGS = frozenset({type(None), bool, int, str})
+
 
 def fused(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
-    """For a pure function that reads no tensor's value, and calls `as_tensor` on what is plain.
-
-    The backward pass keeps only the arguments, and computes what it needs from them again.
-    """
+    """For a pure function that reads no tensor's value, and calls `as_tensor` on what is plain."""
+    known: dict[object, Script | int | None] = {}  # a script, the calls so far, or None for never
 
     @wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tensor:
-        for argument in args:
-            data = getattr(argument, "_data", argument)
-            if type(data) is np.ndarray and data.size >= LARGE:
-                return _Call(function, args, kwargs).run()
-        return function(*args, **kwargs)
+    def wrapper(*args: Any, **kwargs: Any) -> Tensor:
+        arguments = (*args, *kwargs.values()) if kwargs else args
+        key: Any = [modes.recording, *kwargs]
+        tensors, arrays = [], []
+        for argument in arguments:
+            kind = type(argument)
+            if kind in _SETTINGS:
+                key += kind, argument
+                continue
+            if kind is np.ndarray and argument.dtype.isnative:
+                argument = Plain(argument)
+            data = getattr(argument, "_data", None)
+            if type(data) is not np.ndarray or not isinstance(argument, TensorBase):
+                setting = _key_of(argument)
+                if setting is None:
+                    break
+                key.append(setting)
+            elif data.size >= LARGE:
+                return _run_large(function, args, kwargs)
+            else:
+                key += data.shape, data.dtype, argument.is_plain or argument._tracked + 2
+                tensors.append(argument)
+                arrays.append(data.copy() if argument.is_plain else data)
+        else:
+            if modes.trace is None and not modes.watchers:
+                script = known.get(key := tuple(key), 0)
+                if type(script) is Script:
+                    return _run_script(script, tensors, arrays)
+                if script == CALLS_BEFORE_SCRIPTING:
+                    known[key] = None  # unless it can be made
+                    known[key] = make_script(function, args, kwargs)
+                elif type(script) is int:
+                    if len(known) >= _MOST_REMEMBERED:
+                        known.clear()
+                    known[key] = script + 1
+        return isolated(function, args, kwargs)
 
     return wrapper
 
 
-class _Call:
-    """One call, as a function of the tensors and arrays among its arguments."""
-
-    def __init__(
-        self, function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> None:
-        self.function, self.names = function, tuple(kwargs)
-        self.arguments = [*args, *kwargs.values()]
-
-    def __call__(self, *arguments: Any) -> list[Tensor]:
-        split = len(arguments) - len(self.names)
-        named = dict(zip(self.names, arguments[split:], strict=True))
-        return [self.function(*arguments[:split], **named)]
-
-    def run(self) -> Tensor:
-        given = self.arguments
-        tracked = modes.recording and any(getattr(x, "_tracked", False) for x in given)
-        arguments = [
-            Plain(as_plain(x).astype(x.dtype.newbyteorder("="), copy=tracked))
-            if type(x) is np.ndarray
-            else x
-            for x in given
-        ]
-        results = run_natively(self, (self.function, self.names), arguments)
-        if results is None:
-            return self(*given)[0]
-        if not tracked:
-            return results[0]
-        tensors = [x for x in arguments if isinstance(x, TensorBase)]
-        self.arguments = [_Place(x.is_plain) if isinstance(x, TensorBase) else x for x in arguments]
-        return attach(self.function.__name__, self._forward, self._backward, tensors, results[0])
-
-    def _forward(self, *tensors: Tensor) -> Tensor:
-        return self(*self._filled(tensors))[0]
-
-    def _filled(self, tensors: Sequence[Tensor]) -> list[Any]:
-        rest = iter(tensors)
-        return [x.fill(next(rest)) if isinstance(x, _Place) else x for x in self.arguments]
-
-    def _backward(self, record: Record, gradient: Tensor, wanted: tuple[int, ...]) -> list[Tensor]:
-        places = [n for n, x in enumerate(self.arguments) if isinstance(x, _Place)]
-        arguments = [gradient, *self._filled([record.operand(n) for n in range(len(places))])]
-        positions = tuple(places[n] for n in wanted)
-        pull = partial(self._pull, positions)
-        identity = self.function, self.names, positions
-        results = None if modes.recording else run_natively(pull, identity, arguments)
-        return pull(*arguments) if results is None else results
-
-    def _pull(self, positions: tuple[int, ...], gradient: Tensor, *given: Any) -> list[Tensor]:
-        create_graph, arguments = modes.recording, list(given)
-        with recording(True):
-            for position in positions:  # a new identity each, even for a tensor passed twice
-                x = given[position]
-                x = x if create_graph else TensorBase.wrap(x._data, Record())
-                arguments[position] = reshape_to(x, x.shape)
-            (y,) = self(*arguments)
-        wanted = [id(source_of(arguments[position])) for position in positions]
-        found = propagate(y, gradient, history(y)[0], wanted, create_graph, create_graph)
-        return [
-            found[key] if key in found else broadcast_to(0.0, given[position].shape)
-            for key, position in zip(wanted, positions, strict=True)
-        ]
+def _key_of(setting: object) -> object:
+    """Equal for settings that act alike; None for what is no small, unchanging value."""
+    kind = type(setting)
+    if kind in _SETTINGS:
+        return kind, setting
+    if kind is float or isinstance(setting, np.dtype | np.generic):
+        return kind, setting if setting else str(setting)  # the sign of a zero counts
+    if isinstance(setting, tuple | list) and len(setting) <= 16:
+        items = tuple(map(_key_of, setting))
+        return None if None in items else (kind, items)
+    return None
 
 
-class _Place:
-    """Where a tensor goes among the arguments, once the record is what holds it."""
+def _run_script(script: Script, tensors: Sequence[TensorBase], arrays: list[Any]) -> Tensor:
+    data, backward = quiet.run(script.run, *arrays)
+    if type(data) is not np.ndarray:
+        data = np.asarray(data)
+    if backward is None:
+        return TensorBase.wrap(data)
+    pull = partial(script.pull, backward)
+    composite = script.composite
+    record = FunctionRecord(composite.name, composite.redo, pull, edges_of(tensors), arrays, None)
+    return TensorBase.wrap(data, record)
 
-    def __init__(self, is_plain: bool) -> None:
-        self.is_plain = is_plain
 
-    def fill(self, tensor: Tensor) -> TensorBase:
-        return Plain(tensor._data) if self.is_plain else tensor
+def _run_large(
+    function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Tensor:
+    """The backward pass keeps only the arguments, and computes what it needs from them again."""
+    given = [*args, *kwargs.values()]
+    tracked = modes.recording and any(getattr(x, "_tracked", False) for x in given)
+    arguments = [
+        Plain(as_plain(x).astype(x.dtype.newbyteorder("="), copy=tracked))
+        if type(x) is np.ndarray
+        else x
+        for x in given
+    ]
+    composite = Composite(function, tuple(kwargs), arguments)
+    results = run_natively(composite.forward, (function, composite.names), arguments)
+    if results is None:
+        return isolated(function, args, kwargs)
+    tensors = [x for x in arguments if isinstance(x, TensorBase)]
+    return attach(composite.name, composite.redo, composite.pull_natively, tensors, results[0])

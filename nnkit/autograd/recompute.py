@@ -64,8 +64,7 @@ class _Segment(Watcher):
                         results[x()] if isinstance(x, weakref.ref) else _anew(x) for x in step
                     ]  # type: ignore[index]
                     results[record] = redo(record, values)
-                    record.keep(values, results[record])
-                    record.restore = None
+                    record.operands, record.result, record.restore = values, results[record], None
 
 
 def _anew(value: Storage) -> Storage:

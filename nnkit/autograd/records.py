@@ -78,9 +78,6 @@ class Record:
         """The gradients of some operands, given that of the result."""
         raise NotImplementedError
 
-    def keep(self, operands: Sequence[Storage], result: Storage) -> None:
-        self.operands, self.result = operands, result
-
     def operand(self, position: int) -> Tensor:
         for edge in self.edges:
             if edge[0] == position:
@@ -109,15 +106,12 @@ class OpRecord(Record):
     ) -> None:
         self.edges, self.obstacle, self.restore, self.time = edges, None, None, next(_clock)
         self.op, self.params, self.is_large = op, params, is_large
-        self.keep(operands, result)
+        self.operands = operands if op.keeps_operands else ()
+        self.result = result if op.keeps_result else None
 
     @property
     def name(self) -> str:  # type: ignore[override]
         return self.op.primitive.name
-
-    def keep(self, operands: Sequence[Storage], result: Storage) -> None:
-        self.operands = operands if self.op.keeps_operands else ()
-        self.result = result if self.op.keeps_result else None
 
     def pull(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Tensor | Patch]:
         rules, shares = self.op.rules, []
@@ -152,16 +146,17 @@ class FunctionRecord(Record):
         self,
         name: str,
         forward: Callable[..., Tensor],
-        backward: Callable[[Record, Tensor, tuple[int, ...]], Sequence[Tensor]],
+        backward: Callable[[Record, Tensor, Sequence[int]], Sequence[Tensor]],
         edges: Sequence[Edge],
         operands: Sequence[Storage],
         result: Storage,
     ) -> None:
-        super().__init__(edges, operands, result)
+        self.edges, self.obstacle, self.restore, self.time = edges, None, None, next(_clock)
+        self.operands, self.result = operands, result
         self.name, self.forward, self.backward = name, forward, backward
 
     def pull(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Tensor]:
-        return self.backward(self, gradient, tuple(edge[0] for edge in edges))
+        return self.backward(self, gradient, [edge[0] for edge in edges])
 
 
 def source_of(tensor: TensorBase) -> Source:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import os
-from math import prod
 
 import numpy as np
 import xxhash
@@ -13,9 +12,9 @@ from nnkit.autograd import edits
 from nnkit.autograd.base import Empty
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.modes import untraced
-from nnkit.autograd.operands import cast
-from nnkit.autograd.ops.creation import arange, tensor
-from nnkit.autograd.ops.shapes import Ints, as_shape, reshape_to, subarray
+from nnkit.autograd.operands import cast, move
+from nnkit.autograd.ops.creation import positions_in, tensor
+from nnkit.autograd.ops.shapes import subarray
 from nnkit.autograd.records import Op
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
@@ -46,23 +45,18 @@ class RandomStream(Variable):
                 seed = int.from_bytes(os.urandom(8)) if self is rng else draw_seed()
                 self.assign(self.start(seed, ""))
 
-    def next_key(self) -> Tensor:
-        """64 fresh bits, on the CPU."""
+    def draw(self, device: str = "cpu") -> Tensor:
+        """Advances the stream, and gives the state that `random_bits` makes this draw from."""
         self.ensure_started()
-        key, counter = subarray(self, (0, ...)), subarray(self, (1, ...))
-        self._write(self + _ONE_DRAW)
-        return splitmix(key, counter)
-
-    def positions(self, shape: Ints, device: str | None) -> tuple[Tensor, Tensor]:
-        """A fresh key and a counter for each element: what `splitmix` makes a draw from."""
-        shape = as_shape(shape)
-        counters = reshape_to(arange(prod(shape), device=device), shape)
-        return self.next_key().to(device=counters.device), counters
+        state = self.detach()
+        self._write(state + _ONE_DRAW)
+        return move(state, device)
 
 
-def splitmix(key: Tensor, counters: Tensor) -> Tensor:
-    """64 random bits for each counter."""
-    return apply(_splitmix, key, cast(counters, UINT64))
+def random_bits(state: Tensor, like: Tensor, round: int = 0) -> Tensor:
+    """64 bits for each element of `like`. Each round of one draw gives others."""
+    key = apply(_splitmix, subarray(state, (0, ...)), subarray(state, (1, ...)))
+    return apply(_splitmix, key + round if round else key, cast(positions_in(like), UINT64))
 
 
 def unit_interval(bits: Tensor, dtype: DType) -> Tensor:
@@ -83,7 +77,7 @@ def as_seed(value: int) -> int:
 
 
 def draw_seed() -> int:
-    return int(rng.next_key())
+    return int(random_bits(rng.draw(), tensor(0)))
 
 
 def seed(value: int) -> None:

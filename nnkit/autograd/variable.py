@@ -16,6 +16,7 @@ from nnkit.autograd.operands import TensorLike, as_plain, cast, is_tensor
 from nnkit.autograd.ops.creation import tensor
 from nnkit.autograd.ops.logic import isfinite
 from nnkit.autograd.tensor import Tensor
+from nnkit.backends.cpu.workspace import is_standalone
 from nnkit.backends.devices import device_name, device_of
 from nnkit.errors import DeviceError, DTypeError, PrecisionError, ShapeError
 from nnkit.graph import primitives
@@ -97,7 +98,7 @@ def _type_of(data: Storage) -> tuple[object, ...]:
 
 
 def _standalone(array: Storage) -> Storage:
-    if array.base is None and array.flags.c_contiguous:
+    if is_standalone(array) and array.flags.c_contiguous:
         return array
     return device_of(array).run(primitives.copy, [array], {})
 

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from nnkit.autograd.dispatch import check
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, cast, snapshot, unify, widen
-from nnkit.autograd.ops.creation import arange
 from nnkit.autograd.ops.joining import PadMode
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.products import product
-from nnkit.autograd.ops.shapes import Ints, as_shape, broadcast_to, reshape_to
-from nnkit.autograd.streams import RandomStream, rng, splitmix
+from nnkit.autograd.ops.shapes import Ints, as_shape, broadcast_to
+from nnkit.autograd.streams import RandomStream, random_bits, rng
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.graph.primitives import broadcast_shapes
@@ -67,13 +66,12 @@ def dropout(
     x = as_floating(x)
     if not training or p == 0:
         return snapshot(x)
-    return _dropped(x, stream.next_key().to(device=x.device), p)
+    return _dropped(x, stream.draw(x.device), p)
 
 
 @fused
-def _dropped(x: Tensor, key: Tensor, p: float) -> Tensor:
-    bits = splitmix(key, reshape_to(arange(x.size, device=x.device), x.shape))
-    kept = bits >= min(int(p * 2**64), 2**64 - 1)
+def _dropped(x: Tensor, state: Tensor, p: float) -> Tensor:
+    kept = random_bits(state, x) >= min(int(p * 2**64), 2**64 - 1)
     return where(kept, x * (1 / (1 - p) if p < 1 else 0), 0)
 
 

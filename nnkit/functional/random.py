@@ -6,9 +6,10 @@ from nnkit.autograd.dispatch import check
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_floating, cast, widen
 from nnkit.autograd.ops.arithmetic import minimum
-from nnkit.autograd.ops.ordering import argsort
+from nnkit.autograd.ops.creation import blank, positions_in
+from nnkit.autograd.ops.ordering import by_packed_keys
 from nnkit.autograd.ops.shapes import Ints, as_shape, broadcast_to
-from nnkit.autograd.streams import rng, splitmix, unit_interval
+from nnkit.autograd.streams import random_bits, rng, unit_interval
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, DTypeError
 from nnkit.graph.dtypes import INT64, DType, DTypeLike, as_dtype, is_floating
@@ -22,6 +23,11 @@ def _floating(dtype: DTypeLike) -> DType:
     return as_dtype(dtype)
 
 
+def _draw(shape: Ints, device: str | None) -> tuple[Tensor, Tensor]:
+    like = blank(shape, device)
+    return rng.draw(like.device), like
+
+
 def uniform(
     shape: Ints = (),
     low: float = 0.0,
@@ -31,12 +37,12 @@ def uniform(
 ) -> Tensor:
     """Evenly spread from `low` to `high`. Rounding to `dtype` can reach `high`."""
     dtype = _floating(dtype)
-    return _uniform(*rng.positions(shape, device), low, high, dtype)
+    return _uniform(*_draw(shape, device), low, high, dtype)
 
 
 @fused
-def _uniform(key: Tensor, counters: Tensor, low: float, high: float, dtype: DType) -> Tensor:
-    unit = unit_interval(splitmix(key, counters), dtype)
+def _uniform(state: Tensor, like: Tensor, low: float, high: float, dtype: DType) -> Tensor:
+    unit = unit_interval(random_bits(state, like), dtype)
     return cast(unit if (low, high) == (0, 1) else unit * (high - low) + low, dtype)
 
 
@@ -50,13 +56,13 @@ def normal(
     dtype = _floating(dtype)
     if not std >= 0:
         raise ArgumentError(f"expected a standard deviation from 0, got {std}")
-    return _normal(*rng.positions(shape, device), mean, std, dtype)
+    return _normal(*_draw(shape, device), mean, std, dtype)
 
 
 @fused
-def _normal(key: Tensor, counters: Tensor, mean: float, std: float, dtype: DType) -> Tensor:
+def _normal(state: Tensor, like: Tensor, mean: float, std: float, dtype: DType) -> Tensor:
     """The Box-Muller transform."""
-    first, second = (unit_interval(splitmix(each, counters), dtype) for each in (key, ~key))
+    first, second = (unit_interval(random_bits(state, like, round), dtype) for round in (0, 1))
     radius = ((1 - first).log() * (-2 * std * std)).sqrt()
     return cast(radius * (second * (2 * math.pi)).cos() + mean, dtype)
 
@@ -69,39 +75,50 @@ def integers(
     # The remainder of 64 bits favours no value by more than one part in 2**16 up to this span.
     if not (isinstance(low, int) and isinstance(high, int) and 0 < high - low <= 2**48):
         raise ArgumentError(f"expected integers with 0 < high - low <= 2**48, got {low}, {high}")
-    return _integers(*rng.positions(shape, device), low, high)
+    return _integers(*_draw(shape, device), low, high)
 
 
 @fused
-def _integers(key: Tensor, counters: Tensor, low: int, high: int) -> Tensor:
-    return cast(splitmix(key, counters) % (high - low), INT64) + low
+def _integers(state: Tensor, like: Tensor, low: int, high: int) -> Tensor:
+    return cast(random_bits(state, like) % (high - low), INT64) + low
 
 
 def bernoulli(p: TensorLike, shape: Ints | None = None, device: str | None = None) -> Tensor:
     """True with probability `p`, which broadcasts to `shape` if that is given."""
-    p = widen(as_floating(p).detach()).to(device=device)
+    p = as_floating(p).detach()
+    p = p if device is None else p.to(device=device)
+    return _bernoulli(rng.draw(p.device), p if shape is None else broadcast_to(p, shape))
+
+
+@fused
+def _bernoulli(state: Tensor, p: Tensor) -> Tensor:
     valid = ((p >= 0) & (p <= 1)).all()
     check(valid, lambda: ArgumentError("expected probabilities between 0 and 1"))
-    p = p if shape is None else broadcast_to(p, shape)
-    return uniform(p.shape, dtype=p.dtype, device=p.device) < p
+    return unit_interval(random_bits(state, p), p.dtype) < p
 
 
 def categorical(logits: TensorLike, axis: int = -1) -> Tensor:
     """One position along `axis` for each line, with the probabilities of `softmax(logits)`."""
     logits = widen(as_floating(logits).detach())
-    possible = logits.max(axis).isfinite().all()
-    check(possible, lambda: ArgumentError("expected no NaN or inf, and a logit above -inf"))
-    return _categorical(*rng.positions(logits.shape, logits.device), logits, axis)
+    return _categorical(rng.draw(logits.device), logits, axis)
 
 
 @fused
-def _categorical(key: Tensor, counters: Tensor, logits: Tensor, axis: int) -> Tensor:
+def _categorical(state: Tensor, logits: Tensor, axis: int) -> Tensor:
     """The largest logit after Gumbel noise."""
-    unit = unit_interval(splitmix(key, counters), logits.dtype)
+    possible = logits.max(axis).isfinite().all()
+    check(possible, lambda: ArgumentError("expected no NaN or inf, and a logit above -inf"))
+    unit = unit_interval(random_bits(state, logits), logits.dtype)
     noise = minimum(-(-(1 - unit).log()).log(), 40)  # finite, so that -inf stays impossible
     return (logits + noise).argmax(axis)
 
 
 def permutation(count: int, device: str | None = None) -> Tensor:
     """The integers from 0 up to `count`, in a random order."""
-    return argsort(splitmix(*rng.positions(as_shape(count)[:1], device)))
+    (count,) = as_shape(count)
+    return by_packed_keys(_shuffling(*_draw(count, device)), count, count.bit_length())
+
+
+@fused
+def _shuffling(state: Tensor, like: Tensor) -> Tensor:
+    return (cast(random_bits(state, like), INT64) << like.size.bit_length()) | positions_in(like)

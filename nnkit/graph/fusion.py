@@ -6,12 +6,14 @@ and a value is computed as late as possible.
 """
 
 from collections import defaultdict
+from math import prod
 from typing import NamedTuple
 
 from nnkit.graph.layouts import base_of
 from nnkit.graph.nodes import Graph, Node
 from nnkit.graph.primitives import Axes, Kind, Shape
 
+_TALL = 64
 _LARGEST_GROUP = 96  # compile time grows faster than a kernel's length
 
 
@@ -24,6 +26,13 @@ class Domain(NamedTuple):
     @property
     def reduced_shape(self) -> Shape:
         return _trimmed(tuple(1 if n in self.axes else size for n, size in enumerate(self.shape)))
+
+    @property
+    def is_tall(self) -> bool:
+        """Whether it reduces down columns so long that the rows must be taken in memory's order."""
+        along = [axis for axis, size in enumerate(self.shape) if size > 1]
+        height = prod(self.shape[axis] for axis in self.axes)
+        return height > _TALL and along[-1] not in self.axes and self.shape[along[-1]] > _TALL
 
 
 class Step:
@@ -115,4 +124,6 @@ def _joint_domain(step: Step, node: Node, origin: Domain | None) -> Domain | Non
         return domain
     # What only follows a reduction stays apart: there, lanes can run across the rows.
     fits = origin is not None and origin.shape == domain.shape and domain.axes in ((), origin.axes)
-    return origin if fits else None
+    # Rows that stream past are seen once, so nothing can follow their reduction in the same step.
+    is_followed = node.kind is Kind.ELEMENTWISE or any(node in x.operands for x in step.nodes)
+    return origin if fits and origin and not (origin.is_tall and is_followed) else None

@@ -6,8 +6,9 @@ from nnkit.graph.memory import Memory, plan_memory
 from nnkit.graph.nodes import Graph
 from nnkit.graph.simplify import simplify
 from nnkit.graph.split import split_reductions
+from nnkit.graph.vectors import unfold_vector_products
 
 
 def schedule(graph: Graph) -> tuple[Graph, Memory]:
-    graph = insert_copies(split_reductions(simplify(graph)))
+    graph = insert_copies(split_reductions(simplify(unfold_vector_products(graph))))
     return graph, plan_memory(graph, fuse(graph))

@@ -9,9 +9,9 @@ import numpy as np
 
 from nnkit.autograd import edits
 from nnkit.autograd.base import TensorBase
+from nnkit.backends.cpu.source import Source
 from nnkit.graph.nodes import digest
 from nnkit.graph.primitives import Array
-from nnkit.jit.source import Source
 from nnkit.jit.values import same
 
 Guard: TypeAlias = Callable[[], str | None]  # gives the name of what changed, or None

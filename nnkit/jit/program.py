@@ -10,12 +10,12 @@ from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
 from nnkit.backends.cpu.plan import Owner, Plan
+from nnkit.backends.cpu.source import Source
 from nnkit.backends.cpu.workspace import Workspace, aligned_empty
 from nnkit.graph.nodes import Node, evaluate
 from nnkit.graph.primitives import Array
 from nnkit.jit.outline import ARRAY, INTERIOR, LEAF, TENSOR, Outline, join
 from nnkit.jit.recording import Recording
-from nnkit.jit.source import Source
 
 _COMPILED = Record(
     obstacle="gradients cannot flow back into a compiled function; call backward() inside it"

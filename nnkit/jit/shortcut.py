@@ -7,10 +7,10 @@ import numpy as np
 
 from nnkit.autograd.modes import modes
 from nnkit.autograd.tensor import Tensor
+from nnkit.backends.cpu.source import Source
 from nnkit.jit.guards import Guards
 from nnkit.jit.outline import ARRAY, TENSOR, UNTRACKED, Call, Outline
 from nnkit.jit.program import Program
-from nnkit.jit.source import Source
 
 
 def shortcut(

@@ -9,6 +9,7 @@ import pytest
 import nnkit as nn
 from nnkit import errors
 from nnkit.autograd import fusing
+from nnkit.autograd.modes import Watcher, watched_by
 from nnkit.autograd.records import Op
 from tests.autograd.op_table import LOSSES, ROWS, TEST_SIZES, as_leaves, weighted
 from tests.helpers import assert_close
@@ -166,6 +167,24 @@ def test_compiled_matches_eager(row):
     results = nn.compile(row.differentiated)(*row.tensors("float32"))
     assert [x.dtype for x in results] == [x.dtype for x in expected]
     assert_all_close(results, expected, 1e-5)
+
+
+@for_rows(ROWS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_call_gives_the_same_bits_once_it_is_scripted(row, dtype):
+    def run():
+        nn.seed(0)
+        operands = row.tensors(dtype)
+        wrt = [x for x in operands if x.requires_grad]
+        # Uses before and after the op show any change in the order that gradients add up in.
+        parts = [*(x / 3 for x in wrt), row.ours(*operands), *(x / 7 for x in wrt)]
+        gradients = nn.grad(sum(map(weighted, parts)), wrt) if wrt else []
+        return [x.numpy().tobytes() for x in (*parts, *gradients)]
+
+    with watched_by(Watcher()):  # makes everything go op by op
+        expected = run()
+    for _ in range(fusing.CALLS_BEFORE_SCRIPTING + 2):
+        assert run() == expected
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nnkit.autograd.dispatch import apply
+from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import (
     TensorLike,
     as_floating,
@@ -130,11 +131,14 @@ def power(x: TensorLike, y: TensorLike) -> Tensor:
     if is_tensor(x) and x.is_floating and type(y) is float and y in (0.5, 1, 2, 3):
         return x.sqrt() if y == 0.5 else power(x, int(y))
     if is_tensor(x) and type(y) is int and y >= 1 and (y <= 3 or not x.is_floating):
-        if y == 1:
-            return snapshot(x)
-        root = power(x, y // 2)
-        return root * root * x if y % 2 else root * root
+        return snapshot(x) if y == 1 else _by_squaring(x, y)
     return _arithmetic(_power, *floating_pair(x, y))
+
+
+@fused
+def _by_squaring(x: Tensor, exponent: int) -> Tensor:
+    root = power(x, exponent // 2)
+    return root * root * x if exponent % 2 else root * root
 
 
 def square(x: TensorLike) -> Tensor:

@@ -12,11 +12,10 @@ from nnkit.autograd.dispatch import create
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_plain, as_tensor, cast, from_plain
 from nnkit.autograd.ops.bounds import checked_indices
-from nnkit.autograd.ops.shapes import Ints, as_shape, broadcast_to, reshape_to
+from nnkit.autograd.ops.shapes import Ints, broadcast_to, reshape_to
 from nnkit.errors import ArgumentError
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import FLOAT32, FLOAT64, INT64, DType, DTypeLike, as_dtype
-from nnkit.graph.primitives import Shape
+from nnkit.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, DTypeLike, as_dtype
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -44,7 +43,19 @@ def tensor(
 def full(
     shape: Ints, value: float, dtype: DTypeLike | None = None, device: str | None = None
 ) -> Tensor:
-    return broadcast_to(tensor(value, dtype, device), shape)
+    if dtype is None or not isinstance(value, int | float):
+        return broadcast_to(tensor(value, dtype, device), shape)
+    return broadcast_to(from_plain(value, as_dtype(dtype), device or "cpu"), shape)
+
+
+def blank(shape: Ints, device: str | None) -> Tensor:
+    """Costs no memory, and gives a fused function the shape and device of its result."""
+    return full(shape, False, BOOL, device)
+
+
+def positions_in(x: Tensor) -> Tensor:
+    """Each element's position in row-major order."""
+    return reshape_to(arange(x.size, device=x.device), x.shape)
 
 
 def zeros(shape: Ints, dtype: DTypeLike = "float32", device: str | None = None) -> Tensor:
@@ -93,13 +104,12 @@ def linspace(
     start: float, stop: float, num: int, dtype: DTypeLike = "float32", device: str | None = None
 ) -> Tensor:
     """`num` evenly spaced values, from `start` to `stop`, both included."""
-    (num,) = as_shape(num)
-    return _spaced(arange(num, device=device), start, stop, as_dtype(dtype))
+    return _spaced(blank(num, device), start, stop, as_dtype(dtype))
 
 
 @fused
-def _spaced(positions: Tensor, start: float, stop: float, dtype: DType) -> Tensor:
-    share = cast(positions, FLOAT64) / max(positions.size - 1, 1)
+def _spaced(like: Tensor, start: float, stop: float, dtype: DType) -> Tensor:
+    share = cast(positions_in(like), FLOAT64) / max(like.size - 1, 1)
     return cast(share * stop + (1 - share) * start, dtype)
 
 
@@ -107,23 +117,28 @@ def eye(
     rows: int, columns: int | None = None, dtype: DTypeLike = "float32", device: str | None = None
 ) -> Tensor:
     """Ones on the diagonal, and zeros elsewhere."""
-    return _marked(*grid(as_shape((rows, rows if columns is None else columns)), device), dtype)
+    return _identity(blank((rows, rows if columns is None else columns), device), as_dtype(dtype))
 
 
 @fused
-def _marked(x: Tensor, y: Tensor, dtype: DTypeLike) -> Tensor:
-    return cast(x == y, as_dtype(dtype))
+def _identity(like: Tensor, dtype: DType) -> Tensor:
+    rows, columns = grid(like)
+    return cast(rows == columns, dtype)
 
 
-def grid(shape: Shape, device: str | None) -> tuple[Tensor, Tensor]:
-    """The row and the column of each element of a matrix."""
-    rows, columns = (arange(size, device=device) for size in shape)
-    return broadcast_to(reshape_to(rows, (shape[0], 1)), shape), broadcast_to(columns, shape)
+def grid(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The row and the column of each element of the last two axes, ready to broadcast."""
+    rows, columns = (arange(size, device=x.device) for size in x.shape[-2:])
+    return reshape_to(rows, (rows.size, 1)), columns
 
 
 def one_hot(labels: TensorLike, num_classes: int, dtype: DTypeLike = "int64") -> Tensor:
     """Adds a last axis that is 1 at each label. Raises `OutOfRangeError` for one outside it."""
-    labels = checked_indices(as_tensor(labels), num_classes, "the classes", lowest=0)
-    shape = (*labels.shape, num_classes)
-    spread = broadcast_to(reshape_to(labels, (*labels.shape, 1)), shape)
-    return _marked(spread, arange(num_classes, device=labels.device), dtype)
+    labels = as_tensor(labels)
+    return _marked(labels, blank((*labels.shape, num_classes), labels.device), as_dtype(dtype))
+
+
+@fused
+def _marked(labels: Tensor, like: Tensor, dtype: DType) -> Tensor:
+    labels = checked_indices(labels, like.shape[-1], "the classes", lowest=0)
+    return cast(labels[..., None] == arange(like.shape[-1], device=like.device), dtype)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_tensor, from_plain, snapshot, unify
 from nnkit.autograd.ops.shapes import (
     Ints,
@@ -139,6 +140,7 @@ def _rearranged(
     )
 
 
+@fused
 def pad(x: TensorLike, pad_width: Any, mode: PadMode = "constant", value: float = 0) -> Tensor:
     """Extends each axis by `(before, after)`; one pair, or one number, serves for all axes.
 
@@ -178,6 +180,7 @@ def _margins(mode: str, length: int, before: int, after: int) -> tuple[slice | N
     return margins
 
 
+@fused
 def roll(x: TensorLike, shift: Ints, axis: Ints | None = None) -> Tensor:
     """Moves elements forward, and those that fall off to the front. With no axis, as if flat."""
     x = as_tensor(x)

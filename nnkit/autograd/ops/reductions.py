@@ -107,11 +107,13 @@ def sum(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tens
     return _total(_sum, as_tensor(x), axis, keepdims)
 
 
+@fused
 def prod(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """Bools and integers give 64-bit integers."""
     return _total(_prod, as_tensor(x), axis, keepdims)
 
 
+@fused
 def mean(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     x = as_floating(x)
     axes = _axes(x, axis)
@@ -174,21 +176,25 @@ def logsumexp(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -
     return cast(_dropping(total, axes, keepdims), x.dtype)
 
 
+@fused
 def max(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """The largest element, or NaN if there is one. Ties share the gradient."""
     return _reduce(_max, as_tensor(x), axis, keepdims)
 
 
+@fused
 def min(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """The smallest element, or NaN if there is one. Ties share the gradient."""
     return _reduce(_min, as_tensor(x), axis, keepdims)
 
 
+@fused
 def any(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     x = cast(as_tensor(x), BOOL)
     return _reduce(_max, x, axis, keepdims) if x.size else sum(x, axis, keepdims) > 0
 
 
+@fused
 def all(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     x = cast(as_tensor(x), BOOL)
     return _reduce(_min, x, axis, keepdims) if x.size else sum(x, axis, keepdims) == 0

@@ -29,6 +29,7 @@ def _spread(x: Tensor, spaced: Shape, full: Shape, merged: Shape) -> Tensor:
     return reshape_to(apply(_copy, broadcast_to(reshape_to(x, spaced), full)), merged)
 
 
+@fused
 def repeat(x: TensorLike, repeats: Ints, axis: int | None = None) -> Tensor:
     """Repeats each element in place, one number of times or each its own. With no axis, flat."""
     x = as_tensor(x) if axis is not None else flatten(x)
@@ -52,6 +53,7 @@ def repeat_method(x: Tensor, repeats: Ints, *more: int, axis: int | None = _UNST
     return repeat(x, repeats, axis)
 
 
+@fused
 def tile(x: TensorLike, *reps: Ints) -> Tensor:
     """Repeats the whole tensor along its last axes, or along new ones in front."""
     x, counts = as_tensor(x), as_shape(reps)
@@ -68,7 +70,7 @@ def _diagonals(x: Tensor) -> Tensor:
     """How far above the main diagonal each element of a matrix lies."""
     if x.ndim < 2:
         raise ShapeError(f"expected a matrix or a stack of them, got shape {x.shape}")
-    rows, columns = grid(x.shape[-2:], x.device)
+    rows, columns = grid(x)
     return columns - rows
 
 

@@ -12,7 +12,7 @@ from nnkit.autograd.operands import TensorLike, as_tensor
 from nnkit.autograd.records import Op, Patch
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.graph import primitives
-from nnkit.graph.primitives import Axes, BasicKey, Shape, broadcast_shapes
+from nnkit.graph.primitives import Axes, BasicKey, Shape
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -43,7 +43,7 @@ def as_ints(values: Any) -> tuple[int, ...]:
 
 def as_shape(sizes: Any) -> Shape:
     shape = as_ints(sizes)
-    if min(shape, default=0) < 0:
+    if shape and min(shape) < 0:
         raise ShapeError(f"sizes cannot be negative, got shape {shape}")
     return shape
 
@@ -160,8 +160,12 @@ def swapaxes(x: TensorLike, first: int, second: int) -> Tensor:
 
 def broadcast_to(x: TensorLike, shape: Ints) -> Tensor:
     x, sizes = as_tensor(x), as_shape(shape)
-    if x.shape != sizes and broadcast_shapes(x.shape, sizes) != sizes:
-        raise ShapeError(f"cannot broadcast shape {x.shape} to {sizes}")
+    own = x._data.shape
+    if own and (
+        len(own) > len(sizes)
+        or any(a not in (1, b) for a, b in zip(own[::-1], sizes[::-1], strict=False))
+    ):
+        raise ShapeError(f"cannot broadcast shape {own} to {sizes}")
     return apply(_broadcast_to, x, shape=sizes)
 
 

@@ -1,13 +1,15 @@
 """Runs one primitive on NumPy arrays."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import Context
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from nnkit.graph.primitives import Array, Primitive
+from nnkit.graph.primitives import Array, Primitive, Shape
 
 
 class _Quiet(threading.local):
@@ -24,11 +26,40 @@ class _Quiet(threading.local):
 quiet = _Quiet()
 
 
+def _broadcast_to(x: Array, shape: Shape) -> Array:
+    if type(x) is not np.ndarray:
+        x = np.asarray(x)
+    if not (x.size and x.flags.c_contiguous):
+        return np.broadcast_to(x, shape)
+    strides = [0] * (len(shape) - x.ndim)
+    for size, stride in zip(x.shape, x.strides):  # noqa: B905 (`strict` is slow)
+        strides.append(stride if size > 1 else 0)
+    return np.ndarray(shape, x.dtype, x, 0, strides)
+
+
+# NumPy, less the Python wrappers that cost more than the work on a small array.
+_QUICK = {
+    "sum": np.add.reduce,
+    "prod": np.multiply.reduce,
+    "max": np.maximum.reduce,
+    "min": np.minimum.reduce,
+}
+_XP = SimpleNamespace(**{**vars(np), **_QUICK, "broadcast_to": _broadcast_to})
+
+
+@cache
+def on_numpy(primitive: Primitive) -> Callable[..., Array]:
+    """The primitive as a function of arrays. For no axes, it may give a NumPy scalar."""
+    function: Callable[..., Array]
+    function = getattr(np, primitive.name) if primitive.is_ufunc else partial(primitive.run, _XP)
+    return function
+
+
 class Cpu:
     name = "cpu"
 
     def run(self, primitive: Primitive, arrays: Sequence[Array], params: dict[str, Any]) -> Array:
-        result = quiet.run(primitive.run, np, *arrays, **params)
+        result = quiet.run(on_numpy(primitive), *arrays, **params)
         return result if type(result) is np.ndarray else np.asarray(result)
 
     def upload(self, array: Array) -> Array:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import prod
 
-from nnkit.backends.cpu.target import LANES
+from nnkit.backends.cpu.target import BAND, LANES
 from nnkit.backends.cpu.tasks import Task, shared_out
 from nnkit.graph import primitives
 from nnkit.graph.fusion import Domain
@@ -42,6 +42,7 @@ class _Writer:
         self.nodes, self.loads, self.stores = nodes, loads, stores
         self.layouts = {**loads, **stores}
         self.loops = loops_over(domain, list(self.layouts.values()))
+        self.is_tall = domain.is_tall
         self.last = len(self.loops) - 1
         self.kept = [n for n, loop in enumerate(self.loops) if not loop.reduced]
         self.reduced = [n for n, loop in enumerate(self.loops) if loop.reduced]
@@ -67,15 +68,52 @@ class _Writer:
     def source(self) -> str:
         ready: set[Node] = set()
         self._compute([x for x in self.loads if self._is_uniform(x)], ready)
+        if self.is_tall:
+            self._stream(ready)
+        else:
+            self._sweep_in_rounds(ready)
+        arguments = [f"    {name} = {value}" for name, value in self.prologue.items()]
+        header = "def kernel(block, arrays, first, last):"
+        return "\n".join([header, *arguments, *self.lines, "    return 0\n"])
+
+    def _sweep_in_rounds(self, ready: set[Node]) -> None:
         with self._looping(self.kept):
             for current in range(max(self.round.values()) + 1):
                 outer = [x for x in self.round if x not in self.swept and self.round[x] <= current]
                 self._compute(outer, ready)
                 self._store(x for x in outer if self.round[x] == current and not self._sweeps(x))
                 self._sweep(current, ready)
-        arguments = [f"    {name} = {value}" for name, value in self.prologue.items()]
-        header = "def kernel(block, arrays, first, last):"
-        return "\n".join([header, *arguments, *self.lines, "    return 0\n"])
+
+    def _stream(self, ready: set[Node]) -> None:
+        """Takes whole rows in turn, and keeps the totals of a band of columns on the stack."""
+        reductions = [x for x in self.nodes if x.kind is Kind.REDUCTION]
+        totals = {x: f"totals{self.number[x]}, i{self.last} - left" for x in reductions}
+        starts = {x: f"{x.primitive}_start({x.dtype})" for x in reductions}
+        for node in reductions:
+            self._line(f"totals{self.number[node]} = new_band()")
+        with self._looping(self.kept[:-1]):
+            start, stop = self._lane_bounds()
+            self._open(f"for left in range({start}, {stop}, {BAND}):")
+            band = "left", f"min(left + {BAND}, {stop})"
+            with self._looping([self.last], band):
+                for node in reductions:
+                    self._line(f"store({starts[node]}, {totals[node]}, {LANES})")
+            with self._looping([*self.reduced, self.last], band):
+                stored = [x for x in self.stores if x not in reductions]
+                self._compute([*(node.operands[0] for node in reductions), *stored], set(ready))
+                self._store(stored)
+                for node in reductions:
+                    total = (
+                        f"load_like({starts[node]}, {totals[node]}), {self._name(node.operands[0])}"
+                    )
+                    self._line(
+                        f"store({node.primitive}_step({total}, {LANES}), {totals[node]}, {LANES})"
+                    )
+            with self._looping([self.last], band):
+                for node in reductions:
+                    total = f"load_like({starts[node]}, {totals[node]})"
+                    self._line(f"{self._name(node)} = cast({total}, {node.dtype})")
+                self._store(reductions)
 
     def _sweeps(self, node: Node) -> bool:
         """Whether storing `node` takes a sweep: it may be the same all along one, yet fill it."""
@@ -172,22 +210,29 @@ class _Writer:
             self.words += 2 if is_address else 1
         return name
 
+    def _lane_bounds(self) -> tuple[str, str]:
+        size = self._argument(f"n{self.last}", self.loops[self.last].size)
+        if self.kept == [self.last]:  # then the threads share this loop
+            return f"first * {LANES}", f"min(last * {LANES}, {size})"
+        return "0", size
+
     @contextmanager
-    def _looping(self, loops: Sequence[int]) -> Iterator[None]:
+    def _looping(self, loops: Sequence[int], band: tuple[str, str] | None = None) -> Iterator[None]:
         depth = self.depth
         for loop in loops:
-            size = self._argument(f"n{loop}", self.loops[loop].size)
-            shared = self.kept[:1] == [loop]
             if loop == self.last:
-                start, stop = (
-                    (f"first * {LANES}", f"min(last * {LANES}, {size})") if shared else (0, size)
-                )
                 # Whole vectors, then the rest: `count` is fixed in each, so its mask is made once.
                 self._open("for rest in range(2):")
-                self._line(f"start, stop, count = stretch(rest, {start}, {stop})")
+                self._line(
+                    f"start, stop, count = stretch(rest, {', '.join(band or self._lane_bounds())})"
+                )
                 self._open(f"for i{loop} in range(start, stop, {LANES}):")
+            elif self.kept[:1] == [loop]:
+                self._open(f"for i{loop} in range(first, last):")
             else:
-                self._open(f"for i{loop} in range({'first, last' if shared else size}):")
+                self._open(
+                    f"for i{loop} in range({self._argument(f'n{loop}', self.loops[loop].size)}):"
+                )
         yield
         self.depth = depth
 

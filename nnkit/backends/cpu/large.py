@@ -71,6 +71,8 @@ def _plan(
     primitive: Primitive, params: Keyed, *layouts: tuple[Shape, DType, Shape]
 ) -> "Plan | None":
     inputs = [input_for(*layout) for layout in layouts]
+    if primitive is primitives.smallest and params.value["count"] == inputs[0].shape[-1]:
+        return None
     if primitive.kind is not Kind.ROUTINE and any(map(_is_transposed, inputs)):
         return None  # NumPy follows any order of axes; kernels are fast along the last one only
     node = Node(primitive, *inputs, **params.value)

@@ -25,6 +25,7 @@ _ZEROS = """def kernel(block, arrays, first, last):
     return 0
 """
 _WORTH_A_THREAD = 1 << 16  # elements moved
+_MOST_INSERTED = 64  # from here on, NumPy's vector sort beats insertion
 
 
 def stages_of(step: Step, memory: Memory, threads: int) -> Stages:
@@ -85,6 +86,15 @@ def _cumsum(node: Node, threads: int) -> Stages:
     ]
 
 
+def _smallest(node: Node, threads: int) -> Stages:
+    (values,), count = node.operands, node.params["count"]
+    if count > _MOST_INSERTED:
+        return [[PAUSE]]
+    return [
+        _rows(node, [values], [values.shape[-1], count], node.size // count, values.size, threads)
+    ]
+
+
 def _sparse(node: Node, threads: int) -> list[Task]:
     indices, _, dense = node.operands
     (height, width), count = dense.shape, indices.shape[1]
@@ -107,6 +117,7 @@ _ROUTINES: dict[Primitive, Callable[[Node, int], Stages]] = {
         _scatter(node, node.operands[2], threads),
     ],
     primitives.cumsum: _cumsum,
+    primitives.smallest: _smallest,
     primitives.sparse_matmul: lambda node, threads: [_sparse(node, threads)],
     primitives.sparse_outer: lambda node, threads: [_zeroed(node, threads), _sparse(node, threads)],
 }

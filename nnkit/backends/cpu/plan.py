@@ -11,7 +11,7 @@ from nnkit.backends.cpu.arrays import CPU
 from nnkit.backends.cpu.pool import pool
 from nnkit.backends.cpu.table import REQUIRE_UNSHARED, TAKE_GIL, Table
 from nnkit.backends.cpu.tasks import TASK_BYTES
-from nnkit.backends.cpu.workspace import Workspace
+from nnkit.backends.cpu.workspace import Workspace, allocator_for
 from nnkit.graph.layouts import layout_of
 from nnkit.graph.nodes import CHECK, Graph, Node, describe
 from nnkit.graph.primitives import Array, Kind
@@ -37,7 +37,7 @@ class Plan:
     def __init__(self, graph: Graph, workspace: Workspace, owner: Owner) -> None:
         self._graph, self._memory = schedule(graph)
         self._workspace, self._owner = workspace, owner
-        self._outputs = [(node.shape, node.dtype) for node in graph.outputs]
+        self._outputs = [(allocator_for(x.nbytes), x.shape, x.dtype) for x in graph.outputs]
         self._constants = [node.params["value"] for node in self._memory.constants]
         self._arena_bytes = self._memory.arena_bytes
         self._table = Table(self._graph, self._memory, threads.count)
@@ -56,8 +56,8 @@ class Plan:
         if len(arena) < self._arena_bytes:
             arena = self._workspace.grow(self._arena_bytes)
         outputs = []
-        for shape, dtype in self._outputs:
-            outputs.append(np.empty(shape, dtype))
+        for allocate, shape, dtype in self._outputs:
+            outputs.append(allocate(shape, dtype))
         arrays += [*outputs, *self._constants, arena, table.orders]
         stopped = table.run(arrays)
         if stopped:

@@ -6,6 +6,7 @@ from functools import cache
 from llvmlite import binding
 
 LANES = 16  # on every processor, so that sums are added in the same order everywhere
+BAND = 1024  # columns whose running totals a kernel keeps at once
 
 
 @cache

@@ -2,6 +2,9 @@
 
 import ctypes
 import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from math import prod
 
 import numpy as np
@@ -10,14 +13,44 @@ from nnkit.graph.dtypes import DType
 from nnkit.graph.memory import ALIGNMENT
 from nnkit.graph.primitives import Array, Shape
 
+_RECYCLED_FROM = 1 << 17  # bytes; the allocator gives larger blocks back, and they fault in anew
+_MOST_SPARE = 1 << 26
+_spare: list[Array] = []  # oldest first
+
 
 def aligned_empty(shape: Shape, dtype: DType) -> Array:
     """An array that starts on a cache line. Views of it refer to it, not to the memory below."""
     size = prod(shape) * dtype.itemsize
-    memory: Array = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    window: Array = (ctypes.c_char * size).from_buffer(memory, start)
+    memory = _reclaim(size + ALIGNMENT)
+    window: Array = (ctypes.c_char * size).from_buffer(memory, -memory.ctypes.data % ALIGNMENT)
+    if _RECYCLED_FROM <= size <= _MOST_SPARE:
+        weakref.finalize(window, _recycle, memory).atexit = False
     return np.ndarray(shape, dtype, window)
+
+
+def allocator_for(size: int) -> Callable[[Shape, DType], Array]:
+    return aligned_empty if size >= _RECYCLED_FROM else np.empty
+
+
+def is_standalone(array: Array) -> bool:
+    """Whether nothing reaches the array's memory except through the array."""
+    return array.base is None or isinstance(array.base, ctypes.Array)
+
+
+def _reclaim(size: int) -> Array:
+    # There is no lock, since a finalizer can run at any point; each `pop` is atomic.
+    with suppress(IndexError):
+        for position in reversed(range(len(_spare))):
+            if len(_spare[position]) == size and len(memory := _spare.pop(position)) == size:
+                return memory
+    return np.empty(size, np.uint8)
+
+
+def _recycle(memory: Array) -> None:
+    _spare.append(memory)
+    with suppress(IndexError):
+        while sum(map(len, _spare)) > _MOST_SPARE:
+            _spare.pop(0)
 
 
 class Workspace(threading.local):

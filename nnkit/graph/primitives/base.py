@@ -34,14 +34,22 @@ class Kind(Enum):
 
 
 class Primitive:
-    """`run(xp, *arrays, **params)` computes it; `infer(*operands, **params)` types the result."""
+    """`run(xp, *arrays, **params)` computes it; `infer(*operands, **params)` types the result.
 
-    __slots__ = ("infer", "kind", "name", "run")
+    With no `run` given, it is the function of the same name in `xp`.
+    """
+
+    __slots__ = ("infer", "is_ufunc", "kind", "name", "run")
 
     def __init__(
-        self, name: str, kind: Kind, run: Callable[..., Array], infer: Callable[..., Inferred]
+        self,
+        name: str,
+        kind: Kind,
+        run: Callable[..., Array] | None,
+        infer: Callable[..., Inferred],
     ) -> None:
-        self.name, self.kind, self.run, self.infer = name, kind, run, infer
+        self.name, self.kind, self.infer, self.is_ufunc = name, kind, infer, run is None
+        self.run = run or (lambda xp, *arrays: getattr(xp, name)(*arrays))
 
     def __repr__(self) -> str:
         return self.name

@@ -4,6 +4,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from nnkit.graph.dtypes import BOOL, DType
 from nnkit.graph.primitives.base import Array, Inferred, Kind, Primitive, Shaped, broadcast_shapes
 
@@ -17,7 +19,7 @@ def _ufunc(
         shape = broadcast_shapes(*(operand.shape for operand in operands))
         return shape, operands[-1].dtype if result is None else result
 
-    return Primitive(name, Kind.ELEMENTWISE, run or (lambda xp, *xs: getattr(xp, name)(*xs)), infer)
+    return Primitive(name, Kind.ELEMENTWISE, run, infer)
 
 
 add = _ufunc("add")
@@ -91,11 +93,19 @@ def _splitmix(xp: Any, key: Array, counter: Array) -> Array:
     return bits ^ (bits >> 31)
 
 
+def _rank(xp: Any, x: Array) -> Array:
+    """An int32 for each float32, in the same order. The zeros are equal, and NaN is the largest."""
+    bits = x.view("int32")
+    size, sign = bits & 0x7FFFFFFF, bits >> 31
+    return xp.where(size > 0x7F800000, 0x7FFFFFFF, (size ^ sign) - sign)
+
+
 # Kernels come from running these with their own vectors as `xp`. They are primitives to have a
 # gradient rule that is more stable than their formula's, or to cost one dispatch instead of ten.
 FORMULAS = (
     sigmoid := _ufunc("sigmoid", run=lambda xp, x: 1 / (1 + xp.exp(-x))),
     softplus := _ufunc("softplus", run=lambda xp, x: xp.maximum(x, 0) + xp.log1p(xp.exp(-abs(x)))),
     clip := _ufunc("clip", run=lambda xp, x, low, high: xp.minimum(xp.maximum(x, low), high)),
+    rank := _ufunc("rank", np.dtype(np.int32), _rank),
     splitmix := _ufunc("splitmix", run=_splitmix),
 )

@@ -22,16 +22,16 @@ def _sum(xp: Any, x: Array, axes: Axes) -> Array:
     if x.size > _LONGEST_FLOAT32_CHAIN and x.dtype == FLOAT32:
         pairwise = x.flags.c_contiguous and axes[0] == x.ndim - len(axes)
         if not pairwise and prod(x.shape[axis] for axis in axes) > _LONGEST_FLOAT32_CHAIN:
-            return x.sum(axes, FLOAT64, keepdims=True).astype(FLOAT32)
-    return x.sum(axes, x.dtype, keepdims=True)
+            return xp.sum(x, axes, FLOAT64, keepdims=True).astype(FLOAT32)
+    return xp.sum(x, axes, x.dtype, keepdims=True)
 
 
 def _prod(xp: Any, x: Array, axes: Axes) -> Array:
     wide = FLOAT64 if x.dtype == FLOAT32 else x.dtype  # so the order cannot decide an overflow
-    return x.prod(axes, wide, keepdims=True).astype(x.dtype)
+    return xp.prod(x, axes, wide, keepdims=True).astype(x.dtype)
 
 
 reduce_sum = _reduction("sum", _sum)
 reduce_prod = _reduction("prod", _prod)
-reduce_max = _reduction("max", lambda xp, x, axes: x.max(axes, keepdims=True))
-reduce_min = _reduction("min", lambda xp, x, axes: x.min(axes, keepdims=True))
+reduce_max = _reduction("max", lambda xp, x, axes: xp.max(x, axes, keepdims=True))
+reduce_min = _reduction("min", lambda xp, x, axes: xp.min(x, axes, keepdims=True))

@@ -15,8 +15,6 @@ from nnkit.graph.primitives.base import (
     broadcast_shapes,
 )
 
-_WORTH_PACKING = 2048
-
 
 def _routine(run: Callable[..., Array], infer: Callable[..., Inferred]) -> Primitive:
     return Primitive(run.__name__.lstrip("_"), Kind.ROUTINE, run, infer)
@@ -68,25 +66,14 @@ def _cumsum(xp: Any, x: Array) -> Array:
     return x.cumsum(1, FLOAT64 if x.dtype == FLOAT32 else x.dtype).astype(x.dtype)
 
 
-def _argsort(xp: Any, x: Array, count: int, descending: bool) -> Array:
-    """The first `count` positions of a stable sort along the last axis, with NaN the largest."""
-    length = x.shape[-1]
-    if x.dtype != FLOAT32 or x.size < _WORTH_PACKING or length >> 32:
-        if descending:
-            return length - 1 - xp.argsort(x[..., ::-1], -1, "stable")[..., ::-1][..., :count]
-        return xp.argsort(x, -1, "stable")[..., :count]
-    # Sorting integers that hold a value above its position is ten times faster, and is stable.
-    bits = x.view("int32")
-    size, sign = bits & 0x7FFFFFFF, bits >> 31
-    ranks = xp.where(size > 0x7F800000, 0x7FFFFFFF, (size ^ sign) - sign)
-    packed = (-ranks if descending else ranks).astype(INT64)
-    packed <<= 32
-    packed |= xp.arange(length)
-    if count < length:
-        packed.partition(count - 1, -1)
-    packed = packed[..., :count]
-    packed.sort(-1)
-    return packed & 0xFFFFFFFF
+def _argsort(xp: Any, x: Array) -> Array:
+    """Stable, along the last axis, with NaN last."""
+    return xp.argsort(x, -1, kind="stable")
+
+
+def _smallest(xp: Any, x: Array, count: int) -> Array:
+    """The first `count` values of a sort of int64 along the last axis."""
+    return xp.sort(x if count == x.shape[-1] else xp.partition(x, count, -1)[..., :count], -1)
 
 
 def _sparse_matmul(xp: Any, indices: Array, values: Array, table: Array) -> Array:
@@ -110,7 +97,8 @@ scatter_add = _routine(
 )
 put = _routine(_put, lambda x, indices, values: (x.shape, x.dtype))
 cumsum = _routine(_cumsum, lambda x: (x.shape, x.dtype))
-argsort = _routine(_argsort, lambda x, count, descending: ((*x.shape[:-1], count), INT64))
+argsort = _routine(_argsort, lambda x: (x.shape, INT64))
+smallest = _routine(_smallest, lambda x, count: ((*x.shape[:-1], count), INT64))
 sparse_matmul = _routine(
     _sparse_matmul, lambda indices, values, table: ((indices.shape[0], table.shape[1]), table.dtype)
 )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 
 from nnkit.backends.cpu.library.casts import cast
 from nnkit.backends.cpu.library.lanes import (
@@ -21,7 +22,7 @@ from nnkit.backends.cpu.library.lanes import (
     vector_type,
 )
 from nnkit.backends.cpu.library.lifting import lifted, native
-from nnkit.backends.cpu.target import LANES, has_feature
+from nnkit.backends.cpu.target import BAND, LANES, has_feature
 
 __all__ = [
     "address",
@@ -30,6 +31,8 @@ __all__ = [
     "is_false",
     "is_shared",
     "load",
+    "load_like",
+    "new_band",
     "scatter",
     "splat",
     "store",
@@ -179,6 +182,18 @@ def emit_is_false(builder: Builder, address: Value) -> Value:
 def emit_zeros(builder: Builder, address: Value, count: Value) -> None:
     start, byte, volatile = builder.inttoptr(address, POINTER), ir.IntType(8)(0), ir.IntType(1)(0)
     call_llvm(builder, "llvm.memset.p0.i64", ir.VoidType(), start, byte, count, volatile)
+
+
+@lifted
+def new_band(builder: Builder) -> Value:
+    return builder.ptrtoint(
+        cgutils.alloca_once(builder, vector_type("int64"), BAND // LANES), INDEX
+    )
+
+
+@lifted
+def load_like(model: Lanes, address: Value, position: Value) -> Lanes:
+    return emit_load(model.builder, model.dtype, address, position, INDEX(LANES))
 
 
 word = lifted(emit_word)

@@ -2,12 +2,20 @@
 each array of the primitive, the result, and then the sizes."""
 
 from nnkit.backends.cpu.library.casts import cast
-from nnkit.backends.cpu.library.lanes import Builder, Lanes
+from nnkit.backends.cpu.library.lanes import INDEX, LANE_INDEX, Builder, Lanes, Value, first_lanes
 from nnkit.backends.cpu.library.lifting import lifted, native
-from nnkit.backends.cpu.library.memory import address, load, splat, store, store_one, word
+from nnkit.backends.cpu.library.memory import (
+    address,
+    load,
+    pointer_to,
+    splat,
+    store,
+    store_one,
+    word,
+)
 from nnkit.backends.cpu.target import LANES
 
-__all__ = ["cumsum", "put", "scatter_add", "sparse_matmul", "sparse_outer", "take"]
+__all__ = ["cumsum", "put", "scatter_add", "smallest", "sparse_matmul", "sparse_outer", "take"]
 
 _cast = lifted(cast)
 _plus = lifted(lambda total, x: total + cast(x, total.dtype))
@@ -107,6 +115,39 @@ def cumsum(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
             else:
                 total = _plus(total, load(dtype, values, start + row * width, width - column))
                 store(_cast(total, dtype), result, start + row * width, width - column)
+    return 0
+
+
+@lifted
+def _set_word(builder: Builder, address: Value, position: Value, value: Value) -> None:
+    builder.store(value, pointer_to(builder, "int64", address, position))
+
+
+@lifted
+def _any_below(x: Lanes, bound: Lanes, count: Value) -> Value:
+    flags = ((x < bound) & first_lanes(x.builder, count)).reduce("or")
+    return x.builder.zext(x.builder.extract_element(flags.value, LANE_INDEX(0)), INDEX)
+
+
+@native
+def smallest(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
+    """For a few of many: most vectors hold nothing below the largest that is kept so far."""
+    values, result = address(arrays, block, 0), address(arrays, block, 2)
+    length, count = word(block, 4), word(block, 5)
+    for row in range(first, last):
+        low, high, end = row * count, (row + 1) * count - 1, (row + 1) * length
+        for place in range(low, high + 1):
+            _set_word(result, place, 0x7FFFFFFFFFFFFFFF)
+        for start in range(row * length, end, LANES):
+            vector = load(dtype, values, start, end - start)
+            if _any_below(vector, splat(dtype, result, high), end - start):
+                for position in range(start, min(start + LANES, end)):
+                    value, place = word(values, position), high
+                    if value < word(result, high):
+                        while place > low and word(result, place - 1) > value:
+                            _set_word(result, place, word(result, place - 1))
+                            place -= 1
+                        _set_word(result, place, value)
     return 0
 
 

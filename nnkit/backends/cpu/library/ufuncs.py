@@ -59,7 +59,9 @@ _NUMPY: dict[str, Callable[..., Lanes]] = {
     "not_equal": lambda x, y: x != y,
     "isfinite": lambda x: abs(x) < math.inf,
 }
-_COMPUTED = _NUMPY | {x.name: partial(x.run, SimpleNamespace(**_NUMPY)) for x in FORMULAS}
+_COMPUTED = _NUMPY | {
+    x.name: partial(x.run, SimpleNamespace(**_NUMPY, where=where)) for x in FORMULAS
+}
 
 
 def _widening(function: Callable[..., Lanes]) -> Callable[..., Lanes]:

@@ -1,8 +1,4 @@
-"""Builds small Python functions for what runs on every call of a compiled function.
-
-A small model's whole step takes microseconds, and loops over its arguments, guards and fields
-would take half as long again. So each trace gets straight-line code.
-"""
+"""Builds small Python functions, for the paths where a loop would cost more than the work."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,7 +17,7 @@ class Source:
 
     def function(self, parameters: str, body: Iterable[str]) -> Callable[..., Any]:
         lines = "".join(f"    {line}\n" for line in body)
-        code = compile(f"def entry({parameters}):\n{lines}", "<nn.compile>", "exec")
+        code = compile(f"def entry({parameters}):\n{lines}", "<nnkit>", "exec")
         exec(code, self._namespace)
         function: Callable[..., Any] = self._namespace.pop("entry")
         return function

@@ -1,0 +1,116 @@
+"""One call of a composite op, seen as a function of the tensors among its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nnkit.autograd.base import TensorBase
+from nnkit.autograd.engine import history, propagate
+from nnkit.autograd.modes import modes, recording
+from nnkit.autograd.native import Plain, run_natively
+from nnkit.autograd.operands import from_plain
+from nnkit.autograd.ops.shapes import broadcast_to, reshape_to
+from nnkit.autograd.records import Record, source_of
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+
+
+def _aliased(arguments: Sequence[Any]) -> list[Any]:
+    """Gives each tensor that records an identity of its own, the first tensor last.
+
+    Its gradient is then summed inside the op before it joins any other, and in the same order as
+    when the op is one step. So every way of running the op on NumPy gives the same bits.
+    """
+    aliases = [
+        reshape_to(x, x._data.shape) if isinstance(x, TensorBase) and x._tracked else x
+        for x in arguments[::-1]
+    ]
+    return aliases[::-1]
+
+
+def isolated(
+    function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Tensor:
+    """Calls `function`, op by op."""
+    if not modes.recording:
+        return function(*args, **kwargs)
+    arguments = _aliased([*args, *kwargs.values()])
+    return function(
+        *arguments[: len(args)], **dict(zip(kwargs, arguments[len(args) :], strict=True))
+    )
+
+
+class _Place(NamedTuple):
+    is_plain: bool
+
+
+class Composite:
+    """It keeps the settings. The tensors are for a record to hold, and to release."""
+
+    def __init__(
+        self, function: Callable[..., Tensor], names: tuple[str, ...], arguments: Sequence[Any]
+    ) -> None:
+        self.function, self.name, self.names = function, function.__name__, names
+        self._template = [_Place(x.is_plain) if isinstance(x, TensorBase) else x for x in arguments]
+        self._places = [n for n, x in enumerate(arguments) if isinstance(x, TensorBase)]
+
+    def forward(self, *arguments: Any) -> list[Tensor]:
+        split = len(arguments) - len(self.names)
+        named = dict(zip(self.names, arguments[split:], strict=True))
+        return [self.function(*arguments[:split], **named)]
+
+    def arguments(self, tensors: Sequence[TensorBase]) -> list[Any]:
+        arguments = list(self._template)
+        for place, tensor in zip(self._places, tensors, strict=True):
+            arguments[place] = Plain(tensor._data) if arguments[place].is_plain else tensor
+        return arguments
+
+    def redo(self, *tensors: Tensor) -> Tensor:
+        return self.forward(*self.arguments(tensors))[0]
+
+    def differentiable(
+        self, wanted: Sequence[int], given: Sequence[Any], create_graph: bool
+    ) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
+        """The result, and a function from its gradient to those of the `wanted` tensors."""
+        arguments, places = list(given), [self._places[n] for n in wanted]
+        for place in () if create_graph else places:
+            arguments[place] = TensorBase.wrap(given[place]._data, Record())
+        with recording(True):
+            arguments = _aliased(arguments)
+            (y,) = self.forward(*arguments)
+
+        def pull(gradient: Tensor) -> list[Tensor]:
+            inputs = [arguments[place] for place in places]
+            keys = [id(source_of(x)) for x in inputs]
+            found = propagate(y, gradient, history(y)[0], keys, create_graph, create_graph)
+            return [
+                found[key]
+                if key in found
+                else broadcast_to(from_plain(0, x.dtype, x.device), x.shape)
+                for key, x in zip(keys, inputs, strict=True)
+            ]
+
+        return y, pull
+
+    def _gradients(self, wanted: Sequence[int], gradient: Tensor, *given: Any) -> list[Tensor]:
+        return self.differentiable(wanted, given, modes.recording)[1](gradient)
+
+    def _operands(self, record: Record) -> list[Any]:
+        return self.arguments([record.operand(n) for n in range(len(self._places))])
+
+    def pull(self, record: Record, gradient: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+        return self._gradients(wanted, gradient, *self._operands(record))
+
+    def pull_natively(
+        self, record: Record, gradient: Tensor, wanted: Sequence[int]
+    ) -> list[Tensor]:
+        identity, arguments = (
+            (self.function, self.names, *wanted),
+            [gradient, *self._operands(record)],
+        )
+        function = partial(self._gradients, wanted)
+        results = None if modes.recording else run_natively(function, identity, arguments)
+        return function(*arguments) if results is None else results
