@@ -127,3 +127,13 @@ def test_cross_entropy(shape, soft, options):
     loss = F.cross_entropy(ours, target, **options)
     assert_close(loss, expected.detach(), 1e-12, 1e-12)
     assert_close(nn.grad(loss.sum(), ours), theirs.grad, 1e-12, 1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int64", "bool"])
+def test_dlpack_shares_memory_both_ways(dtype):
+    theirs = torch.zeros(2, 3, dtype=getattr(torch, dtype)).T
+    ours = nn.from_dlpack(theirs)
+    returned = torch.from_dlpack(ours)
+    theirs[2, 0] = 1
+    assert (ours.dtype.name, returned.dtype) == (dtype, theirs.dtype)
+    assert float(ours[2, 0]) == float(returned[2, 0]) == 1

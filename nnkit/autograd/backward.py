@@ -12,8 +12,8 @@ from nnkit.autograd.modes import no_grad
 from nnkit.autograd.operands import TensorLike, as_tensor, cast, from_plain, snapshot
 from nnkit.autograd.ops.creation import positions_in, zeros, zeros_like
 from nnkit.autograd.ops.joining import stack
-from nnkit.autograd.ops.shapes import reshape_to
 from nnkit.autograd.records import Record, source_of
+from nnkit.autograd.views import reshape_to
 from nnkit.errors import GradientError, ShapeError
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from nnkit.autograd.engine import history, propagate
 from nnkit.autograd.modes import modes, recording
 from nnkit.autograd.native import Plain, run_natively
 from nnkit.autograd.operands import from_plain
-from nnkit.autograd.ops.shapes import broadcast_to, reshape_to
 from nnkit.autograd.records import Record, source_of
+from nnkit.autograd.views import reshape_to, spread_to
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -25,7 +25,7 @@ def _aliased(arguments: Sequence[Any]) -> list[Any]:
     when the op is one step. So every way of running the op on NumPy gives the same bits.
     """
     aliases = [
-        reshape_to(x, x._data.shape) if isinstance(x, TensorBase) and x._tracked else x
+        reshape_to(x, x._data.shape) if getattr(x, "_tracked", False) else x
         for x in arguments[::-1]
     ]
     return aliases[::-1]
@@ -87,9 +87,7 @@ class Composite:
             keys = [id(source_of(x)) for x in inputs]
             found = propagate(y, gradient, history(y)[0], keys, create_graph, create_graph)
             return [
-                found[key]
-                if key in found
-                else broadcast_to(from_plain(0, x.dtype, x.device), x.shape)
+                found[key] if key in found else spread_to(from_plain(0, x.dtype, x.device), x.shape)
                 for key, x in zip(keys, inputs, strict=True)
             ]
 
@@ -112,5 +110,7 @@ class Composite:
             [gradient, *self._operands(record)],
         )
         function = partial(self._gradients, wanted)
-        results = None if modes.recording else run_natively(function, identity, arguments)
+        results = (
+            None if modes.recording else run_natively(function, identity, arguments, checked=True)
+        )
         return function(*arguments) if results is None else results

@@ -11,7 +11,7 @@ from nnkit.autograd.base import Storage, TensorBase
 from nnkit.autograd.modes import modes, recording, watched_by
 from nnkit.autograd.records import FunctionRecord, Op, OpRecord, Record, edges_of
 from nnkit.backends.cpu.arrays import CPU
-from nnkit.backends.cpu.large import LARGE_CPU
+from nnkit.backends.cpu.large import LARGE, LARGE_CPU
 from nnkit.backends.devices import Device, device_named
 from nnkit.errors import DeviceError, Error
 from nnkit.graph.dtypes import FLOAT64, is_floating
@@ -89,7 +89,10 @@ def _announce(name: str, values: Sequence[Storage], result: Tensor) -> None:
 def create(primitive: Primitive, device: str, **params: Any) -> Tensor:
     """Runs a primitive that has no operand to say where."""
     if modes.trace is None:
-        return TensorBase.wrap(device_named(device).run(primitive, (), params))
+        is_large = device == "cpu" and params["size"] >= LARGE
+        return TensorBase.wrap(
+            (LARGE_CPU if is_large else device_named(device)).run(primitive, (), params)
+        )
     if device != "cpu":
         modes.trace.leave_cpu()
     return TensorBase.wrap(modes.trace.add(primitive, **params))

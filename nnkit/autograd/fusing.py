@@ -18,7 +18,7 @@ from nnkit.autograd.dispatch import attach
 from nnkit.autograd.modes import modes
 from nnkit.autograd.native import Plain, run_natively
 from nnkit.autograd.operands import as_plain
-from nnkit.autograd.records import FunctionRecord, edges_of
+from nnkit.autograd.records import FunctionRecord, Record, edges_of
 from nnkit.autograd.scripting import Script, make_script
 from nnkit.backends.cpu.arrays import quiet
 from nnkit.backends.cpu.large import LARGE
@@ -35,6 +35,17 @@ _SETTINGS = frozenset({type(None), bool, int, str})
 
 def fused(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """For a pure function that reads no tensor's value, and calls `as_tensor` on what is plain."""
+    return _wrapped(function, _run_large)
+
+
+def scripted(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """`fused` on small tensors only: for an op of one pass, whose gradient is a view."""
+    return _wrapped(function, isolated)
+
+
+def _wrapped(
+    function: Callable[P, Tensor], run_large: Callable[..., Tensor]
+) -> Callable[P, Tensor]:
     known: dict[object, Script | int | None] = {}  # a script, the calls so far, or None for never
 
     @wraps(function)
@@ -56,7 +67,7 @@ def fused(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
                     break
                 key.append(setting)
             elif data.size >= LARGE:
-                return _run_large(function, args, kwargs)
+                return run_large(function, args, kwargs)
             else:
                 key += data.shape, data.dtype, argument.is_plain or argument._tracked + 2
                 tensors.append(argument)
@@ -121,3 +132,23 @@ def _run_large(
         return isolated(function, args, kwargs)
     tensors = [x for x in arguments if isinstance(x, TensorBase)]
     return attach(composite.name, composite.redo, composite.pull_natively, tensors, results[0])
+
+
+def from_result(
+    name: str,
+    forward: Callable[..., Tensor],
+    backward: Callable[..., Tensor],
+    x: Tensor,
+    *settings: Any,
+) -> Tensor:
+    """`forward(x, *settings)`, with the gradient `backward(g, out, *settings)`."""
+
+    def pull(record: Record, gradient: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+        return [backward(gradient, TensorBase.wrap(record.result, record), *settings)]
+
+    result = attach(
+        name, lambda x: forward(x, *settings), pull, [x], forward(x.detach(), *settings)
+    )
+    if isinstance(result._source, Record):
+        result._source.operands = ()
+    return result

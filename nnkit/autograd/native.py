@@ -12,6 +12,7 @@ from nnkit.autograd.base import TensorBase
 from nnkit.autograd.modes import modes, recording, tracing
 from nnkit.autograd.tracing import Trace
 from nnkit.backends.cpu import large
+from nnkit.graph.nodes import CHECK
 from nnkit.graph.primitives import Kind
 
 if TYPE_CHECKING:
@@ -35,12 +36,15 @@ def _is_setting(value: object) -> bool:
 
 
 def run_natively(
-    function: Callable[..., Sequence[Tensor]], identity: object, arguments: Sequence[Any]
+    function: Callable[..., Sequence[Tensor]],
+    identity: object,
+    arguments: Sequence[Any],
+    checked: bool = False,
 ) -> list[Tensor] | None:
     """The results of `function(*arguments)`, unrecorded; or None if it should just be called.
 
     Functions with the same `identity` must do the same. They may read no tensor's value, and take
-    only tensors and small settings.
+    only tensors and small settings. With `checked`, their checks are known to pass.
     """
     if modes.trace is not None or modes.watchers or not large.kernels_allowed():
         return None
@@ -53,7 +57,7 @@ def run_natively(
             outline.append((repr(argument),))  # type: ignore[arg-type]
         else:
             return None
-    request = large.Keyed((identity, *outline), (function, arguments))
+    request = large.Keyed((identity, *outline), (function, arguments, checked))
     plan = _plan(request)
     request.value = None  # the cache may have kept the request
     return None if plan is None else [TensorBase.wrap(array) for array in plan.run(arrays)]
@@ -61,7 +65,7 @@ def run_natively(
 
 @lru_cache(large.MOST_PLANS)
 def _plan(request: large.Keyed) -> Plan | None:
-    function, arguments = request.value
+    function, arguments, checked = request.value
     trace = Trace()
 
     def stand_in(argument: Any) -> Any:
@@ -72,6 +76,8 @@ def _plan(request: large.Keyed) -> Plan | None:
 
     with tracing(trace), recording(False):
         graph = trace.graph([trace.read(x) for x in function(*map(stand_in, arguments))])
+    if checked:
+        graph = graph._replace(nodes=[x for x in graph.nodes if x.primitive is not CHECK]).pruned()
     if all(node.kind in (Kind.SOURCE, Kind.VIEW) for node in graph.nodes):
         return None  # a plan would copy what costs nothing
     return large.pure_plan(graph, trace.failures)

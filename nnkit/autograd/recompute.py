@@ -21,7 +21,7 @@ R = TypeVar("R")
 
 
 def recompute(function: Callable[P, R]) -> Callable[P, R]:
-    """`function`, keeping only what comes from outside it until the backward pass needs the rest."""
+    """`function`, keeping only its inputs until the backward pass needs the rest."""
 
     @wraps(function, updated=())
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -60,11 +60,13 @@ class _Segment(Watcher):
         with watched_by(), recording(False):
             for record, step in self._steps.items():
                 if record.restore is not None:
-                    values = [
-                        results[x()] if isinstance(x, weakref.ref) else _anew(x) for x in step
-                    ]  # type: ignore[index]
+                    values = [results[x()] if _is_link(x) else _anew(x) for x in step]
                     results[record] = redo(record, values)
                     record.operands, record.result, record.restore = values, results[record], None
+
+
+def _is_link(value: object) -> bool:
+    return isinstance(value, weakref.ref)
 
 
 def _anew(value: Storage) -> Storage:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nnkit.autograd.dispatch import apply
+from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import (
     TensorLike,
     as_floating,
@@ -21,12 +22,13 @@ from nnkit.autograd.operands import (
 )
 from nnkit.autograd.ops.arithmetic import maximum
 from nnkit.autograd.ops.bounds import checked_indices
-from nnkit.autograd.ops.creation import ones, zeros
-from nnkit.autograd.ops.gathering import scatter_add, take_rows
+from nnkit.autograd.ops.creation import blank, ones, zeros
+from nnkit.autograd.ops.gathering import add_along, take_rows
 from nnkit.autograd.ops.logic import where
-from nnkit.autograd.ops.shapes import as_shape, reshape_to
+from nnkit.autograd.ops.shapes import as_shape
 from nnkit.autograd.records import Op
 from nnkit.autograd.tensor import Tensor
+from nnkit.autograd.views import reshape_to
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import INT64, DTypeLike, working_dtype
@@ -53,6 +55,25 @@ _outer: Op = Op(
     lambda g, x, z: _dots(x, g, z),
     lambda g, x, y: apply(_matmul, x, y, g),
 )
+
+
+@fused
+def _multiplied(indices: Tensor, values: Tensor | None, weight: Tensor) -> Tensor:
+    *batch, count = indices.shape
+    rows, wide = (prod(batch), count), working_dtype(weight.dtype)
+    if not len(weight):  # there is no row for the padding to stand in for
+        return zeros((*batch, weight.shape[1]), weight.dtype, weight.device)
+    values = ones(rows, wide, indices.device) if values is None else cast(values, wide)
+    result = apply(_matmul, reshape_to(indices, rows), reshape_to(values, rows), widen(weight))
+    return cast(reshape_to(result, (*batch, weight.shape[1])), weight.dtype)
+
+
+@fused
+def _densified(indices: Tensor, values: Tensor | None, like: Tensor) -> Tensor:
+    values = where(indices < 0, 0.0, 1.0 if values is None else values)
+    if not like.size:
+        return cast(like, values.dtype) + values.sum()
+    return cast(add_along(like.shape, maximum(indices, 0), values, like.ndim - 1), values.dtype)
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -110,9 +131,7 @@ class SparseBatch:
         return SparseBatch(self.indices.to(device=device), self.size, values)
 
     def to_dense(self) -> Tensor:
-        values = where(self.indices < 0, 0.0, 1.0 if self.values is None else self.values)
-        blank = zeros(self.shape, values.dtype, self.device)
-        return scatter_add(blank, maximum(self.indices, 0), values) if self.size else blank
+        return _densified(self.indices, self.values, blank(self.shape, self.device))
 
     def __matmul__(self, weight: TensorLike) -> Tensor:
         """`self.to_dense() @ weight`, for a weight of shape `(size, out)`, in one fused step."""
@@ -121,14 +140,7 @@ class SparseBatch:
         )
         if weight.ndim != 2 or weight.shape[0] != self.size:
             raise ShapeError(f"expected a weight of shape ({self.size}, out), got {weight.shape}")
-        *batch, count = self.indices.shape
-        rows, wide = (prod(batch), count), working_dtype(weight.dtype)
-        values = ones(rows, wide, self.device) if self.values is None else cast(self.values, wide)
-        flat = reshape_to(self.indices, rows), reshape_to(values, rows)
-        result = (
-            apply(_matmul, *flat, widen(weight)) if self.size else zeros((rows[0], weight.shape[1]))
-        )
-        return cast(reshape_to(result, (*batch, weight.shape[1])), weight.dtype)
+        return _multiplied(self.indices, self.values, weight)
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise DTypeError(

@@ -14,10 +14,10 @@ from nnkit.autograd.dispatch import apply
 from nnkit.autograd.modes import untraced
 from nnkit.autograd.operands import cast, move
 from nnkit.autograd.ops.creation import positions_in, tensor
-from nnkit.autograd.ops.shapes import subarray
 from nnkit.autograd.records import Op
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
+from nnkit.autograd.views import subarray
 from nnkit.errors import ArgumentError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import FLOAT64, INT64, UINT64, DType, working_dtype

@@ -56,7 +56,10 @@ class Variable(Tensor):
 
     def _admit(self, value: Tensor) -> bool:
         """Whether `value` would change this field's type. Raises if it may not do so now."""
-        retyped = _type_of(value._data) != _type_of(self._data)
+        old, new = self._data, value._data
+        if type(old) is type(new) is np.ndarray and old.dtype is new.dtype:
+            return False
+        retyped = _type_of(new) != _type_of(old)
         if retyped:
             edits.forbid_while_tracing("a field's dtype, device or emptiness")
         return retyped

@@ -32,7 +32,7 @@ class Field(Variable):
     ) -> None:
         if not callable(reset) or isinstance(reset, type):
             raise DTypeError(
-                f"expected a reset rule such as nn.init.zeros or nn.init.Normal(), got {reset!r:.40}; "
+                f"expected a reset rule such as nn.init.Normal(), got {reset!r:.40}; "
                 f"to start from given values, use {type(self).__name__}.of(values)"
             )
         self.rule, self.full_precision = reset, full_precision

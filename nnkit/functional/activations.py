@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from nnkit.autograd.fusing import fused
+from nnkit.autograd.fusing import from_result, fused
 from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, cast, unify, widen
 from nnkit.autograd.ops.arithmetic import relu
 from nnkit.autograd.ops.elementary import log1p_exp
@@ -85,20 +85,37 @@ def squared_clipped_relu(x: TensorLike, ceiling: float = 1.0) -> Tensor:
     return clipped_relu(x, ceiling).square()
 
 
-@fused
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """Probabilities in proportion to `exp(x)` along `axis`."""
-    x = as_floating(x)
+    return from_result("softmax", _softmax, _softmax_gradient, as_floating(x), axis)
+
+
+@fused
+def _softmax(x: Tensor, axis: int) -> Tensor:
     weights = below_zero(widen(x), axis).exp()
     return cast(weights * (1 / weights.sum(axis, keepdims=True)), x.dtype)
 
 
 @fused
+def _softmax_gradient(g: Tensor, out: Tensor, axis: int) -> Tensor:
+    g, out = widen(g), widen(out)
+    return out * (g - (g * out).sum(axis, keepdims=True))
+
+
 def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, finite even where that rounds to zero."""
-    x = as_floating(x)
+    return from_result("log_softmax", _log_softmax, _log_softmax_gradient, as_floating(x), axis)
+
+
+@fused
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = below_zero(widen(x), axis)
     return cast(shifted - shifted.exp().sum(axis, keepdims=True).log(), x.dtype)
+
+
+@fused
+def _log_softmax_gradient(g: Tensor, out: Tensor, axis: int) -> Tensor:
+    return widen(g) - widen(out).exp() * widen(g).sum(axis, keepdims=True)
 
 
 def below_zero(x: Tensor, axis: int) -> Tensor:

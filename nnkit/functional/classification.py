@@ -9,6 +9,7 @@ from nnkit.autograd.dispatch import check
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_tensor, cast, is_tensor, widen
 from nnkit.autograd.ops.creation import arange, full
+from nnkit.autograd.ops.gathering import take_checked
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import DTypeError, OutOfRangeError, ShapeError
@@ -41,13 +42,20 @@ class _Classes:
     def total(self, values: Tensor) -> Tensor:
         return values.sum(self.axis, keepdims=True)
 
-    def pick(self, values: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The value at each label, whether that label counts, and with what weight."""
+    def pick(
+        self, values: Tensor, ignore_index: int, by_index: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The value at each label, whether that label counts, and with what weight.
+
+        Picking by index reads less; picking by comparison fuses with work on the whole row.
+        """
         labels = _checked_labels(self.target, self.scores, self.axis, ignore_index)
         counted = mass = labels != ignore_index
         chosen = labels == self.along(arange(self.count, device=labels.device))
         if self.weight is not None:
             mass = self.total(where(chosen & counted, self.weight, 0))
+        if by_index:
+            return take_checked(values, where(counted, labels, 0), self.axis), counted, mass
         return self.total(where(chosen, values, 0)), counted, mass
 
     def reduce(self, losses: Tensor, reduction: Reduction, mass: Tensor | None) -> Tensor:
@@ -67,7 +75,7 @@ def nll_loss(
 ) -> Tensor:
     """`cross_entropy` with integer labels, for an input that holds log-probabilities already."""
     classes = _Classes(input, target, weight)
-    picked, counted, mass = classes.pick(classes.scores, ignore_index)
+    picked, counted, mass = classes.pick(classes.scores, ignore_index, by_index=True)
     losses = -picked if weight is None else -picked * mass
     return classes.reduce(where(counted, losses, 0), reduction, mass)
 
@@ -104,7 +112,7 @@ def cross_entropy(
     if classes.target.is_floating and classes.target.shape == shifted.shape:
         losses = loss_under(classes.target)
     else:
-        picked, counted, mass = classes.pick(shifted, ignore_index)
+        picked, counted, mass = classes.pick(shifted, ignore_index, by_index=False)
         losses = log_total - picked if weight is None else (log_total - picked) * mass
     if label_smoothing:
         even = loss_under(full((), 1 / classes.count, shifted.dtype, shifted.device))
@@ -119,7 +127,7 @@ def _checked_labels(target: Tensor, logits: Tensor, axis: int, ignore_index: int
     if target.shape != expected:
         raise ShapeError(
             f"for logits of shape {logits.shape}, with classes on axis {axis}, expected labels of "
-            f"shape {expected} or floating probabilities; got {target.dtype} of shape {target.shape}"
+            f"shape {expected} or floating probabilities; got {target.dtype}{list(target.shape)}"
         )
     if target.dtype.kind not in "iu":
         raise DTypeError(f'expected integer labels, got {target.dtype}; use .astype("int64")')

@@ -15,6 +15,7 @@ from nnkit.errors import ArgumentError, ShapeError
 from nnkit.graph.primitives import broadcast_shapes
 
 
+@fused
 def linear(x: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
     """`x @ weight.T + bias`, for `x` of shape `(..., in)` and `weight` of shape `(out, in)`."""
     x, weight, *biases = unify(x, weight) if bias is None else unify(x, weight, bias)
@@ -116,7 +117,7 @@ def fake_quantize(
 
 
 def pad(x: TensorLike, pad: Sequence[int], mode: PadMode = "constant", value: float = 0) -> Tensor:
-    """`nn.pad` in PyTorch's spelling: before and after for the last axis, then for the one before."""
+    """`nn.pad` in PyTorch's spelling: before and after for each axis, from the last one."""
     x = as_tensor(x)
     if len(pad) % 2 or len(pad) > 2 * x.ndim:
         raise ShapeError(f"expected two widths for each of up to {x.ndim} axes, got {pad}")

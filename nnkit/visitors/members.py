@@ -152,7 +152,8 @@ def substitute(tree: Tree, replacements: Mapping[int, object]) -> Tree:
         rebuilt.add(id(value))
         for key, old in list(_children(value, "")):
             if (new := renew(old, wrapped)) is not old:
-                (setattr if isinstance(value, Stateful) else setitem)(value, key, new)
+                put: Any = setattr if isinstance(value, Stateful) else setitem
+                put(value, key, new)
         return value
 
     return renew(tree, frozenset())

@@ -4,7 +4,7 @@ import pytest
 import nnkit as nn
 from nnkit import errors
 from nnkit import functional as F
-from tests.helpers import assert_close, assert_equal
+from tests.helpers import assert_close
 
 
 @pytest.mark.parametrize(
@@ -42,6 +42,23 @@ def test_promotion(compute, dtype):
         (lambda x: F.cross_entropy(x, [0, -100]), nn.zeros((2, 2)), np.log(2)),
         (lambda x: F.cross_entropy(x, [0]), nn.tensor([[0, -np.inf]]), 0),
         (lambda x: F.cross_entropy(x, [[1.0, 0.0]]), nn.tensor([[0, -np.inf]]), 0),
+        (lambda x: x.cumsum()[-1], nn.ones(1000, "bfloat16"), 1000),
+        (lambda x: x @ x, nn.ones(1000, "bfloat16"), 1000),
+        (lambda x: x.norm(), nn.full(4, 300, "float16"), 600),
+        (lambda x: x.var(), nn.tensor([1e4, 1e4 + 1]), 0.25),
+        (
+            lambda x: x.logsumexp(1),
+            nn.tensor([[-np.inf] * 2, [1e3, 1e3]]),
+            [-np.inf, 1e3 + np.log(2)],
+        ),
+        (lambda x: F.mse_loss(x, [1.001]), nn.ones(1, "bfloat16"), 1e-6),
+        (lambda x: F.binary_cross_entropy(x, [1.0, 0.0]), nn.tensor([0.0, 1.0]), 100),
+        (lambda x: x.nan_to_num(), nn.tensor([np.nan, np.inf], "float16"), [0, 65504]),
+        (lambda x: x.round(1), nn.tensor([0.25, 1.26]), [0.2, 1.3]),
+        (lambda x: x.index_assign([0, 0], [5, 6]), nn.zeros(2), [6, 0]),
+        (lambda x: x.index_assign(x > 0, -1), nn.tensor([0.0, 2.0]), [0, -1]),
+        (lambda x: nn.stack(x.chunks((1, 2))), nn.arange(6).reshape(2, 3), [[[0, 1]], [[3, 4]]]),
+        (lambda x: nn.concatenate(x.split(size=2)[::-1]), nn.arange(5), [4, 2, 3, 0, 1]),
         (lambda x: nn.arange(10, 0, -4) + x, nn.tensor(0), [10, 6, 2]),
     ],
 )
@@ -57,6 +74,13 @@ def test_known_values(compute, operand, expected, mode):
         (lambda x: F.relu(x).sum() + abs(x).sum(), [0.0], [0]),
         (lambda x: (x**0.0 + 0.0**x).sum(), [0.0], [0]),
         (lambda x: F.cross_entropy(x, [-100]) + 1, [[0.0, 0.0]], [[0, 0]]),
+        (lambda x: x.norm() + x.std() + F.rmse_loss(x, [0, 0]), [0.0, 0.0], [0, 0]),
+        (lambda x: F.normalize(x, axis=0).sum() * 1e-12, [0.0, 0.0], [1, 1]),
+        (lambda x: (F.sigmoid(x) + F.softplus(x) + F.elu(x)).sum(), [-200.0, 200.0], [0, 2]),
+        (lambda x: F.binary_cross_entropy_with_logits(x, [1.0]), [0.0], [-0.5]),
+        (lambda x: nn.zeros(1).index_assign([0, 0], x).sum(), [1.0, 2.0], [0, 1]),
+        (lambda x: (x * x).chunks(1)[1].sum(), [1.0, 2.0, 3.0], [0, 4, 0]),
+        (lambda x: F.fake_quantize(x, 1.0, 0, 0, 3).sum(), [0.4, 9.0], [1, 0]),
         (lambda x: x[:1].sum() + x[2:].sum(), [1.0, 2.0, 3.0], [1, 0, 1]),
     ],
 )
@@ -76,6 +100,18 @@ def test_known_gradients(compute, values, expected, mode):
         (lambda x: x[:0].max(0), errors.ShapeError, "needs an element"),
         (lambda x: x.transpose(0, 1), errors.ArgumentError, "swapaxes"),
         (lambda x: nn.concatenate([x, x.T]), errors.ShapeError, "only along axis 0"),
+        (lambda x: nn.split(x, 2), errors.ArgumentError, "sections=2 or size=2"),
+        (lambda x: x.split(sections=2), errors.ShapeError, "2 equal sections"),
+        (lambda x: x.repeat(2, 3), errors.ArgumentError, "tile"),
+        (lambda x: x.pad(3, "reflect"), errors.ShapeError, "at most 2"),
+        (lambda x: x.pad(1, "mirror"), errors.ArgumentError, "mirror"),
+        (lambda x: x.topk(5), errors.ShapeError, "k from 0"),
+        (lambda x: x.chunks(2), errors.ShapeError, "each axis"),
+        (lambda x: nn.einsum("ij,jk", x, x), errors.ShapeError, "differ in size"),
+        (lambda x: nn.einsum("ij->ik", x), errors.ArgumentError, "output label"),
+        (lambda x: nn.one_hot(x.to("int64"), 1), IndexError, "index 1"),
+        (lambda x: x.index_assign((x.to("int64") * 3,), 0), IndexError, "index 3"),
+        (lambda x: F.binary_cross_entropy(x * 2, x), errors.ArgumentError, "with_logits"),
         (lambda x: x[3], IndexError, "index 3 is out of range for axis 0"),
         (lambda x: x[:, (x[0] * -5).to("int64")], IndexError, "index -5 .* axis 1"),
         (lambda x: x[0, 0, 0], IndexError, "too many"),
@@ -97,22 +133,3 @@ def test_known_gradients(compute, values, expected, mode):
 def test_misuse_is_explained(misuse, error, message, mode):
     with pytest.raises(error, match=message):
         mode(misuse)(nn.ones((3, 4)))
-
-
-@pytest.mark.parametrize("seed", range(200))
-def test_random_keys_index_as_in_numpy(seed):
-    rng = np.random.default_rng(seed)
-    items = [
-        0,
-        -1,
-        None,
-        slice(None),
-        slice(1, None, 2),
-        [1, 0],
-        [[0], [1]],
-        np.array([True, False]),
-    ]
-    key = [items[n] for n in rng.integers(0, len(items), rng.integers(1, 4))]
-    key.insert(rng.integers(0, len(key) + 1), ...)
-    array = np.arange(8).reshape(2, 2, 2)
-    assert_equal(nn.tensor(array)[tuple(key)], array[tuple(key)])

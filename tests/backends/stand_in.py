@@ -38,7 +38,14 @@ def _unwrap(value):
 def _on_device(function, name):
     def call(*arguments, **options):
         arguments = _unwrap(arguments)
-        moves_only = name in ("astype", "reshape", "transpose", "broadcast_to", "__getitem__")
+        moves_only = name in (
+            "astype",
+            "reshape",
+            "transpose",
+            "broadcast_to",
+            "__getitem__",
+            "view",
+        )
         if not moves_only and any(str(getattr(x, "dtype", "")) == "bfloat16" for x in arguments):
             raise TypeError(f"{name} does not support bfloat16")
         with np.errstate(all="ignore"):
@@ -53,7 +60,7 @@ class Array:
         self._values, self.device = values, Device(_current.index)
 
     def __getattr__(self, name):
-        if name not in ("shape", "dtype", "size", "ndim", "flags", "base"):
+        if name not in ("shape", "dtype", "size", "ndim", "flags", "base", "strides", "__dlpack__"):
             raise AttributeError(name)
         return getattr(self._values, name)
 
@@ -82,6 +89,9 @@ class StandIn(ModuleType):
         for ufunc in (np.add, np.maximum):
             setattr(self, ufunc.__name__, _on_device(ufunc, ufunc.__name__))
             getattr(self, ufunc.__name__).at = _on_device(ufunc.at, "at")
+
+    def from_dlpack(self, producer):
+        return Array(np.from_dlpack(producer))
 
     def asarray(self, values):
         return Array(values.copy())

@@ -115,3 +115,16 @@ def test_a_failed_move_leaves_the_model_whole(install, monkeypatch):
     with pytest.raises(MemoryError):
         model.to("cuda")
     assert fingerprint(model) == before
+
+
+def test_a_sparse_batch_moves(cuda):
+    layer, batch = nn.SparseLinear(3, 2).build(0), nn.SparseBatch([[2, -1]], 3, [[2.0, 1.0]])
+    expected = layer(batch)
+    assert_close(layer.to(cuda)(batch.to(cuda)), expected)
+    assert_equal(batch.to(cuda).to("cpu").to_scipy().toarray(), [[0, 0, 2]])
+
+
+def test_dlpack_stays_on_the_device(cuda):
+    x = nn.tensor([1.0, 2.0], "bfloat16", cuda)
+    twin = nn.from_dlpack(x)
+    assert (twin.device, twin.dtype, twin.tolist()) == (cuda, x.dtype, [1, 2])

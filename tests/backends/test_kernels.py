@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,20 +14,57 @@ from nnkit.backends.cpu import kernels, products
 from nnkit.graph.dtypes import NAMES
 from tests.helpers import Classifier, assert_close, assert_equal, batch, training_step
 
+
+def reference():
+    """A scope in which even large tensors stay on plain NumPy."""
+    return mock.patch.dict(os.environ, NNKIT_JIT="0")
+
+
 SPECIAL = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 1e-40, 1e-310, 3e38, 88.7, -103, 709.7, -745]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "sqrt"])
-def test_functions_are_accurate_to_a_few_last_places(name, dtype):
+FUNCTIONS = "exp expm1 log log1p sqrt erf sin cos tan sinh cosh tanh sign floor ceil trunc round"
+INVERSES = "arcsin arccos arctan arcsinh arccosh arctanh"
+
+
+def samples(dtype):
     rng = np.random.default_rng(0)
-    spread = rng.normal(size=50_000) * 10.0 ** rng.uniform(-45, 5, 50_000)
-    x = nn.tensor(np.concatenate([SPECIAL, spread, np.linspace(-110, 110, 50_000)]), dtype)
-    expected = getattr(nn, name)(x.to("float64")).to(dtype)
-    limits = np.finfo(dtype)
+    spread = rng.normal(size=20_000) * 10.0 ** rng.uniform(-45, 9, 20_000)
+    even = np.linspace(-1, 1, 20_001) * [[1], [5], [110]]
+    return nn.tensor(np.concatenate([SPECIAL, spread, even.ravel()]), dtype)
+
+
+def assert_accurate(function, *operands, places=3):
+    """Within a few last places of NumPy's float64 result."""
+    dtype, limits = operands[0].dtype, np.finfo(operands[0].dtype)
+    with reference():
+        expected = function(*(x.to("float64") for x in operands)).to(dtype)
     assert_close(
-        nn.compile(getattr(nn, name))(x), expected, 3 * limits.eps, limits.smallest_subnormal
+        nn.compile(function)(*operands), expected, places * limits.eps, limits.smallest_subnormal
     )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", [*FUNCTIONS.split(), *INVERSES.split()])
+def test_functions_are_accurate_to_a_few_last_places(name, dtype):
+    assert_accurate(getattr(nn, name), samples(dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("function", [nn.power, nn.arctan2, nn.remainder, nn.floor_divide])
+def test_functions_of_two_are_accurate_too(function, dtype):
+    values = np.concatenate(
+        [SPECIAL, [2, -3, 0.5, -0.5], np.random.default_rng(0).normal(size=150) * 9]
+    )
+    assert_accurate(function, nn.tensor(values[:, None], dtype), nn.tensor(values, dtype))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int64"])
+def test_integer_division_never_traps(dtype):
+    values = np.array([np.iinfo(dtype).min, -7, -1, 0, 1, 3, np.iinfo(dtype).max]).astype(dtype)
+    x, y = nn.tensor(values[:, None]), nn.tensor(values)
+    for function in (nn.floor_divide, nn.remainder):
+        assert_equal(nn.compile(function)(x, y), function(x, y))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -36,9 +74,9 @@ def test_16_bit_casts_are_exact(dtype):
     assert_equal(wide, nn.tensor(patterns).to("float32"))
     nudges = np.array([[0], [1], [-1], [0x1000], [0x8000], [0x8001]])
     near = nn.tensor((wide.numpy().view("int32") + nudges).astype("int32").view("float32"))
-    assert_equal(
-        nn.compile(lambda x: x.to(dtype))(near).to("float32"), near.to(dtype).to("float32")
-    )
+    narrow = nn.compile(lambda x: x.to(dtype))(near)
+    with reference():
+        assert_equal(narrow.to("float32"), near.to(dtype).to("float32"))
 
 
 @pytest.mark.parametrize("dtype", NAMES)
@@ -108,7 +146,9 @@ def test_work_that_is_shared_among_threads():
     table = nn.tensor(rng.integers(-9, 9, (700, 333)), "float32", requires_grad=True)
     picks = rng.integers(0, 700, 2501)
     compiled = nn.compile(large)
-    for ours, expected in zip(compiled(table, picks), large(table, picks), strict=True):
+    with reference():
+        results = large(table, picks)
+    for ours, expected in zip(compiled(table, picks), results, strict=True):
         assert_equal(ours, expected)
     assert f"in {nn.get_num_threads()} task(s)" in compiled.explain()
 
@@ -130,3 +170,17 @@ def test_a_processor_without_wide_vectors_or_float16():
         env={**os.environ, "NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""},
         check=True,
     )
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("shape", [(70, 65), (300, 1100), (3, 70, 2100), (9, 9, 9, 67)])
+def test_sums_down_long_columns(shape):
+    def columns(x):
+        axes = (0, 2) if x.ndim == 4 else -2
+        return (x * 2).sum(axes), x - x.max(axes, keepdims=True), (x > 8).any(axes)
+
+    array = np.random.default_rng(0).integers(-9, 10, shape).astype("float32")
+    with reference():
+        results = columns(nn.tensor(array))
+    for ours, expected in zip(nn.compile(columns)(nn.tensor(array)), results, strict=True):
+        assert_equal(ours, expected)

@@ -53,6 +53,7 @@ def test_simplify(function, remaining):
     ("function", "steps"),
     [
         (lambda x: F.relu(x @ x.T + 1), ["matmul", "add maximum"]),
+        (lambda x: x @ x[0], ["multiply sum"]),
         (F.softmax, ["max subtract exp sum divide multiply"]),
         (lambda x: (x * x).sum(0, keepdims=True), ["multiply sum"]),
         (lambda x: x.exp().T + x.T, ["exp", "add"]),
@@ -83,6 +84,9 @@ def test_a_large_total_is_taken_by_rows_first():
         (lambda field, x: field.assign(field.T + x), ["add", "copy"]),
         (lambda field, x: field.assign(field @ x), ["matmul", "copy"]),
         (lambda field, x: field.assign(x @ x), ["matmul"]),
+        (lambda field, x: field.assign(field.index_assign([2, 0], x[:2])), ["put"]),
+        (lambda field, x: field.assign(field.index_assign(1, x[0])), ["assemble"]),
+        (lambda field, x: field.assign(field.index_assign(1, field[0])), ["assemble", "copy"]),
     ],
 )
 def test_a_write_goes_straight_to_its_field_when_that_is_safe(update, steps):

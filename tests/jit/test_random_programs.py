@@ -43,6 +43,9 @@ MOVES = [
     lambda rng, x, y: x[some_slices(rng, x)],
     lambda rng, x, y: x.broadcast_to((2, *x.shape)) if x.size < 999 else x,
     lambda rng, x, y: x[..., [0, -1, 0]] if x.ndim else x,
+    lambda rng, x, y: x.index_assign((..., [-1]), y.mean()) if x.ndim else x,
+    lambda rng, x, y: x.index_assign(some_slices(rng, x), y.mean()),
+    lambda rng, x, y: x.cumsum(rng.randrange(x.ndim)).sin() if x.ndim else x,
     lambda rng, x, y: nn.stack([x, x * 2], rng.randint(0, x.ndim)) if x.size < 999 else x,
     lambda rng, x, y: (x @ x.mT).tanh() if x.ndim > 1 and x.shape[-2] < 99 else x,
 ]

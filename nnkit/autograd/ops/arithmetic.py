@@ -40,6 +40,11 @@ def _if_greater(g: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return where(x < y, 0, where(x == y, g / 2, g))
 
 
+def _log_of_base(x: Tensor, y: Tensor) -> Tensor:
+    """0 where `x ** y` stays 0 or 1 as `y` grows."""
+    return where((x == 0) & (y >= 0), 1, x).log()
+
+
 _add = Op(primitives.add, lambda g: g, lambda g: g)
 _subtract = Op(primitives.subtract, lambda g: g, lambda g: -g)
 _multiply = Op(primitives.multiply, lambda g, y: g * y, lambda g, x: g * x)
@@ -49,7 +54,7 @@ _remainder = Op(primitives.remainder, lambda g: g, lambda g, x, y: -g * (x // y)
 _power = Op(
     primitives.power,
     lambda g, x, y: g * y * x ** where((y == 0) & (x == 0), 1, y - 1),
-    lambda g, x, y, out: g * out * where((x == 0) & (y >= 0), 1, x).log(),
+    lambda g, x, y, out: g * out * _log_of_base(x, y),
 )
 _maximum = Op(primitives.maximum, _if_greater, lambda g, x, y: _if_greater(g, y, x))
 _minimum = Op(primitives.minimum, lambda g, x, y: _if_greater(g, y, x), _if_greater)
@@ -132,6 +137,11 @@ def power(x: TensorLike, y: TensorLike) -> Tensor:
         return x.sqrt() if y == 0.5 else power(x, int(y))
     if is_tensor(x) and type(y) is int and y >= 1 and (y <= 3 or not x.is_floating):
         return snapshot(x) if y == 1 else _by_squaring(x, y)
+    return _raised(x, y)
+
+
+@fused
+def _raised(x: TensorLike, y: TensorLike) -> Tensor:
     return _arithmetic(_power, *floating_pair(x, y))
 
 
@@ -150,11 +160,13 @@ def reciprocal(x: TensorLike) -> Tensor:
     return divide(1, as_floating(x))
 
 
+@fused
 def maximum(x: TensorLike, y: TensorLike) -> Tensor:
     """The larger of each pair, or NaN if either is. A tie splits the gradient."""
     return apply(_maximum, *pair(x, y))
 
 
+@fused
 def minimum(x: TensorLike, y: TensorLike) -> Tensor:
     """The smaller of each pair, or NaN if either is. A tie splits the gradient."""
     return apply(_minimum, *pair(x, y))

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from nnkit.autograd.dispatch import check
-from nnkit.autograd.fusing import fused
+from nnkit.autograd.fusing import fused, scripted
 from nnkit.autograd.operands import cast
-from nnkit.autograd.ops.logic import where
 from nnkit.errors import DTypeError, OutOfRangeError
 from nnkit.graph.dtypes import INT64, UINT64
 
@@ -22,8 +21,13 @@ def out_of_range(value: int, size: int, place: str) -> OutOfRangeError:
 
 
 @fused
+def _all_within(indices: Tensor, low: int, high: int) -> Tensor:
+    return ((indices >= low) & (indices < high)).all()
+
+
+@scripted
 def checked_indices(indices: Tensor, size: int, place: str, lowest: int | None = None) -> Tensor:
-    """The indices as int64. Unless `lowest` is given, negative ones count from the end."""
+    """The indices as int64. They may be from `lowest`, which is `-size` unless given."""
     if indices.dtype.kind not in "iu":
         raise DTypeError(f"expected integers as indices for {place}, got {indices.dtype}")
     least = -size if lowest is None else lowest
@@ -33,5 +37,5 @@ def checked_indices(indices: Tensor, size: int, place: str, lowest: int | None =
         return out_of_range(values[(values < least) | (values >= size)][0], size, place)
 
     wide = cast(indices, INT64)
-    check(((wide >= least) & (wide < size)).all(keepdims=True), failure, indices)
-    return where(wide < 0, wide + size, wide) if lowest is None else wide.detach()
+    check(_all_within(wide, least, size), failure, indices)
+    return wide.detach()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from math import ceil
 from typing import TYPE_CHECKING
 
@@ -10,12 +11,15 @@ import numpy as np
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.dispatch import create
 from nnkit.autograd.fusing import fused
+from nnkit.autograd.modes import modes
 from nnkit.autograd.operands import TensorLike, as_plain, as_tensor, cast, from_plain
 from nnkit.autograd.ops.bounds import checked_indices
-from nnkit.autograd.ops.shapes import Ints, broadcast_to, reshape_to
+from nnkit.autograd.ops.shapes import Ints, as_shape, broadcast_to
+from nnkit.autograd.views import reshape_to
 from nnkit.errors import ArgumentError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, DTypeLike, as_dtype
+from nnkit.graph.primitives import Shape
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -50,7 +54,14 @@ def full(
 
 def blank(shape: Ints, device: str | None) -> Tensor:
     """Costs no memory, and gives a fused function the shape and device of its result."""
+    if device in (None, "cpu") and modes.trace is None:
+        return _host_blank(as_shape(shape))
     return full(shape, False, BOOL, device)
+
+
+@lru_cache(256)
+def _host_blank(shape: Shape) -> Tensor:
+    return TensorBase.wrap(np.broadcast_to(False, shape))
 
 
 def positions_in(x: Tensor) -> Tensor:
@@ -128,7 +139,8 @@ def _identity(like: Tensor, dtype: DType) -> Tensor:
 
 def grid(x: Tensor) -> tuple[Tensor, Tensor]:
     """The row and the column of each element of the last two axes, ready to broadcast."""
-    rows, columns = (arange(size, device=x.device) for size in x.shape[-2:])
+    dtype = "int32" if max(x.shape[-2:]) < 2**31 else "int64"  # narrower is faster
+    rows, columns = (arange(size, dtype=dtype, device=x.device) for size in x.shape[-2:])
     return reshape_to(rows, (rows.size, 1)), columns
 
 

@@ -9,10 +9,12 @@ from itertools import combinations
 from math import prod
 from typing import TYPE_CHECKING
 
+from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, cast, unify, widen
 from nnkit.autograd.ops.creation import arange
 from nnkit.autograd.ops.products import product
-from nnkit.autograd.ops.shapes import moveaxis, permute, reshape_to
+from nnkit.autograd.ops.shapes import moveaxis, permute
+from nnkit.autograd.views import reshape_to
 from nnkit.errors import ArgumentError, DTypeError, ShapeError
 from nnkit.graph.dtypes import BOOL
 from nnkit.graph.primitives import Shape
@@ -26,6 +28,7 @@ _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
 _SPARE_LABELS = "".join(map(chr, range(0x100, 0x140)))  # for the axes of an ellipsis
 
 
+@fused
 def einsum(subscripts: str, *operands: TensorLike) -> Tensor:
     """NumPy's `einsum`, as in `einsum("bij,bjk->bik", x, y)`, with `...` and implicit output."""
     tensors = unify(*operands)

@@ -66,6 +66,7 @@ def _radius_squared(x: Tensor, y: Tensor) -> Tensor:
     return where(total == 0, 1, total)  # no gradient at the origin
 
 
+@fused
 def arctan2(y: TensorLike, x: TensorLike) -> Tensor:
     """The angle of the point `(x, y)`, from -pi to pi."""
     return apply(_arctan2, *pair(*floating_pair(y, x)))

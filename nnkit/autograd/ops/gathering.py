@@ -1,4 +1,4 @@
-"""Reads and writes by checked indices, along the middle one of three axes; and what is built on it."""
+"""Reads and writes by index, along the middle one of three axes; and what is built on that."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ from nnkit.autograd.dispatch import apply
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_tensor, cast, unify, widen
 from nnkit.autograd.ops.bounds import checked_indices
-from nnkit.autograd.ops.creation import arange, zeros, zeros_like
+from nnkit.autograd.ops.creation import arange, blank, positions_in, zeros, zeros_like
 from nnkit.autograd.ops.logic import where
-from nnkit.autograd.ops.shapes import as_axes, broadcast_to, reshape_to
+from nnkit.autograd.ops.shapes import as_axes, broadcast_to
 from nnkit.autograd.records import Op
+from nnkit.autograd.views import reshape_to
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, INT64
-from nnkit.graph.primitives import Shape
+from nnkit.graph.primitives import Shape, broadcast_shapes
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -48,29 +49,37 @@ _scatter_add = Op(primitives.scatter_add, lambda g, y: take_rows(g, y), None)
 _put = Op(primitives.put, lambda g, y, z: put_rows(g, y, zeros_like(z)), None, _of_rows_that_stayed)
 
 
-def flat_positions(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """Row-major positions in `x`: the checked `indices` along `axis`, and in place elsewhere."""
-    others = zip(x.shape, indices.shape, strict=False)
-    if x.ndim != indices.ndim or any(
-        n != axis and 1 not in s and s[0] != s[1] for n, s in enumerate(others)
-    ):
-        raise ShapeError(f"indices of shape {indices.shape} do not fit {x.shape} along axis {axis}")
-    inner = prod(x.shape[axis + 1 :])
-    starts = reshape_to(
-        arange(prod(x.shape[:axis]), device=x.device), (*x.shape[:axis], *[1] * (x.ndim - axis))
-    )
-    positions = starts * x.shape[axis] + indices
-    if inner == 1:
-        return positions
-    return positions * inner + reshape_to(arange(inner, device=x.device), x.shape[axis + 1 :])
+def _as_lines(shape: Shape, indices: Tensor, axis: int) -> tuple[Shape, Tensor, Shape]:
+    """A table's three axes, and indices into its middle one, for picking from `shape` along `axis`.
+
+    Last comes the shape of what is picked.
+    """
+    before, after = shape[:axis], shape[axis + 1 :]
+    if len(shape) != indices.ndim:
+        raise ShapeError(f"expected indices with as many axes as {shape}, got {indices.shape}")
+    picked = broadcast_shapes((*before, 1, *after), indices.shape)
+    if picked[:axis] == before and prod(picked[axis + 1 :]) == prod(after) == 1:
+        lines = reshape_to(broadcast_to(indices, picked), (prod(before), picked[axis]))
+        return (prod(before), shape[axis], 1), lines, picked
+    corners = positions_in(blank(before, indices.device)) * shape[axis]
+    rows = reshape_to(corners, (*before, *[1] * (len(after) + 1))) + indices
+    rows = where(indices < 0, rows + shape[axis], rows)
+    positions = rows * prod(after) + positions_in(blank(after, indices.device))
+    return (1, prod(shape), 1), reshape_to(positions, (positions.size,)), picked
 
 
 @fused
 def take_checked(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """`take_along_axis`, for indices that are known to be in range."""
-    positions = flat_positions(x, indices, axis)
-    taken = take_rows(reshape_to(x, (1, x.size, 1)), reshape_to(positions, (positions.size,)))
-    return reshape_to(taken, positions.shape)
+    table, lines, picked = _as_lines(x.shape, indices, axis)
+    return reshape_to(take_rows(reshape_to(x, table), lines), picked)
+
+
+def add_along(shape: Shape, indices: Tensor, values: Tensor, axis: int) -> Tensor:
+    """The adjoint of `take_checked`, in float32 or wider."""
+    (outer, size, _), lines, picked = _as_lines(shape, indices, axis)
+    rows = reshape_to(broadcast_to(values, picked), (outer, lines.shape[-1], 1))
+    return reshape_to(add_rows(rows, lines, size), shape)
 
 
 @fused
@@ -78,9 +87,8 @@ def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tenso
     """Picks from each line along `axis` by its own indices. The other axes broadcast."""
     x = as_tensor(x)
     (axis,) = as_axes(axis, x.ndim)
-    return take_checked(
-        x, checked_indices(as_tensor(indices, x), x.shape[axis], f"axis {axis}"), axis
-    )
+    indices = checked_indices(as_tensor(indices, x), x.shape[axis], f"axis {axis}")
+    return take_checked(x, indices, axis)
 
 
 @fused
@@ -91,7 +99,4 @@ def scatter_add(x: TensorLike, indices: TensorLike, values: TensorLike, axis: in
         raise DTypeError("scatter_add expects numbers, got bool; convert with .to")
     (axis,) = as_axes(axis, x.ndim)
     indices = checked_indices(as_tensor(indices, x), x.shape[axis], f"axis {axis}")
-    positions = flat_positions(x, indices, axis)
-    rows = reshape_to(broadcast_to(values, positions.shape), (1, positions.size, 1))
-    sums = add_rows(rows, reshape_to(positions, (positions.size,)), x.size)
-    return cast(x + reshape_to(sums, x.shape), x.dtype)
+    return cast(x + add_along(x.shape, indices, values, axis), x.dtype)

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from nnkit.autograd.dispatch import apply
+from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_tensor, cast, from_plain
 from nnkit.autograd.ops.bounds import checked_indices, out_of_range
 from nnkit.autograd.ops.creation import zeros_like
 from nnkit.autograd.ops.gathering import put_rows, take_rows
 from nnkit.autograd.ops.logic import where
-from nnkit.autograd.ops.shapes import broadcast_to, moveaxis, reshape_to, subarray
+from nnkit.autograd.ops.shapes import broadcast_to, moveaxis
 from nnkit.autograd.records import Op
+from nnkit.autograd.views import reshape_to, subarray
 from nnkit.errors import ArgumentError, DTypeError, OutOfRangeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, INT64
-from nnkit.graph.primitives import BasicKey, Shape
+from nnkit.graph.primitives import Axes, BasicKey, Shape
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
+
+# For each index array, its axis after the basic key and before it; and whether the arrays adjoin.
+_Picks: TypeAlias = tuple[Axes, Axes, bool]
 
 _overlay = Op(
     primitives.assemble,
@@ -37,12 +43,10 @@ def _overlaid(x: Tensor, key: BasicKey, values: Tensor) -> Tensor:
 
 def index(x: Tensor, key: Any) -> Tensor:
     """`x[key]`. The gradients of an element that is picked twice add up."""
-    basic, picks, adjacent = _parse(x, key)
-    x = subarray(x, basic)
-    if not picks:
-        return x
-    rows = _Rows.of(x, picks, adjacent)
-    return reshape_to(take_rows(reshape_to(rows.table, rows.folded()), rows.indices), rows.picked)
+    basic, picks, indices = _parse(x, key)
+    if not indices:
+        return subarray(x, basic)
+    return _gathered(x if _is_whole(basic) else subarray(x, basic), picks, *indices)
 
 
 def index_assign(x: Tensor, key: Any, values: TensorLike) -> Tensor:
@@ -56,42 +60,61 @@ def index_assign(x: Tensor, key: Any, values: TensorLike) -> Tensor:
     values = cast(values, x.dtype)
     if not values.shape and getattr(key, "dtype", None) == BOOL and key.shape == x.shape:
         return where(key, values, x)  # needs no count of the mask, so it compiles
-    basic, picks, adjacent = _parse(x, key)
-    whole = all(item is ... or item == slice(None) for item in basic)
-    part = x if whole else subarray(x, basic)
-    if not picks:
-        return _overlaid(x, basic, broadcast_to(values, part.shape))
-    rows = _Rows.of(part, picks, adjacent)
+    basic, picks, indices = _parse(x, key)
+    if not indices:
+        return _overlaid(x, basic, broadcast_to(values, subarray(x.detach(), basic).shape))
+    if _is_whole(basic):
+        return _replaced(x, values, picks, *indices)
+    return _overlaid(x, basic, _replaced(subarray(x, basic), values, picks, *indices))
+
+
+def _is_whole(basic: BasicKey) -> bool:
+    return basic.count(slice(None)) == len(basic) - 1
+
+
+@fused
+def _gathered(x: Tensor, picks: _Picks, *indices: Tensor) -> Tensor:
+    rows = _Rows.of(x, picks, indices)
+    return reshape_to(take_rows(reshape_to(rows.table, rows.folded()), rows.indices), rows.picked)
+
+
+@fused
+def _replaced(x: Tensor, values: Tensor, picks: _Picks, *indices: Tensor) -> Tensor:
+    rows = _Rows.of(x, picks, indices)
     outer, _, width = rows.folded()
     values = reshape_to(broadcast_to(values, rows.picked), (outer, rows.indices.size, width))
-    part = put_rows(rows.table, rows.indices, values)
-    part = part if adjacent else moveaxis(part, range(len(picks)), list(picks))
-    return part if whole else _overlaid(x, basic, part)
+    result = put_rows(rows.table, rows.indices, values)
+    axes, _, adjacent = picks
+    return result if adjacent else moveaxis(result, range(len(axes)), axes)
 
 
-def _parse(x: Tensor, key: Any) -> tuple[BasicKey, dict[int, Tensor], bool]:
-    """A basic key; the index arrays by the axis that they then index; and whether they adjoin."""
+def _parse(x: Tensor, key: Any) -> tuple[BasicKey, _Picks, list[Tensor]]:
+    """A basic key to apply first, and the index arrays that then remain."""
     items = [_read_item(item, x) for item in (key if isinstance(key, tuple) else (key,))]
     gathers = not all(map(_is_basic, items))
     basic: list[Any] = []
-    picks: dict[int, Tensor] = {}
+    axes, origins, indices = [], [], []
     axis, shape = 0, x.shape
     for item in _spell_out(items, x):
         if isinstance(item, int):
             if not -shape[axis] <= item < shape[axis]:
                 raise out_of_range(item, shape[axis], f"axis {axis}")
             if gathers:  # NumPy counts it among the arrays when it places their axes
-                picks[len(basic)] = from_plain(item % shape[axis], INT64, x.device)
-                item = slice(None)
-        elif not _is_basic(item):
-            picks[len(basic)] = checked_indices(item, shape[axis], f"axis {axis}")
+                item = from_plain(item, INT64, x.device)
+        if gathers and not _is_basic(item):
+            axes.append(len(basic))
+            origins.append(axis)
+            indices.append(item)
             item = slice(None)
         basic.append(item)
         axis += item is not None
-    if not gathers:
-        return (*basic, ...), picks, True
-    picking = [n for n, item in enumerate(items) if isinstance(item, int) or not _is_basic(item)]
-    return (*basic, ...), picks, picking[-1] - picking[0] == len(picking) - 1
+    places = (
+        [n for n, x in enumerate(items) if isinstance(x, int) or not _is_basic(x)]
+        if gathers
+        else [0]
+    )
+    adjacent = places[-1] - places[0] == len(places) - 1
+    return (*basic, ...), (tuple(axes), tuple(origins), adjacent), indices
 
 
 class _Rows(NamedTuple):
@@ -104,13 +127,18 @@ class _Rows(NamedTuple):
     picked: Shape  # of `x[key]`
 
     @classmethod
-    def of(cls, x: Tensor, picks: dict[int, Tensor], adjacent: bool) -> _Rows:
-        (first, flat), *others = picks.items()
-        for axis, indices in others:
-            flat = flat * x.shape[axis] + indices
+    def of(cls, x: Tensor, picks: _Picks, indices: Sequence[Tensor]) -> _Rows:
+        axes, origins, adjacent = picks
+        flat, *others = (
+            checked_indices(each, x.shape[axis], f"axis {origin}")
+            for each, axis, origin in zip(indices, axes, origins, strict=True)
+        )
+        for axis, each in zip(axes[1:], others, strict=True):  # only the first may stay negative
+            flat = flat * x.shape[axis] + where(each < 0, each + x.shape[axis], each)
+        first = axes[0]
         if not adjacent:  # NumPy then puts the indices' axes in front
-            x, first = moveaxis(x, list(picks), range(len(picks))), 0
-        end = first + len(picks)
+            x, first = moveaxis(x, axes, range(len(axes))), 0
+        end = first + len(axes)
         picked = (*x.shape[:first], *flat.shape, *x.shape[end:])
         return cls(x, first, end, reshape_to(flat, (flat.size,)), picked)
 

@@ -10,18 +10,8 @@ import numpy as np
 
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_tensor, from_plain, snapshot, unify
-from nnkit.autograd.ops.shapes import (
-    Ints,
-    along,
-    as_axes,
-    as_ints,
-    as_shape,
-    assemble,
-    broadcast_to,
-    flatten,
-    reshape_to,
-    subarray,
-)
+from nnkit.autograd.ops.shapes import Ints, as_axes, as_ints, as_shape, broadcast_to, flatten
+from nnkit.autograd.views import along, assemble, reshape_to, subarray
 from nnkit.errors import ArgumentError, ShapeError
 
 if TYPE_CHECKING:

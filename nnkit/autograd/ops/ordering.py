@@ -11,8 +11,9 @@ from nnkit.autograd.operands import TensorLike, as_tensor, cast, widen
 from nnkit.autograd.ops.creation import arange
 from nnkit.autograd.ops.gathering import take_checked
 from nnkit.autograd.ops.reductions import accumulating
-from nnkit.autograd.ops.shapes import as_axes, flatten, flip, reshape_to, swapaxes
+from nnkit.autograd.ops.shapes import as_axes, flatten, flip, swapaxes
 from nnkit.autograd.records import Op
+from nnkit.autograd.views import reshape_to
 from nnkit.errors import ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import FLOAT32, INT64
@@ -50,11 +51,16 @@ def _order(x: Tensor, axis: int, count: int, descending: bool) -> Tensor:
     keys = keys if axis == last else swapaxes(keys, axis, last)
     if keys.dtype == FLOAT32 and x.size >= _WORTH_PACKING and length < 2**32:
         order = by_packed_keys(_packed(keys, descending), count, 32)
-    elif descending:
-        order = (length - 1 - flip(apply(_argsort, flip(keys, -1)), -1))[..., :count]
     else:
-        order = apply(_argsort, keys)[..., :count]
+        order = _by_comparing(keys, count, descending)
     return order if axis == last else swapaxes(order, axis, last)
+
+
+@fused
+def _by_comparing(x: Tensor, count: int, descending: bool) -> Tensor:
+    if descending:  # reversed twice, so that equal elements still keep their order
+        return x.shape[-1] - 1 - flip(apply(_argsort, flip(x, -1)), -1)[..., :count]
+    return apply(_argsort, x)[..., :count]
 
 
 @fused

@@ -6,9 +6,11 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from nnkit.autograd.dispatch import apply
+from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, cast, unify, widen
-from nnkit.autograd.ops.shapes import expand_dims, reshape_to, squeeze
+from nnkit.autograd.ops.shapes import expand_dims, squeeze
 from nnkit.autograd.records import Op
+from nnkit.autograd.views import reshape_to
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, is_half
@@ -48,8 +50,11 @@ def matmul(x: TensorLike, y: TensorLike) -> Tensor:
             f"cannot multiply shapes {x.shape} and {y.shape}: the columns of the first must be "
             "as many as the rows of the second"
         )
+    return _with_vector(x, y) if 1 in (x.ndim, y.ndim) else product(x, y)
+
+
+@fused
+def _with_vector(x: Tensor, y: Tensor) -> Tensor:
     if y.ndim == 1:
         return squeeze(product(x, expand_dims(y, 1)), -1)
-    if x.ndim == 1:
-        return squeeze(product(expand_dims(x, 0), y), -2)
-    return product(x, y)
+    return squeeze(product(expand_dims(x, 0), y), -2)

@@ -6,14 +6,15 @@ import math
 from typing import TYPE_CHECKING
 
 from nnkit.autograd.dispatch import apply
-from nnkit.autograd.fusing import fused
+from nnkit.autograd.fusing import fused, scripted
 from nnkit.autograd.modes import modes
 from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, cast, snapshot, widen
 from nnkit.autograd.ops.creation import arange, ones_like
 from nnkit.autograd.ops.joining import concatenate
 from nnkit.autograd.ops.logic import isnan, where
-from nnkit.autograd.ops.shapes import Ints, as_axes, broadcast_to, flatten, moveaxis, reshape_to
+from nnkit.autograd.ops.shapes import Ints, as_axes, flatten, moveaxis
 from nnkit.autograd.records import Op
+from nnkit.autograd.views import reshape_to, spread_to
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, INT64, UINT64
@@ -55,7 +56,7 @@ def _others(x: Tensor) -> Tensor:
     return concatenate([rest * right, rest * left], -1)[..., :length]
 
 
-_sum = Op(primitives.reduce_sum, lambda g, operand_shape: broadcast_to(g, operand_shape))
+_sum = Op(primitives.reduce_sum, lambda g, operand_shape: spread_to(g, operand_shape))
 _prod = Op(primitives.reduce_prod, _product_of_others)
 _max = Op(primitives.reduce_max, _share_among_ties)
 _min = Op(primitives.reduce_min, _share_among_ties)
@@ -102,6 +103,7 @@ def _total(op: Op, x: Tensor, axis: Ints | None, keepdims: bool) -> Tensor:
     return cast(total, x._data.dtype) if x.is_floating else total
 
 
+@scripted
 def sum(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """Bools and integers give 64-bit integers."""
     return _total(_sum, as_tensor(x), axis, keepdims)
@@ -113,7 +115,7 @@ def prod(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Ten
     return _total(_prod, as_tensor(x), axis, keepdims)
 
 
-@fused
+@scripted
 def mean(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     x = as_floating(x)
     axes = _axes(x, axis)

@@ -12,8 +12,9 @@ from nnkit.autograd.operands import TensorLike, as_tensor
 from nnkit.autograd.ops.creation import grid
 from nnkit.autograd.ops.indexing import index
 from nnkit.autograd.ops.logic import where
-from nnkit.autograd.ops.shapes import Ints, as_axes, as_shape, broadcast_to, flatten, reshape_to
+from nnkit.autograd.ops.shapes import Ints, as_axes, as_shape, broadcast_to, flatten
 from nnkit.autograd.records import Op
+from nnkit.autograd.views import reshape_to
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.primitives import Shape

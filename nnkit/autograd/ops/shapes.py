@@ -9,24 +9,22 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.operands import TensorLike, as_tensor
-from nnkit.autograd.records import Op, Patch
+from nnkit.autograd.records import Op
+from nnkit.autograd.views import reshape_to, spread_to
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.graph import primitives
-from nnkit.graph.primitives import Axes, BasicKey, Shape
+from nnkit.graph.primitives import Axes, Shape
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
 Ints: TypeAlias = int | Sequence[int]
 
-_reshape = Op(primitives.reshape, lambda g, operand_shape: reshape_to(g, operand_shape))
 _transpose = Op(
     primitives.transpose,
     lambda g, axes: permute(g, [axes.index(axis) for axis in range(len(axes))]),
 )
-_broadcast_to = Op(primitives.broadcast_to, lambda g: g)
-_subarray = Op(primitives.subarray, lambda g, key: Patch(g, key))
-_assemble = Op(primitives.assemble, lambda g, position, keys: subarray(g, keys[position]))
+_flip: Op = Op(primitives.subarray, lambda g, key: apply(_flip, g, key=key))
 
 
 def as_ints(values: Any) -> tuple[int, ...]:
@@ -60,31 +58,6 @@ def as_axes(axes: Any, ndim: int) -> Axes:
     if len(set(resolved)) < len(resolved):
         raise ShapeError(f"axes {given} name one axis twice")
     return resolved
-
-
-def reshape_to(x: Tensor, shape: Shape) -> Tensor:
-    """`reshape` for a shape that is known to fit."""
-    return apply(_reshape, x, shape=shape)
-
-
-def subarray(x: Tensor, key: BasicKey) -> Tensor:
-    """Basic indexing by a key that is known to fit."""
-    return apply(_subarray, x, key=key)
-
-
-def along(axis: int, item: int | slice) -> BasicKey:
-    """The key that applies `item` to one axis."""
-    return *[slice(None)] * axis, item, ...
-
-
-def assemble(shape: Shape, pieces: Sequence[Tensor], keys: Sequence[BasicKey]) -> Tensor:
-    """A tensor made of pieces of one dtype, whose keys cover it exactly once."""
-    return apply(_assemble, *pieces, shape=shape, keys=tuple(keys), adding=False)
-
-
-def add_patches(shape: Shape, patches: Sequence[Patch]) -> Tensor:
-    pieces, keys = zip(*patches, strict=True)
-    return apply(_assemble, *pieces, shape=shape, keys=keys, adding=True)
 
 
 def reshape(x: TensorLike, *shape: Ints) -> Tensor:
@@ -166,7 +139,7 @@ def broadcast_to(x: TensorLike, shape: Ints) -> Tensor:
         or any(a not in (1, b) for a, b in zip(own[::-1], sizes[::-1], strict=False))
     ):
         raise ShapeError(f"cannot broadcast shape {own} to {sizes}")
-    return apply(_broadcast_to, x, shape=sizes)
+    return spread_to(x, sizes)
 
 
 def moveaxis(x: TensorLike, source: Ints, destination: Ints) -> Tensor:
@@ -185,4 +158,5 @@ def flip(x: TensorLike, axis: Ints | None = None) -> Tensor:
     """Reverses the order of the elements along the given axes, or along all."""
     x = as_tensor(x)
     axes = range(x.ndim) if axis is None else as_axes(axis, x.ndim)
-    return subarray(x, (*[slice(None, None, -1 if n in axes else 1) for n in range(x.ndim)], ...))
+    key = *[slice(None, None, -1 if n in axes else 1) for n in range(x.ndim)], ...
+    return apply(_flip, x, key=key)

@@ -18,7 +18,7 @@ from nnkit.graph.loops import loops_over
 from nnkit.graph.nodes import Node
 from nnkit.graph.primitives import Kind
 
-_WORTH_A_THREAD = 1 << 18  # elements times operations
+_WORTH_A_THREAD = 1 << 17  # elements times operations
 
 
 def loop_tasks(

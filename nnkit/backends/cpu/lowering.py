@@ -68,14 +68,29 @@ def _rows(
     return shared_out(calling(node.primitive.name, node.dtype), block, units, parts)
 
 
+def _line_stride(node: Node) -> int:
+    """0 if all lines share one vector of indices."""
+    shape = node.operands[1].shape
+    return shape[1] if len(shape) == 2 else 0
+
+
 def _take(node: Node, threads: int) -> Stages:
     (outer, count, width), size = node.shape, node.operands[0].shape[1]
-    return [_rows(node, node.operands, [size, count, width], outer * count, node.size, threads)]
+    return [
+        _rows(
+            node,
+            node.operands,
+            [size, count, width, _line_stride(node)],
+            outer * count,
+            node.size,
+            threads,
+        )
+    ]
 
 
 def _scatter(node: Node, values: Node, threads: int) -> list[Task]:
     outer, count, width = values.shape
-    sizes = [node.size // (outer * width), count, width]
+    sizes = [node.size // (outer * width), count, width, _line_stride(node)]
     return _rows(node, [values, node.operands[1]], sizes, node.size // width, values.size, threads)
 
 

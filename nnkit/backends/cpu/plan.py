@@ -45,7 +45,7 @@ class Plan:
     def run(self, arrays: list[Array]) -> list[Array]:
         """Returns new arrays, and overwrites the inputs that the graph writes.
 
-        `arrays` holds the inputs, with the shapes, dtypes and strides of the graph's, and is used up.
+        `arrays` holds the inputs, laid out as the graph says, and is used up.
         """
         table = self._table
         if table.threads != threads.count:

@@ -44,7 +44,8 @@ class Table:
                 stages[position:position] = guard if is_brief else [(TAKE_GIL, [PAUSE]), *guard]
                 break
 
-        rows, words = [], []
+        rows: list[list[int]] = []
+        words: list[int] = []
         self.steps = [step for step, stage in stages for _ in stage]  # of each task
         for _, stage in stages:
             for task in stage:

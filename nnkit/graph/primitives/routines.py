@@ -40,15 +40,22 @@ def _assemble(
     return result
 
 
+def _lines(xp: Any, indices: Array) -> tuple[Any, Array]:
+    return slice(None) if indices.ndim == 1 else xp.arange(indices.shape[0])[:, None], indices
+
+
 def _take(xp: Any, x: Array, indices: Array) -> Array:
-    """`x[:, indices]`. Like the next three, it works along the middle of three axes."""
-    return x.take(indices, axis=1)
+    """`x[:, indices]`; or, for a matrix of indices, `x[i, indices[i]]` for each `i`.
+
+    Like the next three, it works along the middle of three axes. Negative indices count back.
+    """
+    return x.take(indices, axis=1) if indices.ndim == 1 else x[_lines(xp, indices)]
 
 
 def _scatter_add(xp: Any, x: Array, indices: Array, size: int) -> Array:
-    """The adjoint of `take`: adds `x[:, i]` into `result[:, indices[i]]`."""
+    """The adjoint of `take`."""
     result = xp.zeros((x.shape[0], size, x.shape[2]), x.dtype)
-    xp.add.at(result, (slice(None), indices), x)
+    xp.add.at(result, _lines(xp, indices), x)
     return result
 
 
@@ -91,7 +98,7 @@ def _sparse_outer(xp: Any, indices: Array, values: Array, rows: Array, size: int
 
 matmul = _routine(_matmul, _infer_matmul)
 assemble = _routine(_assemble, lambda *pieces, shape, keys, adding: (shape, pieces[0].dtype))
-take = _routine(_take, lambda x, indices: ((x.shape[0], *indices.shape, x.shape[2]), x.dtype))
+take = _routine(_take, lambda x, indices: ((x.shape[0], indices.shape[-1], x.shape[2]), x.dtype))
 scatter_add = _routine(
     _scatter_add, lambda x, indices, size: ((x.shape[0], size, x.shape[2]), x.dtype)
 )

@@ -19,8 +19,11 @@ def _truncated_integers(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
     # The processor would trap on 0, and on -1 under the lowest integer.
     negates = (y == -1) if x.is_signed else (y != y)
     divisor = where((y == 0) | negates, 1, y)
-    quotient = x.holding(
-        (x.builder.sdiv if x.is_signed else x.builder.udiv)(x.value, divisor.value)
+    wide = cast(x, "float64")  # vectors divide only as floats, which is exact below 2**52
+    quick = cast(wide / cast(divisor, "float64"), x.dtype)
+    divide = x.builder.sdiv if x.is_signed else x.builder.udiv
+    quotient = unless_any(
+        abs(wide) >= 2.0**52, quick, lambda: x.holding(divide(x.value, divisor.value))
     )
     return where(y == 0, 0, where(negates, -x, quotient)), x - quotient * divisor
 

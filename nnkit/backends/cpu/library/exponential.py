@@ -6,7 +6,7 @@ import numpy as np
 
 from nnkit.backends.cpu.library.casts import cast
 from nnkit.backends.cpu.library.lanes import Lanes, where
-from nnkit.backends.cpu.library.polynomials import fitted, from_c_library, polynomial
+from nnkit.backends.cpu.library.polynomials import fitted_ratio, from_c_library, polynomial
 
 __all__ = [
     *("exp", "expm1", "log", "log1p", "power", "erf"),
@@ -24,7 +24,7 @@ def _power_of_two(exponent: Lanes, dtype: str) -> Lanes:
     return bits.view(dtype)
 
 
-def _split_exp(x: Lanes) -> tuple[Lanes, Lanes]:
+def _split_exp(x: Lanes, rough: bool = False) -> tuple[Lanes, Lanes]:
     """An integer `n` and a small `f` such that `exp(x)` is `2**n * (1 + f)`."""
     # Adding this leaves no bits for a fraction: the sum's low bits are the rounded integer.
     rounder = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
@@ -32,17 +32,22 @@ def _split_exp(x: Lanes) -> tuple[Lanes, Lanes]:
     whole = shifted - rounder
     high, low = _LN2[x.bits]
     rest = whole.multiply_add(-low, whole.multiply_add(-high, x))
-    taylor = [1 / math.factorial(order) for order in range(2, 8 if x.bits == 32 else 14)]
+    taylor = [1 / math.factorial(order) for order in range(2, 8 if x.bits == 32 or rough else 14)]
     integer = f"int{x.bits}"
     fraction = (rest * rest).multiply_add(polynomial(rest, taylor), rest)
     return shifted.view(integer) - rounder.view(integer), fraction
 
 
 def exp(x: Lanes) -> Lanes:
+    return _exp(x, rough=False)
+
+
+def _exp(x: Lanes, rough: bool) -> Lanes:
+    """With `rough`, float64 is only as accurate as a float32 result needs."""
     info = np.finfo(x.dtype)
     vanishes = x < math.log(info.smallest_subnormal) - 1
     highest = math.log(info.max) + 1
-    exponent, fraction = _split_exp(where(vanishes, 0, where(x > highest, highest, x)))
+    exponent, fraction = _split_exp(where(vanishes, 0, where(x > highest, highest, x)), rough)
     half = exponent >> 1  # two factors reach subnormals and infinity; one would not
     scaled = (fraction + 1) * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype)
     return where(vanishes, 0, scaled)
@@ -60,6 +65,10 @@ def expm1(x: Lanes) -> Lanes:
 
 
 def log(x: Lanes) -> Lanes:
+    return _log(x, terms=5 if x.bits == 32 else 11)
+
+
+def _log(x: Lanes, terms: int) -> Lanes:
     info = np.finfo(x.dtype)
     subnormal = x < float(info.smallest_normal)
     bits = where(subnormal, x * 2.0**info.nmant, x).view(f"int{x.bits}")
@@ -68,7 +77,7 @@ def log(x: Lanes) -> Lanes:
     mantissa = (bits - (exponent << info.nmant)).view(x.dtype)
     whole = where(subnormal, exponent - info.nmant, exponent).convert("sitofp", x.dtype)
     ratio = (mantissa - 1) / (mantissa + 1)
-    series = [2 / order for order in range(1, 11 if x.bits == 32 else 23, 2)]
+    series = [2 / order for order in range(1, 2 * terms, 2)]
     high, low = _LN2[x.bits]
     small = whole.multiply_add(low, ratio * polynomial(ratio * ratio, series))
     positive = where(x == math.inf, x, whole.multiply_add(high, small))
@@ -78,13 +87,16 @@ def log(x: Lanes) -> Lanes:
 def log1p(x: Lanes) -> Lanes:
     rounded = 1 + x
     lost = (x - (rounded - 1)) / rounded  # what the rounding took from the logarithm
-    return log(rounded) + where(abs(lost) < 1, lost, 0)
+    result: Lanes = log(rounded) + where(abs(lost) < 1, lost, 0)
+    return result
 
 
 def power(x: Lanes, y: Lanes) -> Lanes:
     if x.bits == 64:
         return from_c_library("pow", x, y)
-    size = cast(exp(cast(y, "float64") * log(cast(abs(x), "float64"))), x.dtype)
+    size = cast(
+        _exp(cast(y, "float64") * _log(cast(abs(x), "float64"), terms=6), rough=True), x.dtype
+    )
     is_whole = y.call("trunc") == y
     is_odd = is_whole & ((y / 2).call("trunc") != y / 2)
     signed = where(is_odd, size.call("copysign", x), size)
@@ -113,7 +125,9 @@ def tanh(x: Lanes) -> Lanes:
 
 def _log_of_double(x: Lanes, excess: Lanes) -> Lanes:
     """`log(1 + excess)`, where that is `log(2 * x)` for a huge `x`."""
-    result: Lanes = log1p(where(x < _HUGE, excess, x)) + where(x < _HUGE, x.like(0), math.log(2))
+    result: Lanes = log1p(where(x < _HUGE, excess, x - 1)) + where(
+        x < _HUGE, x.like(0), math.log(2)
+    )
     return result
 
 
@@ -136,13 +150,9 @@ def _erf_over_root(square: float) -> float:
     return math.erf(math.sqrt(square)) / math.sqrt(square)
 
 
-def _log_erfc(excess: float) -> float:
-    return math.log(math.erfc(1 + excess))
-
-
 def erf(x: Lanes) -> Lanes:
     if x.bits == 64:
         return from_c_library("erf", x)
-    near = x * polynomial(x * x, fitted(_erf_over_root, 0, 1, 6))
-    far = 1 - exp(polynomial(where(abs(x) > 4, 3, abs(x) - 1), fitted(_log_erfc, 0, 3, 8)))
-    return where(abs(x) < 1, near, far.call("copysign", x))
+    above, below = fitted_ratio(_erf_over_root, 16, 5, 5)
+    ratio = x * polynomial(x * x, above) / polynomial(x * x, below)
+    return where((abs(x) > 4) | (abs(ratio) > 1), x.like(1).call("copysign", x), ratio)

@@ -25,6 +25,25 @@ def fitted(function: Callable[[float], float], low: float, high: float, degree: 
     return [float(coefficient) for coefficient in series.convert(kind=Polynomial).coef]
 
 
+@cache
+def fitted_ratio(
+    function: Callable[[float], float], high: float, above: int, below: int
+) -> tuple[list[float], list[float]]:
+    """Two polynomials of these degrees, whose ratio is close to the function from 0 to `high`."""
+    points = (1 - np.cos(np.linspace(0, np.pi, 202)[1:-1])) / 2
+    values = np.vectorize(function)(points * high)
+    powers = points[:, None] ** np.arange(max(above, below) + 1)
+    system = np.hstack([powers[:, : above + 1], -values[:, None] * powers[:, 1 : below + 1]])
+    divisor = np.ones_like(points)
+    for _ in range(8):  # each round divides by the last denominator, so the true error is fitted
+        solution = np.linalg.lstsq(system / (values * divisor)[:, None], 1 / divisor)[0]
+        top, bottom = solution[: above + 1], np.r_[1, solution[above + 1 :]]
+        divisor = powers[:, : below + 1] @ bottom
+    return (top / high ** np.arange(above + 1)).tolist(), (
+        bottom / high ** np.arange(below + 1)
+    ).tolist()
+
+
 def from_c_library(name: str, x: Lanes, *others: Lanes) -> Lanes:
     """Slow but exact: for float64, and for the rare values that a polynomial cannot reach."""
     builder, result = x.builder, x.value

@@ -1,11 +1,23 @@
 """Kernels that move whole rows of contiguous arrays. `lowering.py` lays out their blocks:
 each array of the primitive, the result, and then the sizes."""
 
+from llvmlite import ir
+
 from nnkit.backends.cpu.library.casts import cast
-from nnkit.backends.cpu.library.lanes import INDEX, LANE_INDEX, Builder, Lanes, Value, first_lanes
-from nnkit.backends.cpu.library.lifting import lifted, native
+from nnkit.backends.cpu.library.lanes import (
+    INDEX,
+    LANE_INDEX,
+    Builder,
+    Lanes,
+    Value,
+    first_lanes,
+    where,
+)
+from nnkit.backends.cpu.library.lifting import lanes_type, lifted, native
 from nnkit.backends.cpu.library.memory import (
     address,
+    emit_splat,
+    emit_store_one,
     load,
     pointer_to,
     splat,
@@ -16,6 +28,9 @@ from nnkit.backends.cpu.library.memory import (
 from nnkit.backends.cpu.target import LANES
 
 __all__ = ["cumsum", "put", "scatter_add", "smallest", "sparse_matmul", "sparse_outer", "take"]
+
+_LARGEST = 2**63 - 1
+_INT64 = lanes_type("int64")
 
 _cast = lifted(cast)
 _plus = lifted(lambda total, x: total + cast(x, total.dtype))
@@ -28,11 +43,35 @@ def _wide_zeros(builder: Builder, dtype: str) -> Lanes:
     return Lanes.constant(builder, "float64" if "float" in dtype else dtype, 0)
 
 
+@lifted
+def _count_within(x: Lanes, low: Value, high: Value, count: Value) -> Value:
+    """How many of the first `count` lanes are at least `low`, and below `high`."""
+    builder = x.builder
+    start, stop = (Lanes.repeat(builder, "int64", bound) for bound in (low, high))
+    flags = (x >= start) & (x < stop) & first_lanes(builder, count)
+    return builder.zext(builder.ctpop(builder.bitcast(flags.value, ir.IntType(LANES))), INDEX)
+
+
+@lifted
+def _wrapped(indices: Lanes, size: Value) -> Lanes:
+    return where(indices < 0, indices + Lanes.repeat(indices.builder, "int64", size), indices)
+
+
+@lifted
+def _add_each(values: Lanes, indices: Lanes, result: Value, offset: Value) -> None:
+    """The indices come from a register: one loaded between stores can be made to wait for them."""
+    builder = values.builder
+    for lane in range(LANES):
+        position = builder.add(builder.extract_element(indices.value, LANE_INDEX(lane)), offset)
+        total = emit_splat(builder, values.dtype, result, position) + values.shuffle([lane] * LANES)
+        emit_store_one(total, result, position)
+
+
 @native
 def _index(indices: int, position: int, size: int) -> int:
     """A check has passed these, but another thread could have changed the caller's array since."""
     index: int = word(indices, position)
-    return min(max(index, 0), size - 1)
+    return min(max(index + size if index < 0 else index, 0), size - 1)
 
 
 @native
@@ -68,7 +107,7 @@ def take(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
     size, count, width = word(block, 6), word(block, 7), word(block, 8)
     for outer in range(first // count, (last - 1) // count + 1):
         for position in range(max(first - outer * count, 0), min(last - outer * count, count)):
-            start = outer * size + _index(indices, position, size)
+            start = outer * size + _index(indices, outer * word(block, 9) + position, size)
             _copy_row(dtype, table, start, result, outer * count + position, width)
     return 0
 
@@ -79,12 +118,22 @@ def _scatter(dtype: str, adding: bool, block: int, arrays: int, first: int, last
     rows, indices, result = _three_arrays(block, arrays)
     size, count, width = word(block, 6), word(block, 7), word(block, 8)
     for outer in range(first // size, (last - 1) // size + 1):
-        for position in range(count):
-            row = outer * size + _index(indices, position, size)
-            if first <= row < last and adding:
-                _add_row(dtype, rows, outer * count + position, result, row, width)
-            elif first <= row < last:
-                _copy_row(dtype, rows, outer * count + position, result, row, width)
+        line = outer * word(block, 9)
+        low, high = max(first - outer * size, 0), min(last - outer * size, size)
+        for start in range(0, count, LANES):
+            vector = _wrapped(load(_INT64, indices, line + start, count - start), size)
+            mine = _count_within(vector, low, high, count - start)
+            if adding and width == 1 and mine == LANES:
+                _add_each(
+                    load(dtype, rows, outer * count + start, LANES), vector, result, outer * size
+                )
+            elif mine:
+                for position in range(start, min(start + LANES, count)):
+                    index, source = _index(indices, line + position, size), outer * count + position
+                    if low <= index < high and adding:
+                        _add_row(dtype, rows, source, result, outer * size + index, width)
+                    elif low <= index < high:
+                        _copy_row(dtype, rows, source, result, outer * size + index, width)
     return 0
 
 
@@ -123,12 +172,6 @@ def _set_word(builder: Builder, address: Value, position: Value, value: Value) -
     builder.store(value, pointer_to(builder, "int64", address, position))
 
 
-@lifted
-def _any_below(x: Lanes, bound: Lanes, count: Value) -> Value:
-    flags = ((x < bound) & first_lanes(x.builder, count)).reduce("or")
-    return x.builder.zext(x.builder.extract_element(flags.value, LANE_INDEX(0)), INDEX)
-
-
 @native
 def smallest(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
     """For a few of many: most vectors hold nothing below the largest that is kept so far."""
@@ -137,10 +180,10 @@ def smallest(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
     for row in range(first, last):
         low, high, end = row * count, (row + 1) * count - 1, (row + 1) * length
         for place in range(low, high + 1):
-            _set_word(result, place, 0x7FFFFFFFFFFFFFFF)
+            _set_word(result, place, _LARGEST)
         for start in range(row * length, end, LANES):
             vector = load(dtype, values, start, end - start)
-            if _any_below(vector, splat(dtype, result, high), end - start):
+            if _count_within(vector, -_LARGEST - 1, word(result, high), end - start):
                 for position in range(start, min(start + LANES, end)):
                     value, place = word(values, position), high
                     if value < word(result, high):
