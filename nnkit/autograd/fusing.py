@@ -103,12 +103,11 @@ def _key_of(setting: object) -> object:
 
 
 def _run_script(script: Script, tensors: Sequence[TensorBase], arrays: list[Any]) -> Tensor:
-    data, backward = quiet.run(script.run, *arrays)
-    if type(data) is not np.ndarray:
-        data = np.asarray(data)
-    if backward is None:
+    results = quiet.run(script.run, *arrays)
+    data = np.asarray(results[0])
+    if len(results) == 1:
         return TensorBase.wrap(data)
-    pull = partial(script.pull, backward)
+    pull = partial(script.pull, results[1])
     composite = script.composite
     record = FunctionRecord(composite.name, composite.redo, pull, edges_of(tensors), arrays, None)
     return TensorBase.wrap(data, record)

@@ -1,4 +1,4 @@
-"""Runs a pure function of large tensors as one plan, traced once for each layout of its inputs."""
+"""Runs a pure function as one plan, or one script if it is small, traced once for each layout."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from nnkit.autograd.base import TensorBase
 from nnkit.autograd.modes import modes, recording, tracing
 from nnkit.autograd.tracing import Trace
 from nnkit.backends.cpu import large
+from nnkit.backends.cpu.arrays import quiet
+from nnkit.backends.cpu.script import is_small, script
 from nnkit.graph.nodes import CHECK
 from nnkit.graph.primitives import Kind
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
-    from nnkit.backends.cpu.plan import Plan
 
 _SETTINGS = frozenset({type(None), bool, int, float, str})
 
@@ -58,13 +59,13 @@ def run_natively(
         else:
             return None
     request = large.Keyed((identity, *outline), (function, arguments, checked))
-    plan = _plan(request)
+    run = _runner(request)
     request.value = None  # the cache may have kept the request
-    return None if plan is None else [TensorBase.wrap(array) for array in plan.run(arrays)]
+    return None if run is None else [TensorBase.wrap(np.asarray(array)) for array in run(arrays)]
 
 
 @lru_cache(large.MOST_PLANS)
-def _plan(request: large.Keyed) -> Plan | None:
+def _runner(request: large.Keyed) -> Callable[[list[Any]], list[Any]] | None:
     function, arguments, checked = request.value
     trace = Trace()
 
@@ -80,4 +81,7 @@ def _plan(request: large.Keyed) -> Plan | None:
         graph = graph._replace(nodes=[x for x in graph.nodes if x.primitive is not CHECK]).pruned()
     if all(node.kind in (Kind.SOURCE, Kind.VIEW) for node in graph.nodes):
         return None  # a plan would copy what costs nothing
-    return large.pure_plan(graph, trace.failures)
+    if not is_small(graph):
+        return large.pure_plan(graph, trace.failures).run
+    on_numpy = script(graph, trace.failures)
+    return lambda arrays: quiet.run(on_numpy, *arrays)

@@ -14,8 +14,8 @@ from nnkit.autograd.native import Plain
 from nnkit.autograd.records import Record
 from nnkit.autograd.tracing import LeftCpu, Trace
 from nnkit.backends.cpu.arrays import quiet
-from nnkit.backends.cpu.large import kernels_allowed, large_from
-from nnkit.backends.cpu.script import script
+from nnkit.backends.cpu.large import kernels_allowed
+from nnkit.backends.cpu.script import is_small, script
 from nnkit.graph.nodes import INPUT, Node
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Script:
-    """`run(*arrays)` gives the result, and a function for the gradients of the tracked tensors."""
+    """`run(*arrays)` gives the result and, if it records, a function for the gradients."""
 
     __slots__ = ("composite", "run", "tracked")
 
@@ -64,8 +64,7 @@ def make_script(
             graph = trace.graph([trace.read(x) for x in results])
     except LeftCpu:
         return None
-    for node in graph.nodes:
-        if any(x.size >= large_from(node.primitive) for x in (node, *node.operands)):
-            return None
+    if not is_small(graph):
+        return None
     seed = None if upstream is None else upstream._data
     return Script(composite, script(graph, trace.failures, seed), tracked)

@@ -20,6 +20,8 @@ class AdamRule(Rule):
     weight_decay: float
     decoupled_weight_decay: bool
 
+    is_pure = True
+
     def __post_init__(self) -> None:
         first, second = (require_range("each of betas", beta, below=1) for beta in self.betas)
         object.__setattr__(self, "betas", (first, second))  # a list could change unseen

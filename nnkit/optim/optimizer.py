@@ -10,8 +10,10 @@ from typing import Any, Literal, TypedDict
 from numpy.typing import NDArray
 
 from nnkit.autograd.dispatch import after_call, check
+from nnkit.autograd.fusing import fused
 from nnkit.autograd.gradients import Gradients
 from nnkit.autograd.modes import no_grad, untraced
+from nnkit.autograd.operands import move
 from nnkit.autograd.ops.arithmetic import minimum
 from nnkit.autograd.ops.logic import isfinite, isnan, where
 from nnkit.autograd.tensor import Tensor
@@ -146,7 +148,7 @@ class Optimizer(Stateful):
 
     def _screen(self, jobs: Mapping[str, Job]) -> Tensor | None:
         """Whether all gradients are finite, or None if that is checked and need not be asked."""
-        finite = [isfinite(job.gradient).all().to(self._steps.device) for job in jobs.values()]
+        finite = [move(_is_finite(job.gradient), self._steps.device) for job in jobs.values()]
         accepted: Tensor = reduce(operator.and_, finite)
         if self.on_nonfinite == "skip":
             return accepted
@@ -187,6 +189,11 @@ class Optimizer(Stateful):
         elif "_grouping" in vars(self) and name in ("groups", *vars(self._grouping.default.rule)):
             raise StructureError(f"{name} is fixed; pass it when the optimizer is made")
         super().__setattr__(name, value)
+
+
+@fused
+def _is_finite(gradient: Tensor) -> Tensor:
+    return isfinite(gradient).all()
 
 
 def _nonfinite_error(names: list[str], *finite: NDArray[Any]) -> NonFiniteError:

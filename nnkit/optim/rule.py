@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from numbers import Real
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,10 @@ State: TypeAlias = Mapping[str, Tensor]
 
 class Rule(ABC):
     """Subclass it as a frozen dataclass: its fields are the settings that groups may override."""
+
+    # Set it if `update` depends on its arguments and settings alone, and reads no tensor's value.
+    # An uncompiled step then traces it once, and runs it as one pass.
+    is_pure: ClassVar[bool] = False
 
     @abstractmethod
     def state(self) -> tuple[str, ...]:

@@ -19,6 +19,8 @@ class SGDRule(Rule):
     weight_decay: float
     nesterov: bool
 
+    is_pure = True
+
     def __post_init__(self) -> None:
         for name in ("momentum", "dampening", "weight_decay"):
             require_range(name, getattr(self, name))

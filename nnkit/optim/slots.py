@@ -15,6 +15,8 @@ class Slot(Stateful):
     They are lazy, so a parameter that has always been frozen costs no memory and no file space.
     """
 
+    master: Buffer
+
     def __init__(self, parameter: Parameter) -> None:
         self._parameter, self._resets = parameter, parameter.resets
         self.step = Buffer((), init.zeros, INT64, lazy=True)
@@ -42,7 +44,8 @@ class Slot(Stateful):
                 retyped = buffer.placeholder if buffer.is_empty else buffer.to
                 buffer._write(retyped(dtype, parameter.device))
             if buffer.derivable and not is_half(parameter.dtype):
-                buffer._write(buffer.placeholder())
+                if not buffer.is_empty:
+                    buffer._write(buffer.placeholder())
             elif needed and buffer.is_empty:
                 buffer.assign(0)
 

@@ -1,9 +1,11 @@
 """The visitor that computes one step's new weights and state."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
-from nnkit.autograd.operands import widen
+from nnkit.autograd.native import run_natively
+from nnkit.autograd.operands import move, widen
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import narrow
@@ -32,33 +34,50 @@ class Update(Visitor):
     def __init__(
         self, jobs: Mapping[str, Job], scale: Tensor | None, accepted: Tensor | None
     ) -> None:
-        self.jobs, self.scale, self.accepted = jobs, scale, accepted
+        self.jobs, self.controls = jobs, (scale, accepted)
         self.state: list[tuple[Buffer, Tensor]] = []
 
     def visit_tensor(self, name: str, tensor: Field) -> Tensor | None:
         if name not in self.jobs:
             return None
         gradient, slot, rule, lr = self.jobs[name]
-        buffers = vars(slot)
-        weight = widen(tensor)
-        if is_half(tensor.dtype):  # a master counts only where it still rounds to the parameter
-            weight = where(buffers["master"].to(tensor.dtype) == tensor, buffers["master"], weight)
-        gradient = gradient.to(weight.dtype)
-        if self.scale is not None:
-            gradient = gradient * self.scale.to(weight.dtype, weight.device)
-
-        step = slot.step + 1
-        state = {key: buffers[key] for key in rule.state()}
-        lr = lr.to(weight.dtype, weight.device)
-        weight, new_state = rule.update(weight, gradient, state, lr, step.to(FLOAT64))
-
-        masters = {"master": weight} if is_half(tensor.dtype) else {}
-        for key, value in {"step": step, **new_state, **masters}.items():
-            self.state.append((buffers[key], self._unless_skipped(value, buffers[key])))
-        weight = self._unless_skipped(weight, tensor)
+        buffers = [slot.step, *(getattr(slot, key) for key in rule.state())]
+        buffers += [slot.master] if is_half(tensor.dtype) else []
+        shared = [x if x is None else move(x, tensor.device) for x in (lr, *self.controls)]
+        arguments: list[Any] = [tensor, gradient, *shared, *buffers]
+        update = partial(_updated, rule)
+        results = run_natively(update, rule, arguments) if rule.is_pure else None
+        weight, *state = update(*arguments) if results is None else results
+        self.state += zip(buffers, state, strict=True)
         if tensor.dtype == FLOAT16:  # its range is one that ordinary training can leave
             return narrow(weight, FLOAT16, f"the update of {name!r}")
-        return weight.to(tensor.dtype)
+        return weight
 
-    def _unless_skipped(self, new: Tensor, old: Tensor) -> Tensor:
-        return new if self.accepted is None else where(self.accepted.to(old.device), new, old)
+
+def _updated(
+    rule: Rule,
+    parameter: Tensor,
+    gradient: Tensor,
+    lr: Tensor,
+    scale: Tensor | None,
+    accepted: Tensor | None,
+    *buffers: Tensor,
+) -> list[Tensor]:
+    """The new weight, then the new buffers: the count of steps, the rule's state, any master."""
+    weight, masters = widen(parameter), buffers[1 + len(rule.state()) :]
+    for master in masters:  # it counts only where it still rounds to the parameter
+        weight = where(master.to(parameter.dtype) == parameter, master, weight)
+    gradient, lr = gradient.to(weight.dtype), lr.to(weight.dtype)
+    if scale is not None:
+        gradient = gradient * scale.to(weight.dtype)
+
+    step, state = buffers[0] + 1, dict(zip(rule.state(), buffers[1:], strict=False))
+    weight, new_state = rule.update(weight, gradient, state, lr, step.to(FLOAT64))
+
+    results = [weight, step, *(new_state[key] for key in state), *(weight for _ in masters)]
+    if accepted is not None:
+        pairs = zip(results, (parameter, *buffers), strict=True)
+        results = [where(accepted, new, old) for new, old in pairs]
+    if parameter.dtype != FLOAT16:  # which is narrowed with a check that names it
+        results[0] = results[0].to(parameter.dtype)
+    return results

@@ -38,14 +38,7 @@ def _unwrap(value):
 def _on_device(function, name):
     def call(*arguments, **options):
         arguments = _unwrap(arguments)
-        moves_only = name in (
-            "astype",
-            "reshape",
-            "transpose",
-            "broadcast_to",
-            "__getitem__",
-            "view",
-        )
+        moves_only = name in ("astype", "reshape", "transpose", "broadcast_to", "__getitem__")
         if not moves_only and any(str(getattr(x, "dtype", "")) == "bfloat16" for x in arguments):
             raise TypeError(f"{name} does not support bfloat16")
         with np.errstate(all="ignore"):
@@ -67,6 +60,11 @@ class Array:
     def __array__(self, *arguments, **options):
         raise TypeError("implicit conversion to a NumPy array is not allowed; use .get()")
 
+    def view(self, dtype):
+        view = object.__new__(Array)
+        view._values, view.device = self._values.view(dtype), self.device
+        return view
+
     def get(self):
         return self._values.copy()
 
@@ -76,7 +74,7 @@ class Array:
 _OPERATORS = (
     "add radd sub mul rtruediv neg abs and ior xor rsub rshift ilshift lt gt getitem setitem"
 )
-_METHODS = "astype copy cumsum max min partition prod reshape sort sum swapaxes transpose view"
+_METHODS = "astype copy cumsum max min partition prod reshape sort sum swapaxes transpose"
 for _name in (*_METHODS.split(), *(f"__{name}__" for name in _OPERATORS.split())):
     setattr(Array, _name, _on_device(getattr(np.ndarray, _name), _name))
 

@@ -4,25 +4,35 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nnkit.backends.cpu.arrays import on_numpy
+from nnkit.backends.cpu.large import large_from
 from nnkit.backends.cpu.source import Source
 from nnkit.graph import primitives
 from nnkit.graph.nodes import CHECK, CONSTANT, INPUT, Graph, Node
 
 
-def script(
-    graph: Graph, failures: Sequence[Callable[..., Exception]], upstream: Node | None
-) -> Callable[..., Any]:
-    """A function of the inputs before `upstream`. It gives the first output, and a function.
+def is_small(graph: Graph) -> bool:
+    """Whether each of its operations would run on NumPy by itself too."""
+    return all(
+        x.size < large_from(node.primitive) for node in graph.nodes for x in (node, *node.operands)
+    )
 
-    That one takes the value of `upstream`, and gives the other outputs from what the first kept.
+
+def script(
+    graph: Graph, failures: Sequence[Callable[..., Exception]], upstream: Node | None = None
+) -> Callable[..., Any]:
+    """A function from the inputs to the outputs.
+
+    With `upstream`, an input that comes later, it gives the first output and a function instead.
+    That one takes the late input, and gives the other outputs from what the first has kept.
     """
     source, names = Source(), graph.labels()
-    early = set(graph._replace(outputs=graph.outputs[:1]).pruned().nodes)
-    forward: list[str] = []
-    backward: list[str] = []
+    first = graph if upstream is None else graph._replace(outputs=graph.outputs[:1]).pruned()
+    early = set(first.nodes)
+    now: list[str] = []
+    later: list[str] = []
     for node in graph.nodes:
         operands = [names[operand] for operand in node.operands]
-        lines = forward if node in early else backward
+        lines = now if node in early else later
         if node.primitive is CONSTANT:
             names[node] = source.name(node.params["value"])
         elif node.primitive is CHECK:
@@ -32,13 +42,13 @@ def script(
             names[node] = operands[0]
         elif node.primitive is not INPUT:
             operands += [f"{name}={source.name(value)}" for name, value in node.params.items()]
-            lines.append(
-                f"{names[node]} = {source.name(on_numpy(node.primitive))}({', '.join(operands)})"
-            )
+            function = source.name(on_numpy(node.primitive))
+            lines.append(f"{names[node]} = {function}({', '.join(operands)})")
 
-    first, *others = (names[node] for node in graph.outputs)
+    outputs = [names[node] for node in graph.outputs]
     if upstream is not None:
-        backward.append(f"return {', '.join(others)},")
-        forward += [f"def backward({names[upstream]}):", *(f"    {line}" for line in backward)]
+        later.append(f"return [{', '.join(outputs[1:])}]")
+        now += [f"def backward({names[upstream]}):", *(f"    {line}" for line in later)]
+        outputs[1:] = ["backward"]
     parameters = ", ".join(names[node] for node in graph.inputs if node is not upstream)
-    return source.function(parameters, [*forward, f"return {first}, {upstream and 'backward'}"])
+    return source.function(parameters, [*now, f"return [{', '.join(outputs)}]"])
