@@ -83,7 +83,7 @@ def grad(
 
 
 def _upstream_of(y: Tensor, given: TensorLike | None) -> Tensor:
-    if not y._tracked:
+    if not getattr(y, "_tracked", False):
         raise GradientError(
             "this tensor depends on nothing that requires a gradient: it was computed under "
             "nn.no_grad(), from frozen or detached tensors only, or as a gradient without "

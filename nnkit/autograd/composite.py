@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -54,7 +55,9 @@ class Composite:
         self, function: Callable[..., Tensor], names: tuple[str, ...], arguments: Sequence[Any]
     ) -> None:
         self.function, self.name, self.names = function, function.__name__, names
-        self._template = [_Place(x.is_plain) if isinstance(x, TensorBase) else x for x in arguments]
+        self._template = [
+            _Place(x.is_plain) if isinstance(x, TensorBase) else deepcopy(x) for x in arguments
+        ]
         self._places = [n for n, x in enumerate(arguments) if isinstance(x, TensorBase)]
 
     def forward(self, *arguments: Any) -> list[Tensor]:

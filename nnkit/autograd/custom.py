@@ -1,6 +1,7 @@
 """Ops with a gradient of the user's own, and a way to check one."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import wraps
 from typing import Any
 
@@ -8,8 +9,8 @@ import numpy as np
 
 from nnkit.autograd.backward import jacobian
 from nnkit.autograd.dispatch import attach
-from nnkit.autograd.modes import recording
-from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor
+from nnkit.autograd.modes import modes, recording
+from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor, snapshot
 from nnkit.autograd.ops.creation import tensor, zeros_like
 from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
@@ -33,14 +34,13 @@ def custom_op(
         like = next((x for x in inputs if is_tensor(x)), None)
         tensors = [as_tensor(x, like) for x in inputs]
 
-        def run(*operands: Tensor) -> Tensor:
-            result = as_tensor(forward(*(x.detach() for x in operands), **settings), like)
-            if result.requires_grad:
-                raise GradientError(
-                    f"{name} uses a tensor that requires a gradient and would get none; "
-                    "pass it as a positional input"
-                )
-            return result
+        settings = {key: _as_it_is_now(value) for key, value in settings.items()}
+        result = as_tensor(forward(*(x.detach() for x in tensors), **settings), like)
+        if result.requires_grad and modes.recording:
+            raise GradientError(
+                f"{name} uses a tensor that requires a gradient and would get none; "
+                "pass it as a positional input"
+            )
 
         def pull(record: Record, gradient: Tensor, positions: Sequence[int]) -> list[Tensor]:
             operands = [record.operand(position) for position in range(len(inputs))]
@@ -52,13 +52,20 @@ def custom_op(
                 )
             return [_checked(shares[n], operands[n], name) for n in positions]
 
-        return attach(name, run, pull, tensors, run(*tensors))
+        return attach(name, None, pull, tensors, result)
 
     return op
 
 
+def _as_it_is_now(setting: Any) -> Any:
+    """The backward pass must see what the forward pass saw."""
+    if is_tensor(setting):
+        return snapshot(setting)
+    return deepcopy(setting) if isinstance(setting, np.ndarray | list | dict) else setting
+
+
 def _checked(share: TensorLike | None, operand: Tensor, name: str) -> Tensor:
-    gradient = zeros_like(operand) if share is None else as_tensor(share, operand).to()
+    gradient = zeros_like(operand) if share is None else snapshot(as_tensor(share, operand))
     if broadcast_shapes(gradient.shape, operand.shape) != gradient.shape:
         raise ShapeError(
             f"expected a gradient of shape {operand.shape} for {name}, got {gradient.shape}"
@@ -86,8 +93,8 @@ def gradcheck(
         values[n] = tensor(inputs[n], "float64", requires_grad=True)
     with recording(True):
         result = function(*values)
-        if result.dtype != np.float64:
-            raise GradientError(f"gradcheck needs a float64 result, got {result.dtype}")
+        if not is_tensor(result) or result.dtype != np.float64:
+            raise GradientError(f"gradcheck needs one float64 tensor as the result, got {result!r}")
         jacobians = jacobian(result, [values[n] for n in checked])
         for n, computed in zip(checked, jacobians, strict=True):
             ours = computed.numpy()

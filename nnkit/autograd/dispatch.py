@@ -55,7 +55,7 @@ def apply(op: Op, *operands: TensorBase, **params: Any) -> Tensor:
 
 def attach(
     name: str,
-    forward: Callable[..., Tensor],
+    forward: Callable[..., Tensor] | None,
     backward: Callable[[Record, Tensor, Sequence[int]], Sequence[Tensor]],
     operands: Sequence[TensorBase],
     result: Tensor,
@@ -76,6 +76,7 @@ def redo(record: Record, values: Sequence[Storage]) -> Storage:
     if isinstance(record, OpRecord):
         return apply(record.op, *operands, **record.params)._data
     assert isinstance(record, FunctionRecord)
+    assert record.forward is not None
     return read(record.forward(*operands))
 
 

@@ -31,7 +31,7 @@ def export(x: Tensor, **options: Any) -> object:
     x._require_readable()
     # A broadcast repeats memory, and a copied model shares it; a foreign write must reach neither.
     shared = x.is_mutable and sys.getrefcount(x._data) > 2
-    if shared or 0 in x._array().strides:
+    if shared or min(x._array().strides, default=1) <= 0:  # and PyTorch aborts on a reversal
         x._data = device_of(x._data).run(primitives.copy, [x._data], {})
     if not is_bfloat16(x.dtype):
         return x._data.__dlpack__(**options)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator, MutableMapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from nnkit.autograd.modes import modes
 from nnkit.autograd.operands import TensorLike, as_tensor, cast, snapshot, widen
 from nnkit.autograd.ops.creation import zeros
-from nnkit.errors import CompileError, MissingGradientError, ShapeError
+from nnkit.errors import CompileError, DTypeError, MissingGradientError, ShapeError
 from nnkit.graph.dtypes import FLOAT32, FLOAT64
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ class Gradients(MutableMapping["Tensor", "Tensor"]):
     """Maps a tensor, by identity, to its gradient. Iterates in the order of insertion."""
 
     __slots__ = ("_entries", "_made_in")
+    __array_priority__ = 1000
 
     def __init__(self, entries: Iterable[tuple[Tensor, TensorLike]] = ()) -> None:
         self._entries: dict[int, tuple[Tensor, Tensor]] = {}
@@ -78,6 +79,8 @@ class Gradients(MutableMapping["Tensor", "Tensor"]):
 
     def __add__(self, other: Gradients) -> Gradients:
         """Sums are float32 or wider, so that accumulating 16-bit gradients loses nothing."""
+        if not isinstance(other, Gradients):
+            return NotImplemented
         total = Gradients(self.items())
         for tensor, gradient in other.items():
             total[tensor] = widen(total[tensor]) + gradient if tensor in total else gradient
@@ -87,6 +90,9 @@ class Gradients(MutableMapping["Tensor", "Tensor"]):
         return Gradients((tensor, gradient * factor) for tensor, gradient in self.items())
 
     __rmul__ = __mul__
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        raise DTypeError("expected a tensor, got Gradients; to scale them, write grads * factor")
 
     def __truediv__(self, divisor: TensorLike) -> Gradients:
         return Gradients((tensor, gradient / divisor) for tensor, gradient in self.items())

@@ -44,7 +44,7 @@ class _Segment(Watcher):
 
     def computed(self, name: str, operands: Sequence[Storage], result: Tensor) -> None:
         record = result._source
-        if isinstance(record, Record):
+        if isinstance(record, Record) and getattr(record, "forward", True):
             step = self._steps[record] = list(operands)
             for position, source, _, _ in record.edges:
                 if isinstance(source, Record) and source in self._steps:

@@ -138,14 +138,17 @@ class OpRecord(Record):
 
 
 class FunctionRecord(Record):
-    """A step that is no primitive. `backward(record, gradient, positions)` gives its gradients."""
+    """A step that is no primitive. `backward(record, gradient, positions)` gives its gradients.
+
+    `forward(*operands)` gives its result again, and is None if that might then be another.
+    """
 
     __slots__ = ("backward", "forward", "name")
 
     def __init__(
         self,
         name: str,
-        forward: Callable[..., Tensor],
+        forward: Callable[..., Tensor] | None,
         backward: Callable[[Record, Tensor, Sequence[int]], Sequence[Tensor]],
         edges: Sequence[Edge],
         operands: Sequence[Storage],

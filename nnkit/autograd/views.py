@@ -15,8 +15,14 @@ if TYPE_CHECKING:
 
 _reshape = Op(primitives.reshape, lambda g, operand_shape: reshape_to(g, operand_shape))
 _broadcast_to = Op(primitives.broadcast_to, lambda g: g)
+_copy = Op(primitives.copy, lambda g: g)
 _subarray = Op(primitives.subarray, lambda g, key: Patch(g, key))
 _assemble = Op(primitives.assemble, lambda g, position, keys: subarray(g, keys[position]))
+
+
+def copied(x: Tensor) -> Tensor:
+    """The same values, contiguous in memory of their own."""
+    return apply(_copy, x)
 
 
 def spread_to(x: Tensor, shape: Shape) -> Tensor:

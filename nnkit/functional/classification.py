@@ -55,7 +55,8 @@ class _Classes:
         if self.weight is not None:
             mass = self.total(where(chosen & counted, self.weight, 0))
         if by_index:
-            return take_checked(values, where(counted, labels, 0), self.axis), counted, mass
+            picked = take_checked(values, where(counted, labels, 0), self.axis)
+            return where(counted, picked, 0), counted, mass
         return self.total(where(chosen, values, 0)), counted, mass
 
     def reduce(self, losses: Tensor, reduction: Reduction, mass: Tensor | None) -> Tensor:
@@ -75,9 +76,9 @@ def nll_loss(
 ) -> Tensor:
     """`cross_entropy` with integer labels, for an input that holds log-probabilities already."""
     classes = _Classes(input, target, weight)
-    picked, counted, mass = classes.pick(classes.scores, ignore_index, by_index=True)
+    picked, _, mass = classes.pick(classes.scores, ignore_index, by_index=True)
     losses = -picked if weight is None else -picked * mass
-    return classes.reduce(where(counted, losses, 0), reduction, mass)
+    return classes.reduce(losses, reduction, mass)
 
 
 @fused

@@ -122,7 +122,10 @@ def pad(x: TensorLike, pad: Sequence[int], mode: PadMode = "constant", value: fl
     if len(pad) % 2 or len(pad) > 2 * x.ndim:
         raise ShapeError(f"expected two widths for each of up to {x.ndim} axes, got {pad}")
     pairs = [pad[start : start + 2] for start in range(0, len(pad), 2)]
-    return x.pad([(0, 0)] * (x.ndim - len(pairs)) + pairs[::-1], mode, value)
+    pairs = [(0, 0)] * (x.ndim - len(pairs)) + pairs[::-1]
+    if min(pad, default=0) < 0:  # a negative width crops
+        x = x[tuple(slice(-min(before, 0), min(after, 0) or None) for before, after in pairs)]
+    return x.pad([[max(width, 0) for width in pair] for pair in pairs], mode, value)
 
 
 def require_probability(name: str, value: float) -> None:

@@ -14,6 +14,8 @@ from nnkit.errors import ArgumentError, ShapeError
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
+_STEEPEST = 1e12  # stands in for the infinite slope of a logarithm at 0
+
 
 def reduce_losses(losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
     """The mean is over `count` if that is given, and is 0 if that is."""
@@ -105,8 +107,8 @@ def binary_cross_entropy(
         ),
     )
     one, zero = input == 1, input == 0
-    if_true = where(zero, -100, where(zero, 1, input).log().clip(-100))
-    if_false = where(one, -100, where(one, 0, -input).log1p())
+    if_true = where(zero, input * _STEEPEST - 100, where(zero, 1, input).log().clip(-100))
+    if_false = where(one, (1 - input) * _STEEPEST - 100, where(one, 0, -input).log1p())
     return reduce_losses(_weighted((target - 1) * if_false - target * if_true, weight), reduction)
 
 

@@ -8,11 +8,11 @@ from nnkit.autograd.operands import TensorLike, as_floating, cast, widen
 from nnkit.autograd.ops.arithmetic import minimum
 from nnkit.autograd.ops.creation import blank, positions_in
 from nnkit.autograd.ops.ordering import by_packed_keys
-from nnkit.autograd.ops.shapes import Ints, as_shape, broadcast_to
+from nnkit.autograd.ops.shapes import Ints, as_ints, as_shape, broadcast_to
 from nnkit.autograd.streams import random_bits, rng, unit_interval
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, DTypeError
-from nnkit.graph.dtypes import INT64, DType, DTypeLike, as_dtype, is_floating
+from nnkit.graph.dtypes import FLOAT64, INT64, DType, DTypeLike, as_dtype, is_floating
 
 __all__ = ["bernoulli", "categorical", "integers", "normal", "permutation", "uniform"]
 
@@ -63,7 +63,7 @@ def normal(
 def _normal(state: Tensor, like: Tensor, mean: float, std: float, dtype: DType) -> Tensor:
     """The Box-Muller transform."""
     first, second = (unit_interval(random_bits(state, like, round), dtype) for round in (0, 1))
-    radius = ((1 - first).log() * (-2 * std * std)).sqrt()
+    radius = ((1 - first).log() * -2).sqrt() * std
     return cast(radius * (second * (2 * math.pi)).cos() + mean, dtype)
 
 
@@ -71,9 +71,9 @@ def integers(
     low: int, high: int | None = None, shape: Ints = (), device: str | None = None
 ) -> Tensor:
     """int64 values from `low` up to but not including `high`; given one bound, from 0 up to it."""
-    low, high = (0, low) if high is None else (low, high)
+    low, high = as_ints((0, low) if high is None else (low, high))
     # The remainder of 64 bits favours no value by more than one part in 2**16 up to this span.
-    if not (isinstance(low, int) and isinstance(high, int) and 0 < high - low <= 2**48):
+    if not 0 < high - low <= 2**48:
         raise ArgumentError(f"expected integers with 0 < high - low <= 2**48, got {low}, {high}")
     return _integers(*_draw(shape, device), low, high)
 
@@ -94,7 +94,7 @@ def bernoulli(p: TensorLike, shape: Ints | None = None, device: str | None = Non
 def _bernoulli(state: Tensor, p: Tensor) -> Tensor:
     valid = ((p >= 0) & (p <= 1)).all()
     check(valid, lambda: ArgumentError("expected probabilities between 0 and 1"))
-    return unit_interval(random_bits(state, p), p.dtype) < p
+    return unit_interval(random_bits(state, p), FLOAT64) < p
 
 
 def categorical(logits: TensorLike, axis: int = -1) -> Tensor:

@@ -6,6 +6,7 @@ import pytest
 
 import nnkit as nn
 from nnkit import errors
+from nnkit import functional as F
 from tests.helpers import assert_close, assert_equal
 
 
@@ -123,3 +124,12 @@ def test_16_bit_gradients_add_up_in_float32():
     assert_equal(total[x], [1000, 1000])
     uses = [x.sum() if number % 2 else x[0] for number in range(1000)]
     assert_equal(nn.grad(nn.stack(uses).sum(), x), [1000, 500])
+
+
+@pytest.mark.parametrize("rows", [2, 70_000])
+def test_changing_a_list_afterwards_changes_no_gradient(rows):
+    x, weight = leaf(np.zeros((rows, 2), "float32")), [1.0, 1.0]
+    for _ in range(20):
+        loss = F.cross_entropy(x, np.zeros(rows, int), weight, reduction="sum")
+    weight[0] = 5.0
+    assert_close(nn.grad(loss, x, create_graph=True)[0], [-0.5, 0.5])

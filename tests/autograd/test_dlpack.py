@@ -37,3 +37,15 @@ def test_what_cannot_be_shared_is_refused():
     for producer in ([1.0], np.ones(1, complex)):
         with pytest.raises(errors.DTypeError):
             nn.from_dlpack(producer)
+
+
+def test_tensor_copies_even_a_tensor():
+    array = np.ones(2)
+    copy = nn.tensor(nn.from_dlpack(array))
+    array[:] = 9
+    assert_equal(copy, [1, 1])
+
+
+def test_a_reversed_tensor_is_exported_with_positive_strides():
+    exported = np.from_dlpack(nn.arange(3).flip())
+    assert (exported.tolist(), exported.strides) == ([2, 1, 0], (8,))

@@ -164,3 +164,11 @@ def test_detect_anomaly_names_the_op_and_the_module(value, culprit, scope, mode)
     with pytest.raises(errors.AnomalyError, match=rf"Sequential\.2 \(Root\): {culprit} made a NaN"):
         run(leaf([value]))
     assert step(leaf([value])).isnan()
+
+
+def test_a_custom_ops_gradient_uses_what_its_forward_pass_saw():
+    noisy = nn.custom_op(lambda x, s: (x + nn.random.uniform(8)) * s, lambda g, out, x, s: g * s)
+    x, scale = leaf(np.zeros(8)), np.full(8, 2.0)
+    y = nn.recompute(lambda x: noisy(x, s=scale).square())(x)
+    scale[:] = 9
+    assert_close(nn.grad(y.sum(), x), 4 * y.sqrt())

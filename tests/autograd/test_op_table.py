@@ -11,7 +11,15 @@ from nnkit import errors
 from nnkit.autograd import fusing
 from nnkit.autograd.modes import Watcher, watched_by
 from nnkit.autograd.records import Op
-from tests.autograd.op_table import LOSSES, ROWS, TEST_SIZES, as_leaves, weighted
+from tests.autograd.op_table import (
+    INDEXING,
+    LOSSES,
+    PRODUCTS,
+    ROWS,
+    TEST_SIZES,
+    as_leaves,
+    weighted,
+)
 from tests.helpers import assert_close
 
 
@@ -167,6 +175,12 @@ def test_compiled_matches_eager(row):
     results = nn.compile(row.differentiated)(*row.tensors("float32"))
     assert [x.dtype for x in results] == [x.dtype for x in expected]
     assert_all_close(results, expected, 1e-5)
+
+
+@for_rows([*INDEXING, *PRODUCTS])
+def test_routines_compile_in_16_bits_too(row):
+    operands = row.tensors("bfloat16")
+    assert_all_close(nn.compile(row.differentiated)(*operands), row.run(*operands), 1e-2)
 
 
 @for_rows(ROWS)

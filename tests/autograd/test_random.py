@@ -71,3 +71,9 @@ def test_a_seed_gives_one_sequence_compiled_or_not():
 def test_misuse_is_refused(misuse):
     with pytest.raises(nn.Error):
         misuse()
+
+
+def test_extreme_parameters():
+    assert not nn.random.bernoulli(1e-12, 1 << 26).any()
+    assert 0.9 < (nn.random.normal(COUNT, std=1e25) / 1e25).std() < 1.1
+    assert nn.random.integers(np.int64(1)) == 0

@@ -114,7 +114,7 @@ def threads(request):
 @pytest.mark.parametrize("blas", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
 def test_products_of_any_size_and_layout(dtype, blas, monkeypatch):
-    monkeypatch.setattr(products, "_WORTH_BLAS", 0 if blas else 2**62)
+    monkeypatch.setattr(products, "WORTH_BLAS", 0 if blas else 2**62)
     monkeypatch.setattr(products, "_WORTH_A_THREAD", 1000)
     layouts = [lambda x: x, lambda x: x.mT, lambda x: x[..., ::-1, ::2]]
     rng = np.random.default_rng(0)

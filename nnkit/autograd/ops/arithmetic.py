@@ -225,4 +225,5 @@ def round(x: TensorLike, decimals: int = 0) -> Tensor:
     if decimals == 0 or (decimals > 0 and not x.is_floating):
         return _rounded(_rint, x)
     wide = cast(x, FLOAT64)
-    return cast(apply(_rint, wide * 10.0**decimals) / 10.0**decimals, x.dtype)
+    scaled = wide * 10.0**decimals
+    return cast(where(abs(scaled) < inf, apply(_rint, scaled) / 10.0**decimals, wide), x.dtype)

@@ -12,13 +12,24 @@ from nnkit.autograd.base import TensorBase
 from nnkit.autograd.dispatch import create
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.modes import modes
-from nnkit.autograd.operands import TensorLike, as_plain, as_tensor, cast, from_plain
+from nnkit.autograd.operands import TensorLike, as_plain, as_tensor, cast, from_plain, require_fit
 from nnkit.autograd.ops.bounds import checked_indices
+from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.shapes import Ints, as_shape, broadcast_to
-from nnkit.autograd.views import reshape_to
+from nnkit.autograd.views import copied, reshape_to
 from nnkit.errors import ArgumentError
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, DTypeLike, as_dtype
+from nnkit.graph.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DType,
+    DTypeLike,
+    as_dtype,
+    is_floating,
+    is_half,
+)
 from nnkit.graph.primitives import Shape
 
 if TYPE_CHECKING:
@@ -33,12 +44,15 @@ def tensor(
 ) -> Tensor:
     """A copy of `data`, with no history. An array keeps its dtype; Python floats become float32."""
     if isinstance(data, TensorBase):
-        result = data.detach().to(dtype=dtype, device=device)
+        result = copied(data.detach().to(dtype=dtype, device=device))
     else:
         array = as_plain(data)
         if dtype is None:
             from_python = array.dtype == FLOAT64 and not hasattr(data, "__array__")
             dtype = FLOAT32 if from_python else array.dtype
+        if is_half(as_dtype(dtype)):
+            finite = np.abs(array[np.isfinite(array)].astype(FLOAT64))
+            require_fit(float(finite.max(initial=0)), as_dtype(dtype))
         result = from_plain(data if np.isscalar(data) else array, as_dtype(dtype), device or "cpu")
     result.requires_grad = requires_grad
     return result
@@ -103,6 +117,8 @@ def arange(
     values = create(primitives.arange, device or "cpu", size=max(ceil((stop - start) / step), 0))
     if (start, step) != (0, 1):
         values = (values if whole else cast(values, FLOAT64)) * step + start
+    if dtype is not None and values.size:  # its ends must fit
+        tensor([start, start + step * (values.size - 1)], dtype)
     return cast(values, (INT64 if whole else FLOAT32) if dtype is None else as_dtype(dtype))
 
 
@@ -120,8 +136,10 @@ def linspace(
 
 @fused
 def _spaced(like: Tensor, start: float, stop: float, dtype: DType) -> Tensor:
-    share = cast(positions_in(like), FLOAT64) / max(like.size - 1, 1)
-    return cast(share * stop + (1 - share) * start, dtype)
+    positions, last = positions_in(like), max(like.size - 1, 1)
+    values = cast(positions, FLOAT64) * ((stop - start) / last) + start
+    values = where(positions == last, stop, values)
+    return cast(values if is_floating(dtype) else values.floor(), dtype)
 
 
 def eye(

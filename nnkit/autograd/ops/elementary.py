@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, cast, pair, snapshot, widen
-from nnkit.autograd.ops.arithmetic import floating_pair, maximum
+from nnkit.autograd.ops.arithmetic import floating_pair
 from nnkit.autograd.ops.logic import isnan, where
 from nnkit.autograd.records import Op, Rule
 from nnkit.graph import primitives
@@ -92,9 +92,9 @@ def log10(x: TensorLike) -> Tensor:
 def logaddexp(x: TensorLike, y: TensorLike) -> Tensor:
     """`log(exp(x) + exp(y))`, which does not overflow."""
     x, y = pair(*floating_pair(x, y))
-    shift = maximum(x, y).detach()
-    shift = where(abs(shift) == math.inf, 0, shift)
-    return shift + log(exp(x - shift) + exp(y - shift))
+    ahead = x > y
+    high, low = widen(where(ahead, x, y)), widen(where(ahead, y, x))
+    return cast(high + log1p_exp(low - where(abs(high) == math.inf, 0, high)), x.dtype)
 
 
 @fused

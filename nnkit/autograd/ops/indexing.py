@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from nnkit.autograd.base import TensorBase
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_tensor, cast, from_plain
 from nnkit.autograd.ops.bounds import checked_indices, out_of_range
-from nnkit.autograd.ops.creation import zeros_like
+from nnkit.autograd.ops.creation import tensor, zeros_like
 from nnkit.autograd.ops.gathering import put_rows, take_rows
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.shapes import broadcast_to, moveaxis
@@ -54,10 +55,15 @@ def index_assign(x: Tensor, key: Any, values: TensorLike) -> Tensor:
 
     Of repeated indices the last wins. Both `x` and the values that remain get gradients.
     """
-    values = as_tensor(values, like=x)
+    given, values = values, as_tensor(values, like=x)
     if values.is_floating and not x.is_floating:
         raise DTypeError(f"expected {x.dtype} values, got {values.dtype}; convert them with .to")
-    values = cast(values, x.dtype)
+    if isinstance(given, TensorBase):
+        values = cast(values, x.dtype)
+    else:  # refuses what would wrap around or overflow
+        values = tensor(given, x.dtype, x.device)
+    while values.shape[:1] == (1,):  # NumPy accepts spare axes in front
+        values = reshape_to(values, values.shape[1:])
     if not values.shape and getattr(key, "dtype", None) == BOOL and key.shape == x.shape:
         return where(key, values, x)  # needs no count of the mask, so it compiles
     basic, picks, indices = _parse(x, key)

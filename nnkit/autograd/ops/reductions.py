@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from numbers import Real
 from typing import TYPE_CHECKING
 
 from nnkit.autograd.dispatch import apply
@@ -153,10 +154,18 @@ def root(total: Tensor, degree: float) -> Tensor:
 
 
 @fused
-def norm(x: TensorLike, ord: float = 2, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
-    """The vector norm over the axes. `ord` is above 0, or infinite. Zeros have gradient 0."""
+def norm(
+    x: TensorLike, ord: float | None = None, axis: Ints | None = None, keepdims: bool = False
+) -> Tensor:
+    """The vector norm over the axes. `ord` is above 0, or 2 if None. Zeros have gradient 0."""
     x = as_floating(x)
-    if not (isinstance(ord, int | float) and ord > 0):
+    if ord is not None and len(_axes(x, axis)) == 2:
+        raise ArgumentError(
+            "a norm of some order over two axes is a matrix norm in NumPy and a vector norm in "
+            "PyTorch; for the vector norm, flatten those axes first"
+        )
+    ord = 2 if ord is None else ord
+    if not (isinstance(ord, Real) and ord > 0):
         raise ArgumentError(f"expected an order above 0, got {ord!r}")
     wide = widen(x)
     if ord == math.inf:

@@ -6,28 +6,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nnkit.autograd.dispatch import apply
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_tensor
 from nnkit.autograd.ops.creation import grid
 from nnkit.autograd.ops.indexing import index
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.shapes import Ints, as_axes, as_shape, broadcast_to, flatten
-from nnkit.autograd.records import Op
-from nnkit.autograd.views import reshape_to
+from nnkit.autograd.views import copied, reshape_to
 from nnkit.errors import ArgumentError, ShapeError
-from nnkit.graph import primitives
 from nnkit.graph.primitives import Shape
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
-_copy = Op(primitives.copy, lambda g: g)
 _UNSTATED: Any = object()
 
 
 def _spread(x: Tensor, spaced: Shape, full: Shape, merged: Shape) -> Tensor:
-    return reshape_to(apply(_copy, broadcast_to(reshape_to(x, spaced), full)), merged)
+    return reshape_to(copied(broadcast_to(reshape_to(x, spaced), full)), merged)
 
 
 @fused

@@ -15,7 +15,7 @@ from nnkit.graph.nodes import Node
 
 # Both count multiply-adds.
 _WORTH_A_THREAD = 1 << 19
-_WORTH_BLAS = 1 << 28
+WORTH_BLAS = 1 << 28
 
 _LARGEST_BLAS_INDEX = 2**31 - 1
 
@@ -63,7 +63,7 @@ def _call(x: Layout, y: Layout, result: Layout) -> tuple[str, list[int | Layout]
     offsets = (items @ np.array(strides, np.int64).T).ravel().tolist()
 
     x_order, y_order = _blas_order(x), _blas_order(y)
-    large = prod(sizes) >= _WORTH_BLAS and max(*sizes, result.strides[-2]) <= _LARGEST_BLAS_INDEX
+    large = prod(sizes) >= WORTH_BLAS and max(*sizes, result.strides[-2]) <= _LARGEST_BLAS_INDEX
     if large and x_order and y_order and is_floating(dtype):
         routine, steps, function = "blas_matmul", [*x_order, *y_order], blas.gemm_address(dtype)
     else:

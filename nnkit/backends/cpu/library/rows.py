@@ -25,6 +25,7 @@ from nnkit.backends.cpu.library.memory import (
     store_one,
     word,
 )
+from nnkit.backends.cpu.library.ufuncs import BY_NAME
 from nnkit.backends.cpu.target import LANES
 
 __all__ = ["cumsum", "put", "scatter_add", "smallest", "sparse_matmul", "sparse_outer", "take"]
@@ -32,8 +33,9 @@ __all__ = ["cumsum", "put", "scatter_add", "smallest", "sparse_matmul", "sparse_
 _LARGEST = 2**63 - 1
 _INT64 = lanes_type("int64")
 
+_add = BY_NAME["add"]
 _cast = lifted(cast)
-_plus = lifted(lambda total, x: total + cast(x, total.dtype))
+_plus = lifted(lambda total, x: _add(total, cast(x, total.dtype)))
 _plus_product = lifted(lambda total, x, y: x.multiply_add(y, total))
 _zeros = lifted(lambda builder, dtype: Lanes.constant(builder, dtype, 0))
 
@@ -63,7 +65,8 @@ def _add_each(values: Lanes, indices: Lanes, result: Value, offset: Value) -> No
     builder = values.builder
     for lane in range(LANES):
         position = builder.add(builder.extract_element(indices.value, LANE_INDEX(lane)), offset)
-        total = emit_splat(builder, values.dtype, result, position) + values.shuffle([lane] * LANES)
+        earlier = emit_splat(builder, values.dtype, result, position)
+        total = _add(earlier, values.shuffle([lane] * LANES))
         emit_store_one(total, result, position)
 
 
