@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Unpack
 
-from nnkit.autograd.ops.arithmetic import minimum
+import numpy as np
+
 from nnkit.autograd.tensor import Tensor
-from nnkit.graph.dtypes import largest
 from nnkit.optim.groups import RateLike
 from nnkit.optim.optimizer import Optimizer, Options
 from nnkit.optim.rule import Rule, State, flushed, require_range
@@ -43,7 +43,8 @@ class AdamRule(Rule):
             gradient = gradient + self.weight_decay * weight
         mean = flushed(beta1 * state["exp_avg"] + (1 - beta1) * gradient)
         square = beta2 * state["exp_avg_sq"] + (1 - beta2) * gradient * gradient
-        square = minimum(square, largest(square.dtype))  # infinity would never decay
+        limits = np.finfo(square.dtype)  # infinity would never decay, and subnormals are slow
+        square = square.clip(2 * float(limits.smallest_normal), float(limits.max))
         weight = weight - rate * mean / (square.sqrt() * debias + self.eps)
         return weight, {"exp_avg": mean, "exp_avg_sq": square}
 

@@ -15,7 +15,7 @@ from nnkit.graph.nodes import Node
 
 # Both count multiply-adds.
 _WORTH_A_THREAD = 1 << 19
-WORTH_BLAS = 1 << 28
+WORTH_BLAS = 1 << 29
 
 _LARGEST_BLAS_INDEX = 2**31 - 1
 

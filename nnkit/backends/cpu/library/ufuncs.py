@@ -17,11 +17,11 @@ def _add(x: Lanes, y: Lanes) -> Any:
 
 
 def _maximum(x: Lanes, y: Lanes) -> Any:
-    return x | y if x.dtype == "bool" else where((x > y) | (x != x), x, y)
+    return x | y if x.dtype == "bool" else where(y != y, y, where(y > x, y, x))
 
 
 def _minimum(x: Lanes, y: Lanes) -> Any:
-    return x & y if x.dtype == "bool" else where((x < y) | (x != x), x, y)
+    return x & y if x.dtype == "bool" else where(y != y, y, where(y < x, y, x))
 
 
 def _sign(x: Lanes) -> Lanes:
