@@ -30,7 +30,6 @@ from nnkit.autograd.ops.arithmetic import (
 )
 from nnkit.autograd.ops.creation import (
     arange,
-    eye,
     full,
     full_like,
     linspace,
@@ -103,7 +102,7 @@ from nnkit.autograd.ops.reductions import (
     sum,
     var,
 )
-from nnkit.autograd.ops.repeating import repeat, tile, tril, triu
+from nnkit.autograd.ops.repeating import eye, repeat, tile, tril, triu
 from nnkit.autograd.ops.shapes import (
     broadcast_to,
     expand_dims,

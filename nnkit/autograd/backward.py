@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from nnkit.autograd.base import TensorBase
+from nnkit.autograd.conversion import cast, snapshot
 from nnkit.autograd.engine import history, propagate
 from nnkit.autograd.gradients import Gradients
 from nnkit.autograd.modes import no_grad
-from nnkit.autograd.operands import TensorLike, as_tensor, cast, from_plain, snapshot
+from nnkit.autograd.operands import TensorLike, as_tensor, from_plain
 from nnkit.autograd.ops.creation import positions_in, zeros, zeros_like
 from nnkit.autograd.ops.joining import stack
 from nnkit.autograd.records import Record, source_of

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from nnkit.autograd.backward import jacobian
+from nnkit.autograd.conversion import snapshot
 from nnkit.autograd.dispatch import attach
 from nnkit.autograd.modes import modes, recording
-from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor, snapshot
+from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor
 from nnkit.autograd.ops.creation import tensor, zeros_like
 from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor

@@ -7,8 +7,8 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from nnkit.autograd.base import Source
+from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.modes import modes, recording, watched_by
-from nnkit.autograd.operands import cast, widen
 from nnkit.autograd.records import Edge, Patch, Record, source_of
 from nnkit.autograd.views import add_patches, reshape_to
 from nnkit.errors import GradientError

@@ -6,8 +6,9 @@ import weakref
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import TYPE_CHECKING, NoReturn
 
+from nnkit.autograd.conversion import cast, snapshot, widen
 from nnkit.autograd.modes import modes
-from nnkit.autograd.operands import TensorLike, as_tensor, cast, snapshot, widen
+from nnkit.autograd.operands import TensorLike, as_tensor
 from nnkit.autograd.ops.creation import zeros
 from nnkit.errors import CompileError, DTypeError, MissingGradientError, ShapeError
 from nnkit.graph.dtypes import FLOAT32, FLOAT64

@@ -11,32 +11,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.autograd.base import TensorBase
-from nnkit.autograd.dispatch import apply, attach, read
-from nnkit.autograd.modes import modes
-from nnkit.autograd.records import Op
+from nnkit.autograd.conversion import cast, move
 from nnkit.backends.cpu.arrays import quiet
 from nnkit.backends.devices import device_named
 from nnkit.errors import DTypeError, Error, GradientError, PrecisionError, ShapeError
-from nnkit.graph import primitives
 from nnkit.graph.dtypes import (
     BOOL,
     FLOAT32,
     INT64,
     DType,
-    DTypeLike,
     as_dtype,
     is_floating,
     is_supported,
     promote,
-    working_dtype,
 )
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
 TensorLike: TypeAlias = Union["Tensor", NDArray[Any], np.generic, float, Sequence[Any]]
-
-_cast = Op(primitives.cast, lambda g: g)
 
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:
@@ -164,59 +157,6 @@ def _require_unchanged(integers: NDArray[Any], converted: NDArray[Any]) -> None:
         raise PrecisionError(f"{lost[0]} does not fit {converted.dtype}; use a wider dtype")
 
 
-def cast(x: Tensor, dtype: DType) -> Tensor:
-    own = x._data.dtype
-    return x if own is dtype or own == dtype else apply(_cast, x, dtype=dtype)
-
-
-def widen(x: Tensor) -> Tensor:
-    """`x` in float32, or float64 if it is that already."""
-    dtype = x._data.dtype
-    return x if dtype is FLOAT32 else cast(x, working_dtype(dtype))
-
-
 def as_floating(value: TensorLike) -> Tensor:
     x = as_tensor(value)
     return x if is_floating(x._data.dtype) else cast(x, FLOAT32)
-
-
-def move(x: Tensor, device: str) -> Tensor:
-    origin = x.device
-    if device == origin or device_named(device).name == origin:
-        return x
-    if modes.trace is not None:
-        modes.trace.leave_cpu()
-
-    def forward(value: Tensor) -> Tensor:
-        return TensorBase.wrap(device_named(device).upload(value._host()))
-
-    return attach("to", forward, lambda _, gradient, __: [move(gradient, origin)], [x], forward(x))
-
-
-def snapshot(x: Tensor) -> Tensor:
-    """`x` as a value: what a field holds now, still passing gradients to that field."""
-    if not x.is_mutable:
-        return x
-    return TensorBase.wrap(read(x), x if x._tracked and modes.recording else None)
-
-
-def parse_targets(targets: Sequence[DTypeLike | None]) -> tuple[DType | None, str | None]:
-    """Sorts the arguments of `to` into a dtype and a device."""
-    dtypes, devices = [], []
-    for target in targets:
-        if isinstance(target, str) and target.startswith(("cpu", "cuda", "gpu", "mps")):
-            devices.append(device_named(target).name)
-        elif target is not None:
-            dtypes.append(as_dtype(target))
-    if len(dtypes) > 1 or len(devices) > 1:
-        raise DTypeError(f"expected one dtype, one device or one of each; got {list(targets)}")
-    return next(iter(dtypes), None), next(iter(devices), None)
-
-
-def to(
-    x: Tensor, *targets: DTypeLike, dtype: DTypeLike | None = None, device: str | None = None
-) -> Tensor:
-    """The same values in another dtype, on another device, or both. Gradients flow back."""
-    new_dtype, new_device = parse_targets([*targets, dtype, device])
-    x = snapshot(x) if new_dtype is None else cast(snapshot(x), new_dtype)
-    return x if new_device is None else move(x, new_device)

@@ -5,7 +5,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from nnkit.autograd.operands import cast, is_tensor
+from nnkit.autograd.conversion import cast
+from nnkit.autograd.operands import is_tensor
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import CompileError
 from nnkit.graph.dtypes import FLOAT64, as_dtype

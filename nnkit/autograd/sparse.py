@@ -8,18 +8,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from nnkit.autograd.conversion import cast, parse_targets, snapshot, widen
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import (
-    TensorLike,
-    as_floating,
-    as_tensor,
-    cast,
-    is_tensor,
-    parse_targets,
-    snapshot,
-    widen,
-)
+from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, is_tensor
 from nnkit.autograd.ops.arithmetic import maximum
 from nnkit.autograd.ops.bounds import checked_indices
 from nnkit.autograd.ops.creation import blank, ones, zeros

@@ -10,9 +10,9 @@ import xxhash
 
 from nnkit.autograd import edits
 from nnkit.autograd.base import Empty
+from nnkit.autograd.conversion import cast, move
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.modes import untraced
-from nnkit.autograd.operands import cast, move
 from nnkit.autograd.ops.creation import positions_in, tensor
 from nnkit.autograd.records import Op
 from nnkit.autograd.tensor import Tensor

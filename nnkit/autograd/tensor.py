@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from nnkit.autograd import backward, dlpack, operands
+from nnkit.autograd import backward, conversion, dlpack
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.dispatch import read
 from nnkit.autograd.operands import TensorLike
@@ -43,7 +43,7 @@ class Tensor(TensorBase):
     __array_priority__ = 1000  # makes `array * tensor` call `__rmul__`
 
     backward = backward.backward
-    to = astype = operands.to
+    to = astype = conversion.to
     __dlpack__ = dlpack.export
     __dlpack_device__ = dlpack.export_device
 
@@ -56,7 +56,7 @@ class Tensor(TensorBase):
     __pow__, __rpow__ = arithmetic.power, _reflected(arithmetic.power)
     __matmul__, __rmatmul__ = products.matmul, _reflected(products.matmul)
     __neg__ = arithmetic.negative
-    __pos__ = operands.snapshot
+    __pos__ = conversion.snapshot
     __abs__ = arithmetic.abs
 
     __and__ = __rand__ = logic.bitwise_and
@@ -173,7 +173,7 @@ class Tensor(TensorBase):
     __hash__ = TensorBase.__hash__
 
     def __iter__(self) -> Iterator[Tensor]:
-        rows = operands.snapshot(self)
+        rows = conversion.snapshot(self)
         return (rows[position] for position in range(len(rows)))
 
     def __setitem__(self, key: object, values: object) -> NoReturn:

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from nnkit.autograd import edits
 from nnkit.autograd.base import Empty, Storage
+from nnkit.autograd.conversion import cast
 from nnkit.autograd.dispatch import check, read
 from nnkit.autograd.modes import modes
-from nnkit.autograd.operands import TensorLike, as_plain, cast, is_tensor
+from nnkit.autograd.operands import TensorLike, as_plain, is_tensor
 from nnkit.autograd.ops.creation import tensor
 from nnkit.autograd.ops.logic import isfinite
 from nnkit.autograd.tensor import Tensor

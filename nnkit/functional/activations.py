@@ -3,8 +3,9 @@
 import math
 from typing import Literal
 
+from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.fusing import from_result, fused
-from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, cast, unify, widen
+from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, unify
 from nnkit.autograd.ops.arithmetic import relu
 from nnkit.autograd.ops.elementary import log1p_exp
 from nnkit.autograd.ops.logic import where

@@ -5,9 +5,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.dispatch import check
 from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_tensor, cast, is_tensor, widen
+from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor
 from nnkit.autograd.ops.creation import arange, full
 from nnkit.autograd.ops.gathering import take_checked
 from nnkit.autograd.ops.logic import where

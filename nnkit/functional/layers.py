@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from nnkit.autograd.conversion import cast, snapshot, widen
 from nnkit.autograd.dispatch import check
 from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, cast, snapshot, unify, widen
+from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, unify
 from nnkit.autograd.ops.joining import PadMode
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.products import product

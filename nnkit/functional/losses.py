@@ -2,9 +2,10 @@
 
 from typing import Literal, TypeAlias
 
+from nnkit.autograd.conversion import widen
 from nnkit.autograd.dispatch import check
 from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor, unify, widen
+from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor, unify
 from nnkit.autograd.ops.elementary import log1p_exp
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.reductions import root

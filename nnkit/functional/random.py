@@ -2,9 +2,10 @@
 
 import math
 
+from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.dispatch import check
 from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_floating, cast, widen
+from nnkit.autograd.operands import TensorLike, as_floating
 from nnkit.autograd.ops.arithmetic import minimum
 from nnkit.autograd.ops.creation import blank, positions_in
 from nnkit.autograd.ops.ordering import by_packed_keys

@@ -9,11 +9,11 @@ from typing import Any, Literal, TypedDict
 
 from numpy.typing import NDArray
 
+from nnkit.autograd.conversion import move
 from nnkit.autograd.dispatch import after_call, check
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.gradients import Gradients
 from nnkit.autograd.modes import no_grad, untraced
-from nnkit.autograd.operands import move
 from nnkit.autograd.ops.arithmetic import minimum
 from nnkit.autograd.ops.logic import isfinite, isnan, where
 from nnkit.autograd.tensor import Tensor

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from nnkit.autograd.conversion import move, widen
 from nnkit.autograd.native import run_natively
-from nnkit.autograd.operands import move, widen
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import narrow

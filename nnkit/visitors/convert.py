@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from nnkit.autograd.operands import parse_targets
+from nnkit.autograd.conversion import parse_targets
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import narrow
 from nnkit.errors import DTypeError

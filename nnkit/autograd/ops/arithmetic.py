@@ -7,19 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nnkit.autograd.conversion import cast, snapshot, widen
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import (
-    TensorLike,
-    as_floating,
-    as_tensor,
-    cast,
-    is_tensor,
-    pair,
-    snapshot,
-    unify,
-    widen,
-)
+from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, is_tensor, pair, unify
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.records import Op
 from nnkit.errors import DTypeError

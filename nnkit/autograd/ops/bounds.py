@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from nnkit.autograd.conversion import cast
 from nnkit.autograd.dispatch import check
 from nnkit.autograd.fusing import fused, scripted
-from nnkit.autograd.operands import cast
 from nnkit.errors import DTypeError, OutOfRangeError
 from nnkit.graph.dtypes import INT64, UINT64
 

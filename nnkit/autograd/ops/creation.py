@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nnkit.autograd.base import TensorBase
+from nnkit.autograd.conversion import cast
 from nnkit.autograd.dispatch import create
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.modes import modes
-from nnkit.autograd.operands import TensorLike, as_plain, as_tensor, cast, from_plain, require_fit
+from nnkit.autograd.operands import TensorLike, as_plain, as_tensor, from_plain, require_fit
 from nnkit.autograd.ops.bounds import checked_indices
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.shapes import Ints, as_shape, broadcast_to
-from nnkit.autograd.views import copied, reshape_to
+from nnkit.autograd.views import copied, reshape_to, spread_to
 from nnkit.errors import ArgumentError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import (
@@ -63,7 +64,7 @@ def full(
 ) -> Tensor:
     if dtype is None or not isinstance(value, int | float):
         return broadcast_to(tensor(value, dtype, device), shape)
-    return broadcast_to(from_plain(value, as_dtype(dtype), device or "cpu"), shape)
+    return spread_to(from_plain(value, as_dtype(dtype), device or "cpu"), as_shape(shape))
 
 
 def blank(shape: Ints, device: str | None) -> Tensor:
@@ -140,26 +141,6 @@ def _spaced(like: Tensor, start: float, stop: float, dtype: DType) -> Tensor:
     values = cast(positions, FLOAT64) * ((stop - start) / last) + start
     values = where(positions == last, stop, values)
     return cast(values if is_floating(dtype) else values.floor(), dtype)
-
-
-def eye(
-    rows: int, columns: int | None = None, dtype: DTypeLike = "float32", device: str | None = None
-) -> Tensor:
-    """Ones on the diagonal, and zeros elsewhere."""
-    return _identity(blank((rows, rows if columns is None else columns), device), as_dtype(dtype))
-
-
-@fused
-def _identity(like: Tensor, dtype: DType) -> Tensor:
-    rows, columns = grid(like)
-    return cast(rows == columns, dtype)
-
-
-def grid(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The row and the column of each element of the last two axes, ready to broadcast."""
-    dtype = "int32" if max(x.shape[-2:]) < 2**31 else "int64"  # narrower is faster
-    rows, columns = (arange(size, dtype=dtype, device=x.device) for size in x.shape[-2:])
-    return reshape_to(rows, (rows.size, 1)), columns
 
 
 def one_hot(labels: TensorLike, num_classes: int, dtype: DTypeLike = "int64") -> Tensor:

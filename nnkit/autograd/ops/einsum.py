@@ -9,8 +9,9 @@ from itertools import combinations
 from math import prod
 from typing import TYPE_CHECKING
 
+from nnkit.autograd.conversion import cast, snapshot, widen
 from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, cast, unify, widen
+from nnkit.autograd.operands import TensorLike, unify
 from nnkit.autograd.ops.creation import arange
 from nnkit.autograd.ops.products import product
 from nnkit.autograd.ops.shapes import moveaxis, permute
@@ -115,7 +116,7 @@ def _summed(term: Term, needed: str) -> Term:
 
 def _arranged(term: Term, order: str) -> Tensor:
     x, labels = term
-    return x.to() if labels == order else permute(x, [labels.index(label) for label in order])
+    return snapshot(x) if labels == order else permute(x, [labels.index(label) for label in order])
 
 
 def _contract(first: Term, second: Term, needed: str, sizes: dict[str, int]) -> Term:

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from nnkit.autograd.conversion import cast, snapshot, widen
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, cast, pair, snapshot, widen
+from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, pair
 from nnkit.autograd.ops.arithmetic import floating_pair
 from nnkit.autograd.ops.logic import isnan, where
 from nnkit.autograd.records import Op, Rule

@@ -5,9 +5,10 @@ from __future__ import annotations
 from math import prod
 from typing import TYPE_CHECKING
 
+from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_tensor, cast, unify, widen
+from nnkit.autograd.operands import TensorLike, as_tensor, unify
 from nnkit.autograd.ops.bounds import checked_indices
 from nnkit.autograd.ops.creation import arange, blank, positions_in, zeros, zeros_like
 from nnkit.autograd.ops.logic import where

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from nnkit.autograd.base import TensorBase
+from nnkit.autograd.conversion import cast
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_tensor, cast, from_plain
+from nnkit.autograd.operands import TensorLike, as_tensor, from_plain
 from nnkit.autograd.ops.bounds import checked_indices, out_of_range
 from nnkit.autograd.ops.creation import tensor, zeros_like
 from nnkit.autograd.ops.gathering import put_rows, take_rows

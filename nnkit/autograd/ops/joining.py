@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from nnkit.autograd.conversion import snapshot
 from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_tensor, from_plain, snapshot, unify
+from nnkit.autograd.operands import TensorLike, as_tensor, from_plain, unify
 from nnkit.autograd.ops.shapes import Ints, as_axes, as_ints, as_shape, broadcast_to, flatten
 from nnkit.autograd.views import along, assemble, reshape_to, subarray
 from nnkit.errors import ArgumentError, ShapeError

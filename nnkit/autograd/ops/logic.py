@@ -5,17 +5,9 @@ from __future__ import annotations
 from math import inf
 from typing import TYPE_CHECKING
 
+from nnkit.autograd.conversion import cast, move
 from nnkit.autograd.dispatch import apply
-from nnkit.autograd.operands import (
-    TensorLike,
-    as_floating,
-    as_tensor,
-    cast,
-    is_tensor,
-    move,
-    pair,
-    require_fit,
-)
+from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, is_tensor, pair, require_fit
 from nnkit.autograd.records import Op
 from nnkit.errors import DTypeError
 from nnkit.graph import primitives

@@ -5,9 +5,10 @@ from __future__ import annotations
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
+from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_tensor, cast, widen
+from nnkit.autograd.operands import TensorLike, as_tensor
 from nnkit.autograd.ops.creation import arange
 from nnkit.autograd.ops.gathering import take_checked
 from nnkit.autograd.ops.reductions import accumulating

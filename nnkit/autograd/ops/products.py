@@ -5,9 +5,10 @@ from __future__ import annotations
 from math import prod
 from typing import TYPE_CHECKING
 
+from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, cast, unify, widen
+from nnkit.autograd.operands import TensorLike, unify
 from nnkit.autograd.ops.shapes import expand_dims, squeeze
 from nnkit.autograd.records import Op
 from nnkit.autograd.views import reshape_to

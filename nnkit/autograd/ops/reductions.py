@@ -6,10 +6,11 @@ import math
 from numbers import Real
 from typing import TYPE_CHECKING
 
+from nnkit.autograd.conversion import cast, snapshot, widen
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.fusing import fused, scripted
 from nnkit.autograd.modes import modes
-from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, cast, snapshot, widen
+from nnkit.autograd.operands import TensorLike, as_floating, as_tensor
 from nnkit.autograd.ops.creation import arange, ones_like
 from nnkit.autograd.ops.joining import concatenate
 from nnkit.autograd.ops.logic import isnan, where

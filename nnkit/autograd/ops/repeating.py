@@ -1,4 +1,4 @@
-"""Operations that repeat elements, and that keep a triangle of them."""
+"""Operations that repeat elements, and that follow the diagonals of a matrix."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nnkit.autograd.conversion import cast
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_tensor
-from nnkit.autograd.ops.creation import grid
+from nnkit.autograd.ops.creation import arange, blank, ones
+from nnkit.autograd.ops.gathering import add_rows
 from nnkit.autograd.ops.indexing import index
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.shapes import Ints, as_axes, as_shape, broadcast_to, flatten
 from nnkit.autograd.views import copied, reshape_to
 from nnkit.errors import ArgumentError, ShapeError
+from nnkit.graph.dtypes import BOOL, INT64, DType, DTypeLike, as_dtype
 from nnkit.graph.primitives import Shape
 
 if TYPE_CHECKING:
@@ -67,8 +70,9 @@ def _diagonals(x: Tensor) -> Tensor:
     """How far above the main diagonal each element of a matrix lies."""
     if x.ndim < 2:
         raise ShapeError(f"expected a matrix or a stack of them, got shape {x.shape}")
-    rows, columns = grid(x)
-    return columns - rows
+    dtype = "int32" if max(x.shape[-2:]) < 2**31 else "int64"  # narrower is faster
+    rows, columns = (arange(size, dtype=dtype, device=x.device) for size in x.shape[-2:])
+    return columns - rows[:, None]
 
 
 @fused
@@ -83,3 +87,18 @@ def triu(x: TensorLike, k: int = 0) -> Tensor:
     """Zeroes what lies below the `k`-th diagonal of the last two axes."""
     x = as_tensor(x)
     return where(_diagonals(x) >= k, x, False)
+
+
+def eye(
+    rows: int, columns: int | None = None, dtype: DTypeLike = "float32", device: str | None = None
+) -> Tensor:
+    """Ones on the diagonal, and zeros elsewhere."""
+    return _identity(blank((rows, rows if columns is None else columns), device), as_dtype(dtype))
+
+
+@fused
+def _identity(like: Tensor, dtype: DType) -> Tensor:
+    count = min(like.shape)
+    diagonal = arange(count, device=like.device) * (like.shape[1] + 1)
+    marks = ones((1, count, 1), INT64 if dtype == BOOL else dtype, like.device)
+    return cast(reshape_to(add_rows(marks, diagonal, like.size), like.shape), dtype)

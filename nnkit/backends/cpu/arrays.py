@@ -27,8 +27,8 @@ quiet = _Quiet()
 
 
 def _broadcast_to(x: Array, shape: Shape) -> Array:
-    if type(x) is not np.ndarray:
-        x = np.asarray(x)
+    if not x.shape:  # the usual case: a number, or the gradient of a total
+        return np.ndarray(shape, x.dtype, np.asarray(x), 0, (0,) * len(shape))
     if not (x.size and x.flags.c_contiguous):
         return np.broadcast_to(x, shape)
     strides = [0] * (len(shape) - x.ndim)

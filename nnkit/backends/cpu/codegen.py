@@ -2,7 +2,8 @@
 
 Sizes and strides are run-time arguments, so one kernel serves every layer and batch size with the
 same formula. Lanes run along the last axis. Loops over kept axes are outermost; inside them, each
-round of reductions is one sweep over the reduced axes.
+round of reductions is one sweep over the reduced axes. Long columns are the exception: their rows
+stream past in memory's order.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -103,12 +104,10 @@ class _Writer:
                 self._compute([*(node.operands[0] for node in reductions), *stored], set(ready))
                 self._store(stored)
                 for node in reductions:
-                    total = (
-                        f"load_like({starts[node]}, {totals[node]}), {self._name(node.operands[0])}"
-                    )
-                    self._line(
-                        f"store({node.primitive}_step({total}, {LANES}), {totals[node]}, {LANES})"
-                    )
+                    total, value = f"total{self.number[node]}", self._name(node.operands[0])
+                    self._line(f"{total} = load_like({starts[node]}, {totals[node]})")
+                    self._line(f"{total} = {node.primitive}_step({total}, {value}, {LANES})")
+                    self._line(f"store({total}, {totals[node]}, {LANES})")
             with self._looping([self.last], band):
                 for node in reductions:
                     total = f"load_like({starts[node]}, {totals[node]})"
@@ -223,16 +222,14 @@ class _Writer:
             if loop == self.last:
                 # Whole vectors, then the rest: `count` is fixed in each, so its mask is made once.
                 self._open("for rest in range(2):")
-                self._line(
-                    f"start, stop, count = stretch(rest, {', '.join(band or self._lane_bounds())})"
-                )
+                start, stop = band or self._lane_bounds()
+                self._line(f"start, stop, count = stretch(rest, {start}, {stop})")
                 self._open(f"for i{loop} in range(start, stop, {LANES}):")
             elif self.kept[:1] == [loop]:
                 self._open(f"for i{loop} in range(first, last):")
             else:
-                self._open(
-                    f"for i{loop} in range({self._argument(f'n{loop}', self.loops[loop].size)}):"
-                )
+                size = self._argument(f"n{loop}", self.loops[loop].size)
+                self._open(f"for i{loop} in range({size}):")
         yield
         self.depth = depth
 

@@ -16,11 +16,13 @@ def _add(x: Lanes, y: Lanes) -> Any:
     return x | y if x.dtype == "bool" else x + y
 
 
-def _maximum(x: Lanes, y: Lanes) -> Any:
+def _maximum(x: Lanes, y: Lanes | float) -> Any:
+    y = x.like(y)
     return x | y if x.dtype == "bool" else where(y != y, y, where(y > x, y, x))
 
 
-def _minimum(x: Lanes, y: Lanes) -> Any:
+def _minimum(x: Lanes, y: Lanes | float) -> Any:
+    y = x.like(y)
     return x & y if x.dtype == "bool" else where(y != y, y, where(y < x, y, x))
 
 
