@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -44,6 +43,11 @@ def isolated(
     )
 
 
+def _own(setting: Any) -> Any:
+    """The caller may change a list afterwards."""
+    return type(setting)(map(_own, setting)) if type(setting) in (list, tuple) else setting
+
+
 class _Place(NamedTuple):
     is_plain: bool
 
@@ -56,7 +60,7 @@ class Composite:
     ) -> None:
         self.function, self.name, self.names = function, function.__name__, names
         self._template = [
-            _Place(x.is_plain) if isinstance(x, TensorBase) else deepcopy(x) for x in arguments
+            _Place(x.is_plain) if isinstance(x, TensorBase) else _own(x) for x in arguments
         ]
         self._places = [n for n, x in enumerate(arguments) if isinstance(x, TensorBase)]
 

@@ -16,7 +16,7 @@ from nnkit.autograd.base import TensorBase
 from nnkit.autograd.composite import Composite, isolated
 from nnkit.autograd.dispatch import attach
 from nnkit.autograd.modes import modes
-from nnkit.autograd.native import Plain, run_natively
+from nnkit.autograd.native import SIMPLE_SETTINGS, Plain, run_natively, setting_key
 from nnkit.autograd.operands import as_plain
 from nnkit.autograd.records import FunctionRecord, Record, edges_of
 from nnkit.autograd.scripting import Script, make_script
@@ -30,7 +30,6 @@ P = ParamSpec("P")
 
 CALLS_BEFORE_SCRIPTING = 16
 _MOST_REMEMBERED = 1024
-_SETTINGS = frozenset({type(None), bool, int, str})
 
 
 def fused(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
@@ -55,14 +54,14 @@ def _wrapped(
         tensors, arrays = [], []
         for argument in arguments:
             kind = type(argument)
-            if kind in _SETTINGS:
+            if kind in SIMPLE_SETTINGS:
                 key += kind, argument
                 continue
             if kind is np.ndarray and argument.dtype.isnative:
                 argument = Plain(argument)
             data = getattr(argument, "_data", None)
             if type(data) is not np.ndarray or not isinstance(argument, TensorBase):
-                setting = _key_of(argument)
+                setting = setting_key(argument)
                 if setting is None:
                     break
                 key.append(setting)
@@ -87,19 +86,6 @@ def _wrapped(
         return isolated(function, args, kwargs)
 
     return wrapper
-
-
-def _key_of(setting: object) -> object:
-    """Equal for settings that act alike; None for what is no small, unchanging value."""
-    kind = type(setting)
-    if kind in _SETTINGS:
-        return kind, setting
-    if kind is float or isinstance(setting, np.dtype | np.generic):
-        return kind, setting if setting else str(setting)  # the sign of a zero counts
-    if isinstance(setting, tuple | list) and len(setting) <= 16:
-        items = tuple(map(_key_of, setting))
-        return None if None in items else (kind, items)
-    return None
 
 
 def _run_script(script: Script, tensors: Sequence[TensorBase], arrays: list[Any]) -> Tensor:

@@ -20,7 +20,7 @@ from nnkit.graph.primitives import Kind
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
-_SETTINGS = frozenset({type(None), bool, int, float, str})
+SIMPLE_SETTINGS = frozenset({type(None), bool, int, str})
 
 
 class Plain(TensorBase):
@@ -30,10 +30,17 @@ class Plain(TensorBase):
     is_plain = True
 
 
-def _is_setting(value: object) -> bool:
-    if type(value) in (tuple, list):
-        return len(value) <= 16 and all(map(_is_setting, value))  # type: ignore[arg-type,call-overload]
-    return type(value) in _SETTINGS or isinstance(value, np.dtype | np.generic)
+def setting_key(setting: object) -> object:
+    """Equal for settings that act alike; None for what is no small, plain value."""
+    kind = type(setting)
+    if kind in SIMPLE_SETTINGS or isinstance(setting, np.dtype):
+        return kind, setting
+    if kind is float or isinstance(setting, np.generic):
+        return kind, setting or str(setting)  # the sign of a zero counts
+    if isinstance(setting, tuple | list) and len(setting) <= 16:
+        items = tuple(map(setting_key, setting))
+        return None if None in items else (kind, items)
+    return None
 
 
 def run_natively(
@@ -49,13 +56,14 @@ def run_natively(
     """
     if modes.trace is not None or modes.watchers or not large.kernels_allowed():
         return None
-    arrays, outline = [], []
+    arrays = []
+    outline: list[object] = []
     for argument in arguments:
         if isinstance(argument, TensorBase) and type(argument._data) is np.ndarray:
             arrays.append(argument._data)
             outline.append((argument.is_plain, *large.layout_key(argument._data)))
-        elif _is_setting(argument):
-            outline.append((repr(argument),))  # type: ignore[arg-type]
+        elif key := setting_key(argument):
+            outline.append(key)
         else:
             return None
     request = large.Keyed((identity, *outline), (function, arguments, checked))

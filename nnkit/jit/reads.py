@@ -64,7 +64,8 @@ def _reads_at(code: list[dis.Instruction], at: int) -> Iterator[Read]:
     while link := _link(code[after : after + 4]):
         chain.append(link[0])
         after += link[1]
-    if _only_writes(name, code[after : after + 3]):
+    is_super = code[after].opname == "LOAD_SUPER_ATTR" and code[at - 1].argval == "__class__"
+    if is_super or _only_writes(name, code[after : after + 3]):
         return
     if code[at - 1].argval == "len" and code[after].opname == "CALL":
         chain.append(_LENGTH)  # len(data) must not cost a look at all of the data

@@ -1,14 +1,14 @@
 """When two Python values count as the same for a compiled function."""
 
 import enum
-from pathlib import PurePath
+import os
 from types import BuiltinMethodType, EllipsisType, MethodType, NoneType
 
 import numpy as np
 
 _PLAIN = (
     *(NoneType, EllipsisType, int, float, complex, str, bytes, range, slice),
-    *(enum.Enum, np.generic, np.dtype, PurePath),
+    *(enum.Enum, np.generic, np.dtype, os.PathLike),
 )
 
 
