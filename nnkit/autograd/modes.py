@@ -36,10 +36,11 @@ class Caller(Protocol):
 
 
 class _Modes(threading.local):
-    recording: bool = True
-    trace: Trace | None = None
-    watchers: tuple[Watcher, ...] = ()
-    callers: tuple[Caller, ...] = ()  # outermost first; kept only while there are watchers
+    def __init__(self) -> None:
+        self.recording = True
+        self.trace: Trace | None = None
+        self.watchers: tuple[Watcher, ...] = ()
+        self.callers: tuple[Caller, ...] = ()  # outermost first; kept only while there are watchers
 
 
 modes = _Modes()

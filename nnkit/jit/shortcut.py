@@ -24,10 +24,10 @@ def shortcut(
     tests = [_test(source, f"leaves[{n}]", part) for n, part in enumerate(call.positional)]
     if call.named[2] or not all(tests):
         return None
-    mode = source.name(modes)
+    ordinary = {**vars(modes), "recording": call.recording}  # no trace is under way, and no watcher
     tests[:0] = [
         f"len(leaves) == {len(tests)}",
-        f"{mode}.trace is None and not {mode}.watchers and {mode}.recording is {call.recording}",
+        f"{source.name(modes)}.__dict__ == {source.name(ordinary)}",
     ]
     return source.function(
         "leaves",

@@ -13,11 +13,12 @@ from math import prod
 from nnkit.backends.cpu.target import BAND, LANES
 from nnkit.backends.cpu.tasks import Task, shared_out
 from nnkit.graph import primitives
+from nnkit.graph.dtypes import is_floating
 from nnkit.graph.fusion import Domain
 from nnkit.graph.layouts import Layout, layout_of
 from nnkit.graph.loops import loops_over
 from nnkit.graph.nodes import Node
-from nnkit.graph.primitives import Kind
+from nnkit.graph.primitives import LONGEST_FLOAT32_CHAIN, Kind
 
 _WORTH_A_THREAD = 1 << 17  # elements times operations
 
@@ -30,6 +31,16 @@ def loop_tasks(
     writer = _Writer(domain, nodes, loads, stores)
     parts = min(threads, prod(domain.shape) * len(nodes) // _WORTH_A_THREAD)
     return shared_out(writer.source(), writer.block, writer.units, parts)
+
+
+def _start(reduction: Node) -> str:
+    """An empty accumulator. It is float64 where float32 could drift or overflow on the way."""
+    terms = reduction.operands[0].size // reduction.size
+    is_long = reduction.primitive is primitives.reduce_sum and terms > LONGEST_FLOAT32_CHAIN
+    is_wide = is_floating(reduction.dtype) and (
+        is_long or reduction.primitive is primitives.reduce_prod
+    )
+    return f"{reduction.primitive}_start({'float64' if is_wide else reduction.dtype})"
 
 
 class _Writer:
@@ -89,7 +100,7 @@ class _Writer:
         """Takes whole rows in turn, and keeps the totals of a band of columns on the stack."""
         reductions = [x for x in self.nodes if x.kind is Kind.REDUCTION]
         totals = {x: f"totals{self.number[x]}, i{self.last} - left" for x in reductions}
-        starts = {x: f"{x.primitive}_start({x.dtype})" for x in reductions}
+        starts = {x: _start(x) for x in reductions}
         for node in reductions:
             self._line(f"totals{self.number[node]} = new_band()")
         with self._looping(self.kept[:-1]):
@@ -126,7 +137,7 @@ class _Writer:
         if not reductions and not stored:
             return
         for node in reductions:
-            self._line(f"total{self.number[node]} = {node.primitive}_start({node.dtype})")
+            self._line(f"total{self.number[node]} = {_start(node)}")
         with self._looping(self.reduced):
             self._compute([*(node.operands[0] for node in reductions), *stored], set(ready))
             self._store(stored)

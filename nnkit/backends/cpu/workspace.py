@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
 from math import prod
 
 import numpy as np
@@ -15,14 +16,20 @@ from nnkit.graph.primitives import Array, Shape
 
 _RECYCLED_FROM = 1 << 17  # bytes; the allocator gives larger blocks back, and they fault in anew
 _MOST_SPARE = 1 << 26
+_PAGE = 4096
+_page_offsets = count(0, 21 * ALIGNMENT)
 _spare: list[Array] = []  # oldest first
 
 
 def aligned_empty(shape: Shape, dtype: DType) -> Array:
     """An array that starts on a cache line. Views of it refer to it, not to the memory below."""
     size = prod(shape) * dtype.itemsize
-    memory = _reclaim(size + ALIGNMENT)
-    window: Array = (ctypes.c_char * size).from_buffer(memory, -memory.ctypes.data % ALIGNMENT)
+    # A load waits for an earlier store that is a whole number of pages away, so the arrays that a
+    # kernel walks together should start at different places in their pages.
+    span = _PAGE if size >= _PAGE else ALIGNMENT
+    memory = _reclaim(size + span)
+    start = (next(_page_offsets) - memory.ctypes.data) % span
+    window: Array = (ctypes.c_char * size).from_buffer(memory, start)
     if _RECYCLED_FROM <= size <= _MOST_SPARE:
         weakref.finalize(window, _recycle, memory).atexit = False
     return np.ndarray(shape, dtype, window)

@@ -7,7 +7,7 @@ from typing import Any
 from nnkit.graph.dtypes import FLOAT32, FLOAT64
 from nnkit.graph.primitives.base import Array, Axes, Inferred, Kind, Primitive, Shaped
 
-_LONGEST_FLOAT32_CHAIN = 256
+LONGEST_FLOAT32_CHAIN = 256
 
 
 def _reduction(name: str, run: Callable[..., Array]) -> Primitive:
@@ -19,9 +19,9 @@ def _reduction(name: str, run: Callable[..., Array]) -> Primitive:
 
 def _sum(xp: Any, x: Array, axes: Axes) -> Array:
     # NumPy adds pairwise only along contiguous memory; elsewhere a long float32 sum drifts.
-    if x.size > _LONGEST_FLOAT32_CHAIN and x.dtype == FLOAT32:
+    if x.size > LONGEST_FLOAT32_CHAIN and x.dtype == FLOAT32:
         pairwise = x.flags.c_contiguous and axes[0] == x.ndim - len(axes)
-        if not pairwise and prod(x.shape[axis] for axis in axes) > _LONGEST_FLOAT32_CHAIN:
+        if not pairwise and prod(x.shape[axis] for axis in axes) > LONGEST_FLOAT32_CHAIN:
             return xp.sum(x, axes, FLOAT64, keepdims=True).astype(FLOAT32)
     return xp.sum(x, axes, x.dtype, keepdims=True)
 

@@ -101,9 +101,8 @@ def _reduction(
     """A reduction's three phases: an accumulator, each addition to it, and merging its lanes."""
 
     def start(builder: Builder, dtype: str) -> Lanes:
-        if "float" in dtype:  # float64 sums do not drift, in whatever order they are added
-            dtype = "float64" if name in ("sum", "prod") or dtype == "float64" else "float32"
-        carrier = "uint32" if dtype == "bool" else dtype  # a chain of masks is slow
+        # A chain of masks is slow, and 16-bit floats have no arithmetic of their own.
+        carrier = {"bool": "uint32", **dict.fromkeys(HALVES, "float32")}.get(dtype, dtype)
         return Lanes.constant(builder, carrier, identity(dtype))
 
     def step(total: Lanes, x: Lanes, count: Value) -> Lanes:
