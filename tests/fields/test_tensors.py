@@ -110,3 +110,12 @@ def test_python_copies_keep_ties_and_are_independent(clone):
     twin.encoder.weight.assign(0)
     assert_equal(model.encoder.weight, before)
     assert_equal(twin.reset(0).encoder.weight, before)
+
+
+@pytest.mark.parametrize(
+    ("rule", "mean", "std"),
+    [(nn.init.Normal(2, mean=1), 1, 2), (nn.init.Uniform(1, 4), 2.5, 0.75**0.5)],
+)
+def test_random_rules(rule, mean, std):
+    values = nn.visitors.build(nn.Buffer((100_000,), rule), seed=0).numpy()
+    assert (values.mean(), values.std()) == pytest.approx((mean, std), abs=0.02)
