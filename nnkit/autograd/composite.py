@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -37,10 +37,15 @@ def isolated(
     """Calls `function`, op by op."""
     if not modes.recording:
         return function(*args, **kwargs)
-    arguments = _aliased([*args, *kwargs.values()])
-    return function(
-        *arguments[: len(args)], **dict(zip(kwargs, arguments[len(args) :], strict=True))
-    )
+    return _call(function, _aliased([*args, *kwargs.values()]), kwargs)
+
+
+def _call(
+    function: Callable[..., Tensor], arguments: Sequence[Any], names: Collection[str]
+) -> Tensor:
+    """Passes the last of `arguments` by `names`, and the others by position."""
+    split = len(arguments) - len(names)
+    return function(*arguments[:split], **dict(zip(names, arguments[split:], strict=True)))
 
 
 def _own(setting: Any) -> Any:
@@ -65,9 +70,7 @@ class Composite:
         self._places = [n for n, x in enumerate(arguments) if isinstance(x, TensorBase)]
 
     def forward(self, *arguments: Any) -> list[Tensor]:
-        split = len(arguments) - len(self.names)
-        named = dict(zip(self.names, arguments[split:], strict=True))
-        return [self.function(*arguments[:split], **named)]
+        return [_call(self.function, arguments, self.names)]
 
     def arguments(self, tensors: Sequence[TensorBase]) -> list[Any]:
         arguments = list(self._template)
@@ -112,10 +115,8 @@ class Composite:
     def pull_natively(
         self, record: Record, gradient: Tensor, wanted: Sequence[int]
     ) -> list[Tensor]:
-        identity, arguments = (
-            (self.function, self.names, *wanted),
-            [gradient, *self._operands(record)],
-        )
+        identity = (self.function, self.names, *wanted)
+        arguments = [gradient, *self._operands(record)]
         function = partial(self._gradients, wanted)
         results = (
             None if modes.recording else run_natively(function, identity, arguments, checked=True)
