@@ -6,6 +6,7 @@ escaped, and all that it holds is guarded. The user's own functions and methods 
 
 import array
 import inspect
+import os
 import random
 import sys
 from argparse import Namespace
@@ -227,7 +228,9 @@ def _itself(value: object) -> object:
 
 
 def _is_data(value: object) -> bool:
-    return is_plain(value) or isinstance(value, tuple | TensorBase | Stateful | np.ndarray)
+    scalars = (int, float, complex, str, bytes, np.generic, os.PathLike)  # with subclasses
+    holders = (tuple, TensorBase, Stateful, np.ndarray)
+    return is_plain(value) or isinstance(value, scalars + holders)
 
 
 def _wrapped_by(value: object) -> Any:

@@ -52,7 +52,7 @@ def split(value: Any, leaves: list[Any]) -> Outline:
         return _split_tensor(value, leaves)
     if isinstance(value, tuple | list):
         return SEQUENCE, kind, tuple([split(item, leaves) for item in value])
-    if is_plain(value) or isinstance(value, Stateful | TensorBase | type):
+    if is_plain(value) or isinstance(value, Stateful | TensorBase | type | np.generic):
         return KNOWN, Known(value)
     if isinstance(value, dict | Gradients):
         pairs = list(value.items())

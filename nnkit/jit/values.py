@@ -1,20 +1,23 @@
 """When two Python values count as the same for a compiled function."""
 
 import enum
-import os
+from pathlib import PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
 from types import BuiltinMethodType, EllipsisType, MethodType, NoneType
 
 import numpy as np
 
-_PLAIN = (
-    *(NoneType, EllipsisType, int, float, complex, str, bytes, range, slice),
-    *(enum.Enum, np.generic, np.dtype, os.PathLike),
+# Exact types: a user's subclass may hold more than its `repr` shows.
+_PLAIN = frozenset(
+    {NoneType, EllipsisType, bool, int, float, complex, str, bytes, range, slice}
+    | {PurePosixPath, PureWindowsPath, PosixPath, WindowsPath}
 )
 
 
 def is_plain(value: object) -> bool:
     """Whether `value` cannot change, and is known by its type and its `repr`."""
-    return isinstance(value, _PLAIN)
+    if isinstance(value, np.generic):
+        return type(value) is value.dtype.type
+    return type(value) in _PLAIN or isinstance(value, enum.Enum | np.dtype)
 
 
 def same(first: object, second: object) -> bool:

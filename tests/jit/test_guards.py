@@ -6,6 +6,7 @@ import gc
 import sys
 import types
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -329,3 +330,28 @@ def test_a_discarded_model_is_freed_with_its_traces():
         models.append(weakref.ref(model))
     gc.collect()
     assert [reference() for reference in models] == [None, None, model]
+
+
+@pytest.mark.parametrize("base", [object, int, float, str, np.float64, type(Path())])
+def test_objects_of_a_users_class_are_not_known_by_their_repr(base):
+    class Run(base):
+        def __fspath__(self):
+            return "runs"
+
+        def __repr__(self):
+            return "Run()"
+
+    first, second = Run(), Run()
+    first.gain, second.gain = 2.0, 3.0
+    compiled = nn.compile(lambda x, run: x * run.gain)
+    assert [compiled(nn.ones(1), run).item() for run in (first, second)] == [2.0, 3.0]
+
+
+@pytest.mark.parametrize(
+    "make", [Path, str.encode, len, np.dtype, lambda text: np.float32(len(text)), str.upper]
+)
+def test_equal_plain_values_share_a_trace(make):
+    compiled = nn.compile(lambda x, setting: x + 1)
+    for _ in range(2):
+        compiled(nn.ones(1), make("float32"))
+    assert compiled.traces == 1
