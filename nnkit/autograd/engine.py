@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from math import prod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -88,17 +89,18 @@ def propagate(
 class _Sums:
     """Each source's gradient so far. The gradients of slices wait, to be added in one pass."""
 
-    __slots__ = ("dense", "unfinished")
+    __slots__ = ("dense", "unfinished", "waiting")
 
     def __init__(self, key: int, gradient: Tensor) -> None:
         self.dense = {key: gradient}
         self.unfinished: dict[int, tuple[Edge, list[Patch]]] = {}
+        self.waiting: dict[int, int] = {}  # how many elements each source's patches hold
 
     def add(self, edge: Edge, share: Tensor | Patch) -> None:
         _, source, shape, dtype = edge
         key = id(source)
         if isinstance(share, Patch):
-            self.unfinished.setdefault(key, (edge, []))[1].append(share)
+            self._add_patch(edge, share)
             return
         if share._data.shape != shape:
             share = _unbroadcast(share, shape)
@@ -110,15 +112,26 @@ class _Sums:
             self.dense[key] = widen(self.dense[key]) + widen(share)
             self.unfinished.setdefault(key, (edge, []))
 
+    def _add_patch(self, edge: Edge, patch: Patch) -> None:
+        key = id(edge[1])
+        self.unfinished.setdefault(key, (edge, []))[1].append(patch)
+        self.waiting[key] = self.waiting.get(key, 0) + patch.values.size
+        if self.waiting[key] > 2 * prod(edge[2]):  # overlapping slices must not pile up
+            self._apply_patches(key)
+
+    def _apply_patches(self, key: int) -> None:
+        (_, _, shape, dtype), patches = self.unfinished[key]
+        whole = [Patch(self.dense[key], (...,))] if key in self.dense else []
+        parts = [Patch(cast(values, working_dtype(dtype)), at) for values, at in whole + patches]
+        self.dense[key] = add_patches(shape, parts)
+        patches.clear()
+        del self.waiting[key]
+
     def total(self, key: int) -> Tensor:
+        if key in self.waiting:
+            self._apply_patches(key)
         if key in self.unfinished:
-            (_, _, shape, dtype), patches = self.unfinished.pop(key)
-            if patches:
-                whole = [Patch(self.dense[key], (...,))] if key in self.dense else []
-                wide = working_dtype(dtype)
-                parts = [Patch(cast(values, wide), at) for values, at in whole + patches]
-                self.dense[key] = add_patches(shape, parts)
-            self.dense[key] = cast(self.dense[key], dtype)
+            self.dense[key] = cast(self.dense[key], self.unfinished.pop(key)[0][3])
         return self.dense[key]
 
 

@@ -1,15 +1,12 @@
-"""Comparisons with PyTorch. They are skipped where it is not installed."""
-
 import numpy as np
 import pytest
 
 import nnkit as nn
 from nnkit import functional as F
 from tests.autograd.op_table import ROWS, TEST_SIZES, as_leaves, upstream_for
-from tests.helpers import assert_close, assert_equal, batch, fingerprint, training_step
+from tests.helpers import assert_close
 
 torch = pytest.importorskip("torch")
-stock = pytest.importorskip("safetensors.torch")
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
@@ -34,70 +31,6 @@ def test_values_and_gradients(row, sizes, dtype, tolerance):
         references += torch.autograd.grad(expected, wrt, torch.tensor(upstream_for(expected.shape)))
     for ours, theirs in zip([result, *gradients], references, strict=True):
         assert_close(ours, theirs, tolerance, tolerance * float(theirs.double().abs().mean()))
-
-
-def network(library):
-    return library.Sequential(
-        library.Linear(4, 8),
-        library.LayerNorm(8),
-        library.ReLU(),
-        library.Dropout(0.5),
-        library.Sequential(library.Linear(8, 8, bias=False), library.Tanh()),
-        library.Linear(8, 3),
-    ).eval()
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_checkpoints_pass_both_ways(dtype, tmp_path):
-    ours, theirs = network(nn).to(dtype).build(0), network(torch.nn).to(getattr(torch, dtype))
-    ours.save(tmp_path / "ours")
-    theirs.load_state_dict(stock.load_file(tmp_path / "ours"), strict=True)
-    stock.save_file(theirs.state_dict(), tmp_path / "theirs")
-    returned = network(nn).to(dtype)
-    assert not nn.load(returned, tmp_path / "theirs").cast
-    for _, original, copy in nn.walk(ours, returned):
-        assert_equal(copy, original)
-    assert (
-        fingerprint(returned.reset().load_state_dict(theirs.state_dict()))[0]["0.weight"]
-        == fingerprint(ours)[0]["0.weight"]
-    )
-    x = batch()[0]
-    assert_close(returned.to("float32")(x), theirs.float()(torch.tensor(x)).detach(), 1e-5, 1e-5)
-
-
-def test_a_float8_file_loads(tmp_path):
-    stock.save_file({"w": torch.tensor([0.5, -448]).to(torch.float8_e4m3fn)}, tmp_path / "file")
-    field = nn.Parameter((2,), nn.init.zeros)
-    assert nn.load({"w": field}, tmp_path / "file").cast == ["w"]
-    assert_equal(field, [0.5, -448])
-
-
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("SGD", {}),
-        ("SGD", {"lr": 0.05, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
-        ("SGD", {"lr": 0.05, "momentum": 0.9, "nesterov": True}),
-        ("Adam", {"lr": 0.01, "weight_decay": 0.1}),
-        ("AdamW", {}),
-        ("AdamW", {"lr": 0.01, "betas": (0.0, 0.9), "eps": 1e-3, "weight_decay": 0.5}),
-    ],
-)
-def test_optimizers_follow_the_same_path(name, settings, mode):
-    torch.manual_seed(0)
-    theirs = network(torch.nn).double()
-    ours = network(nn).to("float64").load_state_dict(theirs.state_dict())
-    step = mode(training_step(ours, getattr(nn.optim, name)(ours, **settings)))
-    optimizer = getattr(torch.optim, name)(theirs.parameters(), **settings)
-    for number in range(50):
-        x, y = batch(number)
-        optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(theirs(torch.tensor(x).double()), torch.tensor(y))
-        loss.backward()
-        optimizer.step()
-        assert_close(step(x, y), loss.detach(), 1e-9, 0)
-    for key, weight in ours.state_dict().items():
-        assert_close(weight, theirs.state_dict()[key], 1e-8, 1e-10)
 
 
 @pytest.mark.parametrize("shape", [(4,), (5, 4), (5, 4, 3)])

@@ -1,0 +1,1 @@
+"""Comparisons with PyTorch. They are skipped where it is not installed."""
