@@ -57,6 +57,11 @@ class Field(Variable):
         if construction.ids and not self.lazy and modes.trace is None:
             self.rule = Constant(self.numpy())
 
+    @property
+    def averages(self) -> bool:
+        """Whether a mean of this field's values means anything."""
+        return self.is_floating
+
     def admitted(self, dtype: DType) -> DType:
         """The dtype that this field takes when it is asked for `dtype`."""
         return FLOAT32 if self.full_precision and is_half(dtype) else dtype

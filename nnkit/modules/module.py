@@ -78,8 +78,8 @@ class Module(Stateful):
     def eval(self) -> Self:
         return visitors.train(self, False)
 
-    def freeze(self, *patterns: str) -> Self:
-        return visitors.freeze(self, *patterns)
+    def freeze(self, *patterns: str, statistics: bool = True) -> Self:
+        return visitors.freeze(self, *patterns, statistics=statistics)
 
     def unfreeze(self, *patterns: str) -> Self:
         return visitors.unfreeze(self, *patterns)

@@ -1,30 +1,48 @@
-"""Freezes parameters: they get no gradient, and optimizers leave them alone."""
+"""Freezes parameters, which then get no gradient, and the running statistics beside them."""
 
 from collections.abc import Sequence
 from typing import TypeVar
 
-from nnkit.fields.tensors import Parameter
-from nnkit.visitors.members import Tree
-from nnkit.visitors.names import select
+from nnkit.autograd import edits
+from nnkit.fields.stateful import Stateful
+from nnkit.fields.tensors import Buffer, Parameter
+from nnkit.visitors.members import Tree, members
+from nnkit.visitors.names import restricted
 from nnkit.visitors.walk import walk
 
 T = TypeVar("T")
 
 
-def freeze(tree: T, *patterns: str) -> T:
-    """Freezes the parameters that match, or all of them."""
-    _set_trainable(tree, patterns, False)
+def freeze(tree: T, *patterns: str, statistics: bool = True) -> T:
+    """Freezes the parameters that match, or all of them.
+
+    A batch norm then acts as in eval mode, unless `statistics` is False. A pattern that takes only
+    some of its parameters, such as `"*.bias"`, leaves its statistics as they were.
+    """
+    _set_frozen(tree, patterns, True, bool(statistics))
     return tree
 
 
 def unfreeze(tree: T, *patterns: str) -> T:
-    """Unfreezes the parameters that match, or all of them."""
-    _set_trainable(tree, patterns, True)
+    """Unfreezes the parameters and statistics that `freeze` would freeze."""
+    _set_frozen(tree, patterns, False, False)
     return tree
 
 
-def _set_trainable(tree: Tree, patterns: Sequence[str], trainable: bool) -> None:
-    chosen = set(select(tree, *patterns))
-    for name, parameter in walk(tree, of=Parameter):
-        if name in chosen or not patterns:
-            parameter.requires_grad = trainable
+def _set_frozen(tree: Tree, patterns: Sequence[str], parameters: bool, statistics: bool) -> None:
+    edits.forbid_while_tracing("what is frozen")
+    everything = members(tree)
+    names = restricted(everything, patterns or None)
+    chosen = {id(member.item) for member in everything if member.name in names}
+    for item, _ in everything:
+        if isinstance(item, Parameter) and id(item) in chosen:
+            item.requires_grad = not parameters
+        elif hasattr(item, "statistics_frozen") and _takes_statistics(chosen, item):
+            item.statistics_frozen = statistics
+
+
+def _takes_statistics(chosen: set[int], module: Stateful) -> bool:
+    """Whether the module itself is chosen, or one of its buffers, or all of its parameters."""
+    buffers = [id(field) in chosen for _, field in walk(module, of=Buffer)]
+    parameters = {id(field) in chosen for _, field in walk(module, of=Parameter)}
+    return id(module) in chosen or any(buffers) or parameters == {True}
