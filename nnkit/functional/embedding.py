@@ -1,0 +1,203 @@
+"""Looks up rows of a table, one by one or pooled in bags."""
+
+import math
+from typing import Literal, TypeAlias
+
+from nnkit.autograd.conversion import cast, widen
+from nnkit.autograd.dispatch import attach, check
+from nnkit.autograd.fusing import fused
+from nnkit.autograd.operands import TensorLike, as_floating, as_tensor
+from nnkit.autograd.ops.bounds import checked_indices
+from nnkit.autograd.ops.creation import blank, ones, positions_in, zeros
+from nnkit.autograd.ops.gathering import add_rows, put_rows, take_rows
+from nnkit.autograd.ops.joining import concatenate
+from nnkit.autograd.ops.logic import isnan, where
+from nnkit.autograd.records import Record
+from nnkit.autograd.rows import Rows
+from nnkit.autograd.tensor import Tensor
+from nnkit.autograd.variable import Variable
+from nnkit.errors import ArgumentError, ShapeError
+from nnkit.graph.dtypes import INT64
+
+BagMode: TypeAlias = Literal["sum", "mean", "max"]
+
+
+def embedding(
+    input: TensorLike,
+    weight: TensorLike,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The rows of `weight` `(rows, width)` at the integers `input`: `(*input.shape, width)`.
+
+    The row at `padding_idx` gets no gradient. Rows that are read are first scaled down to
+    `max_norm`, for good if `weight` is a field. With `sparse`, the gradient is kept as the rows
+    that were read. Raises `OutOfRangeError` for an index that is negative or too large.
+    """
+    weight = _as_table(weight)
+    indices = _as_indices(input, weight)
+    flat, (height, width) = indices.reshape(indices.size), weight.shape
+    padding = padding_row(padding_idx, height)
+    if max_norm is not None and flat.size:
+        weight = _renormed(weight, flat, max_norm, norm_type)
+
+    def pull(record: Record, gradient: Tensor, wanted: object) -> list[Tensor]:
+        values = gradient.reshape(flat.size, width)
+        if scale_grad_by_freq:
+            values = values / _counts(flat, height)[flat]
+        rows = Rows(flat if padding is None else where(flat == padding, -1, flat), values, height)
+        return [rows.dense()]
+
+    return attach("embedding", _picked, pull, [weight, indices], _picked(weight.detach(), indices))
+
+
+def embedding_bag(
+    input: TensorLike,
+    weight: TensorLike,
+    offsets: TensorLike | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    mode: BagMode = "mean",
+    sparse: bool = False,
+    per_sample_weights: TensorLike | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    """The sum, mean or maximum of each bag of rows, of shape `(bags, width)`.
+
+    `input` has a bag in each row, or is a vector in which bags start at `offsets`. With
+    `include_last_offset`, the last of those ends the last bag. Entries equal to `padding_idx` are
+    left out, and an empty bag gives zeros. `per_sample_weights` multiply the terms of a sum.
+    The other arguments are those of `embedding`.
+    """
+    require_bag_mode(mode)
+    weight = _as_table(weight)
+    indices = _as_indices(input, weight)
+    if indices.ndim != (2 if offsets is None else 1):
+        raise ShapeError(
+            "expected a matrix with a bag in each row, or a vector with offsets; "
+            f"got shape {indices.shape} and {'no ' if offsets is None else ''}offsets"
+        )
+    rows = embedding(indices, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+    if per_sample_weights is not None:
+        factors = as_tensor(per_sample_weights, like=weight)
+        if mode != "sum":
+            raise ArgumentError(f'per_sample_weights need mode="sum", got {mode!r}')
+        if factors.shape != indices.shape:
+            raise ShapeError(
+                f"expected per_sample_weights of shape {indices.shape}, got {factors.shape}"
+            )
+        rows = widen(rows) * factors[..., None]
+    padding = padding_row(padding_idx, len(weight))
+    present = indices != (-1 if padding is None else padding)
+    if offsets is None:
+        return cast(_pooled_evenly(rows, present, mode), weight.dtype)
+    starts = _as_offsets(offsets, indices)
+    pooled = _pooled_from(starts, rows, present, mode)
+    return cast(pooled[:-1] if include_last_offset else pooled, weight.dtype)
+
+
+def padding_row(padding_idx: int | None, height: int) -> int | None:
+    """`padding_idx` counted from the start."""
+    if padding_idx is not None and padding_idx not in range(-height, height):
+        raise ArgumentError(f"expected padding_idx to be one of {height} rows, got {padding_idx!r}")
+    return None if padding_idx is None else int(padding_idx) % height
+
+
+def require_bag_mode(mode: str) -> None:
+    if mode not in ("sum", "mean", "max"):
+        raise ArgumentError(f'expected mode to be "sum", "mean" or "max", got {mode!r}')
+
+
+def _as_table(weight: TensorLike) -> Tensor:
+    table = as_floating(weight)
+    if table.ndim != 2:
+        raise ShapeError(f"expected a weight (rows, width) after the indices, got {table.shape}")
+    return table
+
+
+def _as_indices(given: TensorLike, table: Tensor) -> Tensor:
+    indices = as_tensor(given, like=table)
+    indices = indices if indices.size else cast(indices, INT64)  # as `[]` is
+    return checked_indices(indices, len(table), "the embedding table", lowest=0)
+
+
+def _as_offsets(given: TensorLike, indices: Tensor) -> Tensor:
+    offsets = as_tensor(given, like=indices)
+    if offsets.ndim != 1 or not offsets.size:
+        raise ShapeError(f"expected a vector of offsets that starts with 0, got {offsets.shape}")
+    offsets = checked_indices(offsets, indices.size + 1, "the offsets", lowest=0)
+    check(
+        (offsets[0] == 0) & (offsets[1:] >= offsets[:-1]).all(),
+        lambda found: ArgumentError(f"expected offsets that rise from 0, got {found}"),
+        offsets,
+    )
+    return offsets
+
+
+@fused
+def _picked(table: Tensor, indices: Tensor) -> Tensor:
+    rows = take_rows(table[None], indices.reshape(indices.size))
+    return rows.reshape(*indices.shape, table.shape[1])
+
+
+def _counts(indices: Tensor, size: int) -> Tensor:
+    """How often each number below `size` occurs, as a column."""
+    return add_rows(ones((1, indices.size, 1), INT64, indices.device), indices, size)[0]
+
+
+def _renormed(table: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    """The gradient passes as if the table had held the shortened rows all along."""
+    if not max_norm >= 0:
+        raise ArgumentError(f"expected max_norm to be 0 or more, got {max_norm!r}")
+    rows = widen(_picked(table.detach(), indices))
+    norms = rows.norm(norm_type, 1, keepdims=True)
+    rows = cast(where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows), table.dtype)
+    shortened = put_rows(table.detach(), indices, rows[None])
+    if isinstance(table, Variable):
+        table.assign(shortened)
+        return table
+    return attach("max_norm", None, lambda _, gradient, __: [gradient], [table], shortened)
+
+
+@fused
+def _pooled_evenly(rows: Tensor, present: Tensor, mode: BagMode) -> Tensor:
+    present = present[..., None]
+    counts = present.sum(1)
+    if mode == "max" and rows.size:
+        first = where(present, rows, -math.inf).argmax(1, keepdims=True)
+        return where(counts > 0, rows.take_along_axis(first, 1)[:, 0], 0)
+    total = where(present, widen(rows), 0).sum(1)
+    return total / counts.clip(1) if mode == "mean" else total
+
+
+@fused
+def _pooled_from(starts: Tensor, rows: Tensor, present: Tensor, mode: BagMode) -> Tensor:
+    if not rows.size:
+        return zeros((len(starts), rows.shape[1]), rows.dtype, rows.device) + rows.sum()
+    bags, present = _counts(starts, len(rows) + 1)[:-1, 0].cumsum(0) - 1, present[:, None]
+    counts = add_rows(cast(present, INT64)[None], bags, len(starts))[0]
+    if mode == "max":
+        winners = _winners(where(present, rows.detach(), -math.inf), bags[:, None])
+        first = winners[starts.clip(None, len(rows) - 1)]
+        return where(counts > 0, rows.take_along_axis(first, 0), 0)
+    total = add_rows(where(present, rows, 0)[None], bags, len(starts))[0]
+    return total / counts.clip(1) if mode == "mean" else total
+
+
+def _winners(values: Tensor, bags: Tensor) -> Tensor:
+    """For each element, the row of the first maximum from there to the end of its bag."""
+    places = positions_in(blank((len(values), 1), values.device)).broadcast_to(values.shape)
+    reach = 1
+    while reach < len(values):  # each round doubles how far an element has looked
+        ahead, bags_ahead, places_ahead = (
+            concatenate([x[reach:], x[-reach:]]) for x in (values, bags, places)
+        )
+        beaten = (bags_ahead == bags) & ((ahead > values) | isnan(ahead))
+        values, places = where(beaten, ahead, values), where(beaten, places_ahead, places)
+        reach *= 2
+    return places
