@@ -16,6 +16,8 @@ from nnkit.errors import StructureError
 from nnkit.fields.construction import construction
 from nnkit.fields.scalars import Scalar
 
+_set_attribute = object.__setattr__
+
 
 class StatefulType(ABCMeta):
     """Marks where a constructor ends, so that no subclass has to call `super().__init__()`."""
@@ -31,12 +33,13 @@ class StatefulType(ABCMeta):
 
         def __call__(cls, *args, **kwargs):
             instance = cls.__new__(cls, *args, **kwargs)
-            construction.ids.add(id(instance))
+            unfinished = construction.ids
+            unfinished.add(id(instance))
             try:
                 instance.__init__(*args, **kwargs)
                 instance._finish()
             finally:
-                construction.ids.discard(id(instance))
+                unfinished.discard(id(instance))
             return instance
 
         @property
@@ -71,20 +74,22 @@ class Stateful(metaclass=StatefulType):
                 )
 
     def _finish(self) -> None:
+        initial = {}
         for name, scalar in self._scalars().items():
-            if vars(self).setdefault(name, scalar.default) is None:
+            initial[name] = vars(self).setdefault(name, scalar.default)
+            if initial[name] is None:
                 raise StructureError(
                     f"the Scalar {type(self).__name__}.{name} has no value; "
                     "assign it in __init__, or give it a default"
                 )
-        self._initial_scalars = {name: vars(self)[name] for name in self._scalars()}
+        _set_attribute(self, "_initial_scalars", initial)
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return vars(self), {"_initial_scalars": self._initial_scalars}
 
     def _members(self) -> Iterable[tuple[str, object]]:
         """What the walker looks at, in order."""
-        return vars(self).items()
+        return self.__dict__.items()
 
     def _scalars(self) -> Mapping[str, Scalar[Any]]:
         """Which of the members are scalar fields."""
@@ -99,7 +104,7 @@ class Stateful(metaclass=StatefulType):
                     "assign only its value in __init__"
                 )
             if id(self) in construction.ids:
-                object.__setattr__(self, name, value)
+                _set_attribute(self, name, value)
                 return
             label = f"{type(self).__name__}.{name}"
             if _unmakes_field(vars(self).get(name), value):
@@ -108,7 +113,7 @@ class Stateful(metaclass=StatefulType):
                     f"saved or trained; write .{name}.assign(value)"
                 )
             edits.forbid_while_tracing(label)
-            object.__setattr__(self, name, value)
+            _set_attribute(self, name, value)
             if construction.ids and name in getattr(self, "_initial_scalars", ()):
                 self._initial_scalars = {**self._initial_scalars, name: vars(self)[name]}
             edits.note()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from functools import lru_cache
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from nnkit.autograd import edits
 from nnkit.autograd.base import Empty
 from nnkit.autograd.modes import modes
 from nnkit.autograd.operands import TensorLike, as_plain, is_tensor
@@ -14,21 +16,28 @@ from nnkit.autograd.streams import derive_key
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
 from nnkit.errors import DTypeError
+from nnkit.fields.casts import cast_if_safe
 from nnkit.fields.construction import construction
+from nnkit.fields.generators import run_rule
 from nnkit.fields.init import Constant, ResetRule
-from nnkit.graph.dtypes import FLOAT32, FLOAT64, DType, DTypeLike, as_dtype, is_half
+from nnkit.graph.dtypes import FLOAT32, FLOAT64, DType, DTypeLike, as_dtype, is_floating, is_half
 
 
 class Field(Variable):
     """A shape, a dtype and a reset rule. It is empty until `build` or `load` fills it."""
 
+    trains: ClassVar[bool] = False
     persistent = True
     lazy = False
     derivable = False  # a lazy buffer that a file may lack, even if it has its neighbours
     resets = 0  # lets an optimizer see that its state for this field is out of date
 
     def __init__(
-        self, shape: Ints, reset: ResetRule, dtype: DTypeLike, full_precision: bool
+        self,
+        shape: Ints,
+        reset: ResetRule,
+        dtype: DTypeLike = "float32",
+        full_precision: bool = False,
     ) -> None:
         if not callable(reset) or isinstance(reset, type):
             raise DTypeError(
@@ -36,7 +45,11 @@ class Field(Variable):
                 f"to start from given values, use {type(self).__name__}.of(values)"
             )
         self.rule, self.full_precision = reset, full_precision
-        super().__init__(Empty(as_shape(shape), self.admitted(as_dtype(dtype)), "cpu"))
+        dtype = self.admitted(as_dtype(dtype))
+        if self.trains and not is_floating(dtype):
+            raise DTypeError(f"a Parameter must be floating, got {dtype}; use a Buffer")
+        self._data = _declared(shape, dtype)
+        self._source, self._tracked = None, self.trains
 
     @classmethod
     def of(cls, values: TensorLike, dtype: DTypeLike | None = None, **options: Any) -> Self:
@@ -68,30 +81,55 @@ class Field(Variable):
 
     def draw(self, seed: int, name: str) -> Tensor:
         """The first value of the field that is called `name` in a tree built from `seed`."""
-        if isinstance(self.rule, Constant):  # making a generator costs more than a small field
-            values = self.rule.value
-            if np.shape(values) == self.shape[self.ndim - np.ndim(values) :]:
-                values = np.broadcast_to(values, self.shape)
+        rule, shape = self.rule, self._data.shape
+        if isinstance(rule, Constant):  # it needs no generator, and a misfit is named below
+            values = rule.value
+            if np.shape(values) == shape[len(shape) - np.ndim(values) :]:
+                values = np.broadcast_to(values, shape)
         else:
-            generator = np.random.Generator(np.random.Philox(key=derive_key(seed, name)))
-            values = self.rule(generator, self.shape)
+            values = run_rule(rule, derive_key(seed, name), shape)
         return self._fit(values, f"the reset rule's result for {name!r}")
+
+    # These two are short cuts for NumPy arrays, since a model may have a great many fields.
+
+    def _fit(self, value: TensorLike, name: str) -> Tensor:
+        own = self._data
+        if type(value) is np.ndarray and value.shape == own.shape and own.device == "cpu":
+            array = cast_if_safe(value, own.dtype)
+            if array is not None:
+                return Tensor(array)
+        return super()._fit(value, name)
+
+    def _write(self, value: Tensor) -> None:
+        old, new = self._data, value._data
+        is_whole = type(new) is np.ndarray and new.base is None and new.flags.c_contiguous
+        if not is_whole or modes.trace is not None:
+            super()._write(value)
+            return
+        self._data = new
+        if type(old) is not np.ndarray or old.dtype is not new.dtype:
+            edits.note()
+
+
+def _declared(shape: Ints, dtype: DType) -> Empty:
+    if type(shape) is tuple:
+        for size in shape:
+            if type(size) is not int:  # 2.0 would pass for 2 in the cache
+                break
+        else:
+            return _shared_empty(shape, dtype)
+    return Empty(as_shape(shape), dtype, "cpu")
+
+
+@lru_cache(256)
+def _shared_empty(shape: Ints, dtype: DType) -> Empty:
+    return Empty(as_shape(shape), dtype, "cpu")
 
 
 class Parameter(Field):
     """A floating tensor that optimizers train. `full_precision` keeps it at float32 or wider."""
 
-    def __init__(
-        self,
-        shape: Ints,
-        reset: ResetRule,
-        dtype: DTypeLike = "float32",
-        full_precision: bool = False,
-    ) -> None:
-        super().__init__(shape, reset, dtype, full_precision)
-        if not self.is_floating:
-            raise DTypeError(f"a Parameter must be floating, got {self.dtype}; use a Buffer")
-        self._tracked = True
+    trains = True
 
     @property
     def frozen(self) -> bool:

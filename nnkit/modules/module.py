@@ -34,7 +34,7 @@ class Module(Stateful):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         module = super().__new__(cls)
-        vars(module)["training"] = True
+        module.__dict__["training"] = True
         return module
 
     def __call__(self: _HasForward[P, R], *args: P.args, **kwargs: P.kwargs) -> R:

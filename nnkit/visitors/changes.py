@@ -1,21 +1,28 @@
 """New values for a tree's members: each is checked as it is added, and all are made together."""
 
 from functools import cached_property
+from typing import TypeGuard
+
+import numpy as np
 
 from nnkit.autograd import edits
+from nnkit.autograd.modes import modes
 from nnkit.autograd.operands import TensorLike, is_tensor
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
 from nnkit.errors import DTypeError, ShapeError, StructureError
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Field
-from nnkit.visitors.members import Member, ScalarSlot, Tree, members, substitute
+from nnkit.graph.dtypes import is_floating
+from nnkit.visitors.members import Member, ScalarSlot, Tree, members
+from nnkit.visitors.substitute import substitute
 
 
 class Changes:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._tensors: list[tuple[Variable, Tensor]] = []
+        self._fields: list[Variable] = []
+        self._values: list[Tensor] = []
         self._scalars: list[tuple[ScalarSlot, object]] = []
         self._modules: list[tuple[Stateful, Stateful]] = []
 
@@ -25,6 +32,12 @@ class Changes:
 
     def set_tensor(self, field: Variable, value: TensorLike, name: str) -> None:
         """A tensor brings its own dtype and device; plain data takes the field's."""
+        if not _is_ready(value, field):
+            value = self._prepared(field, value, name)
+        self._fields.append(field)
+        self._values.append(value)
+
+    def _prepared(self, field: Variable, value: TensorLike, name: str) -> Tensor:
         if not is_tensor(value):
             value = field._fit(value, repr(name))
         elif value.shape != field.shape:
@@ -39,7 +52,7 @@ class Changes:
         if not value.is_empty:
             value = value.detach()
         field._admit(value)
-        self._tensors.append((field, value))
+        return value
 
     def set_scalar(self, slot: ScalarSlot, value: object, name: str) -> None:
         edits.forbid_while_tracing(f"the scalar {name!r}")
@@ -58,10 +71,24 @@ class Changes:
 
     def commit(self) -> Tree:
         """Returns the tree, which is a new object only if its root was replaced."""
-        for field, value in self._tensors:
+        for field, value in zip(self._fields, self._values, strict=True):
             field._write(value)
         for (owner, key), scalar in self._scalars:
             setattr(owner, key, scalar)
         if not self._modules:
             return self._tree
         return substitute(self._tree, {id(old): new for old, new in self._modules})
+
+
+def _is_ready(value: TensorLike, field: Variable) -> TypeGuard[Tensor]:
+    """The usual case, which needs no further look: floats on the CPU, outside of any trace."""
+    if type(value) is not Tensor or value._tracked or modes.trace is not None:
+        return False
+    old, new = field._data, value._data
+    if type(new) is not np.ndarray or new.shape != old.shape:
+        return False
+    return new.dtype is old.dtype or (
+        is_floating(new.dtype)
+        and is_floating(old.dtype)
+        and not getattr(field, "full_precision", True)
+    )

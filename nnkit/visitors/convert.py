@@ -2,10 +2,13 @@
 
 from typing import TypeVar
 
+import numpy as np
+
 from nnkit.autograd.conversion import parse_targets
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import narrow
 from nnkit.errors import DTypeError
+from nnkit.fields.casts import cast_if_safe
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import DType, DTypeLike, is_floating
 from nnkit.visitors.visitor import Visitor
@@ -22,9 +25,14 @@ class Convert(Visitor):
         self.dtype, self.device = dtype, device
 
     def visit_tensor(self, name: str, tensor: Field) -> Tensor:
-        dtype = tensor.dtype
-        if self.dtype is not None and tensor.is_floating:
+        data = tensor._data
+        dtype = data.dtype
+        if self.dtype is not None and is_floating(dtype):
             dtype = tensor.admitted(self.dtype)
+        if type(data) is np.ndarray and dtype is not data.dtype and self.device in (None, "cpu"):
+            array = cast_if_safe(data, dtype)
+            if array is not None:
+                return Tensor(array)
         if tensor.is_empty:
             return tensor.placeholder(dtype, self.device)
         return narrow(tensor, dtype, repr(name)).to(device=self.device)

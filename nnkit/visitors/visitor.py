@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 from nnkit.autograd.modes import no_grad
 from nnkit.autograd.operands import TensorLike
 from nnkit.autograd.streams import RandomStream
+from nnkit.autograd.variable import Variable
 from nnkit.checkpoint.manifest import ScalarValue
 from nnkit.errors import StructureError
 from nnkit.fields.stateful import Stateful
@@ -55,8 +56,11 @@ class Visitor:
 
     def visit(self, member: Member, *others: Any) -> Any:
         """Calls the fitting hook. Override it to see every member, with all of its names."""
-        hook = next(hook for kind, hook in _HOOKS.items() if isinstance(member.item, kind))
-        return getattr(self, hook)(member.name, member.value, *others)
+        item, names = member
+        if isinstance(item, Field):
+            return self.visit_tensor(names[0], item, *others)
+        hook = next(hook for kind, hook in _HOOKS.items() if isinstance(item, kind))
+        return getattr(self, hook)(names[0], member.value, *others)
 
     def apply(self, tree: T, *others: Tree) -> T:
         """Changes `tree` and returns it. If a hook raises, nothing is changed."""
@@ -75,18 +79,19 @@ class Visitor:
         replaced: tuple[str, ...] = ()
         with no_grad():
             for member, values in lockstep(tree, others, self._kinds(), self.visits_absent):
-                if replaced and all(name.startswith(replaced) for name in member.names):
+                item, names = member
+                if replaced and all(name.startswith(replaced) for name in names):
                     continue
                 result = self.visit(member, *values)
-                if result is None or result is member.item:
+                if result is None or result is item:
                     continue
-                if isinstance(member.item, ScalarSlot):
-                    changes.set_scalar(member.item, result, member.name)
-                elif isinstance(member.item, Stateful):
-                    changes.set_module(member.item, result, member.name)
-                    replaced += tuple(name and f"{name}." for name in member.names)
+                if isinstance(item, Variable):
+                    changes.set_tensor(item, result, names[0])
+                elif isinstance(item, ScalarSlot):
+                    changes.set_scalar(item, result, names[0])
                 else:
-                    changes.set_tensor(member.item, result, member.name)
+                    changes.set_module(item, result, names[0])
+                    replaced += tuple(name and f"{name}." for name in names)
         return changes
 
     def _kinds(self) -> tuple[type, ...]:

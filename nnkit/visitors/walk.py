@@ -1,14 +1,16 @@
 """`walk`: the members of a tree as rows, with other trees in lockstep."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress, repeat
 from typing import Any, TypeAlias
 
 from nnkit.autograd.variable import Variable
 from nnkit.errors import ArgumentError, StructureError
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.stateful import Stateful
-from nnkit.fields.tensors import Field
-from nnkit.visitors.members import Member, ScalarSlot, Tree, members
+from nnkit.fields.tensors import Buffer, Field
+from nnkit.visitors.members import Member, ScalarSlot, Tree, grouped, has_ties
+from nnkit.visitors.traversal import paths
 
 Kinds: TypeAlias = type | tuple[type, ...]
 
@@ -27,23 +29,18 @@ def walk(tree: Tree, *others: Tree, of: Kinds | None = None) -> Iterator[tuple[A
                 f"expected Parameter, Buffer, Scalar or a Module class, got {kind!r}"
             )
     kinds = tuple(ScalarSlot if kind is Scalar else kind for kind in kinds)
-    rows = lockstep(tree, others, kinds)
+    names, items = _paths_to(kinds, tree)
+    if not (others or ScalarSlot in kinds or has_ties(items)):
+        return zip(names, items, strict=True)
+    rows = _beside(grouped(names, items), others, kinds, False)
     return iter([(member.name, member.value, *values) for member, values in rows])
 
 
 def lockstep(
     tree: Tree, others: Sequence[Tree], kinds: Kinds, with_absent: bool = False
-) -> list[tuple[Member, list[Any]]]:
+) -> Iterator[tuple[Member, Sequence[Any]]]:
     """Each member of the given kinds, with the values that the other trees have in its place."""
-    own = _pick(tree, kinds, with_absent)
-    rows: list[tuple[Member, list[Any]]] = [(member, []) for member in own]
-    for other in others:
-        matches = (
-            [None] * len(own) if other is None else _match(own, _pick(other, kinds, with_absent))
-        )
-        for (_, values), match in zip(rows, matches, strict=True):
-            values.append(match)
-    return rows
+    return _beside(grouped(*_paths_to(kinds, tree, with_absent)), others, kinds, with_absent)
 
 
 def is_absent(item: object) -> bool:
@@ -51,12 +48,26 @@ def is_absent(item: object) -> bool:
     return isinstance(item, Field) and item.lazy and item.is_empty
 
 
-def _pick(tree: Tree, kinds: Kinds, with_absent: bool) -> list[Member]:
-    return [
-        member
-        for member in members(tree)
-        if isinstance(member.item, kinds) and (with_absent or not is_absent(member.item))
+def _paths_to(kinds: Kinds, tree: Tree, with_absent: bool = False) -> tuple[list[str], list[Any]]:
+    names, items = paths(tree)
+    classes = list(map(type, items))
+    wanted = {each: issubclass(each, kinds) for each in set(classes)}
+    mask = list(map(wanted.__getitem__, classes))
+    if not with_absent and any(wanted[each] and issubclass(each, Buffer) for each in wanted):
+        mask = [keep and not is_absent(item) for keep, item in zip(mask, items, strict=True)]
+    return list(compress(names, mask)), list(compress(items, mask))
+
+
+def _beside(
+    own: list[Member], others: Sequence[Tree], kinds: Kinds, with_absent: bool
+) -> Iterator[tuple[Member, Sequence[Any]]]:
+    columns = [
+        [None] * len(own)
+        if other is None
+        else _match(own, grouped(*_paths_to(kinds, other, with_absent)))
+        for other in others
     ]
+    return zip(own, zip(*columns, strict=True) if columns else repeat(()), strict=False)
 
 
 def _match(own: list[Member], others: list[Member]) -> list[Any]:
