@@ -127,12 +127,37 @@ from nnkit.fields.state import State
 from nnkit.fields.tensors import Buffer, Field, Parameter
 from nnkit.functional import random
 from nnkit.jit.compiled import compile
-from nnkit.modules.activations import ReLU, Tanh
-from nnkit.modules.containers import Sequential
-from nnkit.modules.dropout import Dropout
+from nnkit.modules.activations import (
+    ELU,
+    GELU,
+    GLU,
+    Hardsigmoid,
+    Hardswish,
+    Hardtanh,
+    LeakyReLU,
+    LogSigmoid,
+    LogSoftmax,
+    Mish,
+    PReLU,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
+from nnkit.modules.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from nnkit.modules.containers import Parallel, Residual, Sequential
+from nnkit.modules.dropout import Dropout, Dropout2d
+from nnkit.modules.kv_cache import KVCache
 from nnkit.modules.linear import Linear, SparseLinear
+from nnkit.modules.lora import LoRA
 from nnkit.modules.module import Module
-from nnkit.modules.normalization import LayerNorm
+from nnkit.modules.normalization import GroupNorm, LayerNorm, RMSNorm
+from nnkit.modules.rotary import RotaryEmbedding
+from nnkit.modules.shapes import Flatten, Identity, Unflatten, Upsample
+from nnkit.visitors.ema import EMA
 from nnkit.visitors.load import LoadReport, load
 from nnkit.visitors.save import save
 from nnkit.visitors.visitor import Visitor
@@ -141,25 +166,57 @@ from nnkit.visitors.walk import walk
 __version__ = "0.1.0"
 
 __all__ = [
+    "ELU",
+    "EMA",
+    "GELU",
+    "GLU",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
     "Buffer",
     "Dropout",
+    "Dropout2d",
     "Error",
     "Field",
+    "Flatten",
     "Gradients",
+    "GroupNorm",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
+    "Identity",
+    "KVCache",
     "LayerNorm",
+    "LeakyReLU",
     "Linear",
+    "LoRA",
     "LoadReport",
+    "LogSigmoid",
+    "LogSoftmax",
+    "Mish",
     "Module",
+    "PReLU",
+    "Parallel",
     "Parameter",
+    "RMSNorm",
     "RandomStream",
     "ReLU",
+    "ReLU6",
+    "Residual",
+    "RotaryEmbedding",
     "Scalar",
     "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
     "SparseBatch",
     "SparseLinear",
     "State",
     "Tanh",
     "Tensor",
+    "Unflatten",
+    "Upsample",
     "Visitor",
     "abs",
     "add",

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nnkit.errors import ArgumentError, ShapeError
+from nnkit.functional.arguments import require_choice
 from nnkit.graph.primitives import Shape
 
 ResetRule: TypeAlias = Callable[["np.random.Generator", Shape], Any]
@@ -48,6 +51,131 @@ class Normal:
 
     def __call__(self, rng: np.random.Generator, shape: Shape) -> NDArray[Any]:
         return np.asarray(rng.standard_normal(shape, np.float32) * self.std + self.mean)
+
+
+@dataclass(frozen=True)
+class TruncatedNormal:
+    """`Normal`, given that it lies from `low` to `high`: values, and not multiples of `std`."""
+
+    std: float = 1.0
+    mean: float = 0.0
+    low: float = -2.0
+    high: float = 2.0
+
+    def __post_init__(self) -> None:
+        if not (self.std > 0 and self.low < self.high):
+            raise ArgumentError(f"expected std above 0 and low below high, got {self}")
+
+    def __call__(self, rng: np.random.Generator, shape: Shape) -> NDArray[Any]:
+        from scipy.stats import truncnorm
+
+        values = Normal(self.std, self.mean)(rng, shape)
+        # The library's exact sampler is slow, so it only replaces the draws that fell outside.
+        outside = (values < self.low) | (values > self.high)
+        low, high = ((bound - self.mean) / self.std for bound in (self.low, self.high))
+        values[outside] = truncnorm.rvs(low, high, self.mean, self.std, outside.sum(), rng)
+        return values
+
+
+class _ByShape:
+    """A rule with mean 0, whose spread follows from a weight's shape `(out, in, *kernel)`."""
+
+    def std(self, fan_in: int, fan_out: int) -> float:
+        raise NotImplementedError
+
+    def __call__(self, rng: np.random.Generator, shape: Shape) -> NDArray[Any]:
+        _require_matrix(type(self).__name__, shape)
+        kernel = math.prod(shape[2:])
+        std = self.std(shape[1] * kernel, shape[0] * kernel) if all(shape) else 0.0
+        uniform = isinstance(self, XavierUniform | KaimingUniform)
+        return (Uniform(std * math.sqrt(3)) if uniform else Normal(std))(rng, shape)
+
+
+@dataclass(frozen=True)
+class _Xavier(_ByShape):
+    gain: float = 1.0
+
+    def std(self, fan_in: int, fan_out: int) -> float:
+        return self.gain * math.sqrt(2 / (fan_in + fan_out))
+
+
+class XavierUniform(_Xavier):
+    """Uniform, with variance `gain**2 * 2 / (fan_in + fan_out)`."""
+
+
+class XavierNormal(_Xavier):
+    """Gaussian, with variance `gain**2 * 2 / (fan_in + fan_out)`."""
+
+
+@dataclass(frozen=True)
+class _Kaiming(_ByShape):
+    a: float = 0.0
+    mode: Literal["fan_in", "fan_out"] = "fan_in"
+    nonlinearity: str = "leaky_relu"
+
+    def __post_init__(self) -> None:
+        require_choice("mode", self.mode, ["fan_in", "fan_out"])
+        calculate_gain(self.nonlinearity)
+
+    def std(self, fan_in: int, fan_out: int) -> float:
+        fan = fan_in if self.mode == "fan_in" else fan_out
+        return calculate_gain(self.nonlinearity, self.a) / math.sqrt(fan)
+
+
+class KaimingUniform(_Kaiming):
+    """Uniform, with variance `calculate_gain(nonlinearity, a)**2 / fan`."""
+
+
+class KaimingNormal(_Kaiming):
+    """Gaussian, with variance `calculate_gain(nonlinearity, a)**2 / fan`."""
+
+
+@dataclass(frozen=True)
+class Orthogonal:
+    """`gain` times orthonormal rows, or columns if those are fewer. Later axes count as one."""
+
+    gain: float = 1.0
+
+    def __call__(self, rng: np.random.Generator, shape: Shape) -> NDArray[Any]:
+        _require_matrix("Orthogonal", shape)
+        rows, columns = shape[0], math.prod(shape[1:])
+        q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+        q = q * np.sign(np.diagonal(r))  # QR's own choice of signs would favour some matrices
+        return np.asarray((q.T if rows < columns else q).reshape(shape) * self.gain)
+
+
+def identity(rng: np.random.Generator, shape: Shape) -> NDArray[Any]:
+    """Ones on the diagonal. For a convolution's weight, they lie at the centre of the kernel."""
+    _require_matrix("identity", shape)
+    values, diagonal = np.zeros(shape, bool), np.arange(min(shape[:2]))
+    centre: list[Any] = [size // 2 for size in shape[2:]]
+    values[diagonal, diagonal, *centre] = True
+    return values
+
+
+def fan_in_uniform(fan_in: int) -> Uniform:
+    """The default for the weight and bias of a layer that sums `fan_in` products."""
+    return Uniform(fan_in**-0.5 if fan_in > 0 else 0.0)
+
+
+def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """The factor on a weight's spread that makes up for it. `param` is the leaky slope."""
+    slope = 0.01 if param is None else param
+    linear = ["linear", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in "123")]
+    gains = {
+        "relu": math.sqrt(2),
+        "leaky_relu": math.sqrt(2 / (1 + slope**2)),
+        "tanh": 5 / 3,
+        "selu": 0.75,
+        **dict.fromkeys(["sigmoid", *linear], 1.0),
+    }
+    require_choice("nonlinearity", nonlinearity, gains)
+    return gains[nonlinearity]
+
+
+def _require_matrix(rule: str, shape: Shape) -> None:
+    if len(shape) < 2:
+        raise ShapeError(f"{rule} needs a weight with two or more axes, got shape {shape}")
 
 
 zeros = Constant(False)  # every dtype holds a bool exactly

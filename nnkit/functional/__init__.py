@@ -1,27 +1,34 @@
 """Stateless layers and losses, written in tensor ops. Usually imported as `F`."""
 
-from nnkit.autograd.ops.arithmetic import relu
 from nnkit.autograd.ops.creation import one_hot
 from nnkit.autograd.ops.elementary import sigmoid, tanh
 from nnkit.functional.activations import (
     clipped_relu,
     elu,
     gelu,
+    glu,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
     leaky_relu,
     log_sigmoid,
     log_softmax,
+    mish,
     prelu,
+    relu,
+    relu6,
     silu,
     softmax,
     softplus,
     squared_clipped_relu,
 )
+from nnkit.functional.batch_normalization import batch_norm
 from nnkit.functional.classification import cross_entropy, nll_loss
+from nnkit.functional.interpolation import interpolate
 from nnkit.functional.layers import (
     cosine_similarity,
     dropout,
     fake_quantize,
-    layer_norm,
     linear,
     normalize,
     pad,
@@ -36,8 +43,11 @@ from nnkit.functional.losses import (
     rmse_loss,
     smooth_l1_loss,
 )
+from nnkit.functional.normalization import group_norm, layer_norm, rms_norm
+from nnkit.functional.rotary import rotary_embedding
 
 __all__ = [
+    "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "clipped_relu",
@@ -47,7 +57,13 @@ __all__ = [
     "elu",
     "fake_quantize",
     "gelu",
+    "glu",
+    "group_norm",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
     "huber_loss",
+    "interpolate",
     "kl_div",
     "l1_loss",
     "layer_norm",
@@ -55,6 +71,7 @@ __all__ = [
     "linear",
     "log_sigmoid",
     "log_softmax",
+    "mish",
     "mse_loss",
     "nll_loss",
     "normalize",
@@ -62,7 +79,10 @@ __all__ = [
     "pad",
     "prelu",
     "relu",
+    "relu6",
+    "rms_norm",
     "rmse_loss",
+    "rotary_embedding",
     "sigmoid",
     "silu",
     "smooth_l1_loss",

@@ -1,4 +1,7 @@
-"""Activation functions. Those of 16-bit tensors are computed in float32."""
+"""Activation functions. Those of 16-bit tensors are computed in float32.
+
+`inplace` is accepted for code that was written for PyTorch, and does nothing: tensors are values.
+"""
 
 import math
 from typing import Literal
@@ -6,15 +9,20 @@ from typing import Literal
 from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.fusing import from_result, fused
 from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, unify
-from nnkit.autograd.ops.arithmetic import relu
+from nnkit.autograd.ops import arithmetic
 from nnkit.autograd.ops.elementary import log1p_exp
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, ShapeError
 
 
+def relu(x: TensorLike, inplace: bool = False) -> Tensor:
+    """`max(x, 0)`, with gradient 0 at 0."""
+    return arithmetic.relu(x)
+
+
 @fused
-def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
+def leaky_relu(x: TensorLike, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     x = as_floating(x)
     return where(x > 0, x, x * negative_slope)
 
@@ -30,7 +38,7 @@ def prelu(x: TensorLike, weight: TensorLike) -> Tensor:
 
 
 @fused
-def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
+def elu(x: TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`x` above 0, and `alpha * (exp(x) - 1)` below."""
     x = as_floating(x)
     positive = x > 0
@@ -53,7 +61,7 @@ def gelu(x: TensorLike, approximate: Literal["none", "tanh"] = "none") -> Tensor
 
 
 @fused
-def silu(x: TensorLike) -> Tensor:
+def silu(x: TensorLike, inplace: bool = False) -> Tensor:
     """`x * sigmoid(x)`."""
     x = as_floating(x)
     wide = widen(x)
@@ -84,6 +92,52 @@ def clipped_relu(x: TensorLike, ceiling: float = 1.0) -> Tensor:
 @fused
 def squared_clipped_relu(x: TensorLike, ceiling: float = 1.0) -> Tensor:
     return clipped_relu(x, ceiling).square()
+
+
+def relu6(x: TensorLike, inplace: bool = False) -> Tensor:
+    return clipped_relu(x, 6)
+
+
+@fused
+def hardtanh(
+    x: TensorLike, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Tensor:
+    """`x` held between the bounds, with gradient 0 at both."""
+    if min_val > max_val:
+        raise ArgumentError(f"expected min_val up to max_val, got {min_val} and {max_val}")
+    x = as_floating(x)
+    return where(x >= max_val, max_val, where(x <= min_val, min_val, x))
+
+
+@fused
+def hardsigmoid(x: TensorLike, inplace: bool = False) -> Tensor:
+    """Rises in a straight line from 0 at -3 to 1 at 3."""
+    x = as_floating(x)
+    return cast(relu6(widen(x) + 3) / 6, x.dtype)
+
+
+@fused
+def hardswish(x: TensorLike, inplace: bool = False) -> Tensor:
+    """`x * hardsigmoid(x)`."""
+    x = as_floating(x)
+    wide = widen(x)
+    return cast(wide * hardsigmoid(wide), x.dtype)
+
+
+@fused
+def mish(x: TensorLike, inplace: bool = False) -> Tensor:
+    """`x * tanh(softplus(x))`."""
+    x = as_floating(x)
+    wide = widen(x)
+    return cast(wide * log1p_exp(wide).tanh(), x.dtype)
+
+
+@fused
+def glu(x: TensorLike, axis: int = -1) -> Tensor:
+    """The first half of `x` along `axis`, times the sigmoid of the second."""
+    x = as_floating(x)
+    value, gate = widen(x).split(sections=2, axis=axis)
+    return cast(value * gate.sigmoid(), x.dtype)
 
 
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:

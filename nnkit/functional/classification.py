@@ -15,7 +15,7 @@ from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import DTypeError, OutOfRangeError, ShapeError
 from nnkit.functional.activations import below_zero
-from nnkit.functional.layers import require_probability
+from nnkit.functional.arguments import require_probability
 from nnkit.functional.losses import Reduction, reduce_losses
 from nnkit.graph.dtypes import INT64
 

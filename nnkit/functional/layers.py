@@ -9,10 +9,11 @@ from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, unify
 from nnkit.autograd.ops.joining import PadMode
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.products import product
-from nnkit.autograd.ops.shapes import Ints, as_shape, broadcast_to
+from nnkit.autograd.ops.shapes import broadcast_to
 from nnkit.autograd.streams import RandomStream, random_bits, rng
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, ShapeError
+from nnkit.functional.arguments import require_probability
 from nnkit.graph.primitives import broadcast_shapes
 
 
@@ -32,36 +33,13 @@ def linear(x: TensorLike, weight: TensorLike, bias: TensorLike | None = None) ->
     return y + biases[0] if biases else y
 
 
-@fused
-def layer_norm(
-    x: TensorLike,
-    normalized_shape: Ints,
-    weight: TensorLike | None = None,
-    bias: TensorLike | None = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    """Gives the trailing axes mean 0 and variance 1, then scales and shifts them."""
-    x, *affine = unify(x, *(value for value in (weight, bias) if value is not None))
-    x, shape = as_floating(x), as_shape(normalized_shape)
-    if not shape or x.shape[-len(shape) :] != shape:
-        raise ShapeError(f"expected an input whose shape ends in {shape}, got {x.shape}")
-    for tensor in affine:
-        if tensor.shape != shape:
-            raise ShapeError(f"expected a weight and bias of shape {shape}, got {tensor.shape}")
-    axes = range(-len(shape), 0)
-    wide = widen(x)
-    centered = wide - wide.mean(axes, keepdims=True)
-    variance = (centered * centered).mean(axes, keepdims=True)
-    y = centered * (1 / (variance + eps).sqrt())
-    if weight is not None:
-        y = y * affine[0]
-    if bias is not None:
-        y = y + affine[-1]
-    return cast(y, x.dtype)
-
-
 def dropout(
-    x: TensorLike, p: float = 0.5, training: bool = True, *, stream: RandomStream = rng
+    x: TensorLike,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    stream: RandomStream = rng,
 ) -> Tensor:
     """Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`."""
     require_probability("p", p)
@@ -127,8 +105,3 @@ def pad(x: TensorLike, pad: Sequence[int], mode: PadMode = "constant", value: fl
     if min(pad, default=0) < 0:  # a negative width crops
         x = x[tuple(slice(-min(before, 0), min(after, 0) or None) for before, after in pairs)]
     return x.pad([[max(width, 0) for width in pair] for pair in pairs], mode, value)
-
-
-def require_probability(name: str, value: float) -> None:
-    if not 0 <= value <= 1:
-        raise ArgumentError(f"expected {name} between 0 and 1, got {value}")

@@ -1,16 +1,139 @@
-"""Activation functions as layers."""
+"""Activation functions as layers. `nnkit.functional` documents their formulas.
 
+`inplace` is accepted for code that was written for PyTorch, and does nothing: tensors are values.
+"""
+
+from typing import Literal
+
+from nnkit import functional as F
 from nnkit.autograd.operands import TensorLike
 from nnkit.autograd.tensor import Tensor
-from nnkit.functional import relu, tanh
+from nnkit.errors import ArgumentError
+from nnkit.fields.init import Constant
+from nnkit.fields.tensors import Parameter
+from nnkit.functional.arguments import require_choice
 from nnkit.modules.module import Module
 
 
-class ReLU(Module):
+class _TakesInplace(Module):
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+
+class ReLU(_TakesInplace):
     def forward(self, x: TensorLike) -> Tensor:
-        return relu(x)
+        return F.relu(x)
+
+
+class ReLU6(_TakesInplace):
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.relu6(x)
+
+
+class SiLU(_TakesInplace):
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.silu(x)
+
+
+class Mish(_TakesInplace):
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.mish(x)
+
+
+class Hardsigmoid(_TakesInplace):
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.hardsigmoid(x)
+
+
+class Hardswish(_TakesInplace):
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.hardswish(x)
 
 
 class Tanh(Module):
     def forward(self, x: TensorLike) -> Tensor:
-        return tanh(x)
+        return F.tanh(x)
+
+
+class Sigmoid(Module):
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.sigmoid(x)
+
+
+class LogSigmoid(Module):
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.log_sigmoid(x)
+
+
+class LeakyReLU(Module):
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.negative_slope = negative_slope
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.leaky_relu(x, self.negative_slope)
+
+
+class PReLU(Module):
+    def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
+        self.weight = Parameter((num_parameters,), Constant(init))
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.prelu(x, self.weight)
+
+
+class ELU(Module):
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha = alpha
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.elu(x, self.alpha)
+
+
+class GELU(Module):
+    def __init__(self, approximate: Literal["none", "tanh"] = "none") -> None:
+        require_choice("approximate", approximate, ["none", "tanh"])
+        self.approximate = approximate
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.gelu(x, self.approximate)
+
+
+class Softplus(Module):
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta, self.threshold = beta, threshold
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.softplus(x, self.beta, self.threshold)
+
+
+class Hardtanh(Module):
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        self.min_val, self.max_val = min_val, max_val
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.hardtanh(x, self.min_val, self.max_val)
+
+
+class GLU(Module):
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = dim
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.glu(x, self.dim)
+
+
+class _AlongAxis(Module):
+    def __init__(self, dim: int | None = None) -> None:
+        if dim is None:
+            raise ArgumentError(f"expected the axis, as in {type(self).__name__}(dim=-1)")
+        self.dim = dim
+
+
+class Softmax(_AlongAxis):
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.softmax(x, self.dim)
+
+
+class LogSoftmax(_AlongAxis):
+    def forward(self, x: TensorLike) -> Tensor:
+        return F.log_softmax(x, self.dim)

@@ -1,9 +1,12 @@
 """Dropout."""
 
-from nnkit.autograd.operands import TensorLike
+from nnkit.autograd.operands import TensorLike, as_floating
+from nnkit.autograd.ops.creation import ones
 from nnkit.autograd.streams import RandomStream
 from nnkit.autograd.tensor import Tensor
-from nnkit.functional.layers import dropout, require_probability
+from nnkit.errors import ShapeError
+from nnkit.functional.arguments import require_probability
+from nnkit.functional.layers import dropout
 from nnkit.modules.module import Module
 
 
@@ -13,10 +16,20 @@ class Dropout(Module):
     Its masks come from its own stream, which is seeded by `build` and saved with the model.
     """
 
-    def __init__(self, p: float = 0.5) -> None:
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         require_probability("p", p)
         self.p = p
         self.stream = RandomStream()
 
     def forward(self, x: TensorLike) -> Tensor:
         return dropout(x, self.p, self.training, stream=self.stream)
+
+
+class Dropout2d(Dropout):
+    """`Dropout` of whole channels of `(batch, channels, height, width)`."""
+
+    def forward(self, x: TensorLike) -> Tensor:
+        x = as_floating(x)
+        if x.ndim != 4:
+            raise ShapeError(f"expected (batch, channels, height, width), got shape {x.shape}")
+        return x * super().forward(ones((*x.shape[:2], 1, 1), x.dtype, x.device))

@@ -15,7 +15,7 @@ class Linear(Module):
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.in_features, self.out_features = in_features, out_features
-        reset = _fan_in(in_features)
+        reset = init.fan_in_uniform(in_features)
         self.weight = Parameter((out_features, in_features), reset)
         self.bias = Parameter((out_features,), reset) if bias else None
 
@@ -28,7 +28,7 @@ class SparseLinear(Module):
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.in_features, self.out_features = in_features, out_features
-        reset = _fan_in(in_features)
+        reset = init.fan_in_uniform(in_features)
         self.weight = Parameter((in_features, out_features), reset)
         self.bias = Parameter((out_features,), reset) if bias else None
 
@@ -38,7 +38,3 @@ class SparseLinear(Module):
                 f"expected a SparseBatch, got {type(x).__name__}; for dense input, use nn.Linear"
             )
         return x @ self.weight if self.bias is None else x @ self.weight + self.bias
-
-
-def _fan_in(features: int) -> init.Uniform:
-    return init.Uniform(features**-0.5 if features > 0 else 0.0)

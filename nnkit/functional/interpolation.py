@@ -1,0 +1,115 @@
+"""Resizing of signals, images and volumes, one axis after another."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnkit.autograd.conversion import cast, snapshot, widen
+from nnkit.autograd.fusing import fused
+from nnkit.autograd.operands import TensorLike, as_floating, as_tensor
+from nnkit.autograd.ops.gathering import take_rows
+from nnkit.autograd.ops.repeating import repeat
+from nnkit.autograd.ops.shapes import Ints
+from nnkit.autograd.tensor import Tensor
+from nnkit.errors import ArgumentError, ShapeError
+from nnkit.functional.arguments import counts_per_axis, each_axis, require_choice
+
+Factors = float | Sequence[float]
+
+_NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}  # where in an output cell its source is looked up
+_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+
+
+@fused
+def interpolate(
+    x: TensorLike,
+    size: Ints | None = None,
+    scale_factor: Factors | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    """Resizes the axes after `(batch, channels)` to `size`, or by `scale_factor`.
+
+    `mode` is `"nearest"` or `"nearest-exact"` for any number of them, `"linear"` for one,
+    `"bilinear"` or `"bicubic"` for two, and `"trilinear"` for three. With `align_corners`, the
+    centres of the corner cells stay in place; without it, their outer edges do.
+    """
+    require_resizing(size, scale_factor, mode, align_corners)
+    require_choice("antialias", antialias, [False])
+    x = snapshot(as_tensor(x) if mode in _NEAREST else as_floating(x))
+    old = x.shape[2:]
+    if not old or 0 in old or len(old) != _RANKS.get(mode, len(old)):
+        raise ShapeError(
+            f"mode {mode!r} expects (batch, channels) and {_RANKS.get(mode, 'some')} more axes "
+            f"that are not empty, got shape {x.shape}"
+        )
+    if size is None:
+        factors = each_axis("scale_factor", scale_factor, len(old))
+        if not all(isinstance(factor, Real) and 0 < float(factor) < math.inf for factor in factors):
+            raise ArgumentError(f"expected a scale_factor above 0, got {scale_factor!r}")
+        size = [math.floor(n * factor) for n, factor in zip(old, factors, strict=True)]
+    new = counts_per_axis("size", size, len(old))
+    y = x if mode in _NEAREST else widen(x)
+    for n in reversed(range(len(old))):  # the last axis is the slowest, so it goes while y is small
+        step = old[n] / new[n] if scale_factor is None or recompute_scale_factor else 1 / factors[n]
+        if mode in _NEAREST:
+            y = _nearest(y, n + 2, new[n], step, _NEAREST[mode])
+        elif new[n] != old[n] or (mode == "bicubic" and step != 1):
+            places = _places(old[n], new[n], step, bool(align_corners))
+            y = _blended(y, n + 2, places, mode == "bicubic")
+    return cast(y, x.dtype)
+
+
+def require_resizing(
+    size: object, scale_factor: object, mode: str, align_corners: bool | None
+) -> None:
+    if (size is None) == (scale_factor is None):
+        raise ArgumentError(f"expected either size or scale_factor, got {size} and {scale_factor}")
+    require_choice("mode", mode, [*_NEAREST, *_RANKS])
+    if mode in _NEAREST and align_corners is not None:
+        raise ArgumentError(f"align_corners has no meaning for mode {mode!r}; leave it out")
+
+
+def _nearest(x: Tensor, axis: int, size: int, step: float, offset: float) -> Tensor:
+    length = x.shape[axis]
+    # In float32, so that a place on the border of two cells falls on the same side as in PyTorch.
+    places = (np.arange(size, dtype=np.float32) + offset) * np.float32(step)
+    indices = places.astype(np.int64)
+    if size % length == 0 and np.array_equal(indices, np.arange(size) // (size // length)):
+        return x if size == length else repeat(x, size // length, axis)
+    return _picked(x, axis, indices)
+
+
+def _places(length: int, size: int, step: float, align_corners: bool) -> NDArray[Any]:
+    """Where the centre of each output cell lies in the input."""
+    if align_corners:
+        return np.arange(size) * ((length - 1) / max(size - 1, 1))
+    return (np.arange(size) + 0.5) * step - 0.5
+
+
+def _blended(x: Tensor, axis: int, places: NDArray[Any], cubic: bool) -> Tensor:
+    left = np.floor(places).astype(np.int64)
+    terms = []
+    for indices in (left + offset for offset in ((-1, 0, 1, 2) if cubic else (0, 1))):
+        distances = abs(places - indices).reshape(-1, *[1] * (x.ndim - axis - 1))
+        terms.append(_picked(x, axis, indices) * (_cubic(distances) if cubic else 1 - distances))
+    return sum(terms[1:], terms[0])
+
+
+def _cubic(d: NDArray[Any], a: float = -0.75) -> NDArray[Any]:
+    """Keys' convolution kernel, for distances up to 2."""
+    return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)
+
+
+def _picked(x: Tensor, axis: int, indices: NDArray[Any]) -> Tensor:
+    """Indices past either end give that end."""
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    table = x.reshape(math.prod(before), length, math.prod(after))
+    rows = take_rows(table, as_tensor(indices.clip(0, length - 1), like=x))
+    return rows.reshape(*before, len(indices), *after)

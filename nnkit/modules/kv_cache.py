@@ -1,0 +1,92 @@
+"""`KVCache`: the keys and values that one attention layer has seen while decoding."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from nnkit.autograd.conversion import cast
+from nnkit.autograd.dispatch import check
+from nnkit.autograd.modes import untraced
+from nnkit.autograd.operands import TensorLike, as_floating
+from nnkit.autograd.ops.creation import arange, zeros_like
+from nnkit.autograd.tensor import Tensor
+from nnkit.autograd.variable import narrow
+from nnkit.errors import OutOfRangeError, ShapeError
+from nnkit.fields import init
+from nnkit.fields.tensors import Buffer
+from nnkit.functional.arguments import require_counts
+from nnkit.modules.module import Module
+
+
+class KVCache(Module):
+    """Room for `capacity` tokens, of which `length` are filled. No shape changes as it fills, so a
+    compiled decoding step is traced once.
+
+    Its buffers are never saved; `to` converts them, and `load` and `reset` clear them. A cache that
+    was never built takes the dtype and device of the first keys that it is given.
+    """
+
+    def __init__(self, batch_size: int, num_heads: int, capacity: int, head_dim: int) -> None:
+        require_counts(
+            batch_size=batch_size, num_heads=num_heads, capacity=capacity, head_dim=head_dim
+        )
+        self.capacity = capacity
+        shape = (batch_size, num_heads, capacity, head_dim)
+        self.keys = Buffer(shape, init.zeros, persistent=False)
+        self.values = Buffer(shape, init.zeros, persistent=False)
+        self.length = Buffer.of(0, "int64", persistent=False)
+
+    def positions(self, count: int) -> Tensor:
+        """The positions that the next `count` tokens will have. Ask before `append`."""
+        return self.length + arange(count, device=self.length.device)
+
+    def append(
+        self, key: TensorLike, value: TensorLike, is_causal: bool = True
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Stores a key and a value of shape `(batch, heads, count, head_dim)`.
+
+        Returns all keys and all values, `capacity` long, and the `(count, capacity)` mask that
+        `scaled_dot_product_attention` needs with them. It is True where a new token may look: at
+        itself and earlier ones or, unless `is_causal`, at every stored one.
+        Raises `OutOfRangeError`, and stores nothing, if there is no room.
+        """
+        key, value = as_floating(key), as_floating(value)
+        self._require_room(key, value)
+        if self.keys.is_empty:
+            with untraced():
+                self.to(key.dtype, key.device).build(0)
+        count = key.shape[2]
+        positions = self.positions(count)
+        keys, values = (
+            stored.index_assign((..., positions, slice(None)), narrow(new, stored.dtype, name))
+            for stored, new, name in ((self.keys, key, "a key"), (self.values, value, "a value"))
+        )
+        self.keys.assign(keys)
+        self.values.assign(values)
+        self.length.assign(self.length + count)
+        last = positions if is_causal else (self.length - 1).broadcast_to(count)
+        mask = arange(self.capacity, device=key.device) <= last[:, None]
+        return cast(keys, key.dtype), cast(values, value.dtype), mask
+
+    def clear(self) -> None:
+        """Forgets every token. Compiled functions keep their traces."""
+        for buffer in (self.keys, self.values, self.length):
+            if not buffer.is_empty:  # masking alone would not hide an old NaN
+                buffer.assign(zeros_like(buffer))
+
+    def _require_room(self, key: Tensor, value: Tensor) -> None:
+        batch, heads, capacity, width = self.keys.shape
+        if key.shape != value.shape or key.shape[:2] + key.shape[3:] != (batch, heads, width):
+            raise ShapeError(
+                f"this KVCache expects a key and a value of shape ({batch}, {heads}, count, "
+                f"{width}), got {key.shape} and {value.shape}"
+            )
+        count = key.shape[2]
+
+        def failure(length: NDArray[Any]) -> OutOfRangeError:
+            return OutOfRangeError(
+                f"the KVCache is full: it holds {length} of {capacity} tokens, and {count} more "
+                "came; give it a larger capacity, or clear() it between sequences"
+            )
+
+        check(self.length + count <= capacity, failure, self.length.detach())
