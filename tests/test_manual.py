@@ -1,4 +1,4 @@
-"""The example, and every block of Python in the manual, do what they say."""
+"""The examples, and every block of Python in the manual, do what they say."""
 
 import re
 import subprocess
@@ -19,6 +19,20 @@ def test_digits(tmp_path):
     assert all(float(accuracy) >= 97 for _, accuracy, _ in rows)
     full, small = (int(size.replace(",", "")) for _, _, size in rows)
     assert small / full == pytest.approx(0.5, abs=0.01)
+
+
+def test_custom_visitor():
+    command = [sys.executable, ROOT / "examples" / "custom_visitor.py"]
+    output = subprocess.check_output(command, text=True)
+    rows = re.findall(r"^layers\.(\S+): 0% zeros before, (\d+)% after", output, re.MULTILINE)
+    assert rows == [
+        ("0.weight", "75"),
+        ("0.bias", "0"),
+        ("1.weight", "75"),
+        ("1.bias", "0"),
+        ("2.bias", "0"),
+    ]
+    assert "tied to layers.2.weight" in output
 
 
 def python_in(page):

@@ -20,12 +20,15 @@ if TYPE_CHECKING:
 
 
 class Watcher:
-    """Sees each operation and each step of a backward pass. Its own operations go unwatched."""
+    """Sees each operation, step of a backward pass and module's output."""
 
     def computed(self, name: str, operands: Sequence[Storage], result: Tensor) -> None:
         pass
 
     def pulled(self, record: Record, upstream: Tensor, gradients: Sequence[Tensor]) -> None:
+        pass
+
+    def returned(self, caller: Caller, output: object) -> None:
         pass
 
 

@@ -122,6 +122,10 @@ class SparseBatch:
         values = None if self.values is None else self.values.to(dtype=dtype, device=device)
         return SparseBatch(self.indices.to(device=device), self.size, values)
 
+    def stored_values(self) -> Tensor:
+        """`values`, or the ones that None stands for."""
+        return ones(self.indices.shape, device=self.device) if self.values is None else self.values
+
     def to_dense(self) -> Tensor:
         return _densified(self.indices, self.values, blank(self.shape, self.device))
 
@@ -158,9 +162,7 @@ class SparseBatch:
 
         rows = prod(self.shape[:-1])
         indices = self.indices.numpy().reshape(rows, self.indices.shape[-1])
-        values = (
-            np.ones(indices.shape, "float32") if self.values is None else widen(self.values).numpy()
-        )
+        values = widen(self.stored_values()).numpy()
         used = indices >= 0
         entries = values.reshape(indices.shape)[used], (used.nonzero()[0], indices[used])
         return csr_array(entries, shape=(rows, self.size))

@@ -34,6 +34,11 @@ class Scalar(Generic[T]):
             raise DTypeError(f"expected {name} to be {self.kind.__name__}, got {value!r}")
         return value
 
+    @staticmethod
+    def same(first: object, second: object) -> bool:
+        """Unlike `==`, finds NaN in NaN, and tells 0.0 from -0.0."""
+        return repr(first) == repr(second)
+
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, overload
 
 import numpy as np
 
@@ -12,14 +12,16 @@ from nnkit.autograd.base import Empty
 from nnkit.autograd.modes import modes
 from nnkit.autograd.operands import TensorLike, as_plain, is_tensor
 from nnkit.autograd.ops.shapes import Ints, as_shape
+from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.streams import derive_key
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
-from nnkit.errors import DTypeError
+from nnkit.errors import DTypeError, EmptyFieldError
 from nnkit.fields.casts import cast_if_safe
 from nnkit.fields.construction import construction
 from nnkit.fields.generators import run_rule
 from nnkit.fields.init import Constant, ResetRule
+from nnkit.fields.sparse import SparseBuffer
 from nnkit.graph.dtypes import FLOAT32, FLOAT64, DType, DTypeLike, as_dtype, is_floating, is_half
 
 
@@ -30,6 +32,7 @@ class Field(Variable):
     persistent = True
     lazy = False
     derivable = False  # a lazy buffer that a file may lack, even if it has its neighbours
+    is_sparse_part = False  # values that mean nothing apart from their indices
     resets = 0  # lets an optimizer see that its state for this field is out of date
 
     def __init__(
@@ -73,7 +76,13 @@ class Field(Variable):
     @property
     def averages(self) -> bool:
         """Whether a mean of this field's values means anything."""
-        return self.is_floating
+        return self.is_floating and not self.is_sparse_part
+
+    def current(self, name: str) -> Tensor:
+        """The value, or an `EmptyFieldError` that calls this field `name`."""
+        if self.is_empty:
+            raise EmptyFieldError(f"{name!r} has no value yet; call build() or load() first")
+        return self.detach()
 
     def admitted(self, dtype: DType) -> DType:
         """The dtype that this field takes when it is asked for `dtype`."""
@@ -155,3 +164,20 @@ class Buffer(Field):
     ) -> None:
         super().__init__(shape, reset, dtype, full_precision)
         self.persistent, self.lazy = persistent, lazy
+
+    @overload
+    @classmethod
+    def of(
+        cls, values: SparseBatch, dtype: DTypeLike | None = None, **options: Any
+    ) -> SparseBuffer: ...
+    @overload
+    @classmethod
+    def of(cls, values: TensorLike, dtype: DTypeLike | None = None, **options: Any) -> Self: ...
+    @classmethod
+    def of(cls, values: Any, dtype: DTypeLike | None = None, **options: Any) -> Any:
+        """A buffer that holds `values` now, and resets to them. They may be a `SparseBatch`."""
+        if not isinstance(values, SparseBatch):
+            return super().of(values, dtype, **options)
+        entries = super().of(values.stored_values(), dtype, **options)
+        entries.is_sparse_part = True
+        return SparseBuffer(super().of(values.indices, **options), values.size, entries)

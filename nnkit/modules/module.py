@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, ParamSpec, Protocol, Self, TypeVar
+from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack
 
 from numpy.typing import NDArray
 
@@ -12,6 +12,7 @@ from nnkit.checkpoint.files import PathLike
 from nnkit.errors import Error, StructureError
 from nnkit.fields.stateful import Stateful
 from nnkit.graph.dtypes import DTypeLike
+from nnkit.visitors.convert import Conversion
 from nnkit.visitors.describe import describe
 from nnkit.visitors.members import members
 from nnkit.visitors.names import Patterns
@@ -44,7 +45,10 @@ class Module(Stateful):
             if not modes.watchers:
                 return self.forward(*args, **kwargs)
             with called_from(self):
-                return self.forward(*args, **kwargs)
+                output = self.forward(*args, **kwargs)
+            for watcher in modes.watchers:
+                watcher.returned(self, output)
+            return output
         except Error as error:
             error.subject = self if error.subject is None else error.subject
             self._locate(error)
@@ -67,10 +71,8 @@ class Module(Stateful):
     def reset(self, seed: int | None = None) -> Self:
         return visitors.reset(self, seed)
 
-    def to(
-        self, *targets: DTypeLike, dtype: DTypeLike | None = None, device: str | None = None
-    ) -> Self:
-        return visitors.convert(self, *targets, dtype=dtype, device=device)
+    def to(self, *targets: DTypeLike, **options: Unpack[Conversion]) -> Self:
+        return visitors.convert(self, *targets, **options)
 
     def train(self, mode: bool = True) -> Self:
         return visitors.train(self, mode)
@@ -89,6 +91,9 @@ class Module(Stateful):
 
     def num_parameters(self, trainable: bool = False) -> int:
         return visitors.num_parameters(self, trainable)
+
+    def summary(self) -> str:
+        return visitors.summary(self)
 
     def save(self, path: PathLike, only: Patterns | None = None, **options: Any) -> None:
         visitors.save(self, path, only, **options)

@@ -1,7 +1,10 @@
 """New values for a tree's members: each is checked as it is added, and all are made together."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
 from functools import cached_property
-from typing import TypeGuard
+from typing import Self, TypeGuard
 
 import numpy as np
 
@@ -12,9 +15,9 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
 from nnkit.errors import DTypeError, ShapeError, StructureError
 from nnkit.fields.stateful import Stateful
-from nnkit.fields.tensors import Field
+from nnkit.fields.tensors import Field, Parameter
 from nnkit.graph.dtypes import is_floating
-from nnkit.visitors.members import Member, ScalarSlot, Tree, members
+from nnkit.visitors.members import ScalarSlot, Tree, members
 from nnkit.visitors.substitute import substitute
 
 
@@ -23,12 +26,16 @@ class Changes:
         self._tree = tree
         self._fields: list[Variable] = []
         self._values: list[Tensor] = []
+        self._trainable: list[tuple[Parameter, bool]] = []
         self._scalars: list[tuple[ScalarSlot, object]] = []
         self._modules: list[tuple[Stateful, Stateful]] = []
 
     @cached_property
-    def _members(self) -> list[Member]:
-        return members(self._tree)
+    def _names(self) -> dict[int, list[str]]:
+        """Of each module, by identity."""
+        return {
+            id(item): names for item, names in members(self._tree) if isinstance(item, Stateful)
+        }
 
     def set_tensor(self, field: Variable, value: TensorLike, name: str) -> None:
         """A tensor brings its own dtype and device; plain data takes the field's."""
@@ -49,8 +56,7 @@ class Changes:
             )
         elif isinstance(field, Field) and field.admitted(value.dtype) != value.dtype:
             value = value.to(field.admitted(value.dtype))
-        if not value.is_empty:
-            value = value.detach()
+        value = Tensor(value._data) if value.is_empty else value.detach()
         field._admit(value)
         return value
 
@@ -62,17 +68,36 @@ class Changes:
         edits.forbid_while_tracing(f"the module {name!r}")
         if not isinstance(new, Stateful):
             raise DTypeError(f"expected a module to replace {name!r}, got {type(new).__name__}")
-        inside = {id(member.item) for member in members(new)}
-        for holder in self._members:
-            prefixes = tuple(each and f"{each}." for each in holder.names)
-            if id(holder.item) in inside and holder.item is not old and name.startswith(prefixes):
+        for part, _ in members(new):
+            prefixes = tuple(each and f"{each}." for each in self._names.get(id(part), ()))
+            if part is not old and name.startswith(prefixes):
                 raise StructureError(f"the replacement for {name!r} holds a module that holds it")
         self._modules.append((old, new))
+
+    @contextmanager
+    def catching_freezes(self) -> Iterator[None]:
+        """A scope whose freezing is put off until the commit: `LoRA` freezes what it wraps."""
+        before = [
+            (item, item.frozen) for item, _ in members(self._tree) if isinstance(item, Parameter)
+        ]
+        try:
+            yield
+        finally:
+            for parameter, was_frozen in before:
+                if parameter.frozen != was_frozen:
+                    self._trainable.append((parameter, was_frozen))
+                    parameter.requires_grad = not was_frozen
+
+    def for_a_copy(self) -> Self:
+        """The same changes, to an independent copy of the tree."""
+        return deepcopy(self, {id(self._values): self._values})  # values never change
 
     def commit(self) -> Tree:
         """Returns the tree, which is a new object only if its root was replaced."""
         for field, value in zip(self._fields, self._values, strict=True):
             field._write(value)
+        for parameter, trainable in self._trainable:
+            parameter.requires_grad = trainable
         for (owner, key), scalar in self._scalars:
             setattr(owner, key, scalar)
         if not self._modules:

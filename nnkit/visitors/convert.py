@@ -1,48 +1,97 @@
 """Converts a tree's dtype and device."""
 
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import TypeAlias, TypedDict, TypeVar
 
 import numpy as np
 
 from nnkit.autograd.conversion import parse_targets
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import narrow
-from nnkit.errors import DTypeError
+from nnkit.errors import ArgumentError, DTypeError
 from nnkit.fields.casts import cast_if_safe
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import DType, DTypeLike, is_floating
+from nnkit.visitors.members import Tree, members
+from nnkit.visitors.names import selected
 from nnkit.visitors.visitor import Visitor
 
 T = TypeVar("T")
+Target: TypeAlias = tuple[DType | None, str | None]  # None keeps a field's own
+Exceptions: TypeAlias = Mapping[str, DTypeLike | None]
+
+
+class Conversion(TypedDict, total=False):
+    """The options of `convert`."""
+
+    dtype: DTypeLike | None
+    device: str | None
+    exceptions: Exceptions | None
+    copy: bool
 
 
 class Convert(Visitor):
     visits_absent = True
 
-    def __init__(self, dtype: DType | None, device: str | None) -> None:
-        if dtype is not None and not is_floating(dtype):
-            raise DTypeError(f"a model converts to a floating dtype only, got {dtype}")
-        self.dtype, self.device = dtype, device
+    def __init__(self, usual: Target, by_name: Mapping[str, Target]) -> None:
+        self.usual, self.by_name = usual, by_name
 
     def visit_tensor(self, name: str, tensor: Field) -> Tensor:
-        data = tensor._data
+        data, (wanted, device) = tensor._data, self.by_name.get(name, self.usual)
         dtype = data.dtype
-        if self.dtype is not None and is_floating(dtype):
-            dtype = tensor.admitted(self.dtype)
-        if type(data) is np.ndarray and dtype is not data.dtype and self.device in (None, "cpu"):
+        if wanted is not None and is_floating(dtype):
+            dtype = tensor.admitted(wanted)
+        if type(data) is np.ndarray and dtype is not data.dtype and device in (None, "cpu"):
             array = cast_if_safe(data, dtype)
             if array is not None:
                 return Tensor(array)
         if tensor.is_empty:
-            return tensor.placeholder(dtype, self.device)
-        return narrow(tensor, dtype, repr(name)).to(device=self.device)
+            return tensor.placeholder(dtype, device)
+        return narrow(tensor, dtype, repr(name)).to(device=device)
 
 
 def convert(
-    tree: T, *targets: DTypeLike, dtype: DTypeLike | None = None, device: str | None = None
+    tree: T,
+    *targets: DTypeLike,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    exceptions: Exceptions | None = None,
+    copy: bool = False,
 ) -> T:
-    """Gives the floating fields a dtype, moves all fields to a device, or both, in place.
+    """Gives the floating fields a dtype, moves all fields to a device, or both.
 
-    Raises `PrecisionError`, and changes nothing, if a finite value would overflow.
+    `exceptions` maps patterns to another dtype or device, or to None for fields to leave alone.
+    The tree is changed in place, unless `copy` asks for a new one. Raises `PrecisionError`, and
+    changes nothing, if a finite value would overflow.
     """
-    return Convert(*parse_targets([*targets, dtype, device])).apply(tree)
+    usual = _target([*targets, dtype, device])
+    visitor = Convert(usual, _excepted(tree, exceptions, usual) if exceptions else {})
+    return visitor.map(tree) if copy else visitor.apply(tree)
+
+
+def _target(given: list[DTypeLike | None]) -> Target:
+    dtype, device = parse_targets(given)
+    if dtype is not None and not is_floating(dtype):
+        raise DTypeError(f"a model converts to a floating dtype only, got {dtype}")
+    return dtype, device
+
+
+def _excepted(tree: Tree, exceptions: Exceptions, usual: Target) -> dict[str, Target]:
+    if not isinstance(exceptions, Mapping):
+        raise ArgumentError(
+            f'expected exceptions such as {{"head": "float32"}}, got {exceptions!r}'
+        )
+    everything = members(tree)
+    claims: dict[str, tuple[str, Target]] = {}
+    for pattern, given in exceptions.items():
+        dtype, device = _target([given])
+        if given is not None:
+            dtype, device = usual[0] if dtype is None else dtype, device or usual[1]
+        for name in sorted(selected(everything, pattern)):
+            earlier, target = claims.setdefault(name, (pattern, (dtype, device)))
+            if str(target) != str((dtype, device)):  # to NumPy, None equals float64
+                raise ArgumentError(
+                    f"the exceptions {earlier!r} and {pattern!r} disagree about {name!r}; "
+                    "narrow one of them"
+                )
+    return {name: target for name, (_, target) in claims.items()}

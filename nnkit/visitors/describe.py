@@ -1,30 +1,97 @@
-"""A tree in words, for `repr`."""
+"""A tree in words, for `repr`: a line for each module, with runs of equal ones folded."""
+
+from itertools import groupby
+from operator import itemgetter
+from textwrap import indent
+from typing import Any, NamedTuple
 
 from nnkit.errors import StructureError
+from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Field
-from nnkit.visitors.members import Member, ScalarSlot, Tree, members
+from nnkit.visitors.traversal import ScalarSlot, paths
 from nnkit.visitors.walk import is_absent
 
+_LONGEST_LINE = 200
 
-def describe(tree: Tree) -> str:
-    """The class of the tree, then a line for each field and module in it."""
+
+class _Entry(NamedTuple):
+    prefix: str
+    module: Stateful
+    contents: list[tuple[str, Any]]  # each key with its text, or with its own entry
+
+
+def describe(module: Stateful) -> str:
     try:
-        inside = [member for member in members(tree) if member.name and not is_absent(member.item)]
+        names, items = paths(module)
     except StructureError as error:
-        return f"{type(tree).__name__}(malformed: {error})"
-    lines = "".join(f"  {' = '.join(member.names)}: {_summary(member)}\n" for member in inside)
-    return f"{type(tree).__name__}(" + (f"\n{lines})" if lines else ")")
+        return f"{type(module).__name__}(malformed: {error})"
+    holders = [_Entry("", module, [])]
+    first_names: dict[int, str] = {}
+    for name, item in zip(names[1:], items[1:], strict=True):
+        while not name.startswith(holders[-1].prefix):
+            holders.pop()
+        key, contents = name.removeprefix(holders[-1].prefix), holders[-1].contents
+        first = first_names.setdefault(id(item), name)
+        if isinstance(item, Stateful):
+            holders.append(_Entry(f"{name}.", item, []))
+        if first != name:
+            contents.append((key, f"<tied to {printable(first)}>"))
+        elif isinstance(item, Stateful):
+            contents.append((key, holders[-1]))
+        elif isinstance(item, ScalarSlot):
+            contents.append((key, repr(item.get())))
+        elif isinstance(item, Field) and not is_absent(item):
+            contents.append((key, " ".join([f"{item.dtype}{list(item.shape)}", *notes(item)])))
+    return _text(holders[0])
 
 
-def _summary(member: Member) -> str:
-    item = member.item
-    if isinstance(item, ScalarSlot):
-        return repr(item.get())
-    if not isinstance(item, Field):
-        return type(item).__name__
-    notes = [
-        *([item.device] if item.device != "cpu" else []),
-        *(["empty"] if item.is_empty else []),
-        *(["frozen"] if getattr(item, "frozen", False) else []),
+def _text(entry: _Entry) -> str:
+    module, title = entry.module, type(entry.module).__name__
+    settings = [
+        f"{printable(key)}={value!r}"
+        for key, value in vars(module).items()
+        if _is_setting(key, value) and key not in module._scalars()
     ]
-    return ", ".join([f"{type(item).__name__} {item.dtype}{list(item.shape)}", *notes])
+    texts = [(printable(key), x if isinstance(x, str) else _text(x)) for key, x in entry.contents]
+    if not any(isinstance(x, _Entry) for _, x in entry.contents):
+        line = ", ".join([*settings, *(f"{key}={text}" for key, text in texts)])
+        if len(line) <= _LONGEST_LINE:
+            return f"{title}({line})"
+    lines = [", ".join(settings)] if settings else []
+    for (_, text), run in groupby(texts, lambda pair: (_series(pair[0]), pair[1])):
+        keys = list(map(itemgetter(0), run))
+        lines.append(
+            f"{keys[0]}: {text}"
+            if len(keys) == 1
+            else f"{keys[0]} to {keys[-1]}: {len(keys)} x {text}"
+        )
+    return "\n".join([f"{title}(", *(indent(line, "  ") for line in lines), ")"])
+
+
+def _series(key: str) -> tuple[str, bool]:
+    """Equal for the items of one list."""
+    stem = key.rstrip("0123456789")
+    return stem, stem == key
+
+
+def _is_setting(key: str, value: object) -> bool:
+    if key.startswith("_") or (key == "training" and value is True):
+        return False
+    parts = value if type(value) is tuple and 0 < len(value) <= 8 else (value,)
+    return all(type(part) in (bool, int, float, str) for part in parts)
+
+
+def notes(field: Field) -> list[str]:
+    """What is unusual about a field."""
+    flags = {
+        field.device: field.device != "cpu",
+        "empty": field.is_empty,
+        "frozen": field.trains and not field.requires_grad,
+        "unsaved": not field.persistent,
+    }
+    return [note for note, applies in flags.items() if applies]
+
+
+def printable(text: str) -> str:
+    """With control codes escaped."""
+    return text if text.isprintable() else repr(text)

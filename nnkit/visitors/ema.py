@@ -11,6 +11,7 @@ from nnkit.autograd.ops.creation import tensor
 from nnkit.autograd.ops.logic import isfinite, where
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError
+from nnkit.fields.scalars import Scalar
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Buffer, Field
 from nnkit.graph.dtypes import working_dtype
@@ -74,7 +75,7 @@ class _Follow(Visitor):
         return None
 
     def visit_scalar(self, name: str, value: Any, source: Any) -> Any:
-        return None if value == source else source
+        return None if Scalar.same(value, source) else source
 
 
 class _Blend(Visitor):
@@ -82,9 +83,10 @@ class _Blend(Visitor):
         self.weight, self.started = weight, started
 
     def visit_tensor(self, name: str, average: Field, source: Field) -> Tensor:
+        value = source.current(name)
         if not (source.averages and source.persistent):
-            return source.to(average.dtype)
-        return _blended(average, source, self.weight, self.started.to(average.device))
+            return value.to(average.dtype)
+        return _blended(average, value, self.weight, self.started.to(average.device))
 
 
 @fused

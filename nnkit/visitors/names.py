@@ -10,6 +10,7 @@ from fnmatch import translate
 from typing import Any, TypeAlias
 
 from nnkit.errors import ArgumentError
+from nnkit.fields.stateful import Stateful
 from nnkit.visitors.members import Member, Tree, members
 from nnkit.visitors.walk import Kinds, walk
 
@@ -25,6 +26,13 @@ def select(tree: Tree, *patterns: str) -> list[str]:
     """The names of the parameters and buffers that match. Raises if a pattern matches nothing."""
     chosen = selected(members(tree), patterns)
     return [name for name in names(tree) if name in chosen]
+
+
+def select_modules(tree: Tree, patterns: Patterns) -> list[str]:
+    """The names of the modules inside `tree` that match. Raises if a pattern matches none."""
+    modules = [x for x in members(tree) if isinstance(x.item, Stateful) and x.name]
+    chosen = selected(modules, patterns)
+    return [module.name for module in modules if module.name in chosen]
 
 
 def as_patterns(patterns: Patterns) -> list[str]:

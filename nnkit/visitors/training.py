@@ -1,5 +1,7 @@
 """Switches modules between training and evaluation."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 from nnkit.errors import DTypeError
@@ -19,3 +21,20 @@ def train(tree: T, mode: bool = True) -> T:
         if getattr(module, "training", mode) != mode:
             module.training = mode
     return tree
+
+
+@contextmanager
+def train_mode(tree: T, mode: bool = True) -> Iterator[T]:
+    """A scope with `train(tree, mode)`, after which each module has its own mode again."""
+    before = [(x, x.training) for _, x in walk(tree, of=Stateful) if hasattr(x, "training")]
+    try:
+        yield train(tree, mode)
+    finally:
+        for module, was in before:
+            if module.training != was:
+                module.training = was
+
+
+def eval_mode(tree: T) -> AbstractContextManager[T]:
+    """`train_mode(tree, False)`."""
+    return train_mode(tree, False)

@@ -1,7 +1,7 @@
 """`Visitor`: the base of everything that is done to a whole tree."""
 
-from contextlib import suppress
-from copy import deepcopy
+from contextlib import nullcontext, suppress
+from itertools import accumulate
 from types import FunctionType
 from typing import Any, ClassVar, TypeVar
 
@@ -70,17 +70,18 @@ class Visitor:
     def map(self, tree: T, *others: Tree) -> T:
         """A changed, independent tree with the same classes, scalars and ties."""
         _refuse_closures(tree)
-        changed: T = deepcopy(self.changes(tree, *others)).commit()
+        changed: T = self.changes(tree, *others).for_a_copy().commit()
         return changed
 
     def changes(self, tree: Tree, *others: Tree) -> Changes:
         """Runs the hooks, and returns what they ask for without doing it."""
         changes = Changes(tree)
-        replaced: tuple[str, ...] = ()
-        with no_grad():
+        replaced: set[str] = set()
+        replaces = self._overrides("visit_module")
+        with no_grad(), changes.catching_freezes() if replaces else nullcontext():
             for member, values in lockstep(tree, others, self._kinds(), self.visits_absent):
                 item, names = member
-                if replaced and all(name.startswith(replaced) for name in names):
+                if replaced and all(_lies_under(replaced, name) for name in names):
                     continue
                 result = self.visit(member, *values)
                 if result is None or result is item:
@@ -91,16 +92,21 @@ class Visitor:
                     changes.set_scalar(item, result, names[0])
                 else:
                     changes.set_module(item, result, names[0])
-                    replaced += tuple(name and f"{name}." for name in names)
+                    replaced.update(name and f"{name}." for name in names)
         return changes
 
     def _kinds(self) -> tuple[type, ...]:
         """The kinds of member that have a hook. Only those must match between trees."""
+        sees_all = self._overrides("visit")
+        return tuple(kind for kind, hook in _HOOKS.items() if sees_all or self._overrides(hook))
 
-        def overrides(hook: str) -> bool:
-            return getattr(type(self), hook) is not getattr(Visitor, hook)
+    def _overrides(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Visitor, hook)
 
-        return tuple(kind for kind, hook in _HOOKS.items() if overrides(hook) or overrides("visit"))
+
+def _lies_under(prefixes: set[str], name: str) -> bool:
+    holders = accumulate((f"{key}." for key in name.split(".")[:-1]), initial="")
+    return not prefixes.isdisjoint(holders)
 
 
 def _refuse_closures(tree: Tree) -> None:
@@ -108,9 +114,12 @@ def _refuse_closures(tree: Tree) -> None:
     captured: dict[int, str] = {}
 
     def note(name: str, value: object, in_module: bool) -> None:
-        for cell in (value.__closure__ or ()) if isinstance(value, FunctionType) else ():
-            with suppress(ValueError):  # an empty cell
-                captured[id(cell.cell_contents)] = name
+        if isinstance(value, FunctionType):
+            for default in (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()):
+                captured[id(default)] = name
+            for cell in value.__closure__ or ():
+                with suppress(ValueError):  # an empty cell
+                    captured[id(cell.cell_contents)] = name
 
     for member in members(tree, note):
         if id(member.item) in captured:

@@ -1,9 +1,12 @@
 """Build, reset, convert, freeze, train and copy."""
 
 import random
+from contextlib import suppress
 
+import ml_dtypes
 import numpy as np
 import pytest
+import xxhash
 
 import nnkit as nn
 from nnkit import errors
@@ -151,8 +154,103 @@ def test_reset_restores_what_a_constructor_gave_to_its_submodules():
     assert fingerprint(model.reset(7)) == fingerprint(Detector().build(7))
 
 
-def test_a_copy_that_would_still_use_the_original_is_refused():
+@pytest.mark.parametrize("by_default", [False, True])
+def test_a_copy_that_would_still_use_the_original_is_refused(by_default):
     model = Holder(layer=nn.Linear(1, 1))
-    model.net = nn.Sequential(lambda x: model.layer(x))
+    function = (lambda x, f=model.layer: f(x)) if by_default else lambda x: model.layer(x)
+    model.net = nn.Sequential(function)
     with pytest.raises(errors.StructureError, match=r"'net\.0' closes over"):
         model.copy()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("size", [1, 10_000])
+def test_small_and_large_fields_overflow_alike(dtype, size):
+    largest = float(ml_dtypes.finfo(dtype).max)
+    fits, overflows = (nn.Buffer.of(np.full(size, x * largest), "float64") for x in (-1, -1.01))
+    assert_equal(nn.visitors.convert(fits, dtype), np.full(size, -largest))
+    with pytest.raises(errors.PrecisionError):
+        nn.visitors.convert(overflows, dtype)
+    with pytest.raises(errors.PrecisionError):
+        fits.assign(overflows.numpy())
+
+
+def test_to_makes_exceptions_by_any_name_and_can_leave_the_original():
+    model = tied_pair().to("float64")
+    exceptions = {"decoder.weight": "float32", "encoder.bias": None}
+    converted = model.to("float16", exceptions=exceptions, copy=True)
+    assert [field.dtype for _, field in nn.walk(converted)] == ["float32", "float64", "float16"]
+    assert {field.dtype.name for _, field in nn.walk(model)} == {"float64"}
+
+
+@pytest.mark.parametrize(
+    "exceptions", [{"hea": None}, {"head": "int8"}, {"head": "float64", "*.bias": None}, "head"]
+)
+def test_to_refuses_odd_exceptions(exceptions):
+    with pytest.raises(nn.Error):
+        Classifier().to("float16", exceptions=exceptions)
+
+
+def test_a_draw_depends_only_on_the_seed_and_the_path():
+    def odd(rng, shape):
+        nn.Linear(2, 2).build(1)  # must not disturb `rng`
+        return rng.random(shape, np.float32)
+
+    model = Holder(a=nn.Buffer((3,), odd), b=nn.Buffer((3,), odd)).build(7)
+    for name, field in nn.walk(model):
+        key = xxhash.xxh3_64_intdigest(f"7:{name}".encode())
+        assert_equal(field, np.random.Generator(np.random.Philox(key=key)).random(3, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("patterns", "frozen"),
+    [
+        ([], ["affine", "bare"]),
+        (["bare"], ["bare"]),
+        (["*.mean"], ["affine", "bare"]),
+        (["*.bias"], []),
+        (["*.bias", "*.weight"], ["affine"]),
+    ],
+)
+def test_statistics_freeze_with_the_whole_layer(patterns, frozen):
+    def norm(*parameters):
+        fields = {name: nn.Parameter.of(1.0) for name in parameters}
+        return Holder(statistics_frozen=False, mean=nn.Buffer.of(0.0), **fields)
+
+    def still(model):
+        return [name for name in ("affine", "bare") if getattr(model, name).statistics_frozen]
+
+    model = Holder(affine=norm("weight", "bias"), bare=norm())
+    assert still(model.freeze(*patterns)) == frozen
+    assert still(model.freeze(*patterns, statistics=False)) == []
+    assert set(still(model.freeze().unfreeze(*patterns))) == {"affine", "bare"} - set(frozen)
+
+
+def test_a_scope_restores_each_modules_own_mode_after_an_error():
+    model = Classifier()
+    model.dropout.eval()
+
+    def modes():
+        return [module.training for _, module in nn.walk(model, of=nn.Module)]
+
+    before = modes()
+    with suppress(ZeroDivisionError), nn.visitors.eval_mode(model):
+        with nn.visitors.train_mode(model):
+            assert all(modes())
+        assert not any(modes())
+        raise ZeroDivisionError
+    assert modes() == before
+
+
+def test_every_visitor_sees_a_list_of_lists(tmp_path):
+    def grid():
+        return Holder(grid=[[nn.Linear(4, 4) for _ in range(2)] for _ in range(2)])
+
+    model = grid().build(0).to("float64")
+    before = model.state_dict()
+    nn.optim.SGD(model, 1.0).step(sum(field.sum() for _, field in nn.walk(model)).backward())
+    model.save(tmp_path / "grid.safetensors")
+    after = grid().to("float64").load(tmp_path / "grid.safetensors").copy().state_dict()
+    assert (len(after), sum(array.size for array in after.values())) == (8, 80)
+    for name, array in after.items():
+        assert_equal(array, before[name] - 1)
