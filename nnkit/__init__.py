@@ -150,6 +150,7 @@ from nnkit.modules.activations import (
 from nnkit.modules.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from nnkit.modules.containers import Parallel, Residual, Sequential
 from nnkit.modules.dropout import Dropout, Dropout2d
+from nnkit.modules.embedding import Embedding, EmbeddingBag
 from nnkit.modules.kv_cache import KVCache
 from nnkit.modules.linear import Linear, SparseLinear
 from nnkit.modules.lora import LoRA
@@ -176,6 +177,8 @@ __all__ = [
     "Buffer",
     "Dropout",
     "Dropout2d",
+    "Embedding",
+    "EmbeddingBag",
     "Error",
     "Field",
     "Flatten",

@@ -67,13 +67,14 @@ class TruncatedNormal:
             raise ArgumentError(f"expected std above 0 and low below high, got {self}")
 
     def __call__(self, rng: np.random.Generator, shape: Shape) -> NDArray[Any]:
-        from scipy.stats import truncnorm
-
         values = Normal(self.std, self.mean)(rng, shape)
         # The library's exact sampler is slow, so it only replaces the draws that fell outside.
         outside = (values < self.low) | (values > self.high)
-        low, high = ((bound - self.mean) / self.std for bound in (self.low, self.high))
-        values[outside] = truncnorm.rvs(low, high, self.mean, self.std, outside.sum(), rng)
+        if count := int(outside.sum()):
+            from scipy.stats import truncnorm
+
+            low, high = ((bound - self.mean) / self.std for bound in (self.low, self.high))
+            values[outside] = truncnorm.rvs(low, high, self.mean, self.std, count, random_state=rng)
         return values
 
 

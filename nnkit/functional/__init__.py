@@ -24,6 +24,7 @@ from nnkit.functional.activations import (
 )
 from nnkit.functional.batch_normalization import batch_norm
 from nnkit.functional.classification import cross_entropy, nll_loss
+from nnkit.functional.embedding import embedding, embedding_bag
 from nnkit.functional.interpolation import interpolate
 from nnkit.functional.layers import (
     cosine_similarity,
@@ -55,6 +56,8 @@ __all__ = [
     "cross_entropy",
     "dropout",
     "elu",
+    "embedding",
+    "embedding_bag",
     "fake_quantize",
     "gelu",
     "glu",

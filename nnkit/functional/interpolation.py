@@ -88,9 +88,10 @@ def _nearest(x: Tensor, axis: int, size: int, step: float, offset: float) -> Ten
 
 def _places(length: int, size: int, step: float, align_corners: bool) -> NDArray[Any]:
     """Where the centre of each output cell lies in the input."""
-    if align_corners:
-        return np.arange(size) * ((length - 1) / max(size - 1, 1))
-    return (np.arange(size) + 0.5) * step - 0.5
+    first, step = (
+        (0.0, (length - 1) / max(size - 1, 1)) if align_corners else (step / 2 - 0.5, step)
+    )
+    return np.linspace(first, first + step * (size - 1), size)
 
 
 def _blended(x: Tensor, axis: int, places: NDArray[Any], cubic: bool) -> Tensor:
@@ -104,7 +105,8 @@ def _blended(x: Tensor, axis: int, places: NDArray[Any], cubic: bool) -> Tensor:
 
 def _cubic(d: NDArray[Any], a: float = -0.75) -> NDArray[Any]:
     """Keys' convolution kernel, for distances up to 2."""
-    return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)
+    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+    return np.asarray(np.where(d <= 1, near, far))
 
 
 def _picked(x: Tensor, axis: int, indices: NDArray[Any]) -> Tensor:
