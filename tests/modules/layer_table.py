@@ -52,7 +52,7 @@ def differentiated(layer, inputs, options):
 
 
 def layer(kind, *args, **kwargs):
-    """`layer("Linear", 3, 4)(input_shape)` is a row. An argument may itself be `layer(...).make`."""
+    """`layer("Linear", 3, 4)(shape)` is a row. An argument may be another layer's `make`."""
 
     def make(library):
         given = [x(library) if callable(x) else x for x in args]

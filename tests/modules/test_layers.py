@@ -99,3 +99,9 @@ def test_a_mistake_is_explained_and_changes_nothing(prepare, error, message, mod
         step(*arguments)
     assert isinstance(caught.value, nn.Error)
     assert fingerprint([model, optimizer]) == before
+
+
+def test_dropout2d_drops_whole_channels():
+    channels = nn.Dropout2d().build(0)(nn.ones((20, 20, 2, 3))).numpy().reshape(400, 6)
+    assert_equal(np.unique(channels, axis=0), [[0] * 6, [2] * 6])
+    assert abs(channels.mean() - 1) < 0.2
