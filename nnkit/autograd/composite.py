@@ -122,3 +122,12 @@ class Composite:
             None if modes.recording else run_natively(function, identity, arguments, checked=True)
         )
         return function(*arguments) if results is None else results
+
+
+def gradients_of(
+    function: Callable[..., Tensor], wanted: Sequence[int], gradient: Tensor, *operands: Tensor
+) -> list[Tensor]:
+    """Runs `function` again, and pulls its result's gradient back to the `wanted` operands."""
+    return Composite(lambda *xs: function(*xs), (), operands)._gradients(
+        wanted, gradient, *operands
+    )

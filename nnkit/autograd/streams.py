@@ -56,7 +56,12 @@ class RandomStream(Variable):
 def random_bits(state: Tensor, like: Tensor, round: int = 0) -> Tensor:
     """64 bits for each element of `like`. Each round of one draw gives others."""
     key = apply(_splitmix, subarray(state, (0, ...)), subarray(state, (1, ...)))
-    return apply(_splitmix, key + round if round else key, cast(positions_in(like), UINT64))
+    return bits_at(key + round if round else key, cast(positions_in(like), UINT64))
+
+
+def bits_at(key: Tensor, counters: Tensor) -> Tensor:
+    """64 bits for each counter, from the sequence that `key` names. Both are uint64."""
+    return apply(_splitmix, key, counters)
 
 
 def unit_interval(bits: Tensor, dtype: DType) -> Tensor:

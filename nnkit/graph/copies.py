@@ -1,16 +1,29 @@
 """Inserts the copies that kernels need, since a view has no buffer of its own."""
 
 from nnkit.graph import primitives
-from nnkit.graph.layouts import NotAView, base_of, layout_of
+from nnkit.graph.bodies import EACH, SCAN
+from nnkit.graph.folding import FOLDED_MATMUL
+from nnkit.graph.layouts import base_of, is_view, layout_of
 from nnkit.graph.nodes import CHECK, Graph, Node
 from nnkit.graph.primitives import Kind
 
 # The other routines walk whole rows.
-_TAKE_ANY_STRIDES = (primitives.matmul, primitives.assemble, primitives.argsort, CHECK)
+_TAKE_ANY_STRIDES = {
+    *(primitives.matmul, FOLDED_MATMUL, primitives.assemble, primitives.argsort),
+    *(EACH, SCAN, CHECK),
+}
+_OFTEN = 8
 
 
 def insert_copies(graph: Graph) -> Graph:
     return _isolate_results(graph.rewrite(_with_readable_operands))
+
+
+def is_patchwork(node: Node) -> bool:
+    """Whether it is made of pieces that do not overlap. Each can be computed in its place."""
+    if node.primitive is not primitives.assemble or node.params["adding"]:
+        return False
+    return sum(piece.size for piece in node.operands) == node.size
 
 
 def _copy(node: Node) -> Node:
@@ -18,14 +31,21 @@ def _copy(node: Node) -> Node:
 
 
 def _with_readable_operands(node: Node) -> Node:
-    if node.primitive is primitives.reshape:
-        try:
-            layout_of(node)
-        except NotAView:
-            return node.on(map(_copy, node.operands))
+    if node.primitive is primitives.reshape and not is_view(node):
+        return node.on(map(_copy, node.operands))
+    if is_patchwork(node):
+        return node.on(_copy(piece) if piece.size else piece for piece in node.operands)
     if node.kind is Kind.ROUTINE:
         return node.on(x if _is_readable(x, node) else _copy(x) for x in node.operands)
+    if node.kind is Kind.ELEMENTWISE:
+        return node.on(_copy(x) if _is_gathered_often(x, node) else x for x in node.operands)
     return node
+
+
+def _is_gathered_often(operand: Node, node: Node) -> bool:
+    if operand.size * _OFTEN > node.size or operand.shape[-1:] in ((), (1,)):
+        return False
+    return layout_of(operand).strides[-1] not in (0, 1)
 
 
 def _is_readable(operand: Node, routine: Node) -> bool:

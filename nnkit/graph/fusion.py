@@ -2,18 +2,22 @@
 
 The graph is read backwards. A node joins the first step that needs it if their loops agree, and
 otherwise starts a step of its own in front of all the others. So steps never depend in a circle,
-and a value is computed as late as possible.
+and a value is computed as late as possible. A cheap one joins every step that needs it.
 """
 
 from collections import defaultdict
 from math import prod
 from typing import NamedTuple
 
+from nnkit.graph import primitives
+from nnkit.graph.cheap import cheap_nodes
+from nnkit.graph.copies import is_patchwork
 from nnkit.graph.layouts import base_of
-from nnkit.graph.nodes import Graph, Node
+from nnkit.graph.nodes import INPUT, Graph, Node
 from nnkit.graph.primitives import Axes, Kind, Shape
 
 _TALL = 64
+_NEARBY = 8
 _LARGEST_GROUP = 96  # compile time grows faster than a kernel's length
 
 
@@ -36,13 +40,21 @@ class Domain(NamedTuple):
 
 
 class Step:
-    """A fused group or, if it has no `domain`, one routine. Only `stored` nodes reach memory."""
+    """A fused group or, if it has no `domain`, one routine.
 
-    __slots__ = ("domain", "nodes", "stored")
+    Only `stored` nodes reach memory of their own. Those in `laid` go into a region of a patchwork.
+    """
+
+    __slots__ = ("domain", "laid", "nodes", "stored")
 
     def __init__(self, domain: Domain | None, *nodes: Node) -> None:
         self.domain, self.nodes = domain, list(nodes)
         self.stored = list(nodes)
+        self.laid: dict[Node, Node] = {}
+
+    @property
+    def written(self) -> list[Node]:
+        return [*self.stored, *map(base_of, self.laid.values())]
 
     @property
     def loaded(self) -> list[Node]:
@@ -53,34 +65,87 @@ class Step:
 
 
 def fuse(graph: Graph) -> list[Step]:
-    origins = _reduction_origins(graph)
-    results = set(graph.results)
-    steps: list[Step] = []  # last first
-    readers: dict[Node, set[int]] = defaultdict(set)
-    view_readers: dict[Node, set[int]] = defaultdict(set)
+    fuser = _Fuser(graph)
     for node in reversed(graph.nodes):
-        if node.kind in (Kind.SOURCE, Kind.VIEW):
-            continue
-        position = max(readers[node], default=-1)
-        domain = None
-        if position >= 0 and position not in view_readers[node]:
-            domain = _joint_domain(steps[position], node, origins.get(node))
-        if domain is None and node.size == 1 and steps and len(steps) - 1 not in view_readers[node]:
-            position = len(steps) - 1  # single values go together: a step costs more than they do
-            domain = _joint_domain(steps[position], node, None)
-        if domain is None:
-            position = len(steps)
-            steps.append(Step(_own_domain(node)))
+        if node.kind not in (Kind.SOURCE, Kind.VIEW):
+            fuser.take(node)
+    return fuser.steps[::-1]
+
+
+class _Fuser:
+    """`steps` has the last one first, so a higher position runs earlier."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.origins, self.sources = _reduction_origins(graph), _latest_sources(graph)
+        self.cheap = cheap_nodes(graph)
+        self.results, self.field_values = set(graph.results), set(graph.writes.values())
+        self.steps: list[Step] = []
+        self.readers: dict[Node, set[int]] = defaultdict(set)
+        self.view_readers: dict[Node, set[int]] = defaultdict(set)
+        self.regions: dict[Node, Node] = {}
+
+    def take(self, node: Node) -> None:
+        readers = self.readers[node]
+        if is_patchwork(node) and node not in self.field_values:
+            for piece, key in zip(node.operands, node.params["keys"], strict=True):
+                self.regions[piece] = Node(primitives.subarray, node, key=key)
+                self.readers[piece] = self.view_readers[piece] = readers
+        elif node in self.cheap and all(self._domain_with(node, at) for at in readers):
+            for position in sorted(readers):
+                self._add(node, position)
         else:
-            steps[position].domain = domain
-        steps[position].nodes.insert(0, node)
-        if node in results or readers[node] != {position}:
-            steps[position].stored.insert(0, node)
+            position = self._position_for(node)
+            step = self._add(node, position)
+            if node in self.regions:
+                step.laid[node] = self.regions[node]
+            elif node in self.results or readers != {position}:
+                step.stored.insert(0, node)
+
+    def _add(self, node: Node, position: int) -> Step:
+        if position == len(self.steps):
+            self.steps.append(Step(_own_domain(node)))
+        else:
+            self.steps[position].domain = self._domain_with(node, position)
+        self.steps[position].nodes.insert(0, node)
         for operand in node.operands:
-            readers[base_of(operand)].add(position)
+            self.readers[base_of(operand)].add(position)
             if operand.kind is Kind.VIEW:
-                view_readers[base_of(operand)].add(position)
-    return steps[::-1]
+                self.view_readers[base_of(operand)].add(position)
+        return self.steps[position]
+
+    def _position_for(self, node: Node) -> int:
+        first_reader, count = max(self.readers[node], default=-1), len(self.steps)
+        candidates = [first_reader] if first_reader >= 0 else []
+        if node.size == 1 and node.kind is Kind.ELEMENTWISE and count:
+            candidates.append(
+                count - 1
+            )  # single values go together: a step costs more than they do
+        if node.kind is Kind.REDUCTION or node in self.regions:
+            nearby = range(max(first_reader + 1, count - _NEARBY), count)
+            candidates += [at for at in nearby if self._is_sibling(node, self.steps[at])]
+        return next((at for at in candidates if self._domain_with(node, at)), count)
+
+    def _is_sibling(self, node: Node, step: Step) -> bool:
+        """Whether the step has the same loops, and so most likely the same loads."""
+        source = self.sources[node]
+        same_source = source >= 0 and source == self.sources[step.nodes[-1]]
+        return same_source and step.domain == _own_domain(node) and len(step.laid) < _NEARBY
+
+    def _domain_with(self, node: Node, position: int) -> Domain | None:
+        if position in self.view_readers[node]:
+            return None
+        return _joint_domain(self.steps[position], node, self.origins.get(node))
+
+
+def _latest_sources(graph: Graph) -> dict[Node, int]:
+    """For each node, the position of the last input or routine that it is computed from."""
+    sources: dict[Node, int] = {}
+    for position, node in enumerate(graph.nodes):
+        is_source = node.kind is Kind.ROUTINE or node.primitive is INPUT
+        sources[node] = (
+            position if is_source else max((sources[x] for x in node.operands), default=-1)
+        )
+    return sources
 
 
 def _trimmed(shape: Shape) -> Shape:

@@ -1,5 +1,7 @@
 """Where a node's elements lie. Views cost nothing: they are strides over another node's buffer."""
 
+from collections.abc import Sequence
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +39,11 @@ class Layout(NamedTuple):
         shift = view.ctypes.data - _ORIGIN.ctypes.data
         return Layout(self.base, self.offset + shift, view.shape, view.strides)
 
+    def at(self, index: Sequence[int]) -> "Layout":
+        """Indexed along the first axes. There is one of these for every turn of a loop."""
+        shift, count = sum(map(mul, index, self.strides)), len(index)
+        return Layout(self.base, self.offset + shift, self.shape[count:], self.strides[count:])
+
     def is_contiguous(self) -> bool:
         return bool(self._phantom().flags.c_contiguous)
 
@@ -69,3 +76,12 @@ def layout_of(node: Node) -> Layout:
     for view in reversed(views):
         layout = layout.viewed(view.primitive, **view.params)
     return layout
+
+
+def is_view(node: Node) -> bool:
+    """Whether strides can express it."""
+    try:
+        layout_of(node)
+    except NotAView:
+        return False
+    return True

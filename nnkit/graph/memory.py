@@ -103,8 +103,8 @@ def _pack(steps: Sequence[Step], placed: Mapping[Node, Place]) -> tuple[dict[Nod
     offsets, total = {}, 0
     for position, step in enumerate(steps):
         live = [slot for slot in live if slot[2] >= position]
-        for node in step.stored:
-            if node not in placed:
+        for node in step.written:
+            if node not in placed and node not in offsets:
                 size = -(-node.nbytes // ALIGNMENT) * ALIGNMENT
                 start = next(start for start, end in _gaps(live) if end - start >= size)
                 insort(live, (start, start + size, max(readers[node], default=position)))

@@ -11,7 +11,9 @@ from nnkit.graph.dtypes import BOOL, DType
 from nnkit.graph.primitives import Array, Kind, Primitive, Shape
 
 
-def _marker(name: str, kind: Kind, infer: Callable[..., tuple[Shape, DType]]) -> Primitive:
+def marker(name: str, kind: Kind, infer: Callable[..., tuple[Shape, DType]]) -> Primitive:
+    """A primitive with no array definition."""
+
     def run(xp: Any, *arrays: Array, **params: Any) -> Array:
         raise AssertionError(f"{name} exists only in graphs")
 
@@ -19,11 +21,11 @@ def _marker(name: str, kind: Kind, infer: Callable[..., tuple[Shape, DType]]) ->
 
 
 # An input is contiguous unless it has `strides`, which count elements.
-INPUT = _marker("input", Kind.SOURCE, lambda shape, dtype, strides=None: (shape, dtype))
-CONSTANT = _marker("constant", Kind.SOURCE, lambda value: (value.shape, value.dtype))
+INPUT = marker("input", Kind.SOURCE, lambda shape, dtype, strides=None: (shape, dtype))
+CONSTANT = marker("constant", Kind.SOURCE, lambda value: (value.shape, value.dtype))
 # Stops the run if its first operand is false. Then comes evidence for the error message, and last
 # the values that the program has so far assigned to the `pending` inputs.
-CHECK = _marker("check", Kind.ROUTINE, lambda *operands, number, pending: ((), BOOL))
+CHECK = marker("check", Kind.ROUTINE, lambda *operands, number, pending: ((), BOOL))
 
 
 class Node:
@@ -94,7 +96,7 @@ class Graph(NamedTuple):
     def results(self) -> list[Node]:
         return [*self.outputs, *self.writes.values()]
 
-    def rewrite(self, rule: Callable[[Node], Node]) -> "Graph":
+    def rewrite(self, rule: Callable[[Node], Node], aliases: Mapping[Node, Node] = {}) -> "Graph":
         """Replaces each node, in order, by what `rule` makes of it, and drops what is unused.
 
         `rule` sees operands that are already rewritten, and may return a tree of new nodes.
@@ -111,12 +113,30 @@ class Graph(NamedTuple):
         for node in self.nodes:
             if node.primitive is INPUT:
                 images[node] = node
+            elif aliases.get(node, node) is not node:
+                images[node] = images[aliases[node]]
             else:
                 images[node] = rule(node.on(images[operand] for operand in node.operands))
             place(images[node])
         outputs = [images[node] for node in self.outputs]
         writes = {target: images[node] for target, node in self.writes.items()}
         return Graph(list(ordered), self.inputs, outputs, writes).pruned()
+
+    def replaced(self, replacements: Mapping[Node, Node]) -> "Graph":
+        """Each replacement is a tree of new nodes on earlier ones of this graph."""
+        known, nodes = set(self.nodes), []
+
+        def add(node: Node) -> None:
+            if node not in known:
+                for operand in node.operands:
+                    add(operand)
+                known.add(node)
+                nodes.append(node)
+
+        for node in self.nodes:
+            add(replacements.get(node, node))
+            nodes.append(node)
+        return self._replace(nodes=nodes).rewrite(lambda node: node, replacements)
 
     def pruned(self) -> "Graph":
         live = {*self.inputs, *self.results}

@@ -13,6 +13,8 @@ def simplify(graph: Graph) -> Graph:
     seen: dict[object, Node] = {}
 
     def shared(node: Node) -> Node:
+        if node.primitive is INPUT:  # two of one shape look alike
+            return node
         return seen.setdefault((node.signature(), node.operands), node)
 
     def simplified(node: Node) -> Node:
@@ -23,8 +25,7 @@ def simplify(graph: Graph) -> Graph:
                 return shared(_broadcast(simplified(narrow), node.shape))
         if node.primitive is primitives.copy and node.size:
             return node  # asked for so that what follows is computed again
-        simpler = _reduced(node)
-        return simpler if simpler.primitive is INPUT else shared(simpler)
+        return shared(_reduced(node))
 
     return graph.rewrite(simplified)
 
@@ -52,6 +53,8 @@ def _reduced(node: Node) -> Node:
             return node.operands[0]
         neutral = np.array(node.primitive is primitives.reduce_prod, node.dtype)  # of no terms
         return _reduced(_broadcast(constant(neutral), node.shape))
+    if node.primitive is primitives.assemble and node.params["adding"] and _covers_once(node):
+        return Node(node.primitive, *node.operands, **node.params | {"adding": False})
     if node.kind is Kind.ROUTINE:
         return node
     # A folded broadcast would have to be read from memory, and so would a folded `arange`.
@@ -72,11 +75,29 @@ def _reduced(node: Node) -> Node:
         (operand,) = node.operands
         source = operand.operands[0] if operand.primitive is primitives.reshape else operand
         return source if source.shape == node.shape else node.on([source])
+    if node.primitive is primitives.subarray and _keeps_all(node):
+        return node.operands[0]
     if node.primitive is primitives.multiply:
         for factor, other in (node.operands, node.operands[::-1]):
             if _is_constant(factor, 1) and other.shape == node.shape:
                 return other
     return node
+
+
+def _keeps_all(view: Node) -> bool:
+    forward = all(
+        x is ... or (isinstance(x, slice) and (x.step or 1) > 0) for x in view.params["key"]
+    )
+    return forward and view.shape == view.operands[0].shape
+
+
+def _covers_once(assembled: Node) -> bool:
+    if sum(piece.size for piece in assembled.operands) != assembled.size:
+        return False
+    covered = np.zeros(assembled.shape, bool)
+    for key in assembled.params["keys"]:
+        covered[key] = True
+    return bool(covered.all())
 
 
 def _is_constant(node: Node, value: float) -> bool:

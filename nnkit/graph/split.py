@@ -1,7 +1,9 @@
-"""Does a large reduction to one value row by row first, so that threads can share the rows."""
+"""Does a large reduction over the outermost axis in stages, so that threads can share that axis."""
+
+from math import prod
 
 from nnkit.graph.nodes import Graph, Node
-from nnkit.graph.primitives import Kind
+from nnkit.graph.primitives import LONGEST_FLOAT32_CHAIN, Kind
 
 _WORTH_SPLITTING = 1 << 15
 
@@ -11,9 +13,16 @@ def split_reductions(graph: Graph) -> Graph:
 
 
 def _split(node: Node) -> Node:
-    if node.kind is not Kind.REDUCTION or node.size > 1:
+    if node.kind is not Kind.REDUCTION:
         return node
     (operand,), axes = node.operands, node.params["axes"]
-    if operand.size < _WORTH_SPLITTING or len(axes) == 1:
+    if operand.size < _WORTH_SPLITTING or len(axes) == 1 or prod(node.shape[: axes[0]]) > 1:
         return node
-    return Node(node.primitive, Node(node.primitive, operand, axes=axes[1:]), axes=axes[:1])
+    cut = 1
+    if prod(node.shape[axes[-1] :]) > 1:  # down columns: short ones stay in the first-level cache
+        heights = [prod(operand.shape[axis] for axis in axes[n:]) for n in range(len(axes) - 1)]
+        cut = max(sum(height > LONGEST_FLOAT32_CHAIN for height in heights), 1)
+    elif node.size > 1:
+        return node  # threads share the kept axes, and each has whole rows
+    inner = Node(node.primitive, operand, axes=axes[cut:])
+    return _split(Node(node.primitive, inner, axes=axes[:cut]))

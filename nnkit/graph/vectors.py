@@ -4,7 +4,7 @@ Such a product uses each element of its matrix once, so tiles and packing would 
 """
 
 from nnkit.graph import primitives
-from nnkit.graph.layouts import NotAView, layout_of
+from nnkit.graph.layouts import NotAView, is_view, layout_of
 from nnkit.graph.nodes import Graph, Node
 
 
@@ -31,7 +31,7 @@ def _unfolded(node: Node) -> Node:
     y = _flipped(y) if node.params["transposed"] else y
     if x.shape[-1] == 1:
         return Node(primitives.multiply, x, y)
-    if 1 not in node.shape[-2:]:
+    if 1 not in node.shape[-2:] or (node.shape[-2] > 1 and not is_view(x)):  # that would be copied
         return node
     # Either way round, the summed axis comes last; then it is turned to follow the memory.
     pair, axis = (x, _flipped(y)), len(node.shape) - 1

@@ -84,6 +84,8 @@ class StandIn(ModuleType):
         super().__init__("cupy")
         runtime = SimpleNamespace(getDeviceCount=count_devices)
         self.cuda = SimpleNamespace(Device=Device, runtime=runtime)
+        as_strided = _on_device(np.lib.stride_tricks.as_strided, "as_strided")
+        self.lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=as_strided))
         for ufunc in (np.add, np.maximum):
             setattr(self, ufunc.__name__, _on_device(ufunc, ufunc.__name__))
             getattr(self, ufunc.__name__).at = _on_device(ufunc.at, "at")

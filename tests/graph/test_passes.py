@@ -56,7 +56,10 @@ def test_simplify(function, remaining):
         (lambda x: x @ x[0], ["multiply sum"]),
         (F.softmax, ["max subtract exp sum divide multiply"]),
         (lambda x: (x * x).sum(0, keepdims=True), ["multiply sum"]),
-        (lambda x: x.exp().T + x.T, ["exp", "add"]),
+        (lambda x: (x.exp().T + x.T).T, ["exp add"]),
+        (lambda x: x[:, :3].exp().T + x[:, :3], ["exp", "add"]),
+        (lambda x: x.exp().reshape(2, 6).sum(1), ["exp sum"]),
+        (lambda x: nn.concatenate([x.exp(), x.log()]), ["exp copy log copy"]),
         (lambda x: x.T.reshape(-1) + 1, ["copy", "add"]),
         (
             lambda x: x - x.max(0, keepdims=True) - x.max(1, keepdims=True),
@@ -67,6 +70,11 @@ def test_simplify(function, remaining):
 def test_fusion(function, steps):
     assert sorted(" ".join(steps_of(function, (3, 4))).split()) == sorted(" ".join(steps).split())
     assert len(steps_of(function, (3, 4))) == len(steps)
+
+
+def test_two_inputs_of_one_shape_stay_apart():
+    scaled = nn.compile(lambda x, y: nn.ones(3) * x - nn.ones(3) * y)
+    assert scaled(nn.full(3, 5.0), nn.full(3, 2.0)).tolist() == [3, 3, 3]
 
 
 def test_layer_norm_is_one_step():

@@ -35,6 +35,13 @@ def _share_among_ties(g: Tensor, x: Tensor, out: Tensor, axes: Axes) -> Tensor:
     return where(chosen, widen(g) / sum(chosen, axes, keepdims=True), 0)
 
 
+def _to_the_first(g: Tensor, x: Tensor, out: Tensor, axes: Axes) -> Tensor:
+    window = tuple([size if axis in axes else 1 for axis, size in enumerate(x.shape)])
+    positions = reshape_to(arange(math.prod(window), dtype="int32", device=x.device), window)
+    first = apply(_min, where(_is_extreme(x, out), positions, positions.size), axes=axes)
+    return where(positions == first, g, 0)
+
+
 def _product_of_others(g: Tensor, x: Tensor, axes: Axes) -> Tensor:
     if modes.recording:  # to be differentiated again, and dividing by zeros would lose terms
         last = range(-len(axes), 0)
@@ -61,6 +68,7 @@ def _others(x: Tensor) -> Tensor:
 _sum = Op(primitives.reduce_sum, lambda g, operand_shape: spread_to(g, operand_shape))
 _prod = Op(primitives.reduce_prod, _product_of_others)
 _max = Op(primitives.reduce_max, _share_among_ties)
+_first_max = Op(primitives.reduce_max, _to_the_first)
 _min = Op(primitives.reduce_min, _share_among_ties)
 
 
@@ -192,6 +200,11 @@ def logsumexp(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -
 def max(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """The largest element, or NaN if there is one. Ties share the gradient."""
     return _reduce(_max, as_tensor(x), axis, keepdims)
+
+
+def first_max(x: Tensor, axis: Ints) -> Tensor:
+    """`max` over axes that are not empty, in which the first of a tie takes the whole gradient."""
+    return _reduce(_first_max, x, axis, keepdims=False)
 
 
 @fused

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nnkit.backends.cpu.arrays import Cpu
 from nnkit.backends.cpu.workspace import Workspace
 from nnkit.graph import primitives
+from nnkit.graph.bodies import EACH, SCAN
 from nnkit.graph.dtypes import DType
 from nnkit.graph.nodes import INPUT, Graph, Node
 from nnkit.graph.primitives import Array, Kind, Primitive, Shape
@@ -23,6 +24,8 @@ WORKSPACE = Workspace()
 
 def large_from(primitive: Primitive) -> float:
     """The size of an operand from which the primitive's kernel is used."""
+    if primitive is EACH or primitive is SCAN:
+        return 0
     if primitive.kind is Kind.VIEW or primitive is primitives.argsort:
         return float("inf")
     # These do much work per element. Left to NumPy, a product would also start a second pool.
@@ -73,17 +76,8 @@ def _plan(
     inputs = [input_for(*layout) for layout in layouts]
     if primitive is primitives.smallest and params.value["count"] == inputs[0].shape[-1]:
         return None
-    if primitive.kind is not Kind.ROUTINE and any(map(_is_transposed, inputs)):
-        return None  # NumPy follows any order of axes; kernels are fast along the last one only
     node = Node(primitive, *inputs, **params.value)
     return pure_plan(Graph([*inputs, node], inputs, [node], {}))
-
-
-def _is_transposed(node: Node) -> bool:
-    steps = [
-        abs(step) for size, step in zip(node.shape, node.params["strides"], strict=True) if size > 1
-    ]
-    return 1 in steps and steps[-1] > 1
 
 
 class LargeCpu(Cpu):

@@ -4,15 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from nnkit.backends.cpu.codegen import loop_tasks
+from nnkit.backends.cpu.loops import each_tasks, results_of, scan_tasks
 from nnkit.backends.cpu.products import product_tasks
 from nnkit.backends.cpu.target import LANES
-from nnkit.backends.cpu.tasks import Task, calling, shared_out
+from nnkit.backends.cpu.tasks import Nested, Task, calling, shared_out
 from nnkit.graph import primitives
+from nnkit.graph.bodies import EACH, SCAN
+from nnkit.graph.folding import FOLDED_MATMUL
 from nnkit.graph.fusion import Domain, Step
 from nnkit.graph.layouts import Layout, layout_of
 from nnkit.graph.memory import Memory, patched
-from nnkit.graph.nodes import CHECK, Node
+from nnkit.graph.nodes import CHECK, Graph, Node
 from nnkit.graph.primitives import BasicKey, Primitive
+from nnkit.graph.schedule import schedule
 
 Stages: TypeAlias = list[list[Task]]
 
@@ -31,6 +35,7 @@ _MOST_INSERTED = 64  # from here on, NumPy's vector sort beats insertion
 def stages_of(step: Step, memory: Memory, threads: int) -> Stages:
     if step.domain is not None:
         stores = {node: layout_of(node) for node in step.stored}
+        stores |= {node: layout_of(region) for node, region in step.laid.items()}
         return [loop_tasks(step.domain, step.nodes, stores, threads)]
     (node,) = step.nodes
     if node.primitive not in _ROUTINES:
@@ -118,9 +123,31 @@ def _sparse(node: Node, threads: int) -> list[Task]:
     )
 
 
+def _nested(body: Graph) -> Nested:
+    _, memory = schedule(body)
+    tasks = [task for step in memory.steps for (task,) in stages_of(step, memory, threads=1)]
+    assert PAUSE not in tasks
+    return Nested(tasks, memory)
+
+
+def _scan(node: Node, threads: int) -> Stages:
+    stages = []
+    for first, history in zip(
+        node.operands[: node.params["states"]], results_of(node), strict=False
+    ):
+        value, time = Node(primitives.copy, first), (history.shape[0] - 1) * node.params["reverse"]
+        stages.append(
+            loop_tasks(Domain(first.shape), [value], {value: history.at([time])}, threads)
+        )
+    return [*stages, scan_tasks(node, threads, _nested)]
+
+
 _ROUTINES: dict[Primitive, Callable[[Node, int], Stages]] = {
     CHECK: lambda node, threads: [[Task(_CHECK, [layout_of(node.operands[0])])]],
     primitives.matmul: lambda node, threads: [product_tasks(node, threads)],
+    FOLDED_MATMUL: lambda node, threads: [product_tasks(node, threads)],
+    EACH: lambda node, threads: [each_tasks(node, threads, _nested)],
+    SCAN: _scan,
     primitives.assemble: _assemble,
     primitives.take: _take,
     primitives.scatter_add: lambda node, threads: [

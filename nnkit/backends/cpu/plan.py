@@ -12,10 +12,11 @@ from nnkit.backends.cpu.pool import pool
 from nnkit.backends.cpu.table import REQUIRE_UNSHARED, TAKE_GIL, Table
 from nnkit.backends.cpu.tasks import TASK_BYTES
 from nnkit.backends.cpu.workspace import Workspace, allocator_for
-from nnkit.graph.layouts import layout_of
+from nnkit.graph.layouts import base_of, layout_of
 from nnkit.graph.nodes import CHECK, Graph, Node, describe
+from nnkit.graph.orders import outputs_as_they_lie
 from nnkit.graph.primitives import Array, Kind
-from nnkit.graph.schedule import schedule
+from nnkit.graph.schedule import lay_out, optimize
 
 
 class Owner:
@@ -35,11 +36,11 @@ class Owner:
 
 class Plan:
     def __init__(self, graph: Graph, workspace: Workspace, owner: Owner) -> None:
-        self._graph, self._memory = schedule(graph)
+        graph, self._orders = outputs_as_they_lie(optimize(graph))
+        self._graph, self._memory = lay_out(graph)
         self._workspace, self._owner = workspace, owner
         self._outputs = [(allocator_for(x.nbytes), x.shape, x.dtype) for x in graph.outputs]
         self._constants = [node.params["value"] for node in self._memory.constants]
-        self._arena_bytes = self._memory.arena_bytes
         self._table = Table(self._graph, self._memory, threads.count)
 
     def run(self, arrays: list[Array]) -> list[Array]:
@@ -53,8 +54,8 @@ class Plan:
         if table.parts > 1:
             pool.summon(table.parts)
         arena = self._workspace.arena
-        if len(arena) < self._arena_bytes:
-            arena = self._workspace.grow(self._arena_bytes)
+        if len(arena) < table.arena_bytes:
+            arena = self._workspace.grow(table.arena_bytes)
         outputs = []
         for allocate, shape, dtype in self._outputs:
             outputs.append(allocate(shape, dtype))
@@ -62,6 +63,8 @@ class Plan:
         stopped = table.run(arrays)
         if stopped:
             self._finish(table, stopped, arrays)
+        for position, axes in self._orders:
+            outputs[position] = outputs[position].transpose(axes)
         return outputs
 
     def _finish(self, table: Table, stopped: int, arrays: list[Array]) -> None:
@@ -114,6 +117,9 @@ class Plan:
             for node in step.nodes:
                 labels.setdefault(node, f"v{len(labels)}")
                 place = self._describe_place(node, labels) if node in step.stored else ""
+                place = (
+                    f" -> into {labels[base_of(step.laid[node])]}" if node in step.laid else place
+                )
                 lines.append(f"  {describe(node, labels)}{place}")
         lines.append(f"{len(self._memory.steps)} steps, {self._memory.arena_bytes} bytes of arena")
         return "\n".join(lines)

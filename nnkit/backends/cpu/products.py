@@ -1,7 +1,7 @@
 """Shares a matrix product out among threads, and chooses its kernel."""
 
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from nnkit.backends.cpu.target import tile_shape
 from nnkit.backends.cpu.tasks import Task, calling, shared_out, spans
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import is_floating
+from nnkit.graph.folding import MOST_FOLDED_AXES
 from nnkit.graph.layouts import Layout, layout_of
 from nnkit.graph.nodes import Node
 
@@ -20,22 +21,36 @@ WORTH_BLAS = 1 << 29
 _LARGEST_BLAS_INDEX = 2**31 - 1
 
 
+class _Left(NamedTuple):
+    """The axes of `layout` from `rows` up to `inner` act as rows, from the `first` on."""
+
+    layout: Layout
+    rows: int
+    inner: int
+    first: int = 0
+
+
 def product_tasks(node: Node, threads: int) -> list[Task]:
-    x, y = map(layout_of, node.operands)
+    layout, y = map(layout_of, node.operands)
+    ndim = len(layout.shape)
+    x = _Left(layout, node.params.get("rows", ndim - 2), node.params.get("inner", ndim - 1))
     if node.params["transposed"]:
         *stack, down, across = range(len(y.shape))
         y = y.viewed(primitives.transpose, axes=(*stack, across, down))
     result = layout_of(node)
     *stack, rows, columns = node.shape
-    parts = min(threads, node.size * x.shape[-1] // _WORTH_A_THREAD)
+    parts = min(threads, node.size * y.shape[-2] // _WORTH_A_THREAD)
     if prod(stack) >= parts:
         return shared_out(*_call(x, y, result), prod(stack), parts)
 
     # Whoever has a row needs all of `y`, and must pack it. That matters when the rows are few.
     tile_rows, tile_columns = tile_shape()
-    if rows >= columns or (not node.params["transposed"] and rows >= 8 * tile_rows * parts):
-        keys = [(..., cut, slice(None)) for cut in _cuts(rows, tile_rows, parts)]
-        pieces = [(_part(x, key), y, _part(result, key)) for key in keys]
+    many_rows = rows >= (64 if node.params["transposed"] else 8) * tile_rows * parts
+    if rows >= columns or many_rows or columns <= tile_columns:
+        cuts = _cuts(rows, tile_rows, parts)
+        pieces = [
+            (x._replace(first=cut.start), y, _part(result, (..., cut, slice(None)))) for cut in cuts
+        ]
     else:
         keys = [(..., slice(None), cut) for cut in _cuts(columns, tile_columns, parts)]
         pieces = [(x, _part(y, key), _part(result, key)) for key in keys]
@@ -54,22 +69,33 @@ def _part(layout: Layout, key: object) -> Layout:
     return layout.viewed(primitives.subarray, key=key)
 
 
-def _call(x: Layout, y: Layout, result: Layout) -> tuple[str, list[int | Layout]]:
+def _call(left: _Left, y: Layout, result: Layout) -> tuple[str, list[int | Layout]]:
     """A kernel and its block: the matrices, sizes, strides, and three offsets per stacked item."""
-    dtype, stack = result.base.dtype, result.shape[:-2]
-    sizes = [*result.shape[-2:], x.shape[-1]]
+    x, dtype, stack = left.layout, result.base.dtype, result.shape[:-2]
+    sizes = [*result.shape[-2:], y.shape[-2]]
     items = np.indices(stack).reshape(len(stack), prod(stack)).T
-    strides = [matrix.over(stack + matrix.shape[-2:]).strides[:-2] for matrix in (x, y, result)]
+    strides = [
+        matrix.over(stack + matrix.shape[own:]).strides[: len(stack)]
+        for matrix, own in ((x, left.rows), (y, -2), (result, -2))
+    ]
     offsets = (items @ np.array(strides, np.int64).T).ravel().tolist()
 
-    x_order, y_order = _blas_order(x), _blas_order(y)
+    is_matrix = left.rows + 1 == left.inner == len(x.shape) - 1
+    x_order, y_order = _blas_order(x) if is_matrix else None, _blas_order(y)
     large = prod(sizes) >= WORTH_BLAS and max(*sizes, result.strides[-2]) <= _LARGEST_BLAS_INDEX
     if large and x_order and y_order and is_floating(dtype):
         routine, steps, function = "blas_matmul", [*x_order, *y_order], blas.gemm_address(dtype)
+        x = _part(x, (..., slice(left.first, None), slice(None)))
     else:
-        routine, steps, function = "matmul", [*x.strides[-2:], *y.strides[-2:]], 0
-    block: list[Any] = [x, y, result, *sizes, *steps, result.strides[-2], function, *offsets]
-    return calling(routine, dtype), block
+        routine, steps, function = "matmul", [0, 0, *y.strides[-2:]], 0
+    axes = [*_axes(x, slice(left.rows, left.inner)), *_axes(x, slice(left.inner, None))]
+    block: list[Any] = [x, y, result, *sizes, *steps, result.strides[-2], function, left.first]
+    return calling(routine, dtype), [*block, *axes, *offsets]
+
+
+def _axes(x: Layout, which: slice) -> list[int]:
+    spare = MOST_FOLDED_AXES - len(x.shape[which])
+    return [*[1] * spare, *x.shape[which], *[0] * spare, *x.strides[which]]
 
 
 def _blas_order(matrix: Layout) -> tuple[int, int] | None:

@@ -1,7 +1,7 @@
 """A plan's tasks for one thread count, in the memory that native code reads them from."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from nnkit.backends.cpu.kernels import address_of, function_of
 from nnkit.backends.cpu.lowering import PAUSE, stages_of
 from nnkit.backends.cpu.pool import pool
 from nnkit.backends.cpu.products import uses_blas
-from nnkit.backends.cpu.tasks import PARTS, TASK_BYTES, Task, calling
+from nnkit.backends.cpu.tasks import PARTS, TASK_BYTES, Fixed, Nested, Scratch, Task, calling
 from nnkit.graph.fusion import Step
 from nnkit.graph.layouts import Layout
 from nnkit.graph.memory import Memory
@@ -34,7 +34,7 @@ class Table:
         self.threads = threads
         stages = [(step, x) for step in memory.steps for x in stages_of(step, memory, threads)]
         self.parts = max((len(stage) for _, stage in stages), default=1)
-        elements = sum(node.size for step in memory.steps for node in step.stored)
+        elements = sum(node.size for step in memory.steps for node in step.written)
         is_brief = self.parts == 1 and elements < _BRIEF
 
         written = [memory.places[target].array for target in graph.writes]
@@ -44,24 +44,14 @@ class Table:
                 stages[position:position] = guard if is_brief else [(TAKE_GIL, [PAUSE]), *guard]
                 break
 
-        rows: list[list[int]] = []
-        words: list[int] = []
         self.steps = [step for step, stage in stages for _ in stage]  # of each task
-        for _, stage in stages:
-            for task in stage:
-                rows.append(
-                    [address_of(task.source), len(words), task.first, task.last, len(stage)]
-                )
-                for item in task.block:
-                    words += memory.locate(item) if isinstance(item, Layout) else [item]
-        self._blocks = np.array(words, np.int64)
-        self._tasks = np.array(rows, np.int64).reshape(-1, PARTS + 1)
-        self._tasks[:, 1] = self._blocks.ctypes.data + self._tasks[:, 1] * self._blocks.itemsize
-        self._start = self._tasks.ctypes.data
-        self._end = self._start + self._tasks.nbytes
+        arena = len(graph.inputs) + len(graph.outputs) + len(memory.constants)
+        self._tasks = _Tasks([stage for _, stage in stages], memory, arena)
+        self._start, self._end = self._tasks.start, self._tasks.end
+        self.arena_bytes = self._tasks.arena_bytes
         self.orders = self.orders_from(self._start)
 
-        any_blas = any(uses_blas(task) for _, stage in stages for task in stage)
+        any_blas = self._tasks.any_blas
         self.run, self.run_with_gil = (_runner(keeps, any_blas) for keeps in (is_brief, True))
 
     def orders_from(self, task: int) -> Array:
@@ -70,6 +60,48 @@ class Table:
 
     def step_at(self, task: int) -> Step:
         return self.steps[(task - self._start) // TASK_BYTES]
+
+
+class _Tasks:
+    """Tasks and their blocks, as words. `arena` is the position of that array in a run."""
+
+    def __init__(self, stages: Sequence[Sequence[Task]], memory: Memory, arena: int) -> None:
+        self._memory, self._arena = memory, arena
+        self._bodies: dict[int, _Tasks] = {}
+        tasks = [(task, len(stage)) for stage in stages for task in stage]
+        scratches = [x for task, _ in tasks for x in task.block if type(x) is Scratch]
+        self._scratch_bytes = max((x.size for x in scratches), default=0)
+        parts = max((x.part + 1 for x in scratches), default=0)
+        self.arena_bytes = memory.arena_bytes + parts * self._scratch_bytes
+
+        rows: list[list[int]] = []
+        words: list[int] = []
+        for task, count in tasks:
+            rows.append([address_of(task.source), len(words), task.first, task.last, count])
+            for item in task.block:
+                words += self._words(item)
+        self._blocks = np.array(words, np.int64)
+        self._rows = np.array(rows, np.int64).reshape(-1, PARTS + 1)
+        self._rows[:, 1] = self._blocks.ctypes.data + self._rows[:, 1] * self._blocks.itemsize
+        self.start = self._rows.ctypes.data
+        self.end = self.start + self._rows.nbytes
+        self.any_blas: bool = any(uses_blas(task) for task, _ in tasks) or any(
+            body.any_blas for body in self._bodies.values()
+        )
+
+    def _words(self, item: int | Layout | Scratch | Fixed | Nested) -> Sequence[int]:
+        match item:
+            case Layout():
+                return self._memory.locate(item)
+            case Scratch():
+                return self._arena, self._memory.arena_bytes + item.part * self._scratch_bytes
+            case Fixed():
+                return -1, item.constant.params["value"].ctypes.data
+            case Nested():
+                if id(item) not in self._bodies:
+                    self._bodies[id(item)] = _Tasks([[x] for x in item.tasks], item.memory, -1)
+                return self._bodies[id(item)].start, self._bodies[id(item)].end
+        return [item]
 
 
 def _runner(keeps_gil: bool, any_blas: bool) -> Callable[[list[Array]], int]:

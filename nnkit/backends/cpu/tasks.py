@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from nnkit.graph.layouts import Layout
+from nnkit.graph.memory import Memory
+from nnkit.graph.nodes import Node
 
 # A task is five words: a kernel, its argument block, its first and last unit, and the number of
 # tasks in its step.
@@ -15,11 +17,36 @@ TASK_BYTES = 5 * 8
 SEAT_WORDS = 16
 
 
+class Scratch(NamedTuple):
+    """Memory that one part of a step has to itself."""
+
+    part: int
+    size: int
+
+
+class Fixed(NamedTuple):
+    """A constant of a loop's body."""
+
+    constant: Node
+
+
+class Nested(NamedTuple):
+    """The body of a loop."""
+
+    tasks: Sequence["Task"]
+    memory: Memory
+
+
+# An integer takes one word and the others two: where a body's tasks start and end, or the position
+# of an array and a byte offset into it. For a position of -1, the offset is an address.
+Block: TypeAlias = Sequence[int | Layout | Scratch | Fixed | Nested]
+
+
 class Task(NamedTuple):
-    """One call of a kernel. In the block, a layout stands for its array and its byte offset."""
+    """One call of a kernel."""
 
     source: str
-    block: Sequence[int | Layout]
+    block: Block
     first: int = 0
     last: int = 1
 
@@ -36,5 +63,5 @@ def spans(units: int, parts: int) -> list[tuple[int, int]]:
     return list(pairwise(units * part // parts for part in range(parts + 1)))
 
 
-def shared_out(source: str, block: Sequence[int | Layout], units: int, parts: int) -> list[Task]:
+def shared_out(source: str, block: Block, units: int, parts: int) -> list[Task]:
     return [Task(source, block, first, last) for first, last in spans(units, parts)]

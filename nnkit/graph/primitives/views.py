@@ -1,6 +1,6 @@
 """Primitives that need no buffer: views, and `arange`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,16 @@ def _view(name: str, run: Callable[..., Array]) -> Primitive:
     return Primitive(name, Kind.VIEW, run, infer)
 
 
+def _windows(xp: Any, x: Array, slides: Sequence[Sequence[int]]) -> Array:
+    """Splits the axes from 1 on, each by a count of windows and their size, stride and dilation."""
+    shape, strides = list(x.shape), list(x.strides)
+    for axis, (count, size, stride, dilation, _) in reversed(list(enumerate(slides, 1))):
+        shape[axis : axis + 1] = count, size
+        strides[axis : axis + 1] = x.strides[axis] * stride, x.strides[axis] * dilation
+    return xp.lib.stride_tricks.as_strided(x, shape, strides)
+
+
+windows = _view("windows", _windows)
 reshape = _view("reshape", lambda xp, x, shape: x.reshape(shape))
 transpose = _view("transpose", lambda xp, x, axes: x.transpose(axes))
 broadcast_to = _view("broadcast_to", lambda xp, x, shape: xp.broadcast_to(x, shape))

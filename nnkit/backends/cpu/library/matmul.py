@@ -14,10 +14,13 @@ from nnkit.backends.cpu.library.lanes import INDEX, Builder, Lanes, Value, call_
 from nnkit.backends.cpu.library.lifting import lifted, native
 from nnkit.backends.cpu.library.memory import (
     address,
+    count_from,
     emit_load,
     emit_store,
+    emit_word,
     gather,
     load,
+    new_band,
     store,
     word,
 )
@@ -28,9 +31,12 @@ __all__ = ["blas_matmul", "matmul"]
 _TILE_ROWS, _TILE_COLUMNS = tile_shape()
 _PANEL_DEPTH = 256  # a panel then fits the first-level cache
 
-# The block, after its three matrices. For BLAS, each pair of strides is a flag and a stride.
+_MOST_ROWS = 512  # that a packed panel serves; they and their results fit the second-level cache
+
+# The block, after its three matrices. For BLAS, each pair of strides is a flag and a stride. For
+# the kernel, the rows and the columns of `x` are each four axes: their sizes, then their strides.
 _ROWS, _COLUMNS, _INNER, _X_DOWN, _X_ACROSS, _Y_DOWN, _Y_ACROSS, _RESULT_DOWN = range(6, 14)
-_GEMM, _ITEMS = 14, 15
+_GEMM, _FIRST_ROW, _ROW_AXES, _INNER_AXES, _ITEMS = 14, 15, 16, 24, 32
 
 
 @lifted
@@ -39,9 +45,11 @@ def _new_panel(builder: Builder, dtype: str) -> Value:
     return builder.ptrtoint(cgutils.alloca_once(builder, vector_type(dtype), vectors), INDEX)
 
 
-@lifted
-def _advance(builder: Builder, dtype: str, start: Value, elements: Value) -> Value:
+def _emit_advance(builder: Builder, dtype: str, start: Value, elements: Value) -> Value:
     return builder.add(start, builder.mul(elements, INDEX(memory.size_of(dtype))))
+
+
+_advance = lifted(_emit_advance)
 
 
 def _clamped(builder: Builder, row: Value, rows: Value) -> Value:
@@ -80,28 +88,50 @@ def _pack(dtype: str, y: int, down: int, across: int, depth: int, width: int, pa
                 store(values, panel, row * _TILE_COLUMNS + column, LANES)
 
 
+@native
+def _list_positions(block: int, axes: int, start: int, count: int, table: int) -> None:
+    """Where `count` elements lie, from element `start` on, of four axes in row-major order."""
+    length, stride, done = word(block, axes + 3), word(block, axes + 7), 0
+    while done < count:
+        inner, position = start + done, 0
+        if inner >= length:
+            outer, inner = divmod(inner, length)
+            for axis in (axes + 2, axes + 1, axes):
+                outer, index = divmod(outer, word(block, axis))
+                position += index * word(block, axis + 4)
+        run = min(length - inner, count - done)
+        for n in range(0, run, LANES):
+            store(count_from(position + (inner + n) * stride, stride), table, done + n, LANES)
+        done += run
+
+
 def _emit_strip(
     vectors: int,
     builder: Builder,
     dtype: str,
-    block: Value,
     x: Value,
+    downs: Value,
+    acrosses: Value,
     panel: Value,
     panel_down: Value,
     result: Value,
+    result_down: Value,
+    rows: Value,
     depth: Value,
     width: Value,
     resume: Value,
 ) -> None:
-    """Multiplies `x` by a panel, tile by tile. With `resume`, adds to what the result holds."""
-    fields = _ROWS, _X_DOWN, _X_ACROSS, _RESULT_DOWN
-    rows, down, across, result_down = (memory.emit_word(builder, block, INDEX(n)) for n in fields)
+    """Multiplies `x` by a panel, tile by tile. With `resume`, adds to what the result holds.
+
+    An element of `x` lies at its row's entry in `downs` plus its column's in `acrosses`.
+    """
     cells = [(row, vector * LANES) for row in range(_TILE_ROWS) for vector in range(vectors)]
     zero = Lanes.constant(builder, dtype, 0)
     sums = {cell: cgutils.alloca_once(builder, zero.value.type) for cell in cells}
 
     with cgutils.for_range_slice(builder, INDEX(0), rows, INDEX(_TILE_ROWS)) as (top, _):
         actual = [_clamped(builder, builder.add(top, INDEX(n)), rows) for n in range(_TILE_ROWS)]
+        starts = [_emit_advance(builder, dtype, x, emit_word(builder, downs, n)) for n in actual]
 
         def in_result(row: int, column: int) -> tuple[Value, Value, Value]:
             position = builder.add(builder.mul(actual[row], result_down), INDEX(column))
@@ -113,10 +143,10 @@ def _emit_strip(
             for cell in cells:
                 builder.store(emit_load(builder, dtype, *in_result(*cell)).value, sums[cell])
         with cgutils.for_range(builder, depth) as loop:
-            along, below = builder.mul(loop.index, across), builder.mul(loop.index, panel_down)
+            along = emit_word(builder, acrosses, loop.index)
+            below = builder.mul(loop.index, panel_down)
             for row, column in cells:
-                position = builder.add(builder.mul(actual[row], down), along)
-                left = memory.emit_splat(builder, dtype, x, position)
+                left = memory.emit_splat(builder, dtype, starts[row], along)
                 right = emit_load(
                     builder, dtype, panel, builder.add(below, INDEX(column)), INDEX(LANES)
                 )
@@ -143,26 +173,44 @@ def _matrices(dtype: str, block: int, arrays: int, item: int) -> tuple[int, int,
 
 @native
 def matmul(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
-    columns, inner = word(block, _COLUMNS), word(block, _INNER)
-    down, across = word(block, _Y_DOWN), word(block, _Y_ACROSS)
-    is_compact = across == 1 and inner * abs(down) <= _PANEL_DEPTH * _TILE_COLUMNS
-    scratch = _new_panel(dtype)
+    rows, columns, inner = word(block, _ROWS), word(block, _COLUMNS), word(block, _INNER)
+    down, across, below = word(block, _Y_DOWN), word(block, _Y_ACROSS), word(block, _RESULT_DOWN)
+    is_compact = inner * abs(down) <= _PANEL_DEPTH * _TILE_COLUMNS
+    in_place = across == 1 and (is_compact or rows <= 2 * _TILE_ROWS)
+    scratch, downs, acrosses = _new_panel(dtype), new_band(), new_band()
     for item in range(first, last):
         x, y, result = _matrices(dtype, block, arrays, item)
-        for done in range(0, inner, _PANEL_DEPTH):
-            depth = min(inner - done, _PANEL_DEPTH)
-            left = _advance(dtype, x, done * word(block, _X_ACROSS))
-            for column in range(0, columns, _TILE_COLUMNS):
-                width = min(columns - column, _TILE_COLUMNS)
-                panel, step = _advance(dtype, y, done * down + column * across), down
-                if width < _TILE_COLUMNS or not is_compact:
-                    _pack(dtype, panel, down, across, depth, width, scratch)
-                    panel, step = scratch, _TILE_COLUMNS
-                target = _advance(dtype, result, column)
-                if width > LANES:
-                    _wide_strip(dtype, block, left, panel, step, target, depth, width, done)
-                else:
-                    _narrow_strip(dtype, block, left, panel, step, target, depth, width, done)
+        for top in range(0, rows, _MOST_ROWS):
+            height = min(rows - top, _MOST_ROWS)
+            _list_positions(block, _ROW_AXES, word(block, _FIRST_ROW) + top, height, downs)
+            for done in range(0, inner, _PANEL_DEPTH):
+                depth = min(inner - done, _PANEL_DEPTH)
+                _list_positions(block, _INNER_AXES, done, depth, acrosses)
+                for column in range(0, columns, _TILE_COLUMNS):
+                    width = min(columns - column, _TILE_COLUMNS)
+                    panel, step = _advance(dtype, y, done * down + column * across), down
+                    if width < _TILE_COLUMNS or not in_place:
+                        _pack(dtype, panel, down, across, depth, width, scratch)
+                        panel, step = scratch, _TILE_COLUMNS
+                    target = _advance(dtype, result, top * below + column)
+                    given = (
+                        dtype,
+                        x,
+                        downs,
+                        acrosses,
+                        panel,
+                        step,
+                        target,
+                        below,
+                        height,
+                        depth,
+                        width,
+                        done,
+                    )
+                    if width > LANES:
+                        _wide_strip(*given)
+                    else:
+                        _narrow_strip(*given)
     return 0
 
 
@@ -183,7 +231,7 @@ def _gemm(builder: Builder, dtype: str, block: Value, x: Value, y: Value, result
         *(number(0), result, field(_RESULT_DOWN)),
     ]
     signature = ir.FunctionType(ir.VoidType(), [memory.POINTER] * len(arguments))
-    gemm = builder.inttoptr(memory.emit_word(builder, block, INDEX(_GEMM)), signature.as_pointer())
+    gemm = builder.inttoptr(emit_word(builder, block, INDEX(_GEMM)), signature.as_pointer())
     builder.call(gemm, [builder.inttoptr(argument, memory.POINTER) for argument in arguments])
 
 

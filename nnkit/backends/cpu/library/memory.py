@@ -43,7 +43,7 @@ __all__ = [
 ]
 
 POINTER = ir.PointerType()
-_ARRAY_DATA = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
+ARRAY_DATA = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
 
 
 def _stored_as(dtype: str) -> str:
@@ -64,7 +64,7 @@ def emit_word(builder: Builder, address: Value, position: Value) -> Value:
 
 
 def emit_data_of(builder: Builder, array: Value) -> Value:
-    return emit_word(builder, builder.add(array, INDEX(_ARRAY_DATA)), INDEX(0))
+    return emit_word(builder, builder.add(array, INDEX(ARRAY_DATA)), INDEX(0))
 
 
 def emit_address(builder: Builder, arrays: Value, block: Value, position: Value) -> Value:
@@ -189,6 +189,11 @@ def new_band(builder: Builder) -> Value:
     return builder.ptrtoint(
         cgutils.alloca_once(builder, vector_type("int64"), BAND // LANES), INDEX
     )
+
+
+@lifted
+def set_word(builder: Builder, address: Value, position: Value, value: Value) -> None:
+    builder.store(value, pointer_to(builder, "int64", address, position))
 
 
 @lifted

@@ -19,7 +19,7 @@ from nnkit.backends.cpu.library.memory import (
     emit_splat,
     emit_store_one,
     load,
-    pointer_to,
+    set_word,
     splat,
     store,
     store_one,
@@ -170,11 +170,6 @@ def cumsum(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
     return 0
 
 
-@lifted
-def _set_word(builder: Builder, address: Value, position: Value, value: Value) -> None:
-    builder.store(value, pointer_to(builder, "int64", address, position))
-
-
 @native
 def smallest(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
     """For a few of many: most vectors hold nothing below the largest that is kept so far."""
@@ -183,7 +178,7 @@ def smallest(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
     for row in range(first, last):
         low, high, end = row * count, (row + 1) * count - 1, (row + 1) * length
         for place in range(low, high + 1):
-            _set_word(result, place, _LARGEST)
+            set_word(result, place, _LARGEST)
         for start in range(row * length, end, LANES):
             vector = load(dtype, values, start, end - start)
             if _count_within(vector, -_LARGEST - 1, word(result, high), end - start):
@@ -191,9 +186,9 @@ def smallest(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
                     value, place = word(values, position), high
                     if value < word(result, high):
                         while place > low and word(result, place - 1) > value:
-                            _set_word(result, place, word(result, place - 1))
+                            set_word(result, place, word(result, place - 1))
                             place -= 1
-                        _set_word(result, place, value)
+                        set_word(result, place, value)
     return 0
 
 

@@ -8,11 +8,19 @@ from llvmlite import ir
 
 from nnkit.backends.cpu.library.lanes import INDEX, Builder, Value, call_llvm
 from nnkit.backends.cpu.library.lifting import lifted, native
-from nnkit.backends.cpu.library.memory import data_of, emit_word, word
+from nnkit.backends.cpu.library.memory import (
+    ARRAY_DATA,
+    address,
+    data_of,
+    emit_word,
+    new_band,
+    set_word,
+    word,
+)
 from nnkit.backends.cpu.target import is_x86
 from nnkit.backends.cpu.tasks import PARTS, SEAT_WORDS, TASK_BYTES
 
-__all__ = ["help_out", "run_tasks"]
+__all__ = ["help_out", "run_tasks", "run_turns"]
 
 _LIST_SIZE = object.__basicsize__  # a list's header is followed by its size, then by its items
 _BUSY = 0  # in the caller's own seat: whether some plan is using the helpers
@@ -90,6 +98,29 @@ def run_tasks(array_list: int, _1: int, _2: int, _3: int) -> int:
     if helped:
         _post(board, _BUSY, 0)
     return task if task < end else 0
+
+
+@native
+def run_turns(block: int, arrays: int, first: int, last: int) -> int:
+    """Runs a body's tasks, turn after turn. Its arrays are stand-ins that hold only an address.
+
+    The block has the body; how many arrays change and how many stay; those that stay; the turns.
+    """
+    changing, staying = word(block, 2), word(block, 3)
+    addresses, stand_ins = new_band(), new_band()
+    for slot in range(changing + staying):
+        set_word(stand_ins, slot, addresses + 8 * slot - ARRAY_DATA)
+    for slot in range(staying):
+        at = 4 + 2 * slot
+        found = word(block, at + 1) if word(block, at) < 0 else address(arrays, block, at)
+        set_word(addresses, changing + slot, found)
+    for turn in range(first, last):
+        for slot in range(changing):
+            at = 4 + 2 * (staying + turn * changing + slot)
+            set_word(addresses, slot, address(arrays, block, at))
+        for task in range(word(block, 0), word(block, 1), TASK_BYTES):
+            _perform(task, stand_ins)
+    return 0
 
 
 @native

@@ -1,0 +1,77 @@
+"""Lays out the turns of a loop: for each, where the arrays of its body lie."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from math import prod
+from typing import TypeAlias
+
+from nnkit.backends.cpu.tasks import Block, Fixed, Nested, Scratch, Task, calling, spans
+from nnkit.graph import primitives
+from nnkit.graph.bodies import result_starts
+from nnkit.graph.layouts import Layout, layout_of
+from nnkit.graph.nodes import INPUT, Graph, Node
+
+Lower: TypeAlias = Callable[[Graph], Nested]
+
+_WORTH_A_THREAD = 1 << 15  # elements of a scan's results
+_FEWEST_SAMPLES = 4  # each thread reads all of the weights, at every step
+
+
+def each_tasks(node: Node, threads: int, lower: Lower) -> list[Task]:
+    stacks = [*map(layout_of, node.operands), *results_of(node)]
+    turns = [[x.at(at) for x in stacks] for at in product(*map(range, stacks[0].shape[:-2]))]
+    body = _lowered(node, turns[0], lower)
+    parts = spans(len(turns), threads)
+    return [_task(body, turns[first:last], n) for n, (first, last) in enumerate(parts)]
+
+
+def scan_tasks(node: Node, threads: int, lower: Lower) -> list[Task]:
+    """The first states must be in their results already. Each thread takes some of the samples."""
+    states, reverse = node.params["states"], node.params["reverse"]
+    given, end = [*map(layout_of, node.operands)], states + node.params["sequences"]
+    length, samples, _ = given[states].shape
+    parts = min(threads, samples // _FEWEST_SAMPLES, node.size // _WORTH_A_THREAD)
+    tasks: list[Task] = []
+    bodies: dict[int, Nested] = {}
+    for first, last in spans(samples, parts):
+        key = slice(None), slice(first, last)
+        own = [x.viewed(primitives.subarray, key=key) for x in given[states:end] + results_of(node)]
+        items, results = own[: end - states], own[end - states :]
+        turns = [
+            [
+                *(x.at([time + reverse]) for x in results[:states]),
+                *(x.at([time]) for x in items),
+                *given[end:],
+                *(x.at([time + 1 - reverse]) for x in results[:states]),
+                *(x.at([time]) for x in results[states:]),
+            ]
+            for time in range(length)[:: -1 if reverse else 1]
+        ]
+        if last - first not in bodies:
+            bodies[last - first] = _lowered(node, turns[0], lower)
+        tasks.append(_task(bodies[last - first], turns, len(tasks)))
+    return tasks
+
+
+def results_of(node: Node) -> list[Layout]:
+    flat, shapes = layout_of(node), node.params["results"]
+    return [
+        flat.viewed(primitives.subarray, key=slice(start, start + prod(shape))).viewed(
+            primitives.reshape, shape=shape
+        )
+        for start, shape in zip(result_starts(shapes), shapes, strict=False)
+    ]
+
+
+def _lowered(node: Node, turn: Sequence[Layout], lower: Lower) -> Nested:
+    inputs = [
+        Node(INPUT, shape=x.shape, dtype=x.base.dtype, strides=x.strides)
+        for x in turn[: len(node.operands)]
+    ]
+    return lower(node.params["body"].trace(inputs))
+
+
+def _task(body: Nested, turns: Sequence[Sequence[Layout]], part: int) -> Task:
+    shared: Block = [*map(Fixed, body.memory.constants), Scratch(part, body.memory.arena_bytes)]
+    block: Block = [body, len(turns[0]), len(shared), *shared, *(x for turn in turns for x in turn)]
+    return Task(calling("run_turns"), block, 0, len(turns))

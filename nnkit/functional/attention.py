@@ -1,0 +1,145 @@
+"""Attention, a block of queries at a time, so that memory grows linearly with the sequence."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from nnkit.autograd.conversion import cast, widen
+from nnkit.autograd.fusing import from_result, fused
+from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, is_tensor, unify
+from nnkit.autograd.ops.creation import arange, blank, zeros
+from nnkit.autograd.ops.joining import concatenate
+from nnkit.autograd.ops.logic import where
+from nnkit.autograd.ops.products import product
+from nnkit.autograd.ops.shapes import flatten
+from nnkit.autograd.recompute import recompute
+from nnkit.autograd.stacked import matrix_by_matrix
+from nnkit.autograd.streams import RandomStream, bits_at, random_bits, rng
+from nnkit.autograd.tensor import Tensor
+from nnkit.autograd.views import reshape_to
+from nnkit.errors import DTypeError, ShapeError
+from nnkit.functional.activations import _softmax_gradient as softmax_gradient
+from nnkit.functional.layers import require_probability
+from nnkit.graph.dtypes import BOOL, UINT64
+from nnkit.graph.primitives import Shape, broadcast_shapes
+
+_BLOCK = 64  # queries
+
+
+class _Settings(NamedTuple):
+    scale: float
+    is_causal: bool
+    dropout_p: float
+
+
+def scaled_dot_product_attention(
+    query: TensorLike,
+    key: TensorLike,
+    value: TensorLike,
+    attn_mask: TensorLike | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    stream: RandomStream = rng,
+) -> Tensor:
+    """`softmax(query @ key.mT * scale) @ value`, for operands of `(..., heads, length, width)`.
+
+    A bool mask is True where a query may look; a floating one is added to the scores. The causal
+    mask aligns the last query with the last key. A query that may look nowhere gives zeros.
+    With `enable_gqa`, each head of keys and values serves several heads of queries in a row.
+    """
+    require_probability("dropout_p", dropout_p)
+    query, key, value = map(as_floating, unify(query, key, value))
+    if min(query.ndim, key.ndim, value.ndim) < 2 + enable_gqa or (
+        (query.shape[-1], key.shape[-2]) != (key.shape[-1], value.shape[-2])
+    ):
+        raise ShapeError(
+            "expected queries (..., L, E), keys (..., S, E) and values (..., S, V); "
+            f"got {query.shape}, {key.shape} and {value.shape}"
+        )
+    operands = [widen(x) for x in (query, key, value)]
+    if attn_mask is not None:
+        operands.append(_as_mask(attn_mask, operands[0]))
+    if enable_gqa:
+        operands = _in_groups(operands, query.shape[-3], key.shape[-3])
+    stack = broadcast_shapes(*(x.shape[:-2] for x in operands[:3]))
+    scores = (*stack, query.shape[-2], key.shape[-2])
+    if attn_mask is not None and broadcast_shapes(operands[3].shape, scores) != scores:
+        raise ShapeError(f"a mask of shape {operands[3].shape} does not fit scores of {scores}")
+    if dropout_p:
+        keys = random_bits(stream.draw(query.device), blank((*stack, 1, 1), query.device))
+        operands.append(keys)
+
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    attend = partial(_attend, _Settings(float(scale), bool(is_causal), float(dropout_p)))
+    y = matrix_by_matrix("attention", attend, operands, work=math.prod(scores))
+    return cast(flatten(y, -4, -3) if enable_gqa else y, query.dtype)
+
+
+def _as_mask(given: TensorLike, like: Tensor) -> Tensor:
+    mask = given if is_tensor(given) else as_tensor(given, like)
+    if mask.dtype != BOOL and not mask.is_floating:
+        raise DTypeError(f"expected a bool or floating mask, got {mask.dtype}; compare it: != 0")
+    mask = mask if mask.dtype == BOOL else cast(mask, like.dtype)
+    return reshape_to(mask, (1,) * (2 - mask.ndim) + mask.shape)
+
+
+def _in_groups(operands: Sequence[Tensor], heads: int, groups: int) -> list[Tensor]:
+    """Splits the axis of heads in two, so that keys and values broadcast along the second."""
+    if not groups or heads % groups:
+        raise ShapeError(f"{heads} heads of queries cannot share {groups} heads of keys evenly")
+
+    def split(shape: Shape) -> Shape:
+        own = shape[-3] if len(shape) > 2 else 1
+        return *shape[:-3], *((groups, heads // groups) if own == heads else (own, 1)), *shape[-2:]
+
+    return [reshape_to(x, split(x.shape)) for x in operands]
+
+
+def _attend(settings: _Settings, query: Tensor, *others: Tensor) -> Tensor:
+    starts = range(0, max(query.shape[-2], 1), _BLOCK)
+    if len(starts) == 1:
+        return _attend_block(settings, 0, query, *others)
+    block = recompute(_attend_block)
+    return concatenate([block(settings, start, query, *others) for start in starts], -2)
+
+
+def _attend_block(
+    settings: _Settings, start: int, query: Tensor, key: Tensor, value: Tensor, *extras: Tensor
+) -> Tensor:
+    """`extras` are the mask and the key for dropout, each if there is one."""
+    queries, keys = query.shape[-2], key.shape[-2]
+    stop = min(start + _BLOCK, queries)
+    seen = max(keys - queries + stop, 0) if settings.is_causal else keys
+    if not seen:
+        stack = broadcast_shapes(*(x.shape[:-2] for x in (query, key, value)))
+        return zeros((*stack, stop - start, value.shape[-1]), value.dtype, value.device)
+    scores = product(query[..., start:stop, :], key[..., :seen, :], transposed=True)
+    scores = scores * settings.scale
+    for mask in extras[: len(extras) - bool(settings.dropout_p)]:
+        mask = mask[..., slice(start, stop) if mask.shape[-2] > 1 else slice(None), :seen]
+        scores = where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask
+    rows = arange(start, stop, dtype="int32", device=query.device)[:, None]
+    columns = arange(seen, dtype="int32", device=query.device)
+    if settings.is_causal and stop - start > 1:
+        scores = where(columns <= rows + (keys - queries), scores, -math.inf)
+    weights = from_result("attention", _weights, softmax_gradient, scores, -1)
+    if settings.dropout_p:
+        bits = bits_at(extras[-1], cast(rows, UINT64) * keys + cast(columns, UINT64))
+        p = settings.dropout_p
+        weights = where(
+            bits >= min(int(p * 2**64), 2**64 - 1), weights * (1 / (1 - p) if p < 1 else 0), 0
+        )
+    return product(weights, value[..., :seen, :])
+
+
+@fused
+def _weights(scores: Tensor, axis: int) -> Tensor:
+    """A softmax that gives zeros where every score is -inf."""
+    highest = scores.max(axis, keepdims=True)
+    weights = (scores - where(highest == -math.inf, 0, highest)).exp()
+    total = weights.sum(axis, keepdims=True)
+    return weights * where(total == 0, 0, 1 / total)

@@ -1,0 +1,146 @@
+"""Maxima and averages over windows, for `([batch,] channels, *space)` of 1, 2 and 3 axes."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, Concatenate, ParamSpec, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnkit.autograd.conversion import widen
+from nnkit.autograd.fusing import fused
+from nnkit.autograd.operands import TensorLike, as_floating
+from nnkit.autograd.ops.logic import where
+from nnkit.autograd.ops.reductions import first_max
+from nnkit.autograd.ops.shapes import Ints
+from nnkit.autograd.ops.windows import Slide, windows
+from nnkit.autograd.tensor import Tensor
+from nnkit.errors import ArgumentError
+from nnkit.functional.images import channels_first, channels_last, count_windows, per_axis
+
+P = ParamSpec("P")
+OutputSize: TypeAlias = int | Sequence[int | None] | None
+
+
+def _for_each_rank(
+    pool: Callable[Concatenate[Tensor, P], Tensor],
+) -> list[Callable[Concatenate[TensorLike, P], Tensor]]:
+    """`pool` takes and gives channels-last images."""
+
+    def for_rank(axes: int) -> Callable[..., Tensor]:
+        def pooled(x: TensorLike, *args: Any, **kwargs: Any) -> Tensor:
+            x = as_floating(x)
+            return channels_first(pool(channels_last(x, axes), *args, **kwargs), like=x)
+
+        pooled.__name__ = pooled.__qualname__ = f"{pool.__name__.lstrip('_')}{axes}d"
+        pooled.__doc__ = pool.__doc__
+        return fused(pooled)
+
+    return [for_rank(axes) for axes in (1, 2, 3)]
+
+
+def _slides(
+    x: Tensor, kernel_size: Ints, stride: Ints | None, padding: Ints, dilation: Ints, ceil: bool
+) -> list[Slide]:
+    axes, slides = x.ndim - 2, []
+    for length, size, step, gap, width in zip(
+        x.shape[1:-1],
+        per_axis("kernel_size", kernel_size, axes),
+        per_axis("stride", kernel_size if stride is None else stride, axes),
+        per_axis("dilation", dilation, axes),
+        per_axis("padding", padding, axes, least=0),
+        strict=True,
+    ):
+        if 2 * width > size:
+            raise ArgumentError(f"expected padding of at most half of {size}, got {width}")
+        count = count_windows(length + 2 * width + (step - 1) * ceil, size, step, gap)
+        starts_inside = -(-(length + width) // step)
+        slides.append(Slide(min(count, starts_inside), size, step, gap, width))
+    return slides
+
+
+def _taps(x: Tensor) -> range:
+    """The axes that run inside the windows of `x`."""
+    return range(2, 2 * x.ndim - 2, 2)
+
+
+def _max_pool(
+    x: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The largest of each window. Of equal ones, the first gets the gradient."""
+    slides = _slides(x, kernel_size, stride, padding, dilation, ceil_mode)
+    return first_max(windows(x, slides, -math.inf), _taps(x))
+
+
+def _avg_pool(
+    x: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window."""
+    if divisor_override == 0:
+        raise ArgumentError("expected a divisor_override other than 0")
+    slides, counts = _slides(x, kernel_size, stride, padding, 1, ceil_mode), []
+    for length, slide in zip(x.shape[1:-1], slides, strict=True):
+        starts = np.arange(slide.count) * slide.stride - slide.before
+        margin = slide.before * count_include_pad
+        counts.append(np.minimum(starts + slide.size, length + margin) - starts.clip(-margin))
+    totals = windows(widen(x), slides).sum(_taps(x))
+    return totals / (divisor_override or _divisor(counts))
+
+
+def _divisor(counts: Sequence[NDArray[Any]]) -> TensorLike:
+    """Each window's size, from its length along each axis."""
+    sizes = reduce(np.multiply.outer, counts)[..., None].astype(float)
+    return float(sizes.max()) if sizes.min() == sizes.max() else sizes
+
+
+def _regions(x: Tensor, output_size: OutputSize) -> tuple[Tensor, list[NDArray[Any]]]:
+    """Windows that cover `x`, and their lengths along each axis. A short one repeats its end."""
+    space = x.shape[1:-1]
+    given = output_size if isinstance(output_size, Sequence) else [output_size] * len(space)
+    if len(given) != len(space):
+        raise ArgumentError(f"expected an output size for {len(space)} axes, got {output_size}")
+    wanted = [length if n is None else n for n, length in zip(given, space, strict=True)]
+    pairs = list(zip(per_axis("output_size", wanted, len(space)), space, strict=True))
+    if not any(length % count for count, length in pairs):
+        slides = [Slide(count, length // count, length // count) for count, length in pairs]
+        return windows(x, slides), [np.array([slide.size]) for slide in slides]
+    lengths = []
+    for axis, (count, length) in enumerate(pairs):
+        edges = np.arange(count + 1) * length
+        starts, stops = edges[:-1] // count, -(-edges[1:] // count)
+        lengths.append(stops - starts)
+        picks = np.minimum(starts[:, None] + np.arange(lengths[-1].max()), stops[:, None] - 1)
+        x = x[(*[slice(None)] * (2 * axis + 1), picks)]
+    return x, lengths
+
+
+def _adaptive_max_pool(x: Tensor, output_size: OutputSize) -> Tensor:
+    """The largest of each of `output_size` even regions. None keeps an axis's size."""
+    return first_max(_regions(x, output_size)[0], _taps(x))
+
+
+def _adaptive_avg_pool(x: Tensor, output_size: OutputSize) -> Tensor:
+    """The mean of each of `output_size` even regions. None keeps an axis's size."""
+    regions, lengths = _regions(widen(x), output_size)
+    if any(each.min() < each.max() for each in lengths):
+        inside = [np.arange(each.max()) < each[:, None] for each in lengths]
+        regions = where(reduce(np.logical_and.outer, inside)[..., None], regions, 0)
+    return regions.sum(_taps(x)) / _divisor(lengths)
+
+
+max_pool1d, max_pool2d, max_pool3d = _for_each_rank(_max_pool)
+avg_pool1d, avg_pool2d, avg_pool3d = _for_each_rank(_avg_pool)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _for_each_rank(_adaptive_max_pool)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _for_each_rank(_adaptive_avg_pool)

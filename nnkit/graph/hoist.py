@@ -1,0 +1,60 @@
+"""Moves a view ahead of the elementwise work that it views, so that both sides of it fuse."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from nnkit.graph import primitives
+from nnkit.graph.cheap import cheap_nodes, stored_anyway
+from nnkit.graph.layouts import base_of, is_view
+from nnkit.graph.nodes import Graph, Node
+from nnkit.graph.primitives import Kind
+
+_MOVABLE = primitives.reshape, primitives.subarray, primitives.transpose
+_DEEPEST = 12
+
+
+def hoist_views(graph: Graph) -> Graph:
+    readers = [node for node in graph.nodes if node.kind is not Kind.VIEW]
+    read_views = {x: None for node in readers for x in node.operands if x.kind is Kind.VIEW}
+    demand: Counter[Node] = Counter()  # how many elements of each node are read
+    for view in read_views:
+        demand[base_of(view)] += view.size
+    for node in readers:
+        demand.update({x: x.size for x in node.operands if x.kind is not Kind.VIEW})
+    cheap = cheap_nodes(graph)
+    read_once = {
+        node
+        for node in set(readers) - stored_anyway(graph)
+        if node.kind is Kind.ELEMENTWISE and node.primitive is not primitives.copy
+        if demand[node] <= node.size
+    }
+
+    hoisted, either = {}, cheap | read_once
+    for view in read_views:
+        views, base = [view], view.operands[0]
+        while base.kind is Kind.VIEW:
+            views, base = [base, *views], base.operands[0]
+        if all(each.primitive in _MOVABLE for each in views):
+            # Loads across memory are slow, so a transpose must not come to have more of them.
+            crosses = any(each.primitive is primitives.transpose for each in views)
+            movable = cheap if crosses else either
+            if base in movable and (moved := _through(views, base, movable, _DEEPEST)):
+                hoisted[view] = moved
+    return graph.replaced(hoisted)
+
+
+def _through(views: Sequence[Node], node: Node, movable: set[Node], depth: int) -> Node | None:
+    """`node` as seen through the views. None if some operand would have to be copied for it."""
+    shape = views[0].operands[0].shape
+    if node.size == 1:
+        return Node(primitives.reshape, node, shape=())
+    if node in movable and node.shape == shape and depth:
+        operands = [_through(views, x, movable, depth - 1) for x in node.operands]
+        moved = None if None in operands else node.on(x for x in operands if x)
+        if moved is not None and moved.shape == views[-1].shape:
+            return moved
+    if node.shape != shape:
+        node = Node(primitives.broadcast_to, node, shape=shape)
+    for view in views:
+        node = view.on([node])
+    return node if is_view(node) else None
