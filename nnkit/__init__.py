@@ -147,8 +147,18 @@ from nnkit.modules.activations import (
     Softplus,
     Tanh,
 )
+from nnkit.modules.attention import MultiheadAttention
 from nnkit.modules.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from nnkit.modules.cells import GRUCell, Kind, LSTMCell, RNNCell
 from nnkit.modules.containers import Parallel, Residual, Sequential
+from nnkit.modules.convolution import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
 from nnkit.modules.dropout import Dropout, Dropout2d
 from nnkit.modules.embedding import Embedding, EmbeddingBag
 from nnkit.modules.kv_cache import KVCache
@@ -156,8 +166,25 @@ from nnkit.modules.linear import Linear, SparseLinear
 from nnkit.modules.lora import LoRA
 from nnkit.modules.module import Module
 from nnkit.modules.normalization import GroupNorm, LayerNorm, RMSNorm
+from nnkit.modules.pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+)
+from nnkit.modules.recurrent import GRU, LSTM, RNN
 from nnkit.modules.rotary import RotaryEmbedding
 from nnkit.modules.shapes import Flatten, Identity, Unflatten, Upsample
+from nnkit.modules.transformer import TransformerDecoderLayer, TransformerEncoderLayer
+from nnkit.modules.transformer_stacks import TransformerDecoder, TransformerEncoder
 from nnkit.visitors.ema import EMA
 from nnkit.visitors.load import LoadReport, load
 from nnkit.visitors.save import save
@@ -171,10 +198,28 @@ __all__ = [
     "EMA",
     "GELU",
     "GLU",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
     "Buffer",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
     "Dropout",
     "Dropout2d",
     "Embedding",
@@ -182,6 +227,7 @@ __all__ = [
     "Error",
     "Field",
     "Flatten",
+    "GRUCell",
     "Gradients",
     "GroupNorm",
     "Hardsigmoid",
@@ -189,6 +235,8 @@ __all__ = [
     "Hardtanh",
     "Identity",
     "KVCache",
+    "Kind",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -196,12 +244,17 @@ __all__ = [
     "LoadReport",
     "LogSigmoid",
     "LogSoftmax",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
     "Mish",
     "Module",
+    "MultiheadAttention",
     "PReLU",
     "Parallel",
     "Parameter",
     "RMSNorm",
+    "RNNCell",
     "RandomStream",
     "ReLU",
     "ReLU6",
@@ -218,6 +271,10 @@ __all__ = [
     "State",
     "Tanh",
     "Tensor",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Unflatten",
     "Upsample",
     "Visitor",

@@ -22,8 +22,17 @@ from nnkit.functional.activations import (
     softplus,
     squared_clipped_relu,
 )
+from nnkit.functional.attention import scaled_dot_product_attention
 from nnkit.functional.batch_normalization import batch_norm
 from nnkit.functional.classification import cross_entropy, nll_loss
+from nnkit.functional.convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
 from nnkit.functional.embedding import embedding, embedding_bag
 from nnkit.functional.interpolation import interpolate
 from nnkit.functional.layers import (
@@ -45,13 +54,42 @@ from nnkit.functional.losses import (
     smooth_l1_loss,
 )
 from nnkit.functional.normalization import group_norm, layer_norm, rms_norm
+from nnkit.functional.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
 from nnkit.functional.rotary import rotary_embedding
 
 __all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "clipped_relu",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "cosine_similarity",
     "cross_entropy",
     "dropout",
@@ -74,6 +112,9 @@ __all__ = [
     "linear",
     "log_sigmoid",
     "log_softmax",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
     "mish",
     "mse_loss",
     "nll_loss",
@@ -86,6 +127,7 @@ __all__ = [
     "rms_norm",
     "rmse_loss",
     "rotary_embedding",
+    "scaled_dot_product_attention",
     "sigmoid",
     "silu",
     "smooth_l1_loss",

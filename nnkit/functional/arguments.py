@@ -1,8 +1,7 @@
 """Checks of the settings that several layers share."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from numbers import Integral
-from typing import Any
 
 from nnkit.errors import ArgumentError
 
@@ -31,18 +30,3 @@ def require_multiple(name: str, value: int, divisor_name: str, divisor: int) -> 
         raise ArgumentError(
             f"expected {name} to be a multiple of {divisor_name}, got {value} and {divisor}"
         )
-
-
-def each_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
-    """A setting for each of `rank` axes, from that many or from one for all."""
-    values = tuple(value) if isinstance(value, Sequence) else (value,)
-    if len(values) not in (1, rank):
-        raise ArgumentError(f"expected one {name}, or one for each of {rank} axes; got {value!r}")
-    return values * (rank // len(values))
-
-
-def counts_per_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
-    counts = each_axis(name, value, rank)
-    for count in counts:
-        require_counts(least, **{name: count})
-    return tuple(map(int, counts))

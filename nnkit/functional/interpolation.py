@@ -16,7 +16,8 @@ from nnkit.autograd.ops.repeating import repeat
 from nnkit.autograd.ops.shapes import Ints
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, ShapeError
-from nnkit.functional.arguments import counts_per_axis, each_axis, require_choice
+from nnkit.functional.arguments import require_choice
+from nnkit.functional.images import per_axis
 
 Factors = float | Sequence[float]
 
@@ -50,11 +51,9 @@ def interpolate(
             f"that are not empty, got shape {x.shape}"
         )
     if size is None:
-        factors = each_axis("scale_factor", scale_factor, len(old))
-        if not all(isinstance(factor, Real) and 0 < float(factor) < math.inf for factor in factors):
-            raise ArgumentError(f"expected a scale_factor above 0, got {scale_factor!r}")
+        factors = _factors(scale_factor, len(old))
         size = [math.floor(n * factor) for n, factor in zip(old, factors, strict=True)]
-    new = counts_per_axis("size", size, len(old))
+    new = per_axis("size", size, len(old))
     y = x if mode in _NEAREST else widen(x)
     for n in reversed(range(len(old))):  # the last axis is the slowest, so it goes while y is small
         step = old[n] / new[n] if scale_factor is None or recompute_scale_factor else 1 / factors[n]
@@ -74,6 +73,15 @@ def require_resizing(
     require_choice("mode", mode, [*_NEAREST, *_RANKS])
     if mode in _NEAREST and align_corners is not None:
         raise ArgumentError(f"align_corners has no meaning for mode {mode!r}; leave it out")
+
+
+def _factors(given: Any, axes: int) -> list[float]:
+    factors = list(given) if isinstance(given, Sequence) else [given] * axes
+    if len(factors) != axes or not all(
+        isinstance(x, Real) and 0 < float(x) < math.inf for x in factors
+    ):
+        raise ArgumentError(f"expected scale_factor to be 1 or {axes} numbers above 0; got {given}")
+    return factors
 
 
 def _nearest(x: Tensor, axis: int, size: int, step: float, offset: float) -> Tensor:

@@ -118,4 +118,88 @@ SHAPES = [
     layer("Upsample", 7, mode="trilinear")(VOLUMES),
 ]
 
-ROWS = [*ACTIVATIONS, *NORMS, *SHAPES]
+CONVOLUTIONS = [
+    layer("Conv1d", 4, 6, 3, 2, 1)(SIGNALS, compiles=True),
+    layer("Conv1d", 4, 6, 4, padding="same", padding_mode="circular")((4, 9)),
+    layer("Conv2d", 4, 6, 3, padding=1)(IMAGES, compiles=True),
+    layer("Conv2d", 4, 6, (3, 2), (2, 1), (1, 2), (1, 2), 2, False)(IMAGES, compiles=True),
+    layer("Conv2d", 4, 8, 3, groups=4, padding=(2, 1), padding_mode="reflect")(
+        IMAGES, compiles=True
+    ),
+    layer("Conv2d", 4, 3, (2, 3), padding="same", padding_mode="replicate")(IMAGES),
+    layer("Conv3d", 4, 2, 2, padding="valid")(VOLUMES, compiles=True),
+    layer("ConvTranspose1d", 4, 6, 3, 2, 1, 1, 2)(SIGNALS, compiles=True),
+    layer("ConvTranspose2d", 4, 3, 4, 2, 1)(IMAGES, compiles=True),
+    layer("ConvTranspose2d", 4, 2, 3, (2, 3), bias=False, dilation=2)(IMAGES, output_size=(18, 22)),
+    layer("ConvTranspose3d", 4, 2, 2, 2)(VOLUMES, compiles=True),
+]
+
+POOLS = [
+    *(
+        layer(f"{kind}Pool{len(shape) - 2}d", 2)(shape, compiles=True)
+        for kind in ("Max", "Avg", "AdaptiveMax", "AdaptiveAvg")
+        for shape in (SIGNALS, IMAGES, VOLUMES)
+    ),
+    layer("MaxPool2d", 3, 2, 1, ceil_mode=True)(IMAGES, compiles=True),
+    layer("MaxPool1d", 2, 1, dilation=3)((4, 9)),
+    layer("AvgPool2d", 3, 2, 1, True, False)(IMAGES),
+    layer("AvgPool2d", (2, 3), divisor_override=5)(IMAGES),
+    layer("AdaptiveAvgPool2d", (None, 1))(IMAGES),
+]
+
+STEPS, STATE = (5, 3, 4), (3, 6)
+RECURRENT = [
+    layer("RNNCell", 4, 6)((3, 4), STATE, compiles=True),
+    layer("RNNCell", 4, 6, False, "relu")((4,), (6,)),
+    layer("GRUCell", 4, 6)((3, 4), STATE, compiles=True),
+    layer("LSTMCell", 4, 6)((3, 4), [STATE, STATE], compiles=True),
+    layer("LSTMCell", 4, 6)((4,)),
+    layer("RNN", 4, 6)(STEPS, compiles=True),
+    layer("RNN", 4, 6, 2, "relu", False, True, 0.0, True)(STEPS, (4, 5, 6)),
+    layer("GRU", 4, 6, batch_first=True)(STEPS, (1, 5, 6), compiles=True),
+    layer("GRU", 4, 6, 3, bidirectional=True)((5, 4), (6, 6)),
+    layer("LSTM", 4, 6)(STEPS, compiles=True),
+    layer("LSTM", 4, 6, 2, bidirectional=True, proj_size=2)(
+        STEPS, [(4, 3, 2), (4, 3, 6)], compiles=True
+    ),
+    layer("LSTM", 4, 6, bias=False, batch_first=True)((5, 4), [(1, 6), (1, 6)]),
+]
+
+QUERIES, KEYS, SELF = (5, 3, 8), (7, 3, 8), ((5, 3, 8), "same", "same")
+LATER = np.triu(np.ones((5, 5), bool), 1)
+PADDING = np.arange(7) >= np.array([[7], [4], [2]])
+SCORES = np.random.default_rng(0).normal(size=(6, 5, 7))
+heads = layer("MultiheadAttention", 8, 2)
+encoder = layer("TransformerEncoderLayer", 8, 2, 12, 0.0)
+decoder = layer("TransformerDecoderLayer", 8, 2, 12, 0.0)
+ATTENTION = [
+    heads(*SELF),
+    heads(*SELF, attn_mask=LATER, is_causal=True, need_weights=False, compiles=True),
+    heads(*SELF, attn_mask=LATER, is_causal=True, average_attn_weights=False),
+    heads(QUERIES, KEYS, "same", key_padding_mask=PADDING, attn_mask=SCORES, compiles=True),
+    heads(QUERIES, KEYS, KEYS, attn_mask=SCORES[0], key_padding_mask=PADDING, need_weights=False),
+    heads((5, 8), (7, 8), (7, 8), key_padding_mask=SCORES[0, 0], attn_mask=SCORES[:2]),
+    layer("MultiheadAttention", 8, 4, bias=False, kdim=3, vdim=5, batch_first=True)(
+        (3, 5, 8), (3, 7, 3), (3, 7, 5), key_padding_mask=PADDING
+    ),
+    layer("MultiheadAttention", 8, 2, 0.0, True, True, True)(
+        *SELF, attn_mask=LATER, is_causal=True
+    ),
+    layer("MultiheadAttention", 8, 2, add_bias_kv=True)(
+        QUERIES, KEYS, KEYS, attn_mask=SCORES, need_weights=False
+    ),
+    encoder(QUERIES, src_mask=LATER, src_key_padding_mask=PADDING[:, :5], compiles=True),
+    layer("TransformerEncoderLayer", 8, 2, 12, 0.0, "gelu", 0.1, True, True, False)(QUERIES),
+    decoder(QUERIES, KEYS, tgt_mask=LATER, memory_key_padding_mask=PADDING, compiles=True),
+    layer("TransformerDecoderLayer", 8, 2, 12, 0.0, norm_first=True)(
+        QUERIES, KEYS, memory_mask=SCORES > 1, tgt_key_padding_mask=PADDING[:, :5]
+    ),
+    layer("TransformerEncoder", encoder.make, 2, layer("LayerNorm", 8).make)(
+        QUERIES, mask=LATER, src_key_padding_mask=PADDING[:, :5], compiles=True
+    ),
+    layer("TransformerDecoder", decoder.make, 2)(
+        QUERIES, KEYS, tgt_mask=LATER, memory_key_padding_mask=PADDING, compiles=True
+    ),
+]
+
+ROWS = [*ACTIVATIONS, *NORMS, *SHAPES, *CONVOLUTIONS, *POOLS, *RECURRENT, *ATTENTION]

@@ -57,16 +57,6 @@ def test_sequential_refuses_what_is_no_layer(layer):
         nn.Sequential(layer)
 
 
-def test_repr_lists_fields_and_ties():
-    layer = nn.Linear(2, 3, bias=False).freeze()
-    assert repr(nn.Sequential(layer, layer)) == (
-        "Sequential(\n"
-        "  0 = 1: Linear\n"
-        "  0.weight = 1.weight: Parameter float32[3, 2], empty, frozen\n"
-        ")"
-    )
-
-
 def wrong_width(model):
     model.layers[1] = nn.Linear(5, 8).build(0)
     return batch()

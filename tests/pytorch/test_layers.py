@@ -12,7 +12,7 @@ from tests.modules.layer_table import ROWS, differentiated, leaves
 
 torch = pytest.importorskip("torch")
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch's hints on speed
 
 
 def twins(make, dtype):

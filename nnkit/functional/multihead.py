@@ -1,0 +1,68 @@
+"""The parts of multi-head attention around `scaled_dot_product_attention`: heads and masks.
+
+Masks here are in that function's terms: True lets a query look, and a float adds to its score.
+"""
+
+import math
+
+from nnkit.autograd.conversion import cast, widen
+from nnkit.autograd.fusing import fused
+from nnkit.autograd.operands import TensorLike, as_tensor
+from nnkit.autograd.ops.creation import ones
+from nnkit.autograd.ops.logic import where
+from nnkit.autograd.tensor import Tensor
+from nnkit.errors import DTypeError, ShapeError
+from nnkit.functional.activations import softmax
+from nnkit.graph.dtypes import BOOL
+from nnkit.graph.primitives import Shape
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """`(batch, length, features)` as `(batch, heads, length, features / heads)`."""
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+
+
+def join_heads(x: Tensor) -> Tensor:
+    return x.swapaxes(1, 2).flatten(2)
+
+
+def from_hiding(name: str, mask: TensorLike, like: Tensor, shapes: dict[Shape, Shape]) -> Tensor:
+    """Reads a layer's mask, in which True hides. `shapes` maps each allowed one to its new one."""
+    mask = as_tensor(mask, like=widen(like))  # -1e9 does not fit 16 bits
+    if mask.shape not in shapes:
+        raise ShapeError(
+            f"expected {name} of shape {' or '.join(map(str, shapes))}, got {mask.shape}"
+        )
+    if mask.dtype != BOOL and not mask.is_floating:
+        raise DTypeError(
+            f"expected {name} to be bool, with True for what is hidden, or floating; got "
+            f"{mask.dtype}; if 1 marks a real token, pass mask == 0"
+        )
+    return (mask if mask.is_floating else ~mask).reshape(shapes[mask.shape])
+
+
+def both(first: Tensor | None, second: Tensor) -> Tensor:
+    """The mask that hides what either hides."""
+    if first is None:
+        return second
+    if first.is_floating == second.is_floating:
+        return first + second if first.is_floating else first & second
+    visible, added = (second, first) if first.is_floating else (first, second)
+    return where(visible, added, -math.inf)
+
+
+def causal_mask(query: Tensor, key: Tensor) -> Tensor:
+    rows, columns = query.shape[-2], key.shape[-2]
+    return ones((rows, columns), BOOL, query.device).tril(columns - rows)
+
+
+@fused
+def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
+    """Each query's share for each key. A query with every key hidden has zeros."""
+    scores = (widen(query) * query.shape[-1] ** -0.5) @ widen(key).mT
+    if mask is None:
+        return cast(softmax(scores), query.dtype)
+    visible = mask != -math.inf if mask.is_floating else mask
+    scores = where(visible, scores + mask if mask.is_floating else scores, -math.inf)
+    sees = visible.any(-1, keepdims=True)
+    return cast(where(sees, softmax(where(sees, scores, 0)), 0), query.dtype)
