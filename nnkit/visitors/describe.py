@@ -1,7 +1,7 @@
 """A tree in words, for `repr`: a line for each module, with runs of equal ones folded."""
 
+from inspect import isroutine
 from itertools import groupby
-from operator import itemgetter
 from textwrap import indent
 from typing import Any, NamedTuple
 
@@ -48,7 +48,7 @@ def describe(module: Stateful) -> str:
 def _text(entry: _Entry) -> str:
     module, title = entry.module, type(entry.module).__name__
     settings = [
-        f"{printable(key)}={value!r}"
+        f"{printable(key)}={printable(value.__name__ if isroutine(value) else repr(value))}"
         for key, value in vars(module).items()
         if _is_setting(key, value) and key not in module._scalars()
     ]
@@ -59,7 +59,7 @@ def _text(entry: _Entry) -> str:
             return f"{title}({line})"
     lines = [", ".join(settings)] if settings else []
     for (_, text), run in groupby(texts, lambda pair: (_series(pair[0]), pair[1])):
-        keys = list(map(itemgetter(0), run))
+        keys = [key for key, _ in run]
         lines.append(
             f"{keys[0]}: {text}"
             if len(keys) == 1
@@ -78,7 +78,7 @@ def _is_setting(key: str, value: object) -> bool:
     if key.startswith("_") or (key == "training" and value is True):
         return False
     parts = value if type(value) is tuple and 0 < len(value) <= 8 else (value,)
-    return all(type(part) in (bool, int, float, str) for part in parts)
+    return isroutine(value) or all(type(part) in (bool, int, float, str) for part in parts)
 
 
 def notes(field: Field) -> list[str]:

@@ -20,10 +20,10 @@ class Replace(Visitor):
 
     def visit_module(self, name: str, module: Any) -> Any:
         new = self.make(module) if name in self.chosen else None
-        if isinstance(new, Stateful) and hasattr(module, "training"):
+        if isinstance(new, Stateful) and not getattr(module, "training", True):
             for part, _ in members(new):  # or a model in eval mode would start to drop out
                 if id(part) not in self.existing and hasattr(part, "training"):
-                    part.training = module.training
+                    part.training = False
         return new
 
 
@@ -31,7 +31,7 @@ def replace(tree: T, pattern_or_type: Patterns | Kinds, make: Callable[[Any], An
     """Puts `make(module)` in every place of each chosen module, and returns the tree.
 
     `make` may return None to keep a module, and is not called for what lies in one that it
-    replaced. New modules take the train or eval mode of the old, and stay empty until `build` or
+    replaced. New modules are in eval mode if the old one was, and stay empty until `build` or
     `load`. If `make` raises, or nothing is chosen, this raises and changes nothing.
     """
     choice: Any = pattern_or_type

@@ -119,3 +119,15 @@ def test_python_copies_keep_ties_and_are_independent(clone):
 def test_random_rules(rule, mean, std):
     values = nn.visitors.build(nn.Buffer((100_000,), rule), seed=0).numpy()
     assert (values.mean(), values.std()) == pytest.approx((mean, std), abs=0.02)
+
+
+def test_all_bfloat16_bit_patterns_survive_in_a_field(mode):
+    bits = np.arange(2**16, dtype="uint16")
+    source = nn.Buffer.of(bits.view(nn.zeros(1, "bfloat16").dtype))
+    written, copied, loaded = (nn.Buffer(2**16, nn.init.zeros, "bfloat16") for _ in range(3))
+    nn.visitors.build(written)
+    mode(lambda: written.assign(source))()
+    nn.visitors.copy_into(source, copied)
+    nn.visitors.load_state_dict([loaded], nn.visitors.state_dict([source]))
+    for field in (written, copied, loaded, nn.visitors.convert(source, "bfloat16", copy=True)):
+        assert_equal(field.numpy().view("uint16"), bits)

@@ -32,7 +32,7 @@ def test_names_are_shown_as_text(show):
 
 def test_repr_nests_folds_and_shows_ties():
     def block():
-        return Holder(width=2, inner=Holder(w=nn.Parameter.of([1.0, 2.0])))
+        return Holder(width=2, act=abs, inner=Holder(w=nn.Parameter.of([1.0, 2.0])))
 
     model = Holder(blocks=[block() for _ in range(3)], gain=nn.Buffer((), nn.init.ones))
     model.again = model.blocks[0]
@@ -41,7 +41,7 @@ def test_repr_nests_folds_and_shows_ties():
     assert repr(model).splitlines() == [
         "Holder(",
         "  blocks.0 to blocks.2: 3 x Holder(",
-        "    width=2",
+        "    width=2, act=abs",
         "    inner: Holder(w=float32[2])",
         "  )",
         "  gain: float32[] empty",
