@@ -7,7 +7,7 @@ from nnkit.errors import ArgumentError
 
 
 def require_probability(name: str, value: float) -> None:
-    if not 0 <= value <= 1:
+    if isinstance(value, bool) or not 0 <= value <= 1:
         raise ArgumentError(f"expected {name} between 0 and 1, got {value}")
 
 

@@ -8,10 +8,10 @@ from nnkit.autograd.conversion import cast
 from nnkit.autograd.dispatch import check
 from nnkit.autograd.modes import untraced
 from nnkit.autograd.operands import TensorLike, as_floating
-from nnkit.autograd.ops.creation import arange, zeros_like
+from nnkit.autograd.ops.creation import arange
+from nnkit.autograd.ops.gathering import put_rows
 from nnkit.autograd.tensor import Tensor
-from nnkit.autograd.variable import narrow
-from nnkit.errors import OutOfRangeError, ShapeError
+from nnkit.errors import OutOfRangeError, PrecisionError, ShapeError
 from nnkit.fields import init
 from nnkit.fields.tensors import Buffer
 from nnkit.functional.arguments import require_counts
@@ -48,19 +48,22 @@ class KVCache(Module):
         Returns all keys and all values, `capacity` long, and the `(count, capacity)` mask that
         `scaled_dot_product_attention` needs with them. It is True where a new token may look: at
         itself and earlier ones or, unless `is_causal`, at every stored one.
-        Raises `OutOfRangeError`, and stores nothing, if there is no room.
+        Stores nothing, and raises `OutOfRangeError` if there is no room, or `PrecisionError` if an
+        element is not finite in the cache's dtype.
         """
         key, value = as_floating(key), as_floating(value)
         self._require_room(key, value)
         if self.keys.is_empty:
             with untraced():
                 self.to(key.dtype, key.device).build(0)
+        new_keys, new_values = cast(key, self.keys.dtype), cast(value, self.values.dtype)
+        # No mask hides a NaN, so one would spoil every later sequence.
+        check((new_keys.isfinite() & new_values.isfinite()).all(), _not_finite)
         count = key.shape[2]
         positions = self.positions(count)
-        keys, values = (
-            stored.index_assign((..., positions, slice(None)), narrow(new, stored.dtype, name))
-            for stored, new, name in ((self.keys, key, "a key"), (self.values, value, "a value"))
-        )
+        # Both puts follow every check, which lets a compiled step make them in place.
+        keys = put_rows(self.keys, positions, new_keys.flatten(0, 1))
+        values = put_rows(self.values, positions, new_values.flatten(0, 1))
         self.keys.assign(keys)
         self.values.assign(values)
         self.length.assign(self.length + count)
@@ -69,10 +72,8 @@ class KVCache(Module):
         return cast(keys, key.dtype), cast(values, value.dtype), mask
 
     def clear(self) -> None:
-        """Forgets every token. Compiled functions keep their traces."""
-        for buffer in (self.keys, self.values, self.length):
-            if not buffer.is_empty:  # masking alone would not hide an old NaN
-                buffer.assign(zeros_like(buffer))
+        """Starts again from position 0. What was stored is masked until it is overwritten."""
+        self.length.assign(0)
 
     def _require_room(self, key: Tensor, value: Tensor) -> None:
         batch, heads, capacity, width = self.keys.shape
@@ -89,4 +90,12 @@ class KVCache(Module):
                 "came; give it a larger capacity, or clear() it between sequences"
             )
 
-        check(self.length + count <= capacity, failure, self.length.detach())
+        length = self.length.detach()
+        check((length >= 0) & (length + count <= capacity), failure, length)
+
+
+def _not_finite() -> PrecisionError:
+    return PrecisionError(
+        "a key or value for the KVCache is NaN, infinite or too large for its dtype; "
+        "if the model is float16, use a wider dtype"
+    )

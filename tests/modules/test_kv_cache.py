@@ -26,8 +26,18 @@ def test_it_fills_in_order_until_it_is_full_and_then_changes_nothing(mode):
         append(tokens(5, 6))
     assert fingerprint(cache) == before
     cache.clear()
-    assert_equal(append(tokens(7, 8))[1], tokens(7, 8, 0, 0, 0))
+    _, keys, _, mask = append(tokens(7, 8))
+    assert keys.flatten()[mask[-1]].tolist() == [7, 8]
     assert getattr(append, "traces", 1) == 1
+
+
+def test_a_compiled_step_may_clear_it_and_writes_it_in_place():
+    cache = nn.KVCache(1, 1, 5000, 1)
+    start = nn.compile(lambda x: cache.clear() or cache.append(x, -x)[1].sum())
+    assert [float(start(tokens(n, n))) for n in (1, 2)] == [-2, -4]
+    assert (start.traces, int(cache.length)) == (1, 2)
+    puts = [line for line in start.explain().splitlines() if "= put(" in line]
+    assert ["-> over" in line for line in puts] == [True, True]
 
 
 def test_tokens_that_are_not_causal_see_each_other():
@@ -55,7 +65,11 @@ def test_it_follows_the_first_keys_or_its_model(cuda):  # noqa: F811
 
 @pytest.mark.parametrize(
     ("value", "error"),
-    [(tokens(1e6), errors.PrecisionError), (tokens(1, 2), errors.ShapeError)],
+    [
+        (tokens(1e6), errors.PrecisionError),
+        (tokens(np.nan), errors.PrecisionError),
+        (tokens(1, 2), errors.ShapeError),
+    ],
 )
 def test_a_value_that_does_not_fit_stores_no_key(value, error):
     cache = nn.KVCache(1, 1, 4, 1).to("float16").build(0)

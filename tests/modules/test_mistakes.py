@@ -35,6 +35,7 @@ IMAGES, STEPS = np.ones((2, 3, 4, 4)), np.ones((5, 2, 3))
         (lambda: nn.RNN(3, 4, nonlinearity="lstm"), "nonlinearity"),
         (lambda: nn.GRU(3, 4, proj_size=2), "proj_size"),
         (lambda: nn.LSTM(3, 4, proj_size=4), "proj_size"),
+        (lambda: nn.LSTM(3, 4, 2, True, True, True), "dropout"),
         (lambda: nn.LSTM(3, 4, 0), "num_layers"),
         (lambda: nn.MultiheadAttention(8, 3), "embed_dim to be a multiple of num_heads"),
         (lambda: nn.TransformerEncoderLayer(8, 2, activation="silu"), "activation"),
