@@ -21,7 +21,7 @@ def twins(make, dtype):
     theirs = make(torch.nn)
     for tensor in theirs.state_dict().values():
         if tensor.is_floating_point():
-            tensor += torch.rand_like(tensor) / 8
+            tensor += (torch.rand_like(tensor) - 0.5) * (tensor.abs().max() or 1) / 2
     arrays = {name: tensor.numpy() for name, tensor in theirs.state_dict().items()}
     return make(nn).to(dtype).load_state_dict(arrays), theirs.double()
 
