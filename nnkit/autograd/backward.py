@@ -14,6 +14,7 @@ from nnkit.autograd.operands import TensorLike, as_tensor, from_plain
 from nnkit.autograd.ops.creation import positions_in, zeros, zeros_like
 from nnkit.autograd.ops.joining import stack
 from nnkit.autograd.records import Record, source_of
+from nnkit.autograd.rows import Rows
 from nnkit.autograd.views import reshape_to
 from nnkit.errors import GradientError, ShapeError
 
@@ -29,8 +30,11 @@ def backward(loss: Tensor, into: Gradients | None = None, retain_graph: bool = F
     """
     upstream = _upstream_of(loss, None)
     records, leaves = history(loss)
-    found = propagate(loss, upstream, records, set(map(id, leaves)), False, retain_graph)
-    gradients = Gradients.of_checked([(leaf, found[id(leaf)]) for leaf in leaves])
+    rows: dict[int, list[Rows]] = {}
+    found = propagate(loss, upstream, records, set(map(id, leaves)), False, retain_graph, rows)
+    gradients = Gradients.of_checked(
+        [(x, Rows.joined(rows[id(x)]) if id(x) in rows else found[id(x)]) for x in leaves]
+    )
     if into is None:
         return gradients
     with no_grad():

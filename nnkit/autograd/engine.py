@@ -7,19 +7,21 @@ from math import prod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from nnkit.autograd.base import Source
+from nnkit.autograd.base import Source, TensorBase
 from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.modes import modes, recording, watched_by
-from nnkit.autograd.records import Edge, Patch, Record, source_of
+from nnkit.autograd.records import Edge, Patch, Record, Share, source_of
 from nnkit.autograd.views import add_patches, reshape_to
 from nnkit.errors import GradientError
 from nnkit.graph.dtypes import working_dtype
 from nnkit.graph.primitives import Shape
 
 if TYPE_CHECKING:
+    from nnkit.autograd.rows import Rows
     from nnkit.autograd.tensor import Tensor
 
 _time = attrgetter("time")
+_WHOLE_OR_SLICE = (TensorBase, Patch)
 
 
 def history(y: Tensor) -> tuple[list[Record], list[Any]]:
@@ -47,8 +49,12 @@ def propagate(
     wanted: Collection[int],
     create_graph: bool,
     retain_graph: bool,
+    rows: dict[int, list[Rows]] | None = None,
 ) -> dict[int, Tensor]:
-    """The gradients of the sources whose ids are `wanted`, by id. No others are computed."""
+    """The gradients of the sources whose ids are `wanted`, by id. No others are computed.
+
+    If `rows` is given, a leaf whose shares are all rows gets them there instead.
+    """
     useful, steps = set(wanted), []
     for record in records:
         if record.obstacle is not None and id(record) not in wanted:
@@ -61,7 +67,7 @@ def propagate(
             useful.add(id(record))
             steps.append((record, edges))
 
-    sums = _Sums(id(source_of(y)), upstream)
+    sums = _Sums(id(source_of(y)), upstream, rows)
     was_recording, modes.recording = modes.recording, create_graph
     try:
         for record, edges in reversed(steps):
@@ -89,16 +95,22 @@ def propagate(
 class _Sums:
     """Each source's gradient so far. The gradients of slices wait, to be added in one pass."""
 
-    __slots__ = ("dense", "unfinished", "waiting")
+    __slots__ = ("dense", "rows", "unfinished", "waiting")
 
-    def __init__(self, key: int, gradient: Tensor) -> None:
-        self.dense = {key: gradient}
+    def __init__(self, key: int, gradient: Tensor, rows: dict[int, list[Rows]] | None) -> None:
+        self.dense, self.rows = {key: gradient}, rows
         self.unfinished: dict[int, tuple[Edge, list[Patch]]] = {}
         self.waiting: dict[int, int] = {}  # how many elements each source's patches hold
 
-    def add(self, edge: Edge, share: Tensor | Patch) -> None:
+    def add(self, edge: Edge, share: Share) -> None:
         _, source, shape, dtype = edge
         key = id(source)
+        if not isinstance(share, _WHOLE_OR_SLICE):
+            self._add_rows(edge, share)
+            return
+        if self.rows and key in self.rows:
+            for rows in self.rows.pop(key):
+                self.add(edge, rows.dense())
         if isinstance(share, Patch):
             self._add_patch(edge, share)
             return
@@ -111,6 +123,14 @@ class _Sums:
         else:  # in 16 bits, a sum of ones would stop at 256
             self.dense[key] = widen(self.dense[key]) + widen(share)
             self.unfinished.setdefault(key, (edge, []))
+
+    def _add_rows(self, edge: Edge, rows: Rows) -> None:
+        key = id(edge[1])
+        is_begun = key in self.dense or key in self.unfinished
+        if self.rows is None or is_begun or isinstance(edge[1], Record):
+            self.add(edge, rows.dense())
+        else:
+            self.rows.setdefault(key, []).append(rows)
 
     def _add_patch(self, edge: Edge, patch: Patch) -> None:
         key = id(edge[1])
@@ -143,11 +163,11 @@ def _unbroadcast(gradient: Tensor, shape: Shape) -> Tensor:
     return summed if len(padded) == len(shape) else reshape_to(summed, shape)
 
 
-def _pull_watched(record: Record, gradient: Tensor, edges: list[Edge]) -> Sequence[Tensor | Patch]:
+def _pull_watched(record: Record, gradient: Tensor, edges: list[Edge]) -> Sequence[Share]:
     watchers = modes.watchers
     with watched_by():
         shares = record.pull(gradient, edges)
         with recording(False):
             for watcher in watchers:
-                watcher.pulled(record, gradient, [x for x in shares if not isinstance(x, Patch)])
+                watcher.pulled(record, gradient, [x for x in shares if isinstance(x, TensorBase)])
     return shares

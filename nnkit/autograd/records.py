@@ -14,9 +14,11 @@ from nnkit.graph.dtypes import DType
 from nnkit.graph.primitives import BasicKey, Primitive, Shape
 
 if TYPE_CHECKING:
+    from nnkit.autograd.rows import Rows
     from nnkit.autograd.tensor import Tensor
 
-Rule: TypeAlias = Callable[..., "Tensor | Patch"]
+Share: TypeAlias = "Tensor | Patch | Rows"  # what one step adds to an operand's gradient
+Rule: TypeAlias = Callable[..., Share]
 Edge: TypeAlias = tuple[int, Source, Shape, DType]  # an operand that wants a gradient
 
 _OPERANDS = {"x": 0, "y": 1, "z": 2}
@@ -74,7 +76,7 @@ class Record:
         self.restore: Callable[[], None] | None = None
         self.time = next(_clock)
 
-    def pull(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Tensor | Patch]:
+    def pull(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Share]:
         """The gradients of some operands, given that of the result."""
         raise NotImplementedError
 
@@ -113,7 +115,7 @@ class OpRecord(Record):
     def name(self) -> str:  # type: ignore[override]
         return self.op.primitive.name
 
-    def pull(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Tensor | Patch]:
+    def pull(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Share]:
         rules, shares = self.op.rules, []
         for edge in edges:
             which = edge[0] if edge[0] < len(rules) else -1
@@ -149,7 +151,7 @@ class FunctionRecord(Record):
         self,
         name: str,
         forward: Callable[..., Tensor] | None,
-        backward: Callable[[Record, Tensor, Sequence[int]], Sequence[Tensor]],
+        backward: Callable[[Record, Tensor, Sequence[int]], Sequence[Share]],
         edges: Sequence[Edge],
         operands: Sequence[Storage],
         result: Storage,
@@ -158,7 +160,7 @@ class FunctionRecord(Record):
         self.operands, self.result = operands, result
         self.name, self.forward, self.backward = name, forward, backward
 
-    def pull(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Tensor]:
+    def pull(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Share]:
         return self.backward(self, gradient, [edge[0] for edge in edges])
 
 

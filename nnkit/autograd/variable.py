@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from nnkit.autograd.dispatch import check, read
 from nnkit.autograd.modes import modes
 from nnkit.autograd.operands import TensorLike, as_plain, is_tensor
 from nnkit.autograd.ops.creation import tensor
+from nnkit.autograd.ops.gathering import put_rows
 from nnkit.autograd.ops.logic import isfinite
 from nnkit.autograd.tensor import Tensor
 from nnkit.backends.cpu.workspace import is_standalone
@@ -22,6 +24,7 @@ from nnkit.backends.devices import device_name, device_of
 from nnkit.errors import DeviceError, DTypeError, PrecisionError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import DType, is_floating, promote
+from nnkit.graph.primitives import Kind, Primitive
 
 
 class Variable(Tensor):
@@ -76,6 +79,24 @@ class Variable(Tensor):
         if retyped:
             edits.note()
 
+    def _write_rows(self, indices: Tensor, rows: Tensor) -> None:
+        """Replaces rows of a matrix, in a time that does not grow with its height.
+
+        The indices are distinct, but for leading -1s, whose rows must equal the present last row.
+        """
+        if modes.trace is not None:
+            self._write(put_rows(self, indices, rows[None]))
+            return
+        self._unshare()
+        bits = f"u{self.dtype.itemsize}"  # a GPU would otherwise widen a copy of bfloat16
+        arrays = [self._data.view(bits), indices._data, rows._data.view(bits)]
+        device_of(self._data).run(_OVERWRITE, arrays, {})
+
+    def _unshare(self) -> None:
+        """Leaves its storage to whatever else holds it, so that its own can be overwritten."""
+        if sys.getrefcount(self._data) > 2:  # this field, and the argument
+            self._data = device_of(self._data).run(primitives.copy, [self._data], {})
+
     def _track(self, wanted: bool) -> None:
         edits.forbid_while_tracing("whether a field is frozen")
         super()._track(wanted)
@@ -95,6 +116,16 @@ class Variable(Tensor):
             setattr(self, name, value)
         if not self.is_empty:
             self._data = _standalone(self._data)
+
+
+def _overwrite(xp: Any, table: Storage, indices: Storage, rows: Storage) -> Storage:
+    present = indices > -1
+    table[indices[present]] = rows[present]
+    return table
+
+
+# It changes its operand, so it is never part of a graph.
+_OVERWRITE = Primitive("overwrite", Kind.ROUTINE, _overwrite, primitives.put.infer)
 
 
 def _type_of(data: Storage) -> tuple[object, ...]:

@@ -1,7 +1,7 @@
 """Looks up rows of a table, one by one or pooled in bags."""
 
 import math
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.dispatch import attach, check
@@ -17,9 +17,11 @@ from nnkit.autograd.rows import Rows
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
 from nnkit.errors import ArgumentError, ShapeError
+from nnkit.functional.arguments import require_choice
 from nnkit.graph.dtypes import INT64
 
 BagMode: TypeAlias = Literal["sum", "mean", "max"]
+BAG_MODES = get_args(BagMode)
 
 
 def embedding(
@@ -44,14 +46,20 @@ def embedding(
     if max_norm is not None and flat.size:
         weight = _renormed(weight, flat, max_norm, norm_type)
 
-    def pull(record: Record, gradient: Tensor, wanted: object) -> list[Tensor]:
+    def pull(record: Record, gradient: Tensor, wanted: object) -> list[Any]:
         values = gradient.reshape(flat.size, width)
         if scale_grad_by_freq:
             values = values / _counts(flat, height)[flat]
-        rows = Rows(flat if padding is None else where(flat == padding, -1, flat), values, height)
-        return [rows.dense()]
+        rows = Rows(flat, values, height)
+        rows = rows if padding is None else rows.without(padding)
+        return [rows if sparse else rows.dense()]
 
-    return attach("embedding", _picked, pull, [weight, indices], _picked(weight.detach(), indices))
+    result = attach(
+        "embedding", _picked, pull, [weight, indices], _picked(weight.detach(), indices)
+    )
+    if isinstance(result._source, Record):  # a table that is held would be copied by the next step
+        result._source.operands, result._source.result = (), None
+    return result
 
 
 def embedding_bag(
@@ -74,7 +82,7 @@ def embedding_bag(
     left out, and an empty bag gives zeros. `per_sample_weights` multiply the terms of a sum.
     The other arguments are those of `embedding`.
     """
-    require_bag_mode(mode)
+    require_choice("mode", mode, BAG_MODES)
     weight = _as_table(weight)
     indices = _as_indices(input, weight)
     if indices.ndim != (2 if offsets is None else 1):
@@ -106,11 +114,6 @@ def padding_row(padding_idx: int | None, height: int) -> int | None:
     if padding_idx is not None and padding_idx not in range(-height, height):
         raise ArgumentError(f"expected padding_idx to be one of {height} rows, got {padding_idx!r}")
     return None if padding_idx is None else int(padding_idx) % height
-
-
-def require_bag_mode(mode: str) -> None:
-    if mode not in ("sum", "mean", "max"):
-        raise ArgumentError(f'expected mode to be "sum", "mean" or "max", got {mode!r}')
 
 
 def _as_table(weight: TensorLike) -> Tensor:

@@ -54,8 +54,11 @@ def split(value: Any, leaves: list[Any]) -> Outline:
         return SEQUENCE, kind, tuple([split(item, leaves) for item in value])
     if is_plain(value) or isinstance(value, Stateful | TensorBase | type | np.generic):
         return KNOWN, Known(value)
-    if isinstance(value, dict | Gradients):
+    pairs: list[tuple[Any, Any]]
+    if isinstance(value, dict):
         pairs = list(value.items())
+    elif isinstance(value, Gradients):
+        pairs = value.stored_items()
     elif isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value):
         names = getattr(value, "__dict__", None) or getattr(value, "__dataclass_fields__", ())
         pairs = [(name, getattr(value, name)) for name in names]

@@ -13,12 +13,13 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ShapeError
 from nnkit.fields import init
 from nnkit.fields.tensors import Parameter
+from nnkit.functional.arguments import require_choice
 from nnkit.functional.embedding import (
+    BAG_MODES,
     BagMode,
     embedding,
     embedding_bag,
     padding_row,
-    require_bag_mode,
 )
 from nnkit.graph.primitives import Shape
 from nnkit.modules.module import Module
@@ -94,7 +95,7 @@ class EmbeddingBag(_Table):
         include_last_offset: bool = False,
         padding_idx: int | None = None,
     ) -> None:
-        require_bag_mode(mode)
+        require_choice("mode", mode, BAG_MODES)
         shape = num_embeddings, embedding_dim
         super().__init__(*shape, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
         self.mode, self.include_last_offset = mode, include_last_offset

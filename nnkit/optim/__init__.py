@@ -1,8 +1,25 @@
-"""Update rules, and the optimizer that applies one to a tree."""
+"""Update rules, schedules, and the optimizer that applies them to a tree."""
 
-from nnkit.optim.adam import Adam, AdamW
+from nnkit.optim import schedules
+from nnkit.optim.adagrad import Adagrad
+from nnkit.optim.adam import Adam, AdamW, RAdam
+from nnkit.optim.lookahead import Lookahead
+from nnkit.optim.muon import Muon
 from nnkit.optim.optimizer import Optimizer
+from nnkit.optim.rmsprop import RMSprop
 from nnkit.optim.rule import Rule
 from nnkit.optim.sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "Rule"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Lookahead",
+    "Muon",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "Rule",
+    "schedules",
+]

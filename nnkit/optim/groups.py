@@ -1,6 +1,5 @@
 """Learning rates, and settings that differ between parameters by pattern."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,7 +8,8 @@ from nnkit.autograd.ops.creation import tensor
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError
 from nnkit.graph.dtypes import FLOAT64
-from nnkit.optim.rule import Rule, require_range
+from nnkit.optim.recipe import Recipe
+from nnkit.optim.rule import require_range
 from nnkit.visitors.members import Member
 from nnkit.visitors.names import matching, selected
 
@@ -37,20 +37,18 @@ class Rate:
 class Settings(NamedTuple):
     """How one parameter is updated. `lr` is None where the optimizer's own rate holds."""
 
-    rule: Rule
+    recipe: Recipe
     lr: Rate | None = None
     lr_scale: float = 1.0
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Settings":
-        rule: Any = self.rule
-        known = [field.name for field in dataclasses.fields(rule)]
-        if unknown := overrides.keys() - {*known, "lr", "lr_scale"}:
+        known = ["lr", "lr_scale", *self.recipe.setting_names()]
+        if unknown := overrides.keys() - set(known):
             raise ArgumentError(
-                f"unknown setting {min(unknown)!r} in groups; "
-                f"expected one of lr, lr_scale, {', '.join(known)}"
+                f"unknown setting {min(unknown)!r} in groups; expected one of {', '.join(known)}"
             )
         return Settings(
-            dataclasses.replace(rule, **{key: overrides[key] for key in known if key in overrides}),
+            self.recipe.overridden(overrides),
             Rate(overrides["lr"]) if "lr" in overrides else None,
             require_range("lr_scale", overrides.get("lr_scale", 1.0)),
         )
@@ -61,25 +59,34 @@ class Grouping:
 
     __slots__ = ("_groups", "_known", "default")
 
-    def __init__(self, rule: Rule, groups: Groups, parameters: Sequence[Member]) -> None:
+    def __init__(self, recipe: Recipe, groups: Groups) -> None:
         if not (
             isinstance(groups, Mapping) and all(isinstance(x, Mapping) for x in groups.values())
         ):
             raise ArgumentError(
                 f'expected groups like {{"*.bias": {{"lr_scale": 2}}}}, got {groups!r:.80}'
             )
-        self.default = Settings(rule)
+        self.default = Settings(recipe)
         self._groups = {pattern: dict(overrides) for pattern, overrides in groups.items()}
         self._known: dict[tuple[str, ...], Settings] = {}
-        selected(parameters, self._groups)  # each pattern must match
-        for member in parameters:
-            self.settings(member.names)
 
-    def settings(self, names: Sequence[str]) -> Settings:
-        key = tuple(names)
+    def require_fit(self, parameters: Sequence[Member]) -> None:
+        """Raises if a pattern matches nothing, or a parameter cannot have its settings."""
+        selected(parameters, self._groups)
+        for member in parameters:
+            self.settings(member)
+
+    def around(self, recipe: Recipe) -> "Grouping":
+        """The same groups, over another default."""
+        return Grouping(recipe, self._groups)
+
+    def settings(self, member: Member) -> Settings:
+        key = tuple(member.names)
         if key not in self._known:
-            overrides = self._overrides(names)
+            overrides = self._overrides(key)
             self._known[key] = self.default.overridden(overrides) if overrides else self.default
+        if not member.item.frozen:
+            self._known[key].recipe.rule.require_shape(member.name, member.item.shape)
         return self._known[key]
 
     def _overrides(self, names: Sequence[str]) -> dict[str, Any]:

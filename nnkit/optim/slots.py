@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from nnkit.autograd.variable import Variable
 from nnkit.fields import init
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Buffer, Parameter
@@ -27,8 +28,11 @@ class Slot(Stateful):
     def serves(self, parameter: Parameter) -> bool:
         return self._parameter is parameter and self._resets == parameter.resets
 
-    def follow(self, state: Sequence[str]) -> None:
-        """Declares what is needed now, in the parameter's precision and on its device."""
+    def follow(self, state: Sequence[str]) -> list[Variable]:
+        """Declares what is needed now, in the parameter's precision and on its device.
+
+        Returns the fields that an update writes: the step, the parameter, the state, any master.
+        """
         parameter = self._parameter
         wide = working_dtype(parameter.dtype)
         for name in (*state, "master"):
@@ -48,6 +52,8 @@ class Slot(Stateful):
                     buffer._write(buffer.placeholder())
             elif needed and buffer.is_empty:
                 buffer.assign(0)
+        masters = [self.master] if is_half(parameter.dtype) else []
+        return [self.step, parameter, *(getattr(self, name) for name in state), *masters]
 
 
 class Slots(Stateful):

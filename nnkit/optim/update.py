@@ -1,83 +1,108 @@
-"""The visitor that computes one step's new weights and state."""
+"""One parameter's update, in tensor ops. Every way of taking a step runs this."""
 
-from collections.abc import Mapping
-from functools import partial
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from nnkit.autograd.conversion import move, widen
-from nnkit.autograd.native import run_natively
-from nnkit.autograd.ops.logic import where
+from nnkit.autograd.conversion import cast, widen
+from nnkit.autograd.gradients import Stored, sum_of_squares
+from nnkit.autograd.ops.gathering import take_rows
+from nnkit.autograd.ops.logic import isfinite, where
+from nnkit.autograd.rows import Rows
 from nnkit.autograd.tensor import Tensor
-from nnkit.autograd.variable import narrow
-from nnkit.fields.tensors import Buffer, Field
-from nnkit.graph.dtypes import FLOAT16, FLOAT64, is_half
-from nnkit.optim.rule import Rule
-from nnkit.optim.slots import Slot
-from nnkit.visitors.visitor import Visitor
+from nnkit.autograd.variable import Variable, narrow
+from nnkit.errors import NonFiniteError, ShapeError
+from nnkit.graph.dtypes import FLOAT16, FLOAT64
+from nnkit.optim.recipe import Recipe
+from nnkit.visitors.names import abridged
+
+NORM_EPSILON = 1e-6  # joins the norm that `clip_norm` is divided by
 
 
-class Job(NamedTuple):
-    """What one parameter's update needs."""
+class Write(NamedTuple):
+    """A field's new value or, with `indices`, that of some of its rows."""
 
-    gradient: Tensor
-    slot: Slot
-    rule: Rule
-    lr: Tensor
+    field: Variable
+    value: Tensor
+    indices: Tensor | None = None
+
+    def commit(self) -> None:
+        if self.indices is None:
+            self.field._write(self.value)
+        else:
+            self.field._write_rows(self.indices, self.value)
 
 
-class Update(Visitor):
-    """Returns new weights, and gathers the new `state`.
+def measured(gradient: Tensor, for_clipping: bool) -> Tensor:
+    """NaN unless the gradient is finite. Otherwise its squared norm, or 0 if that is not needed."""
+    size = sum_of_squares(gradient) if for_clipping else 0.0
+    return cast(where(isfinite(gradient).all(), size, math.nan), FLOAT64)
 
-    Gradients are multiplied by `scale`. Where `accepted` turns out false, all keeps its value.
+
+def nonfinite_error(names: Iterable[str], *measures: float) -> NonFiniteError:
+    culprits = [name for name, size in zip(names, measures, strict=True) if math.isnan(size)]
+    return NonFiniteError(
+        f"the gradients of {abridged(culprits)} hold NaN or infinity, so no weight was changed; "
+        'check the data and the learning rate, or pass on_nonfinite="skip"'
+    )
+
+
+def update(
+    name: str,
+    recipe: Recipe,
+    fields: Sequence[Variable],
+    gradient: Stored,
+    lr: Tensor,
+    scale: Tensor | None = None,
+    accepted: Tensor | None = None,
+) -> list[Write]:
+    """`fields` are the count of steps, the parameter, the recipe's state, and any master copy.
+
+    The gradient is multiplied by `scale`. If it is `Rows`, they are merged and only they change.
+    Unless `accepted` turns out true, everything keeps its value.
     """
+    count, *tables = fields
+    old: Sequence[Tensor] = tables
+    indices, changes = None, accepted
+    if isinstance(gradient, Rows):
+        indices, gradient = gradient.indices, gradient.values
+        old = [take_rows(table[None], indices)[0] for table in tables]
+        changes = indices[:, None] >= 0 if accepted is None else (indices[:, None] >= 0) & accepted
 
-    def __init__(
-        self, jobs: Mapping[str, Job], scale: Tensor | None, accepted: Tensor | None
-    ) -> None:
-        self.jobs, self.controls = jobs, (scale, accepted)
-        self.state: list[tuple[Buffer, Tensor]] = []
-
-    def visit_tensor(self, name: str, tensor: Field) -> Tensor | None:
-        if name not in self.jobs:
-            return None
-        gradient, slot, rule, lr = self.jobs[name]
-        buffers = [slot.step, *(getattr(slot, key) for key in rule.state())]
-        buffers += [slot.master] if is_half(tensor.dtype) else []
-        shared = [x if x is None else move(x, tensor.device) for x in (lr, *self.controls)]
-        arguments: list[Any] = [tensor, gradient, *shared, *buffers]
-        update = partial(_updated, rule)
-        results = run_natively(update, rule, arguments) if rule.is_pure else None
-        weight, *state = update(*arguments) if results is None else results
-        self.state += zip(buffers, state, strict=True)
-        if tensor.dtype == FLOAT16:  # its range is one that ordinary training can leave
-            return narrow(weight, FLOAT16, f"the update of {name!r}")
-        return weight
+    step = count + 1
+    new = _advanced(recipe, old, gradient, lr, scale, cast(step, FLOAT64))
+    writes = [Write(count, step if accepted is None else where(accepted, step, count))]
+    for table, before, value in zip(tables, old, new, strict=True):
+        if value.shape != before.shape:
+            raise ShapeError(
+                f"expected {type(recipe.rule).__name__} to keep shape {before.shape}, "
+                f"got {value.shape}"
+            )
+        value = value if changes is None else where(changes, value, before)
+        if table.dtype == FLOAT16:  # its range is one that ordinary training can leave
+            value = narrow(value, FLOAT16, f"the update of {name!r}")
+        writes.append(Write(table, cast(value, table.dtype), indices))
+    return writes
 
 
-def _updated(
-    rule: Rule,
-    parameter: Tensor,
+def _advanced(
+    recipe: Recipe,
+    old: Sequence[Tensor],
     gradient: Tensor,
     lr: Tensor,
     scale: Tensor | None,
-    accepted: Tensor | None,
-    *buffers: Tensor,
+    step: Tensor,
 ) -> list[Tensor]:
-    """The new weight, then the new buffers: the count of steps, the rule's state, any master."""
-    weight, masters = widen(parameter), buffers[1 + len(rule.state()) :]
+    """The new weight, state and master, all in the working dtype."""
+    parameter, *buffers = old
+    state = dict(zip(recipe.state(), buffers, strict=False))
+    weight, masters = widen(parameter), buffers[len(state) :]
     for master in masters:  # it counts only where it still rounds to the parameter
         weight = where(master.to(parameter.dtype) == parameter, master, weight)
-    gradient, lr = gradient.to(weight.dtype), lr.to(weight.dtype)
+    gradient = gradient.to(weight.dtype)
     if scale is not None:
         gradient = gradient * scale.to(weight.dtype)
-
-    step, state = buffers[0] + 1, dict(zip(rule.state(), buffers[1:], strict=False))
-    weight, new_state = rule.update(weight, gradient, state, lr, step.to(FLOAT64))
-
-    results = [weight, step, *(new_state[key] for key in state), *(weight for _ in masters)]
-    if accepted is not None:
-        pairs = zip(results, (parameter, *buffers), strict=True)
-        results = [where(accepted, new, old) for new, old in pairs]
-    if parameter.dtype != FLOAT16:  # which is narrowed with a check that names it
-        results[0] = results[0].to(parameter.dtype)
-    return results
+    weight, new_state = recipe.update(weight, gradient, state, lr.to(weight.dtype), step)
+    return [
+        x.detach() for x in (weight, *(new_state[key] for key in state), *[weight] * len(masters))
+    ]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from nnkit.modules import embedding as layers
+import nnkit as nn
 from tests.helpers import assert_close
 
 torch = pytest.importorskip("torch")
@@ -29,7 +29,7 @@ FACTORS = np.linspace(-1, 2, 9, dtype="float32")
 def test_outputs_gradients_and_weights_match(name, settings, inputs, mode):
     torch.manual_seed(0)
     theirs = getattr(torch.nn, name)(6, 4, **settings)
-    ours = getattr(layers, name)(6, 4, **settings).load_state_dict(theirs.state_dict())
+    ours = getattr(nn, name)(6, 4, **settings).load_state_dict(theirs.state_dict())
     expected = theirs(*(x if x is None else torch.tensor(x) for x in inputs))
     upstream = torch.randn(expected.shape)
     expected.backward(upstream)

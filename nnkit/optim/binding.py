@@ -1,0 +1,132 @@
+"""Pairs a tree's parameters with their state and settings, and knows how long that holds."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from operator import is_
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from nnkit.autograd import edits
+from nnkit.autograd.gradients import Gradients, Stored
+from nnkit.autograd.modes import untraced
+from nnkit.autograd.rows import Rows
+from nnkit.autograd.variable import Variable
+from nnkit.errors import GradientError
+from nnkit.fields.construction import construction
+from nnkit.fields.stateful import Stateful
+from nnkit.fields.tensors import Parameter
+from nnkit.optim.groups import Grouping, Rate
+from nnkit.optim.recipe import Recipe
+from nnkit.optim.slots import Slots
+from nnkit.visitors.members import Member, Tree, members
+
+
+class Bound(NamedTuple):
+    """A trainable parameter. `fields` are those of `update`; `passes` caches native code."""
+
+    name: str
+    parameter: Parameter
+    fields: list[Variable]
+    recipe: Recipe
+    lr: Rate | None
+    lr_scale: float
+    passes: dict[object, Any]
+
+
+Job: TypeAlias = tuple[Bound, Stored]
+
+
+class _Searching(threading.local):
+    owners: tuple[int, ...] = ()  # the ids of the optimizers that are listing their parameters
+
+
+searching = _Searching()
+
+
+def search(tree: Tree, owner: object) -> tuple[list[Member], list[Any]]:
+    """The parameters of a tree that may hold its optimizer, and the lists and dicts in it."""
+    searching.owners += (id(owner),)
+    try:
+        found = members(tree)
+        modules = [member.item for member in found if isinstance(member.item, Stateful)]
+        held = [value for module in modules for _, value in module._members()]
+    finally:
+        searching.owners = searching.owners[:-1]
+    return [x for x in found if isinstance(x.item, Parameter)], list(_containers([tree, *held]))
+
+
+def _containers(values: Iterable[object]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, list | dict):
+            yield value
+        if isinstance(value, list | dict | tuple):
+            yield from _containers(value.values() if isinstance(value, dict) else value)
+
+
+def _contents(containers: list[Any]) -> list[object]:
+    contents: list[object] = []
+    for container in containers:
+        contents += [container, *container]
+        if isinstance(container, dict):
+            contents += container.values()
+    return contents
+
+
+class Binding:
+    """It holds until a module or a field's type is edited, or a list or dict in the tree changes.
+
+    It has slots alone, so compiled functions do not guard it. They guard the tree themselves.
+    """
+
+    __slots__ = ("_containers", "_contents", "_edit", "bound", "is_native", "unused")
+
+    def __init__(self, unused: Iterable[str] = ()) -> None:
+        self._edit: object = None
+        self.unused = list(unused)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Binding, (self.unused,)  # a copy binds for itself
+
+    def holds(self) -> bool:
+        if self._edit is not edits.latest:
+            return False
+        contents = _contents(self._containers)
+        return len(contents) == len(self._contents) and all(map(is_, contents, self._contents))
+
+    def renew(self, tree: Tree, owner: object, grouping: Grouping, slots: Slots) -> None:
+        """Brings the state in `slots` up to date with the tree as it is now."""
+        edit, self._edit = edits.latest, None
+        parameters, self._containers = search(tree, owner)
+        self._contents = _contents(self._containers)
+        self.bound: list[Bound] = []
+        with untraced():
+            for member, slot in zip(parameters, slots.match(parameters), strict=True):
+                recipe, lr, lr_scale = grouping.settings(member)
+                fields = slot.follow(recipe.state())
+                if not member.item.frozen:
+                    bound = Bound(member.name, member.item, fields, recipe, lr, lr_scale, {})
+                    self.bound.append(bound)
+        self.is_native = all(
+            bound.recipe.rule.is_pure and type(bound.parameter._data) is np.ndarray
+            for bound in self.bound
+        )
+        self._edit = None if construction.ids else edit  # constructors edit unmarked
+
+    def jobs(self, grads: Gradients) -> tuple[list[Job], list[str]]:
+        """The parameters that have a gradient, each with it; and the names of the others."""
+        jobs, unused = [], []
+        for bound in self.bound:
+            if bound.parameter not in grads:
+                unused.append(bound.name)
+                continue
+            gradient = grads.stored(bound.parameter)
+            if isinstance(gradient, Rows):
+                gradient = gradient.merged() if bound.recipe.touched_rows_only else gradient.dense()
+            jobs.append((bound, gradient))
+        if not jobs:
+            raise GradientError(
+                "no parameter of this optimizer has a gradient: they are all frozen, or the loss "
+                "came from another model"
+            )
+        return jobs, unused

@@ -1,0 +1,153 @@
+"""An uncompiled step on the CPU: one native pass measures each gradient, and one applies it.
+
+The second overwrites the fields, so all that can fail comes before the first of those. Passes are
+traced for each recipe and layout, and shared by all parameters and optimizers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from nnkit.autograd.gradients import Stored
+from nnkit.autograd.modes import modes, no_grad, tracing
+from nnkit.autograd.rows import Rows
+from nnkit.autograd.tensor import Tensor
+from nnkit.autograd.tracing import Trace
+from nnkit.autograd.variable import Variable
+from nnkit.backends.cpu.large import MOST_PLANS, input_for, kernels_allowed, layout_key, pure_plan
+from nnkit.graph.dtypes import FLOAT16, FLOAT64, DType
+from nnkit.graph.nodes import CHECK
+from nnkit.graph.primitives import Array, Shape
+from nnkit.optim.binding import Bound, Job
+from nnkit.optim.clock import Clock
+from nnkit.optim.recipe import Recipe
+from nnkit.optim.update import NORM_EPSILON, measured, nonfinite_error, update
+
+Layout: TypeAlias = tuple[Shape, DType, Shape]
+Run: TypeAlias = Callable[[list[Array]], list[Array]]
+
+
+class _Passes(NamedTuple):
+    """`measure` takes a gradient's values. The others take its arrays, the controls and fields."""
+
+    measure: Run
+    rehearse: Run | None  # makes the update's checks, if it has any, and writes nothing
+    overwrite: Callable[[list[Array], Sequence[Variable]], None]
+
+
+def is_possible(jobs: Sequence[Job], clock: Clock) -> bool:
+    if modes.trace is not None or modes.watchers or not kernels_allowed():
+        return False
+    for _, gradient in jobs:
+        if (
+            type((gradient.values if isinstance(gradient, Rows) else gradient)._data)
+            is not np.ndarray
+        ):
+            return False
+    return type(clock.steps._data) is np.ndarray
+
+
+def step(jobs: Sequence[Job], clock: Clock, clip_norm: float | None, may_skip: bool) -> None:
+    steps = clock.steps._data.item()
+    rate = clock.rate(steps, clock.lr._data.item())
+    work, measures = [], []
+    for bound, gradient in jobs:
+        arrays = _padded(gradient) if isinstance(gradient, Rows) else [gradient._data]
+        passes = _passes_for(bound, arrays, clip_norm is not None)
+        measures.append(passes.measure(arrays[:1])[0].item())
+        work.append((bound, passes, arrays))
+
+    total = sum(measures)
+    if math.isnan(total):
+        if not may_skip:
+            raise nonfinite_error([bound.name for bound, _ in jobs], *measures)
+        clock.skipped._data, work = np.array(clock.skipped._data.item() + 1), []
+    scale = 1.0 if clip_norm is None else min(clip_norm / (math.sqrt(total) + NORM_EPSILON), 1.0)
+
+    counts = []
+    for bound, passes, arrays in work:
+        lr = rate if bound.lr is None else bound.lr.at(steps)
+        arrays.append(np.array([lr * bound.lr_scale, scale]))
+        if passes.rehearse is not None:
+            passes.rehearse([*arrays, *(field._data for field in bound.fields)])
+        for field in bound.fields:
+            field._unshare()
+        counts.append(bound.fields[0]._data.item())
+
+    try:
+        for bound, passes, arrays in work:
+            passes.overwrite(arrays, bound.fields)
+    except KeyboardInterrupt:  # half a step must not be what is saved next
+        for (bound, passes, arrays), count in zip(work, counts, strict=True):
+            if bound.fields[0]._data.item() == count:
+                passes.overwrite(arrays, bound.fields)
+        raise
+    finally:
+        clock.steps._data = np.array(steps + 1)
+
+
+def _padded(rows: Rows) -> list[Array]:
+    """Values and indices, at one of a few lengths, so that batches of any size share passes."""
+    values, indices = rows.values._data, rows.indices._data
+    spare = -len(indices) % (1 << max(len(indices).bit_length() - 3, 4))
+    if spare:
+        values = np.concatenate([np.zeros((spare, values.shape[1]), values.dtype), values])
+        indices = np.concatenate([np.full(spare, -1), indices])
+    return [values, np.ascontiguousarray(indices)]
+
+
+def _passes_for(bound: Bound, gradient: list[Array], clips: bool) -> _Passes:
+    key = layout_key(gradient[0]), len(gradient) > 1, clips
+    passes: _Passes | None = bound.passes.get(key)
+    if passes is None:
+        name = bound.name if bound.parameter.dtype == FLOAT16 else ""  # only its check names it
+        types = tuple((field.shape, field.dtype) for field in bound.fields)
+        passes = bound.passes[key] = _traced(name, bound.recipe, types, *key)
+    return passes
+
+
+@lru_cache(MOST_PLANS)
+def _traced(
+    name: str,
+    recipe: Recipe,
+    types: tuple[tuple[Shape, DType], ...],
+    layout: Layout,
+    is_rows: bool,
+    clips: bool,
+) -> _Passes:
+    from nnkit.optim.overwriting import Overwriting  # brings in LLVM
+
+    trace = Trace()
+    with tracing(trace), no_grad():
+        values = Tensor(trace.argument(input_for(*layout)))
+        gradient: Stored = values
+        if is_rows:
+            indices = trace.argument(input_for(*layout_key(np.arange(layout[0][0]))))
+            gradient = Rows(Tensor(indices), values, types[1][0][0])
+        lr, scale = Tensor(trace.argument(input_for((2,), FLOAT64, (FLOAT64.itemsize,))))
+        fields = [Variable(np.broadcast_to(np.zeros((), dtype), shape)) for shape, dtype in types]
+        for field in fields:
+            trace.read(field)  # which fixes the order of the inputs
+        for write in update(name, recipe, fields, gradient, lr, scale if clips else None):
+            write.commit()
+    graph = trace.graph([])
+    checks = (
+        pure_plan(graph._replace(writes={}).pruned(), trace.failures) if trace.failures else None
+    )
+    unchecked = graph._replace(nodes=[x for x in graph.nodes if x.primitive is not CHECK]).pruned()
+    return _Passes(
+        _measuring(layout, clips), checks.run if checks else None, Overwriting(unchecked)
+    )
+
+
+@lru_cache(MOST_PLANS)
+def _measuring(layout: Layout, clips: bool) -> Run:
+    trace = Trace()
+    with tracing(trace), no_grad():
+        measure = trace.read(measured(Tensor(trace.argument(input_for(*layout))), clips))
+    return pure_plan(trace.graph([measure])).run
