@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal, TypedDict, Unpack
 
+from nnkit.autograd import edits
 from nnkit.autograd.dispatch import after_call
 from nnkit.autograd.gradients import Gradients
 from nnkit.errors import ArgumentError, DTypeError, StructureError
@@ -119,11 +120,15 @@ class Optimizer(Stateful):
         return [*counters, ("state", self._slots)]
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "lr":  # no edit, so that setting it at each step costs no walk
+            edits.forbid_while_tracing(f"{type(self).__name__}.lr")
+            object.__setattr__(self, name, value)
+            return
         if name == "clip_norm" and value is not None:
             value = require_range(name, value)
         elif name == "on_nonfinite":
             require_choice(name, value, ("raise", "skip"))
-        elif name != "lr" and "_grouping" in vars(self) and name in self._fixed():
+        elif "_grouping" in vars(self) and name in self._fixed():
             raise StructureError(f"{name} is fixed; pass it when the optimizer is made")
         super().__setattr__(name, value)
 

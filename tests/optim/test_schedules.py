@@ -58,6 +58,16 @@ def test_a_long_schedule_is_traced_once():
     assert (float(model.w), step.traces) == (500500, 1)
 
 
+def test_a_schedule_can_replace_a_rate(mode):
+    model = weights(w=0.0)
+    optimizer = nn.optim.SGD(model, 1.0)
+    step = mode(pusher(model, optimizer))
+    for rate in (2.0, s.constant(10), s.constant(100), 3.0):
+        optimizer.lr = rate
+        step(-1.0)
+    assert float(model.w) == 115
+
+
 def test_a_groups_bad_rate_changes_nothing(mode):
     model = weights(a=0.0, b=0.0)
     optimizer = nn.optim.SGD(model, 1.0, groups={"b": {"lr": lambda step: -1}})
