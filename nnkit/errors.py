@@ -1,5 +1,7 @@
 """Every error that nnkit raises. Each is an `Error` and also the fitting built-in."""
 
+from typing import Any
+
 
 class Error(Exception):
     """Base of nnkit's errors.
@@ -69,7 +71,12 @@ class CompileError(Error, RuntimeError):
 
 
 class CheckpointError(Error, ValueError):
-    """A checkpoint is damaged, or does not fit the tree that it is loaded into."""
+    """A checkpoint is damaged, or does not fit the tree that it is loaded into.
+
+    In the second case, `report` is the `LoadReport` that a dry run would give.
+    """
+
+    report: Any = None
 
 
 class FileError(Error, OSError):

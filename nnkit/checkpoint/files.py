@@ -4,11 +4,13 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO, TypeAlias
+from typing import Self, TypeAlias
 
-from nnkit.errors import FileError, MissingFileError
+from nnkit.errors import Error, FileError, MissingFileError
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+_BUFFER = 1 << 20
 
 
 @contextmanager
@@ -16,6 +18,8 @@ def reporting(action: str, path: PathLike) -> Iterator[None]:
     """Rewords an `OSError` so that it names the user's path, never a temporary one."""
     try:
         yield
+    except Error:
+        raise
     except OSError as error:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
         reworded = kind(f"cannot {action} {os.fspath(path)}: {error.strerror or error}")
@@ -23,35 +27,81 @@ def reporting(action: str, path: PathLike) -> Iterator[None]:
         raise reworded from error
 
 
-@contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once the block ends well, and is on disk by then.
+class Draft:
+    """A file under a temporary name, which is deleted at the end of the block unless published.
 
-    A symbolic link is followed, and a file that is replaced passes on its permissions.
+    A symbolic link is followed. The file that is replaced, or else the one that it is `like`,
+    passes on its permissions.
     """
-    target = os.path.realpath(path)
-    folder = os.path.dirname(target)
-    old = os.stat(target) if os.path.exists(target) else None
-    if old and not stat.S_ISREG(old.st_mode):
-        raise OSError("it exists and is not a regular file")
-    if old and not os.access(target, os.W_OK):
-        raise PermissionError("it is read-only")
-    temporary = os.path.join(folder, f".nnkit-{os.urandom(8).hex()}.tmp")
-    mode = stat.S_IMODE(old.st_mode) if old else 0o666
-    try:
-        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            if old:
-                os.chmod(temporary, mode)  # the umask narrowed it
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    finally:
+
+    def __init__(self, path: PathLike, like: PathLike | None = None) -> None:
+        self.path = os.path.realpath(path)
+        old = _permissions(self.path)
+        old = _permissions(like) if old is None and like else old
+        mode = 0o666 if old is None else old
+        name = f".nnkit-{os.urandom(8).hex()}.tmp"
+        self._temporary = os.path.join(os.path.dirname(self.path), name)
+        self.file = open(  # noqa: SIM115 (`finish` and the end of the block close it)
+            self._temporary, "xb", _BUFFER, opener=lambda name, flags: os.open(name, flags, mode)
+        )
+        if old is not None:
+            with suppress(OSError):  # not every file system has permissions
+                os.chmod(self._temporary, mode)  # the umask narrowed it
+
+    def finish(self) -> None:
+        """Puts the contents on disk. A full disk shows here at the latest."""
+        if not self.file.closed:
+            self.file.flush()
+            os.fsync(self.file.fileno())
+            self.file.close()
+
+    def publish(self) -> None:
+        self.finish()
+        os.replace(self._temporary, self.path)
+        sync_folder(os.path.dirname(self.path))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with suppress(OSError):  # closing flushes, which fails again on a full disk
+            self.file.close()
         with suppress(FileNotFoundError):
-            os.unlink(temporary)
-    if os.name == "posix":  # the rename is durable only once the folder is
+            os.unlink(self._temporary)
+
+
+def _permissions(path: PathLike) -> int | None:
+    """Of a file that may be replaced, or None if there is none."""
+    if not os.path.exists(path):
+        return None
+    if not os.path.isfile(path):
+        raise OSError("it exists and is not a regular file")
+    if not os.access(path, os.W_OK):
+        raise PermissionError("it is read-only")
+    return stat.S_IMODE(os.stat(path).st_mode)
+
+
+def sync_folder(folder: str) -> None:
+    """A rename or a deletion is durable only once its folder is."""
+    if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def making(folder: str) -> Iterator[None]:
+    """Makes a folder if there is none, and takes it back if the block fails."""
+    if os.path.isdir(folder):
+        yield
+        return
+    os.mkdir(folder)
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            os.rmdir(folder)
+        raise
+    sync_folder(os.path.dirname(os.path.realpath(folder)))

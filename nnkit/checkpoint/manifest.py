@@ -26,23 +26,30 @@ class Manifest(NamedTuple):
     streams: Mapping[str, Sequence[int]] | None = None  # key and counter
     ties: Mapping[str, str] | None = None  # from each further name to the stored one
     full_precision: Sequence[str] | None = None
+    scales: Mapping[str, str] | None = None  # from each quantized tensor to the tensor of its scale
 
     def encode(self) -> dict[str, str]:
-        text = json.dumps(self._asdict(), sort_keys=True, separators=(",", ":"))
+        parts = self._asdict()
+        if not self.scales:  # so that a reader which knows no scales refuses only such files
+            del parts["scales"]
+        text = json.dumps(parts, sort_keys=True, separators=(",", ":"))
         return {_VERSION_KEY: VERSION, _MANIFEST_KEY: text, _CHECKSUM_KEY: _checksum(text)}
 
 
 def _checksum(text: str) -> str:
-    return xxhash.xxh3_64_hexdigest(text.encode())
+    return xxhash.xxh3_64_hexdigest(text.encode(errors="replace"))
 
 
-def decode(metadata: Mapping[str, str], path: str) -> Manifest:
-    version, text, checksum = (metadata.get(key) for key in KEYS)
+def extract(metadata: dict[str, str], path: str) -> Manifest:
+    """Takes nnkit's keys out of `metadata`."""
+    version, text, checksum = (metadata.pop(key, None) for key in KEYS)
+    if not all(isinstance(part, str | None) for part in (version, text, checksum)):
+        raise CheckpointError(f"{path} has malformed nnkit metadata: its values must be strings")
     if version is text is checksum is None:
         return Manifest()
     if version not in (VERSION, None):
         raise CheckpointError(
-            f"{path} has format version {version!r}, and this nnkit reads version {VERSION}; "
+            f"{path} has format version {version!r:.20}, and this nnkit reads version {VERSION}; "
             "upgrade nnkit"
         )
     if version is None or text is None or checksum != _checksum(text):
@@ -50,13 +57,17 @@ def decode(metadata: Mapping[str, str], path: str) -> Manifest:
     try:
         return _validated(Manifest(**json.loads(text)))
     except (AttributeError, RecursionError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{path} has malformed nnkit metadata: {error}") from error
+        raise CheckpointError(f"{path} has malformed nnkit metadata: {error!r:.200}") from error
 
 
 def _validated(manifest: Manifest) -> Manifest:
-    names = [*(manifest.checksums or {}).values(), *(manifest.ties or {}).values()]
-    if not all(isinstance(name, str) for name in (*names, *(manifest.full_precision or ()))):
-        raise TypeError("names and checksums must be strings")
+    tables = (manifest.checksums, manifest.ties, manifest.scales)
+    for names in (
+        *(table.values() for table in tables if table is not None),
+        manifest.full_precision,
+    ):
+        if set(map(type, names or ())) - {str}:
+            raise TypeError("names and checksums must be strings")
     if not all(isinstance(value, ScalarValue) for value in (manifest.scalars or {}).values()):
         raise TypeError("a scalar must be a bool, a number or a string")
     for state in (manifest.streams or {}).values():

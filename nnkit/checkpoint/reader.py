@@ -1,62 +1,123 @@
-"""Reads a safetensors file, one tensor at a time."""
+"""Opens a checkpoint of any format as a lazy mapping from names to arrays."""
 
-import builtins
 import os
-import threading
-import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any, BinaryIO, Self
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Self
 
 import numpy as np
-import safetensors
-from numpy.typing import NDArray
+import xxhash
 
-from nnkit.checkpoint import header, manifest
+from nnkit.checkpoint import bulk, paths
+from nnkit.checkpoint.blocks import Block, as_bytes
+from nnkit.checkpoint.contents import Contents
+from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.files import PathLike, reporting
-from nnkit.errors import CheckpointError
+from nnkit.checkpoint.formats import detect, shards
+from nnkit.checkpoint.formats.listing import Listing
+from nnkit.checkpoint.formats.safetensors import ReplacedError
+from nnkit.checkpoint.manifest import Manifest
+from nnkit.errors import CheckpointError, MissingFileError
+
+_ATTEMPTS = 20  # at opening a checkpoint that other processes keep saving over
 
 
-class Checkpoint(Mapping[str, NDArray[Any]]):
+class Checkpoint(Mapping[str, Block]):
     """A lazy mapping from names to arrays. Each lookup reads, verifies and returns a new array.
 
-    It keeps the file open, so saving over the path does not change what it reads.
+    It keeps its files open, so saving over the path does not change what it reads. `entries` has
+    each tensor's `form`, and its `blocks()`. For a nested PyTorch file, `key` is the part that was
+    chosen, and `left_out` names the rest.
     """
 
-    def __init__(self, path: PathLike, verify: bool = True) -> None:
+    def __init__(self, path: PathLike, verify: bool = True, key: str | None = None) -> None:
         self.path = os.fspath(path)
-        with reporting("read", path):
-            self._file = _open_validated(self.path)
-            self.close = weakref.finalize(self, self._file.close)
-            self.entries, metadata = header.decode(self._file)
-        self._payload_start = self._file.tell()
-        self._position = threading.Lock()
-        self.manifest = manifest.decode(metadata, self.path)
-        self.metadata = {key: text for key, text in metadata.items() if key not in manifest.KEYS}
-        self._checksums = self.manifest.checksums if verify else None
-        if self._checksums is not None and (odd := self._checksums.keys() ^ self.entries.keys()):
-            raise self._damaged(f"the tensor {min(odd)!r} was added, removed or renamed")
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        entry = self.entries[name]
-        if entry.code not in header.DTYPE_NAMES:
-            raise CheckpointError(f"{name!r} in {self.path} has the unsupported dtype {entry.code}")
+        self.files: list[File] = []
         try:
-            array = np.empty(entry.shape, entry.dtype)
-        except ValueError as error:
-            raise self._damaged(f"{name!r} has an impossible shape") from error
-        with reporting("read", self.path), self._position:
-            self._file.seek(self._payload_start + entry.start)
-            count = self._file.readinto(header.as_bytes(array))  # type: ignore[attr-defined]
-        if count != array.nbytes:
-            raise self._damaged(f"it ends in the middle of {name!r}")
-        if self._checksums is not None and entry.checksum(array) != self._checksums[name]:
-            raise self._damaged(f"the tensor {name!r} fails its checksum")
+            listing = self._list(verify, key)
+            self.format, self.entries, self.metadata, manifest, self.key, self.left_out = listing
+            self.manifest = self._reconciled(manifest)
+        except BaseException:
+            self.close()
+            raise
+
+    def _list(self, verify: bool, key: str | None, attempts: int = _ATTEMPTS) -> Listing:
+        found = None
+        try:
+            with reporting("read", self.path):
+                found = paths.find(self.path)
+            file = self._open(found)
+            if found.endswith(".json") and file.read(0, min(file.size, 8))[4:] != bytes(4):
+                return shards.read(file, verify, self._open)
+            return detect.read(file, verify, key)
+        except (MissingFileError, ReplacedError):
+            if not attempts or found is None or not self._was_saved_over(found):
+                raise
+        self.close()
+        self.files = []
+        return self._list(verify, key, attempts - 1)
+
+    def _was_saved_over(self, found: str) -> bool:
+        return paths.find(self.path) != found or not all(file.is_current() for file in self.files)
+
+    def _open(self, path: str) -> File:
+        with reporting("read", path):
+            self.files.append(File(path))
+        return self.files[-1]
+
+    def _reconciled(self, manifest: Manifest) -> Manifest:
+        """With only the ties that the tensors bear out. Raises if a scale does not fit."""
+        entries = self.entries
+        for name, scale in (manifest.scales or {}).items():
+            if not (
+                name in entries and scale in entries and _scales(entries[scale], entries[name])
+            ):
+                raise self.files[0].damaged(f"{scale!r:.200} is not a scale for {name!r:.200}")
+        if not manifest.ties:
+            return manifest
+        values = {*(manifest.scalars or ()), *(manifest.streams or ())}
+
+        def holds(further: str, stored: str) -> bool:
+            if further in entries and stored in entries:
+                return entries[further][1:] == entries[stored][1:] or not entries[stored].form.size
+            is_new = further not in entries and further not in values
+            return is_new and (stored in entries or stored in values)
+
+        ties = {
+            further: stored for further, stored in manifest.ties.items() if holds(further, stored)
+        }
+        return manifest._replace(ties={x: y for x, y in ties.items() if y not in ties})
+
+    @property
+    def contents(self) -> Contents:
+        ties = self.manifest.ties or {}
+        tensors = {name: entry for name, entry in self.entries.items() if name not in ties}
+        return Contents(tensors, self.metadata, self.manifest._replace(checksums=None))
+
+    def read(self, names: Iterable[str] | None = None, mmap: bool = False) -> dict[str, Block]:
+        """Several arrays, or all, much faster than one by one.
+
+        With `mmap`, they lie in the file's pages until written to, which never changes the file.
+        """
+        entries = self.entries if names is None else {name: self.entries[name] for name in names}
+        for entry in entries.values():
+            if entry.form.packed:
+                raise self._packed(entry)
+        return (bulk.map_all if mmap else bulk.read_all)(entries)
+
+    def __getitem__(self, name: str) -> Block:
+        _, form, file, start, checksum, view = self.entries[name]
+        if form.nbytes >= bulk.SMALL or form.packed or view or type(file) is not File:
+            return self.read([name])[name]
+        array = np.empty(form.shape, form.dtype)
+        file.read_into(data := as_bytes(array), start)
+        if checksum is not None and xxhash.xxh3_64_hexdigest(form.label + data) != checksum:
+            raise file.mismatch(name)
         return array
 
-    def _damaged(self, evidence: str) -> CheckpointError:
+    def _packed(self, entry: Entry) -> CheckpointError:
         return CheckpointError(
-            f"{self.path} is damaged: {evidence}; restore a copy, or pass verify=False if "
-            "another tool edited it on purpose"
+            f"{entry.name!r:.200} in {self.path} is {entry.form.dtype_name}, which packs several "
+            "values into a byte; take the bytes from .entries[name].blocks()"
         )
 
     def __contains__(self, name: object) -> bool:
@@ -68,6 +129,10 @@ class Checkpoint(Mapping[str, NDArray[Any]]):
     def __len__(self) -> int:
         return len(self.entries)
 
+    def close(self) -> None:
+        for file in self.files:
+            file.close()
+
     def __enter__(self) -> Self:
         return self
 
@@ -75,24 +140,26 @@ class Checkpoint(Mapping[str, NDArray[Any]]):
         self.close()
 
 
-def open(path: PathLike, verify: bool = True) -> Checkpoint:
-    """Opens a safetensors file. Raises `CheckpointError` if it is cut short or malformed."""
-    return Checkpoint(path, verify)
+def _scales(scale: Entry, tensor: Entry) -> bool:
+    own, full = scale.form.shape, tensor.form.shape
+    fits = len(own) == len(full) and all(x in (1, y) for x, y in zip(own, full, strict=True))
+    kinds = scale.form.code in ("F32", "F64") and tensor.form.code in ("I8", "I16")
+    return kinds and (fits or not own)
 
 
-def _open_validated(path: str) -> BinaryIO:
-    while True:
-        identity = os.stat(path)
-        if not os.path.isfile(path):
-            raise OSError("it is not a regular file")
-        try:
-            with safetensors.safe_open(path, "numpy"):
-                pass
-        except safetensors.SafetensorError as error:
-            raise CheckpointError(
-                f"{path} is damaged, cut short or not a safetensors file ({error}); restore a copy"
-            ) from error
-        file = builtins.open(path, "rb")  # noqa: SIM115 (the Checkpoint closes it)
-        if os.path.samestat(identity, os.fstat(file.fileno())):
-            return file
-        file.close()  # a save replaced the file that was validated
+def open(path: PathLike, verify: bool = True, *, key: str | None = None) -> Checkpoint:
+    """Opens safetensors, `.npz` or PyTorch weights, given as a file, an index or a folder.
+
+    `key` chooses a part of a nested PyTorch file: None finds the model, and "" takes everything.
+    Other formats are flat, and ignore it.
+    Raises `CheckpointError` if the file is cut short or malformed. Nothing in it is executed.
+    """
+    return Checkpoint(path, verify, key)
+
+
+def read(
+    path: PathLike, verify: bool = True, *, key: str | None = None, mmap: bool = False
+) -> dict[str, Block]:
+    """Every array of a checkpoint. The options are those of `open` and `Checkpoint.read`."""
+    with Checkpoint(path, verify, key) as file:
+        return file.read(mmap=mmap)

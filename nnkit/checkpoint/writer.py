@@ -1,21 +1,24 @@
-"""Writes named arrays as one safetensors file.
+"""Writes a checkpoint, atomically and durably, in the format that its name asks for."""
 
-The safetensors library is not used for this: it writes strided arrays wrongly and never syncs.
-"""
-
+import math
+import os
+import re
 from collections.abc import Mapping
-from math import prod
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from nnkit.checkpoint import header
-from nnkit.checkpoint.files import PathLike, replacing, reporting
-from nnkit.checkpoint.header import CODES, Entry
+from nnkit.checkpoint import paths
+from nnkit.checkpoint.blocks import hold
+from nnkit.checkpoint.contents import Contents
+from nnkit.checkpoint.files import Draft, PathLike, making, reporting
+from nnkit.checkpoint.formats import safetensors, shards
 from nnkit.checkpoint.manifest import KEYS, Manifest
-from nnkit.errors import ArgumentError, DTypeError
+from nnkit.checkpoint.reader import Checkpoint
+from nnkit.errors import ArgumentError, CheckpointError, DTypeError
 
-_BLANK_CHECKSUM = "0" * 16
+Size: TypeAlias = int | float | str  # bytes, or such as "500MB" or "2GiB"
 
 
 def write(
@@ -23,50 +26,86 @@ def write(
     arrays: Mapping[str, Any],
     metadata: Mapping[str, str] | None = None,
     *,
+    max_shard_size: Size | None = None,
+    expand_ties: bool = False,
     manifest: Manifest | None = None,
 ) -> None:
     """Writes atomically and durably. Equal contents give equal bytes.
 
+    The file is safetensors unless `path` ends in `.npz`, `.pt`, `.pth` or `.bin`; a folder gets
+    `model.safetensors`. Tensors beyond `max_shard_size` go into shards, with an index.
     `arrays` may hold anything with a shape and a dtype that `np.asarray` takes; one at a time is
     converted. `metadata` maps strings to strings.
     """
-    entries = _lay_out(arrays)
-    metadata = {"format": "pt", **_checked(metadata or {})}
-    checksums = dict.fromkeys(entries, _BLANK_CHECKSUM)
-    manifest = (manifest or Manifest())._replace(checksums=checksums)
-    with reporting("write", path), replacing(path) as file:
-        # Checksums have a fixed width, so the header can be measured first and written last.
-        file.seek(len(header.encode(entries, metadata | manifest.encode())))
-        for name, entry in entries.items():
-            payload = np.asarray(arrays[name], entry.dtype, order="C")
-            checksums[name] = entry.checksum(payload)
-            file.write(header.as_bytes(payload))
-        file.seek(0)
-        file.write(header.encode(entries, metadata | manifest.encode()))
+    if isinstance(arrays, Checkpoint):
+        tensors, own, recorded = arrays.contents
+        contents = Contents(tensors, own if metadata is None else metadata, manifest or recorded)
+    elif isinstance(arrays, Mapping):
+        tensors = {name: hold(array, name) for name, array in arrays.items()}
+        contents = Contents(tensors, metadata or {}, manifest or Manifest())
+    else:
+        raise DTypeError(f"expected a mapping of names to arrays, got {type(arrays).__name__}")
+    store(path, contents.untied() if expand_ties else contents, max_shard_size)
 
 
-def _lay_out(arrays: Mapping[str, Any]) -> dict[str, Entry]:
-    kinds = {}
-    for name, array in arrays.items():
-        if not isinstance(name, str) or name == header.METADATA:
-            raise ArgumentError(f"{name!r} cannot name a tensor in a file; use another string")
-        dtype = getattr(array, "dtype", None)
-        if not isinstance(dtype, np.dtype) or dtype.name not in CODES:
-            got = type(array).__name__ if dtype is None else dtype
-            raise DTypeError(f"expected {name!r} to be a real-valued NumPy array, got {got}")
-        kinds[name] = dtype, tuple(array.shape)
-    entries, start = {}, 0
-    for name in sorted(kinds, key=lambda name: (-kinds[name][0].itemsize, name)):  # stays aligned
-        dtype, shape = kinds[name]
-        end = start + prod(shape) * dtype.itemsize
-        entries[name], start = Entry(CODES[dtype.name], shape, start, end), end
-    return entries
+def store(path: PathLike, contents: Contents, max_shard_size: Size | None = None) -> None:
+    path = os.fspath(path)
+    _require_strings(contents)
+    contents = contents._replace(metadata={"format": "pt", **contents.metadata})
+    single, index = paths.destination(path)
+    is_folder, is_index = paths.names_folder(path), path.endswith(paths.INDEX)
+    suffix = "" if is_folder else os.path.splitext(path.removesuffix(paths.INDEX))[1].lower()
+    parts = []
+    if max_shard_size is not None or is_index:
+        if suffix in (".npz", *paths.PYTORCH):
+            raise ArgumentError(f"only safetensors is sharded; {path} needs another suffix")
+        parts = shards.split(contents, _bytes_in(max_shard_size))
+    with reporting("write", path), making(path) if is_folder else nullcontext():
+        if len(parts) > 1 or is_index:
+            shards.write(index, single, contents, parts)
+            return
+        with Draft(single, like=index) as draft:
+            _write_single(draft.file, contents, suffix)
+            draft.publish()
+        shards.remove(index)
 
 
-def _checked(metadata: Mapping[str, str]) -> Mapping[str, str]:
-    for key, value in metadata.items():
+def _write_single(file: BinaryIO, contents: Contents, suffix: str) -> None:
+    if suffix not in (".npz", *paths.PYTORCH):
+        safetensors.write(file, contents)
+        return
+    for name, tensor in contents.tensors.items():
+        if tensor.form.packed:
+            raise CheckpointError(
+                f"a {suffix} file cannot hold {name!r:.200}, a {tensor.form}; use safetensors"
+            )
+    from nnkit.checkpoint.formats import npz, pytorch_writer  # zipfile is slow to import
+
+    (npz if suffix == ".npz" else pytorch_writer).write(file, contents)
+
+
+def _require_strings(contents: Contents) -> None:
+    for key, value in contents.metadata.items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise DTypeError(f"metadata maps strings to strings, got {key!r}: {value!r}; use str()")
         if key in KEYS:
             raise ArgumentError(f"the metadata key {key!r} is nnkit's own; use another")
-    return metadata
+    for name in contents.tensors:
+        if not isinstance(name, str) or name == safetensors.METADATA:
+            raise ArgumentError(f"{name!r} cannot name a tensor in a file; use another string")
+    try:
+        "".join([*contents.names(), *contents.metadata, *contents.metadata.values()]).encode()
+    except UnicodeEncodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end]
+        raise ArgumentError(f"names and metadata must be valid Unicode, unlike {near!r}") from None
+
+
+def _bytes_in(size: Size | None) -> float:
+    if size is None:
+        return math.inf
+    count = size
+    if found := re.fullmatch(r"(\d+\.?\d*) *(?:([KMGT])(I?))?B?", str(size).strip().upper()):
+        count = float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")
+    if isinstance(count, bool) or not isinstance(count, int | float | np.integer) or not count >= 1:
+        raise ArgumentError(f'expected a shard size such as "500MB" or "2GiB", got {size!r}')
+    return count

@@ -1,77 +1,67 @@
 """What a file or a state dict offers to a tree, under the names that the tree will look for."""
 
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
+from nnkit.autograd.base import TensorBase
 from nnkit.autograd.dlpack import from_dlpack
 from nnkit.autograd.operands import as_plain
-from nnkit.autograd.ops.creation import tensor
-from nnkit.autograd.tensor import Tensor
 from nnkit.checkpoint import Checkpoint
+from nnkit.checkpoint.blocks import Blockwise, hold
+from nnkit.checkpoint.casting import dequantized
 from nnkit.checkpoint.manifest import Manifest
-from nnkit.errors import ArgumentError, CheckpointError
-from nnkit.graph.dtypes import FLOAT32, UINT64, DType, is_supported
-
-
-class Stored(NamedTuple):
-    kind: Literal["tensor", "scalar", "stream"]
-    name: str  # as the source spells it
+from nnkit.checkpoint.names import collision, renaming
 
 
 class Offer:
-    """`names` holds every name that can be asked for; `stored` leaves out further names of ties."""
+    """`names` maps each name that can be asked for to the one that the source stores it under."""
 
     def __init__(self, arrays: Mapping[str, Any], rename: Mapping[str, str] | None) -> None:
-        self._arrays = arrays
-        self._manifest = arrays.manifest if isinstance(arrays, Checkpoint) else Manifest()
-        self.origin = arrays.path if isinstance(arrays, Checkpoint) else "the state dict"
-        self.has_scalars = self._manifest.scalars is not None
-        original = {name: Stored("stream", name) for name in self._manifest.streams or ()}
-        original |= {name: Stored("scalar", name) for name in self._manifest.scalars or ()}
-        original |= {name: Stored("tensor", name) for name in arrays}
-        self.stored = self._renamed(original, rename or {})
-        ties = (self._manifest.ties or {}).items()
-        aliases = {alias: original[name] for alias, name in ties if name in original}
-        self.names = self._renamed(aliases | original, rename or {})
+        self.file = arrays if isinstance(arrays, Checkpoint) else None
+        self.tensors = arrays if self.file is None else self.file.entries
+        self.origin = "the state dict" if self.file is None else self.file.path
+        manifest = Manifest() if self.file is None else self.file.manifest
+        self.has_scalars = manifest.scalars is not None
+        self.scalars, self.streams = manifest.scalars or {}, manifest.streams or {}
+        self.scales = manifest.scales or {}
+        stored = [*self.tensors, *self.scalars, *self.streams]
+        self.names = dict(zip(stored, stored, strict=True))
+        self.names.update(manifest.ties or {})
+        if rename:
+            original, self.names = self.names, {}
+            for old, new in renaming(rename, original).items():
+                if self.names.setdefault(new, original[old]) != original[old]:
+                    raise collision(self.names[new], old, new)
 
-    def _renamed(self, items: dict[str, Stored], rename: Mapping[str, str]) -> dict[str, Stored]:
-        renamed: dict[str, Stored] = {}
-        for name, item in items.items():
-            for expression, replacement in rename.items():
-                try:
-                    name = re.sub(expression, replacement, name)
-                except re.error as error:
-                    raise ArgumentError(f"cannot rename by {expression!r}: {error}") from None
-            if renamed.setdefault(name, item) != item:
-                raise CheckpointError(
-                    f"rename turns both {renamed[name].name!r} and {item.name!r} into {name!r}"
-                )
-        return renamed
+    def kind_of(self, stored: str) -> str:
+        return (
+            "tensor" if stored in self.tensors else "scalar" if stored in self.scalars else "stream"
+        )
 
-    def find(self, names: Sequence[str]) -> list[Stored]:
-        return list(dict.fromkeys(self.names[name] for name in names if name in self.names))
+    def unclaimed(self, claimed: set[str]) -> list[str]:
+        """One name for each thing that nothing asked for. A scale goes with its tensor."""
+        spare: dict[str, str] = {}
+        taken = claimed.union(self.scales.values())
+        for name, stored in self.names.items():
+            if stored not in taken:
+                spare.setdefault(stored, name)
+        return list(spare.values())
 
-    def _given(self, item: Stored) -> Any:
-        array = self._arrays[item.name]
-        is_foreign = hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray | Tensor)
-        return from_dlpack(array) if is_foreign else as_plain(array)  # NumPy lacks their bfloat16
+    def tensor(self, stored: str, as_floats: bool) -> Blockwise:
+        """Not yet read. `as_floats` asks for the values that a quantized tensor stands for."""
+        given = self.tensors[stored]
+        if self.file is None:
+            return as_blockwise(given, stored)
+        if as_floats and stored in self.scales:
+            return dequantized(given, self.tensors[self.scales[stored]])
+        entry: Blockwise = given
+        return entry
 
-    def dtype_of(self, item: Stored) -> DType:
-        if isinstance(self._arrays, Checkpoint):
-            return self._arrays.entries[item.name].dtype
-        dtype: DType = self._given(item).dtype
-        return dtype
 
-    def read(self, item: Stored) -> Any:
-        """A scalar's value, or a tensor that a field may keep."""
-        if item.kind == "scalar":
-            return (self._manifest.scalars or {})[item.name]
-        if item.kind == "stream":
-            return tensor(np.array((self._manifest.streams or {})[item.name], UINT64))
-        if not isinstance(self._arrays, Checkpoint):
-            return tensor(self._given(item))
-        array = self._arrays[item.name]
-        return Tensor(array if is_supported(array.dtype) else array.astype(FLOAT32))  # float8
+def as_blockwise(given: Any, name: str) -> Blockwise:
+    if type(given) is not np.ndarray:
+        is_foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | TensorBase)
+        given = from_dlpack(given) if is_foreign else as_plain(given)  # NumPy lacks their bfloat16
+    return hold(given._host() if isinstance(given, TensorBase) else given, name)

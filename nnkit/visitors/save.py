@@ -1,81 +1,89 @@
 """Takes a tree's state out: into a file, or into arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from nnkit import checkpoint
+from nnkit.autograd.modes import modes
 from nnkit.autograd.streams import RandomStream
-from nnkit.autograd.tensor import Tensor
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.manifest import Manifest, ScalarValue
-from nnkit.errors import EmptyFieldError
-from nnkit.fields.stateful import Stateful
+from nnkit.checkpoint.writer import Size
 from nnkit.fields.tensors import Field
-from nnkit.visitors.members import Member, Tree, stored_members
+from nnkit.visitors.members import Member, ScalarSlot, Tree, members, stored_members
 from nnkit.visitors.names import Patterns, restricted
-from nnkit.visitors.visitor import Visitor
-
-
-class Collect(Visitor):
-    """Gathers what a checkpoint holds, for all members or for those with the given names."""
-
-    def __init__(self, chosen: set[str] | None = None) -> None:
-        self.chosen = chosen
-        self.tensors: dict[str, Tensor] = {}
-        self.scalars: dict[str, ScalarValue] = {}
-        self.streams: dict[str, list[int]] = {}
-        self.ties: dict[str, str] = {}
-        self.full_precision: list[str] = []
-
-    def visit(self, member: Member, *others: Any) -> None:
-        if isinstance(member.item, Stateful) or not getattr(member.item, "persistent", True):
-            return
-        if self.chosen is None or member.name in self.chosen:
-            self.ties.update(dict.fromkeys(member.names[1:], member.name))
-            super().visit(member)
-
-    def visit_tensor(self, name: str, tensor: Field) -> None:
-        if tensor.is_empty:
-            raise EmptyFieldError(f"{name!r} has no value yet; call build() or load() first")
-        self.tensors[name] = tensor.detach()
-        if tensor.full_precision:
-            self.full_precision.append(name)
-
-    def visit_scalar(self, name: str, value: ScalarValue) -> None:
-        self.scalars[name] = value
-
-    def visit_stream(self, name: str, stream: RandomStream) -> None:
-        if not stream.is_empty:
-            self.streams[name] = stream.tolist()
+from nnkit.visitors.walk import is_absent, walk
 
 
 def save(
     tree: Tree,
     path: PathLike,
     only: Patterns | None = None,
-    *,
+    max_shard_size: Size | None = None,
     metadata: Mapping[str, str] | None = None,
+    *,
+    expand_ties: bool = False,
 ) -> None:
-    """Writes the tree, or the members that match `only`, as one safetensors file.
+    """Writes the tree, or the members that match `only`, in the way of `nn.checkpoint.write`.
 
-    The file is replaced atomically and durably, and equal state gives equal bytes.
+    The checkpoint is replaced atomically and durably, and equal state gives equal bytes. A tied
+    tensor is stored once, unless `expand_ties` stores it under each of its names.
     """
     everything = stored_members(tree)
-    for member in everything:  # first, since starting one draws from `nn.rng`
-        if isinstance(member.item, RandomStream):
-            member.item.ensure_started()
-    state = Collect(restricted(everything, only))
-    state.apply(tree)
-    manifest = Manifest(
-        None, state.scalars, state.streams, state.ties, sorted(state.full_precision)
+    for item, _ in everything:  # first, since starting one draws from `nn.rng`
+        if isinstance(item, RandomStream):
+            item.ensure_started()
+    if only is not None:
+        chosen = restricted(everything, only)
+        everything = [member for member in everything if member.name in chosen]
+    tensors, manifest = _collect(everything)
+    checkpoint.write(
+        path,
+        tensors,
+        metadata,
+        max_shard_size=max_shard_size,
+        expand_ties=expand_ties,
+        manifest=manifest,
     )
-    checkpoint.write(path, state.tensors, metadata, manifest=manifest)
 
 
-def state_dict(tree: Tree) -> dict[str, NDArray[Any]]:
+def _collect(chosen: Iterable[Member]) -> tuple[dict[str, Any], Manifest]:
+    tensors, streams, ties, full_precision = {}, {}, {}, []
+    scalars: dict[str, ScalarValue] = {}
+    for item, names in chosen:
+        name = names[0]
+        if isinstance(item, Field) and item.persistent and not is_absent(item):
+            tensors[name] = item._data if _is_plain(item) else item.current(name)
+            if item.full_precision:
+                full_precision.append(name)
+        elif isinstance(item, ScalarSlot):
+            scalars[name] = item.get()
+        elif isinstance(item, RandomStream):
+            streams[name] = item.tolist()
+        else:
+            continue
+        for further in names[1:]:
+            ties[further] = name
+    return tensors, Manifest(None, scalars, streams, ties, sorted(full_precision))
+
+
+def _is_plain(field: Field) -> bool:
+    return type(field._data) is np.ndarray and modes.trace is None
+
+
+def state_dict(tree: Tree, expand_ties: bool = False) -> dict[str, NDArray[Any]]:
     """The tensors that `save` would write, as independent NumPy arrays."""
-    state = Collect()
-    state.apply(tree)
-    return {name: tensor.numpy() for name, tensor in state.tensors.items()}
+    rows: Iterable[tuple[Any, ...]] = walk(tree)
+    if expand_ties:
+        first_names = {name for name, _ in rows}
+        rows = [
+            (name, x) for x, names in members(tree) if names[0] in first_names for name in names
+        ]
+    return {
+        name: field._data.copy() if _is_plain(field) else field.current(name).numpy()
+        for name, field in rows
+        if field.persistent
+    }

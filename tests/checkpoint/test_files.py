@@ -150,9 +150,12 @@ def test_paths_that_cannot_be_used_are_named(tmp_path):
         checkpoint.open(tmp_path / "absent")
     with pytest.raises(errors.MissingFileError, match=r"cannot write .*absent"):
         checkpoint.write(tmp_path / "absent" / "x", {})
-    for use in (checkpoint.open, lambda folder: checkpoint.write(folder, {})):
+    with pytest.raises(errors.MissingFileError, match="holds no checkpoint"):
+        checkpoint.open(tmp_path)
+    os.mkfifo(tmp_path / "pipe")
+    for use in (checkpoint.open, lambda pipe: checkpoint.write(pipe, {})):
         with pytest.raises(errors.FileError, match="not a regular file"):
-            use(tmp_path)
+            use(tmp_path / "pipe")
 
 
 def test_an_open_file_is_unaffected_by_a_save_over_it(path):

@@ -1,0 +1,108 @@
+"""Tensors that come a block at a time, so that no tool has to hold a whole one."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnkit.checkpoint.forms import DTYPES, Form, form_of
+from nnkit.errors import DTypeError, ShapeError
+from nnkit.graph.dtypes import DType
+from nnkit.graph.primitives import Shape
+
+Block: TypeAlias = NDArray[Any]
+Window: TypeAlias = tuple[Any, ...]  # slices, then an Ellipsis
+
+BLOCK = 1 << 18  # elements; a block stays in the cache while it is hashed, cast and written
+
+
+class Blockwise(Protocol):
+    @property
+    def form(self) -> Form: ...
+
+    def blocks(self) -> Iterator[Block]:
+        """A contiguous array for each of the shape's `windows`, so equal shapes go in step."""
+
+
+class Computed(NamedTuple):
+    form: Form
+    blocks: Callable[[], Iterator[Block]]
+
+
+class Held(NamedTuple):
+    """An array in any layout or byte order, or anything that `np.asarray` turns into one."""
+
+    form: Form
+    array: Any
+
+    def blocks(self) -> Iterator[Block]:
+        array = np.asarray(self.array)
+        for window, _ in windows(array.shape):
+            yield np.asarray(array[window], self.form.dtype, order="C")
+
+
+def hold(array: Any, name: str) -> Held:
+    try:  # a named tuple's own constructor is three times slower
+        return tuple.__new__(Held, (_form(array.dtype, array.shape), array))
+    except (AttributeError, TypeError):
+        got = getattr(array, "dtype", type(array).__name__)
+        raise DTypeError(f"expected {name!r} to be a NumPy array of numbers, got {got}") from None
+    except ValueError as error:
+        raise ShapeError(f"a checkpoint cannot hold {name!r}: {error}") from None
+
+
+@lru_cache(4096)
+def _form(dtype: DType, shape: Shape) -> Form:
+    if not isinstance(dtype, np.dtype) or DTYPES.get(dtype.name, ("", 0))[1] < 8:
+        raise TypeError
+    return form_of(dtype.name, tuple(shape))
+
+
+def windows(shape: Shape, most: int = BLOCK) -> Iterator[tuple[Window, Shape]]:
+    """The index and shape of each box of at most `most` elements, in row-major order.
+
+    Boxes are a power of two deep, so each lies inside one box of any larger limit.
+    """
+    if prod(shape) <= most:
+        yield (...,), shape
+        return
+    axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= most)
+    length, rest = shape[axis], shape[axis + 1 :]
+    depth = 1 << (most // prod(rest)).bit_length() - 1
+    for outer in product(*map(range, shape[:axis])):
+        lead = [slice(index, index + 1) for index in outer]
+        for first in range(0, length, depth):
+            box = (*[1] * axis, min(depth, length - first), *rest)
+            yield (*lead, slice(first, first + depth), ...), box
+
+
+def beside(tensor: Blockwise, array: Block) -> Iterator[tuple[Block, Block]]:
+    """Each block, with a view of the part of `array` that broadcasts against it."""
+    for (window, _), block in zip(windows(tensor.form.shape), tensor.blocks(), strict=True):
+        cuts = zip(window[:-1], array.shape, strict=False)
+        yield block, array[(*(slice(None) if size == 1 else cut for cut, size in cuts), ...)]
+
+
+def fill(array: Block, tensor: Blockwise) -> Block:
+    for (window, _), block in zip(windows(array.shape), tensor.blocks(), strict=True):
+        array[window] = block
+    return array
+
+
+def whole(tensor: Blockwise) -> Block:
+    return fill(np.empty(tensor.form.array_shape, tensor.form.dtype), tensor)
+
+
+def drain(tensor: Blockwise) -> None:
+    """Reads a tensor for the errors that this raises."""
+    for _ in tensor.blocks():
+        pass
+
+
+def as_bytes(array: Block) -> memoryview:
+    """The memory of a contiguous array. bfloat16 has no buffer of its own."""
+    return array.reshape(-1).view(np.uint8).data

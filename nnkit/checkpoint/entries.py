@@ -1,0 +1,175 @@
+"""Where a tensor lies in a file, and how it is read from there."""
+
+import io
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from math import prod
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import xxhash
+
+from nnkit.checkpoint.blocks import Block, as_bytes, windows
+from nnkit.checkpoint.files import reporting
+from nnkit.checkpoint.forms import Form
+from nnkit.errors import CheckpointError
+from nnkit.graph.primitives import Shape
+
+_GATHERED = 1 << 25  # bytes of a strided tensor that are put in order at once
+_LONGEST_SPAN = 1 << 20
+
+
+class File:
+    """An open file, which threads and forked processes may read at once."""
+
+    is_mappable, has_checksum = True, False
+
+    def __init__(self, path: str, raw: io.RawIOBase | None = None) -> None:
+        if raw is None and os.path.exists(path) and not os.path.isfile(path):
+            raise OSError("it is not a regular file")  # opening a pipe would wait forever
+        self.path, self.raw = path, raw or io.FileIO(path)
+        self.close = weakref.finalize(self, self.raw.close)
+        self.size = os.fstat(self.raw.fileno()).st_size
+        self._position = threading.Lock()
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        if self.raw.closed:
+            raise CheckpointError(f"{self.path} is closed; read it inside its `with` block")
+        while buffer:
+            try:
+                count = self._read_some(buffer, offset) if 0 <= offset < self.size else 0
+            except OSError:
+                with reporting("read", self.path):
+                    raise
+            if not count:
+                raise self.damaged("it is cut short")
+            buffer, offset = buffer[count:], offset + count
+
+    def _read_some(self, buffer: memoryview, offset: int) -> int | None:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.raw.fileno(), [buffer], offset)
+        with self._position:
+            self.raw.seek(offset)
+            return self.raw.readinto(buffer)
+
+    def read(self, offset: int, count: int) -> bytes:
+        self.read_into(buffer := memoryview(bytearray(count)), offset)
+        return bytes(buffer)
+
+    def is_current(self) -> bool:
+        """Whether the path still leads to this file."""
+        try:
+            return os.path.samestat(os.stat(self.path), os.fstat(self.raw.fileno()))
+        except FileNotFoundError:
+            return False
+
+    def damaged(self, evidence: str) -> CheckpointError:
+        return CheckpointError(f"{self.path} is damaged: {evidence}; restore a copy")
+
+    def edited(self, evidence: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.damaged(evidence)}, or pass verify=False if another tool edited it on purpose"
+        )
+
+    def mismatch(self, name: str) -> CheckpointError:
+        return self.edited(f"the tensor {name!r:.200} fails its checksum")
+
+    def locate(self, name: str) -> tuple["File", int]:
+        return self, 0
+
+
+class Storage(Protocol):
+    is_mappable: bool
+    has_checksum: bool
+
+    def locate(self, name: str) -> tuple[File, int]:
+        """The file and offset at which the bytes can be read, for the sake of tensor `name`."""
+
+
+class View(NamedTuple):
+    """How a tensor differs from its bytes as they lie. Each of `steps` makes a new block."""
+
+    strides: Shape  # in bytes
+    steps: tuple[Callable[[Block], Block], ...] = ()
+
+
+class Entry(NamedTuple):
+    """A tensor in a file. `start` counts bytes from the start of its storage."""
+
+    name: str
+    form: Form
+    storage: Storage
+    start: int
+    checksum: str | None = None
+    view: View | None = None
+
+    @property
+    def has_checksum(self) -> bool:
+        return self.checksum is not None or self.storage.has_checksum
+
+    def blocks(self) -> Iterator[Block]:
+        """Raises `CheckpointError` in place of the last block if the checksum fails."""
+        form, (file, offset) = self.form, self.storage.locate(self.name)
+        offset += self.start
+        if self.view is not None:
+            yield from _viewed(file, offset, form, self.view)
+            return
+        digest, end = xxhash.xxh3_64(form.label), offset + form.nbytes
+        for _, shape in windows(form.array_shape):
+            block = np.empty(shape, form.dtype)
+            file.read_into(data := as_bytes(block), offset)
+            offset += len(data)
+            if self.checksum is not None:
+                digest.update(data)
+                if offset == end and digest.hexdigest() != self.checksum:
+                    raise file.mismatch(self.name)
+            yield block
+
+
+def view_of(form: Form, strides: Shape, *steps: Callable[[Block], Block]) -> View | None:
+    """None if the bytes are the tensor as it is. `strides` count elements."""
+    shape = form.shape
+    strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
+    dense = tuple(stride * (size > 1) for size, stride in zip(shape, row_major(shape), strict=True))
+    if not form.size or (strides == dense and not steps):
+        return None
+    return View(tuple(stride * form.itemsize for stride in strides), steps)
+
+
+def row_major(shape: Shape) -> Shape:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def reach(shape: Shape, strides: Shape) -> int:
+    """The offset of the last element."""
+    return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def _viewed(file: File, offset: int, form: Form, view: View) -> Iterator[Block]:
+    """Any few rows of a transposed tensor span all of its bytes, so many are gathered at once."""
+    parts, rest = windows(form.shape, _GATHERED // form.itemsize), np.empty(0, form.dtype)
+    for _, shape in windows(form.shape):
+        if not rest.size:
+            window, box = next(parts)
+            corner = zip(window[:-1], view.strides, strict=False)
+            start = offset + sum(cut.start * stride for cut, stride in corner)
+            rest = np.empty(prod(box), form.dtype)
+            _gather(file, start, view.strides, rest.reshape(box))
+        block, rest = rest[: prod(shape)].copy(), rest[prod(shape) :]
+        for step in view.steps:
+            block = step(block)
+        yield block.reshape(shape)
+
+
+def _gather(file: File, offset: int, strides: Shape, out: Block) -> None:
+    span = reach(out.shape, strides) + out.itemsize
+    if span <= _LONGEST_SPAN:
+        file.read_into((raw := np.empty(span, np.uint8)).data, offset)
+        out[...] = np.ndarray(out.shape, out.dtype, raw, 0, strides)
+        return
+    axis = max(range(out.ndim), key=lambda axis: strides[axis] * (out.shape[axis] > 1))
+    half, lead = out.shape[axis] // 2, (slice(None),) * axis
+    _gather(file, offset, strides, out[(*lead, slice(half))])
+    _gather(file, offset + half * strides[axis], strides, out[(*lead, slice(half, None))])

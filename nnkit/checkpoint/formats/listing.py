@@ -1,0 +1,49 @@
+"""What a format's reader finds in a file, before any tensor is read."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from nnkit.checkpoint.entries import Entry, File
+from nnkit.checkpoint.manifest import Manifest
+from nnkit.errors import CheckpointError, Error
+
+# Compression and repeating views let a small file claim any size.
+_FREE_BYTES, _MOST_EXPANSION = 1 << 28, 100
+
+
+class Listing(NamedTuple):
+    format: str
+    entries: dict[str, Entry]
+    metadata: dict[str, str]
+    manifest: Manifest
+    key: str = ""  # of the part that was chosen from a nested file
+    left_out: Sequence[str] = ()  # what the file holds besides
+
+
+@contextmanager
+def parsing(file: File, expected: str) -> Iterator[None]:
+    """Whatever stops a parser is the file's fault, so it becomes one clear error."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        reason = repr(str(error)[:200] or type(error).__name__)[1:-1]
+        raise CheckpointError(
+            f"{file.path} is damaged, cut short or not {expected} ({reason}); restore a copy"
+        ) from error
+
+
+def require_modest(file: File, nbytes: int) -> None:
+    if nbytes > (limit := _FREE_BYTES + _MOST_EXPANSION * file.size):
+        raise CheckpointError(
+            f"{file.path} would expand to {nbytes:,} bytes, and the limit for a file of its size "
+            f"is {limit:,}; if it is genuine, save it again uncompressed, with contiguous tensors"
+        )
+
+
+def require_listed(file: File, entries: dict[str, Entry], manifest: Manifest) -> None:
+    if manifest.checksums is not None and manifest.checksums.keys() != entries.keys():
+        odd = min(manifest.checksums.keys() ^ entries.keys())
+        raise file.edited(f"the tensor {odd!r:.200} was added, removed or renamed")

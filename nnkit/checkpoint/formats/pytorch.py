@@ -1,0 +1,196 @@
+"""Reads what `torch.save` writes: a pickle of views, and the storages that they lie in.
+
+They come as a zip archive or, before PyTorch 1.6, as five pickles followed by the storages.
+"""
+
+import io
+import mmap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nnkit.checkpoint.entries import Entry, File, Storage, reach, view_of
+from nnkit.checkpoint.formats import archives, nesting, pickles
+from nnkit.checkpoint.formats.archives import LONGEST_RECORD, Member
+from nnkit.checkpoint.formats.listing import Listing, require_modest
+from nnkit.checkpoint.forms import DTYPES, MOST_AXES, form_of
+from nnkit.checkpoint.manifest import Manifest
+from nnkit.errors import CheckpointError
+from nnkit.graph.primitives import Shape
+
+STORAGE_CLASSES = {
+    "bool": "BoolStorage",
+    "uint8": "ByteStorage",
+    "int8": "CharStorage",
+    "int16": "ShortStorage",
+    "int32": "IntStorage",
+    "int64": "LongStorage",
+    "float16": "HalfStorage",
+    "bfloat16": "BFloat16Storage",
+    "float32": "FloatStorage",
+    "float64": "DoubleStorage",
+    "complex64": "ComplexFloatStorage",
+}
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_LAZY_BITS = {"neg": np.negative, "conj": np.conjugate}
+
+
+@dataclass(frozen=True)
+class _DType:
+    name: str
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.name][1] // 8
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    """A view of a storage. `start` counts bytes, and `strides` elements."""
+
+    key: str
+    dtype: _DType
+    start: int = 0
+    shape: Shape = ()
+    strides: Shape = ()
+    lazy_bits: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Storage:
+    origin: _Tensor
+
+
+def _counts(values: Any) -> Shape:
+    if len(values) > MOST_AXES or not all(type(x) is int and 0 <= x < 2**63 for x in values):
+        raise ValueError("a tensor has an impossible shape, stride or offset")
+    return tuple(values)
+
+
+def _rebuild_v3(
+    storage: Any,
+    offset: Any,
+    shape: Any,
+    strides: Any,
+    _: Any,
+    __: Any,
+    dtype: Any,
+    bits: Any = None,
+) -> _Tensor:
+    if type(storage) is not _Storage or type(dtype) is not _DType:
+        raise TypeError("a tensor has no storage or no dtype")
+    start = storage.origin.start + _counts([offset])[0] * dtype.itemsize
+    lazy_bits = tuple(bit for bit in _LAZY_BITS if bits and bits.get(bit))
+    return _Tensor(storage.origin.key, dtype, start, _counts(shape), _counts(strides), lazy_bits)
+
+
+def _rebuild(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _Tensor:
+    return _rebuild_v3(storage, offset, shape, strides, None, None, storage.origin.dtype, *rest[2:])
+
+
+def _ordered_dict(pairs: Any = None) -> dict[Any, Any]:
+    """Python 2 passed the items. They are used up, so that a shared list is not copied anew."""
+    mapping: dict[Any, Any] = {}
+    if pairs:
+        pickles.set_items(mapping, [item for key, value in pairs for item in (key, value)])
+        list.clear(pairs)
+    return mapping
+
+
+ALLOWED: Mapping[str, object] = {
+    "collections.OrderedDict": _ordered_dict,
+    "torch.Size": _counts,
+    "torch._utils._rebuild_tensor": _rebuild,
+    "torch._utils._rebuild_tensor_v2": _rebuild,
+    "torch._utils._rebuild_tensor_v3": _rebuild_v3,
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    "torch.storage.UntypedStorage": _DType("uint8"),
+    **{f"torch.{storage}": _DType(name) for name, storage in STORAGE_CLASSES.items()},
+    **{f"torch.{name}": _DType(name) for name, (_, bits) in DTYPES.items() if bits >= 8},
+}
+
+
+class _Unpickler:
+    def __init__(self, file: File, stream: Any) -> None:
+        self._path, self._stream = file.path, stream
+        self.sizes: dict[str, tuple[int, int]] = {}  # each storage's elements, and their bytes
+
+    def load(self) -> Any:
+        try:
+            return pickles.load(self._stream, ALLOWED, self._storage)
+        except pickles.ForbiddenError as error:
+            raise CheckpointError(
+                f"{self._path} needs {error.args[0]!r:.200}, which is not part of a plain state "
+                "dict and was not run; if you trust the file, load it in PyTorch and save its "
+                "state_dict() alone"
+            ) from None
+
+    def _storage(self, identity: Any) -> _Storage:
+        tag, dtype, key, _, count, *window = identity[:6]
+        if tag != "storage" or type(dtype) is not _DType or type(key) is not str:
+            raise TypeError("a storage is malformed")
+        count, offset = _counts([count, window[0][1] if window and window[0] else 0])
+        self.sizes.setdefault(key, (count, count * dtype.itemsize))
+        return _Storage(_Tensor(key, dtype, offset * dtype.itemsize))
+
+
+def read_zip(file: File, members: dict[str, Member], root: str, key: str | None) -> Listing:
+    tree = _Unpickler(file, io.BytesIO(members[f"{root}data.pkl"].read())).load()
+    order = members[f"{root}byteorder"].read() if f"{root}byteorder" in members else b"little"
+    steps = {b"little": [], b"big": [np.ndarray.byteswap]}[order]
+    places = {
+        name.removeprefix(f"{root}data/"): (member, 0, member.size)
+        for name, member in members.items()
+    }
+    listing = _listed(file, tree, places, key, steps)
+    metadata, manifest = archives.metadata_in(members.get(root + archives.METADATA))
+    if ties := {**(listing.manifest.ties or {}), **(manifest.ties or {})}:
+        manifest = manifest._replace(ties=ties)
+    return listing._replace(metadata=listing.metadata | metadata, manifest=manifest)
+
+
+def read_legacy(file: File, key: str | None) -> Listing:
+    length = min(file.size, LONGEST_RECORD)
+    with mmap.mmap(file.raw.fileno(), length, access=mmap.ACCESS_READ) as stream:
+        unpickler = _Unpickler(file, stream)
+        if unpickler.load() != _LEGACY_MAGIC:
+            raise ValueError("it is a pickle that torch.save did not write")
+        _, _, tree, keys = (unpickler.load() for _ in range(4))
+        offset, places = stream.tell(), {}
+    for name in keys:
+        count, size = unpickler.sizes[str.__str__(name)]
+        if int.from_bytes(file.read(offset, 8), "little") != count or offset + 8 + size > file.size:
+            raise ValueError(f"the storage {name} does not have its stated size")
+        places[name], offset = (file, offset + 8, size), offset + 8 + size
+    return _listed(file, tree, places, key, [])
+
+
+def _listed(
+    file: File,
+    tree: object,
+    places: Mapping[str, tuple[Storage, int, int]],
+    key: str | None,
+    steps: list[Callable[..., Any]],
+) -> Listing:
+    choice = nesting.choose(tree, _Tensor, key)
+    entries, ties, work = {}, {}, 0
+    first_names: dict[_Tensor, str] = {}
+    for name, tensor in choice.tensors.items():
+        form = form_of(tensor.dtype.name, tensor.shape)
+        storage, start, size = places[tensor.key]
+        end = tensor.start + (reach(tensor.shape, tensor.strides) + 1) * form.itemsize
+        if form.size and end > size:
+            raise ValueError(f"the tensor {name} reaches outside its storage")
+        if tensor.lazy_bits and form.dtype_name == "bool":
+            raise ValueError(f"the tensor {name} is a negated bool")
+        view = view_of(form, tensor.strides, *steps, *map(_LAZY_BITS.__getitem__, tensor.lazy_bits))
+        entries[name] = Entry(name, form, storage, start + min(tensor.start, size), None, view)
+        if form.size and (first := first_names.setdefault(tensor, name)) != name:
+            ties[name] = first
+        work += max(form.nbytes, 0 if storage.is_mappable else size)
+    require_modest(file, work)
+    manifest = Manifest(ties=ties or None)
+    return Listing("pytorch", entries, choice.values, manifest, choice.key, choice.left_out)

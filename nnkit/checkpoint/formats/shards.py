@@ -1,0 +1,171 @@
+"""Hugging Face shards: several files, and a JSON index that says which holds each tensor."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import xxhash
+
+from nnkit.checkpoint import manifest
+from nnkit.checkpoint.blocks import Blockwise
+from nnkit.checkpoint.contents import Contents
+from nnkit.checkpoint.entries import File
+from nnkit.checkpoint.files import Draft, sync_folder
+from nnkit.checkpoint.formats import detect, safetensors
+from nnkit.checkpoint.formats.listing import Listing, parsing, require_listed
+from nnkit.checkpoint.manifest import Manifest
+from nnkit.checkpoint.paths import INDEX, SHARD
+from nnkit.errors import CheckpointError, Error
+
+_LONGEST_INDEX = 100_000_000
+MOST_SHARDS = 1000  # a reader keeps them all open
+
+
+def read(index: File, verify: bool, open_file: Callable[[str], File]) -> Listing:
+    homes, strings = _decode(index)
+    folder = _folder_of(index.path, homes.values())
+    shards = {
+        name: detect.read(open_file(os.path.join(folder, name)), verify)
+        for name in sorted(set(homes.values()))
+    }
+    entries = {}
+    metadata: dict[str, str] = {}
+    ties: dict[str, str] = {}
+    for name, home in homes.items():
+        if name not in shards[home].entries:
+            raise index.damaged(f"it places {name!r:.200} in {home!r}, which has no such tensor")
+        entries[name] = shards[home].entries[name]
+    for home, shard in shards.items():
+        metadata |= shard.metadata
+        ties |= {x: y for x, y in (shard.manifest.ties or {}).items() if homes.get(x) == home}
+        for name in sorted(shard.entries.keys() - entries.keys()):
+            if verify:
+                raise index.edited(f"it does not list {name!r:.200}, which {home!r} holds")
+            entries[name] = shard.entries[name]
+    recorded = manifest.extract(strings, index.path)
+    if verify and recorded.checksums is not None:
+        require_listed(index, entries, recorded)
+        for name, checksum in recorded.checksums.items():
+            if entries[name].checksum != checksum:
+                raise index.edited(f"{name!r:.200} in {homes[name]!r} is not from the same save")
+    if ties and recorded.ties is None:
+        recorded = recorded._replace(ties=ties)
+    kinds = " and ".join(sorted({shard.format for shard in shards.values()})) or "safetensors"
+    return Listing(f"{kinds} shards", entries, metadata, recorded)
+
+
+def _decode(index: File) -> tuple[dict[str, str], dict[str, Any]]:
+    with parsing(index, "an index of shards"):
+        if index.size > _LONGEST_INDEX:
+            raise ValueError(f"it is over the limit of {_LONGEST_INDEX:,} bytes")
+        table = json.loads(index.read(0, index.size), object_pairs_hook=_without_repeats)
+        if not isinstance(table, dict) or not isinstance(table.get("weight_map"), dict):
+            raise ValueError("it has no weight_map")
+        homes = {name: str.removeprefix(home, "./") for name, home in table["weight_map"].items()}
+        if len(files := set(homes.values())) > MOST_SHARDS:
+            raise ValueError(f"it names more than the limit of {MOST_SHARDS} shards")
+        for home in files:
+            if home in ("", ".", "..") or re.search(r"[/\\:]", home) or not home.isprintable():
+                raise CheckpointError(
+                    f"{index.path} names the shard {home!r:.200}, which is not a plain name in "
+                    "its own folder; put the shards beside the index"
+                )
+        return homes, dict(table.get("metadata") or {})
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if table.setdefault(key, value) != value:
+            raise ValueError(f"it has two values for {key}")
+    return table
+
+
+def _folder_of(index: str, shards: Collection[str]) -> str:
+    """Shards lie beside a linked index in a hub's cache, and otherwise beside what it leads to."""
+    beside = os.path.dirname(index) or os.curdir
+    is_here = any(os.path.lexists(os.path.join(beside, name)) for name in set(shards))
+    return beside if is_here else os.path.dirname(os.path.realpath(index))
+
+
+def split(contents: Contents, most_bytes: float) -> list[dict[str, Blockwise]]:
+    """In order of name. A tensor above the limit has a shard to itself."""
+    shards: list[dict[str, Blockwise]] = [{}]
+    used = 0
+    for name, tensor in sorted(contents.tensors.items()):
+        if shards[-1] and used + tensor.form.nbytes > most_bytes:
+            shards.append({})
+            used = 0
+        shards[-1][name] = tensor
+        used += tensor.form.nbytes
+    if len(shards) > MOST_SHARDS:
+        raise CheckpointError(
+            f"that makes {len(shards)} shards, and the limit is {MOST_SHARDS}; allow larger ones"
+        )
+    return shards
+
+
+def write(index: str, single: str, contents: Contents, shards: list[dict[str, Blockwise]]) -> None:
+    """A shard's name carries a hash of its contents, so the old checkpoint stays whole until the
+    index is renamed. If it was a `single` file, which readers prefer, deleting that commits."""
+    old = _named_by(index)
+    folder, stem = _folder_of(index, old), os.path.basename(single).removesuffix(".safetensors")
+    homes: dict[str, str] = {}
+    checksums: dict[str, str] = {}
+    try:
+        with ExitStack() as stack:
+            listing, drafts = stack.enter_context(Draft(index, like=single)), []
+            for number, tensors in enumerate(shards, 1):
+                name = f"{stem}-{number:05}-of-{len(shards):05}"
+                like = index if os.path.exists(index) else single
+                drafts.append(draft := stack.enter_context(Draft(os.path.join(folder, name), like)))
+                own = safetensors.write(
+                    draft.file, Contents(tensors, contents.metadata, Manifest())
+                )
+                draft.finish()
+                digest = xxhash.xxh3_64_hexdigest(_encode([own, contents.metadata]))
+                draft.path = os.path.join(folder, name := f"{name}-{digest}.safetensors")
+                homes |= dict.fromkeys(tensors, name)
+                checksums |= own
+            strings = contents.manifest._replace(checksums=checksums).encode()
+            metadata = {"total_size": contents.nbytes, **strings}
+            listing.file.write(_encode({"metadata": metadata, "weight_map": homes}))
+            listing.finish()
+            for draft in (*drafts, listing):
+                draft.publish()
+        if os.path.exists(single):
+            os.unlink(single)
+            sync_folder(os.path.dirname(os.path.realpath(single)))
+    finally:  # takes the old shards after a success, and the new ones after a failure
+        _sweep(folder, {*old, *homes.values()}, index)
+
+
+def _encode(value: object) -> bytes:
+    return json.dumps(value, indent=2, sort_keys=True).encode() + b"\n"
+
+
+def remove(index: str) -> None:
+    """Deletes the index and shards of a checkpoint that a single file has replaced."""
+    if old := _named_by(index):
+        folder = _folder_of(index, old)
+        os.unlink(index)
+        _sweep(folder, old, index)
+
+
+def _named_by(index: str) -> set[str]:
+    with suppress(Error, OSError):
+        return set(_decode(File(index))[0].values())
+    return set()
+
+
+def _sweep(folder: str, names: set[str], index: str) -> None:
+    """Deletes those of `names` that are named like shards, unless some index still lists them."""
+    with suppress(OSError):  # the save has succeeded or failed already
+        indexes = [os.path.join(folder, x) for x in os.listdir(folder) if x.endswith(INDEX)]
+        for name in names.difference(*map(_named_by, {index, *indexes})):
+            if SHARD.search(name):
+                with suppress(OSError):
+                    os.unlink(os.path.join(folder, name))

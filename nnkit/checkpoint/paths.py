@@ -1,0 +1,53 @@
+"""Which file a path stands for: a checkpoint may be given as a file, an index or a folder."""
+
+import os
+import re
+
+from nnkit.checkpoint.names import abridged
+from nnkit.errors import CheckpointError, MissingFileError
+
+INDEX = ".index.json"
+SHARD = re.compile(r"\d+-of-\d+(-[0-9a-f]{16})?\.\w+$")
+PYTORCH = (".pt", ".pth", ".bin")
+SUFFIXES = (".safetensors", ".npz", *PYTORCH, ".ckpt")
+DEFAULT = "model.safetensors"
+
+
+def names_folder(path: str) -> bool:
+    return os.path.isdir(path) or path.endswith((os.sep, "/"))
+
+
+def find(path: str) -> str:
+    """The file or index to read. A name stands for its single file or, failing that, its shards."""
+    if os.path.isdir(path):
+        return _find_in(path)
+    candidates = (path, path + INDEX, os.path.realpath(path) + INDEX, path.removesuffix(INDEX))
+    return next(filter(os.path.exists, candidates), path)
+
+
+def _find_in(folder: str) -> str:
+    files = [name for name in os.listdir(folder) if not name.startswith(".")]
+    found = {name.removesuffix(INDEX) for name in files if not SHARD.search(name)}
+    preferences = (
+        found & {DEFAULT},
+        found & {"pytorch_model.bin"},
+        {name for name in found if name.endswith(".safetensors")},
+        {name for name in found if name.endswith(SUFFIXES)},
+    )
+    names = sorted(next(filter(None, preferences), ()))
+    if not names:
+        raise MissingFileError(f"cannot read {folder}: the folder holds no checkpoint or index")
+    if len(names) > 1:
+        raise CheckpointError(f"{folder} holds several checkpoints; name one of {abridged(names)}")
+    path = os.path.join(folder, names[0])
+    if not names[0].isprintable():  # errors quote paths as they are
+        raise CheckpointError(f"{path!r} has control codes in its name; rename it")
+    return path if os.path.isdir(path) else find(path)
+
+
+def destination(path: str) -> tuple[str, str]:
+    """The single file and the index that a save to `path` may write, of which one remains."""
+    single = os.path.join(path, DEFAULT) if names_folder(path) else path.removesuffix(INDEX)
+    if os.path.islink(single) and not os.path.lexists(single + INDEX):
+        single = os.path.realpath(single)
+    return single, single + INDEX

@@ -1,0 +1,129 @@
+"""Averages the floating tensors of several checkpoints."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from nnkit.checkpoint.blocks import Block, Blockwise, Computed
+from nnkit.checkpoint.casting import as_floats
+from nnkit.checkpoint.comparing import are_comparable, are_equal
+from nnkit.checkpoint.contents import Contents
+from nnkit.checkpoint.files import PathLike
+from nnkit.checkpoint.forms import Form, form_of
+from nnkit.checkpoint.names import abridged
+from nnkit.checkpoint.reader import Checkpoint
+from nnkit.checkpoint.tools.output import Written, deliver
+from nnkit.checkpoint.tools.precision import floating_name, with_dtype
+from nnkit.checkpoint.tools.progress import Meter, Progress
+from nnkit.checkpoint.writer import Size
+from nnkit.errors import ArgumentError, CheckpointError
+from nnkit.graph.dtypes import FLOAT64, DTypeLike
+
+
+@dataclass
+class Average(Written):
+    """The tensors that were `averaged`, and the counters and scalars that differ between the
+    sources and were taken `from_first`."""
+
+    averaged: list[str]
+    from_first: list[str]
+
+
+def average(
+    target: PathLike,
+    *sources: PathLike | Sequence[PathLike],
+    weights: Sequence[float] | None = None,
+    dtype: DTypeLike | None = None,
+    max_shard_size: Size | None = None,
+    key: str | None = None,
+    verify: bool = True,
+    progress: Progress | None = None,
+) -> Average:
+    """Streams the mean of `sources`, computed in float64, into `target`.
+
+    `weights` are scaled to a sum of 1. Raises `CheckpointError` unless the sources have the same
+    names and shapes, and agree on every tensor, other than a counter, that cannot be averaged.
+    """
+    paths = [
+        x for each in sources for x in ([each] if isinstance(each, str | os.PathLike) else each)
+    ]
+    if len(paths) < 2 or not isinstance(target, str | os.PathLike):
+        raise ArgumentError("expected the target, and then two or more checkpoints to average")
+    shares = _shares([1.0] * len(paths) if weights is None else weights, len(paths))
+    dtype_name = None if dtype is None else floating_name(dtype)
+    with ExitStack() as stack:
+        files = [stack.enter_context(Checkpoint(path, verify, key)) for path in paths]
+        sides = _aligned([as_floats(file.contents) for file in files], files)
+        tensors, averaged, from_first = {}, [], _differing_scalars(sides)
+        for name, tensor in sides[0].tensors.items():
+            versions = [side.tensors[name] for side in sides]
+            tensors[name] = tensor
+            # float8 and integers may be quantized, and then a mean would ignore their scales.
+            if all(x.form.is_floating and x.form.bits > 8 for x in versions):
+                form = _widest([version.form for version in versions])
+                tensors[name] = Computed(form, partial(_mean, versions, shares, form))
+                averaged.append(name)
+            elif not all(are_equal(tensor, other) for other in versions):
+                if tensor.form.size > 1:
+                    raise CheckpointError(
+                        f"{name!r:.200} is {tensor.form}, which has no mean, and differs between "
+                        "the sources; drop it from them first"
+                    )
+                from_first.append(name)
+        contents, _, _ = with_dtype(sides[0].replacing(tensors), dtype_name)
+        contents = contents.replacing(Meter(progress).watch(contents.tensors))
+        written = deliver(files, target, contents, max_shard_size, dtype_name)
+    return Average(**vars(written), averaged=averaged, from_first=from_first)
+
+
+def _shares(weights: Sequence[float], count: int) -> list[float]:
+    if len(weights) != count or not all(x >= 0 for x in weights) or not 0 < sum(weights) < math.inf:
+        raise ArgumentError(f"expected {count} weights, none negative and not all 0; got {weights}")
+    return [weight / sum(weights) for weight in weights]
+
+
+def _aligned(sides: list[Contents], files: list[Checkpoint]) -> list[Contents]:
+    """With the same tensors in each. A tie stays only if every source has it."""
+    common = set.intersection(*({*(side.manifest.ties or {}).items()} for side in sides))
+    first, *others = sides = [side.untied(kept=dict(common)) for side in sides]
+    for other, file in zip(others, files[1:], strict=True):
+        pair = f"{files[0].path} and {file.path}"
+        if lone := sorted(first.tensors.keys() ^ other.tensors.keys()):
+            raise CheckpointError(f"only one of {pair} has {abridged(lone)}; rename or drop them")
+        for name, tensor in first.tensors.items():
+            if not are_comparable(tensor, twin := other.tensors[name]):
+                raise CheckpointError(f"{name!r:.200} is {tensor.form} and {twin.form} in {pair}")
+    return sides
+
+
+def _differing_scalars(sides: list[Contents]) -> list[str]:
+    first, *others = (side.manifest.scalars or {} for side in sides)
+    return [
+        name
+        for name, value in first.items()
+        if any(repr(other.get(name, value)) != repr(value) for other in others)
+    ]
+
+
+def _widest(forms: list[Form]) -> Form:
+    names = {form.dtype_name for form in forms}
+    name = min(names) if len(names) == 1 else "float64" if "float64" in names else "float32"
+    return form_of(name, forms[0].shape)
+
+
+def _mean(versions: list[Blockwise], shares: list[float], form: Form) -> Iterator[Block]:
+    counted = [(x.blocks(), share) for x, share in zip(versions, shares, strict=True) if share]
+
+    @np.errstate(all="ignore")
+    def combined(first: Block) -> Block:
+        total = np.multiply(first, counted[0][1], out=np.empty(first.shape), dtype=FLOAT64)
+        for blocks, share in counted[1:]:
+            total += np.multiply(next(blocks), share, dtype=FLOAT64)
+        return total.astype(form.dtype)
+
+    return map(combined, counted[0][0])

@@ -1,0 +1,104 @@
+"""Compares two checkpoints by name, whatever their formats."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nnkit.checkpoint.blocks import Blockwise
+from nnkit.checkpoint.casting import as_floats
+from nnkit.checkpoint.comparing import are_comparable, unequal, unlike_blocks, widened
+from nnkit.checkpoint.contents import Contents
+from nnkit.checkpoint.files import PathLike
+from nnkit.checkpoint.reader import Checkpoint
+from nnkit.checkpoint.tools.progress import Meter, Progress
+from nnkit.errors import ArgumentError
+
+
+@dataclass
+class Change:
+    """How many of a tensor's `size` values differ, and the largest of their differences."""
+
+    count: int
+    size: int
+    max_difference: float
+
+
+@dataclass
+class Difference:
+    """Names that only one side has; tensors whose shapes are `mismatched`, whose dtypes differ
+    (`retyped`) or whose values `changed`; and the `scalars` and random streams that differ."""
+
+    only_in_first: list[str]
+    only_in_second: list[str]
+    mismatched: dict[str, tuple[str, str]] = field(default_factory=dict)
+    retyped: dict[str, tuple[str, str]] = field(default_factory=dict)
+    changed: dict[str, Change] = field(default_factory=dict)
+    scalars: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+
+    @property
+    def equal(self) -> bool:
+        """Whether names, shapes and values agree. Dtypes need not."""
+        lone = self.only_in_first or self.only_in_second
+        return not (lone or self.mismatched or self.changed or self.scalars)
+
+
+def diff(
+    first: PathLike,
+    second: PathLike,
+    *,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    key: str | None = None,
+    verify: bool = True,
+    progress: Progress | None = None,
+) -> Difference:
+    """Floats differ if they lie more than `atol + rtol * abs(first)` apart. NaN equals NaN.
+
+    Quantized tensors count by the values that they stand for, and tied ones under all their names.
+    Scalars are compared if both files record them.
+    """
+    if not (rtol >= 0 and atol >= 0):
+        raise ArgumentError(f"expected tolerances of 0 or more, got rtol={rtol} and atol={atol}")
+    with Checkpoint(first, verify, key) as one, Checkpoint(second, verify, key) as other:
+        ours, theirs = (as_floats(file.contents).untied() for file in (one, other))
+        x, y = ours.tensors, theirs.tensors
+        found = Difference(sorted(x.keys() - y.keys()), sorted(y.keys() - x.keys()))
+        shared = {name: x[name] for name in sorted(x.keys() & y.keys())}
+        for name, tensor in Meter(progress).watch(shared).items():
+            forms = tensor.form, y[name].form
+            if not are_comparable(tensor, y[name]):
+                found.mismatched[name] = str(forms[0]), str(forms[1])
+                continue
+            if forms[0].code != forms[1].code:
+                found.retyped[name] = forms[0].dtype_name, forms[1].dtype_name
+            if (change := _change(tensor, y[name], rtol, atol)).count:
+                found.changed[name] = change
+    if ours.manifest.scalars is not None and theirs.manifest.scalars is not None:
+        old, new = _values(ours), _values(theirs)
+        found.only_in_first += sorted(old.keys() - new.keys())
+        found.only_in_second += sorted(new.keys() - old.keys())
+        for name in sorted(old.keys() & new.keys()):
+            if repr(old[name]) != repr(new[name]):
+                found.scalars[name] = old[name], new[name]
+    return found
+
+
+def _values(contents: Contents) -> dict[str, Any]:
+    _, scalars, streams, ties, *_ = contents.manifest
+    values = {**(scalars or {}), **(streams or {})}
+    return values | {further: values[stored] for further, stored in (ties or {}).items()}
+
+
+@np.errstate(all="ignore")
+def _change(first: Blockwise, second: Blockwise, rtol: float, atol: float) -> Change:
+    count, largest = 0, np.float64(0)
+    for x, y in unlike_blocks(first, second):
+        is_exact = x.dtype.kind in "biu" and y.dtype.kind in "biu"
+        wide_x, wide_y = widened(x), widened(y)
+        differs, gaps = unequal(x, y) if is_exact else unequal(wide_x, wide_y), abs(wide_x - wide_y)
+        if (rtol or atol) and not is_exact:
+            differs &= ~((gaps <= atol + rtol * abs(wide_x)) & np.isfinite(gaps))
+        count += int(np.count_nonzero(differs))
+        largest = np.maximum(largest, np.where(differs, gaps, 0).max(initial=0))
+    return Change(count, int(np.prod(first.form.array_shape)), float(largest))

@@ -1,0 +1,40 @@
+"""Reads a whole checkpoint, to find out whether it is intact."""
+
+from dataclasses import dataclass
+
+from nnkit.checkpoint.blocks import drain
+from nnkit.checkpoint.files import PathLike
+from nnkit.checkpoint.names import abridged
+from nnkit.checkpoint.reader import Checkpoint
+from nnkit.checkpoint.tools.progress import Meter, Progress
+from nnkit.errors import CheckpointError
+
+
+@dataclass
+class Verification:
+    """How many `tensors` and `bytes` were read. Those that are `unchecked` have no checksum, so
+    only their structure is known to be sound."""
+
+    tensors: int
+    bytes: int
+    unchecked: list[str]
+
+
+def verify(path: PathLike, *, progress: Progress | None = None) -> Verification:
+    """Raises `CheckpointError`, naming the damaged tensors, unless all of the file is intact."""
+    with Checkpoint(path, key="") as file:
+        contents, failures = file.contents, {}
+        for name, tensor in Meter(progress).watch(contents.tensors).items():
+            try:
+                drain(tensor)
+            except CheckpointError as error:
+                failures[name] = error
+    if len(failures) == 1:
+        raise failures.popitem()[1]
+    if failures:
+        raise CheckpointError(
+            f"{file.path} is damaged: the tensors {abridged(list(failures), 1000)} fail their "
+            "checksums; restore a copy"
+        )
+    unchecked = [name for name in contents.tensors if not file.entries[name].has_checksum]
+    return Verification(len(contents.tensors), contents.nbytes, unchecked)

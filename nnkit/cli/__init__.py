@@ -1,0 +1,1 @@
+"""The `nnkit` command: a thin front on `nnkit.checkpoint`."""

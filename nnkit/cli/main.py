@@ -1,0 +1,86 @@
+"""Runs one tool, prints its result or its error, and gives the exit code."""
+
+import json
+import math
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from nnkit import checkpoint
+from nnkit.checkpoint.tools.progress import Progress
+from nnkit.cli import arguments, reports
+from nnkit.cli.text import printable
+from nnkit.errors import ArgumentError, CheckpointError, DTypeError, Error
+
+DIFFERENT, USAGE, REFUSED, FILE_SYSTEM = 1, 2, 3, 4
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = arguments.parse(argv)
+    command, as_json = options.pop("command"), options.pop("json")
+    positional = [options.pop("target"), options.pop("sources")] if command == "average" else []
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts are deleted
+    try:
+        with _bar(command, wanted=command != "inspect" or "stats" in options) as progress:
+            result = getattr(checkpoint, command)(*positional, **options, progress=progress)
+        lines = [_json(result)] if as_json else getattr(reports, command)(result)
+        _print(lines)
+    except Error as error:
+        if as_json:
+            _print([_json({"error": type(error).__name__, "message": str(error)})])
+        print(f"nnkit {command}: {printable(str(error))}", file=sys.stderr)
+        return _exit_code(error, command)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    return DIFFERENT if command == "diff" and not result.equal else 0
+
+
+def _exit_code(error: Error, command: str) -> int:
+    if isinstance(error, OSError):
+        return FILE_SYSTEM
+    if isinstance(error, ArgumentError | DTypeError):
+        return USAGE
+    return DIFFERENT if command == "verify" and isinstance(error, CheckpointError) else REFUSED
+
+
+@contextmanager
+def _bar(label: str, wanted: bool) -> Iterator[Progress | None]:
+    if not (wanted and sys.stderr.isatty()):  # rich takes as long to import as NumPy
+        yield None
+        return
+    from rich import console, progress
+
+    columns = *progress.Progress.get_default_columns(), progress.TransferSpeedColumn()
+    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _print(lines: Sequence[str]) -> None:
+    text = "".join(f"{line}\n" for line in lines)
+    encoding = sys.stdout.encoding
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    except BrokenPipeError:  # as under `| head`; Python would try again when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _json(result: object) -> str:
+    return json.dumps(_plain(result), indent=2, allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif hasattr(value, "__dataclass_fields__"):
+        value = vars(value) | ({"equal": value.equal} if hasattr(value, "equal") else {})
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,192 @@
+"""Matches a tree's members with what is offered, and gathers their new values."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nnkit.autograd.streams import RandomStream, rng
+from nnkit.autograd.tensor import Tensor
+from nnkit.checkpoint import bulk
+from nnkit.checkpoint.blocks import Blockwise, drain, whole
+from nnkit.checkpoint.casting import cast
+from nnkit.checkpoint.comparing import are_equal
+from nnkit.checkpoint.entries import Entry
+from nnkit.errors import DTypeError, PrecisionError
+from nnkit.fields.tensors import Field
+from nnkit.graph.dtypes import UINT64
+from nnkit.visitors.changes import Changes
+from nnkit.visitors.members import Member, ScalarSlot
+from nnkit.visitors.offer import Offer, as_blockwise
+from nnkit.visitors.report import LoadReport
+
+Transform: TypeAlias = Callable[[Any], Any]
+
+
+class _MisfitError(Exception):
+    pass
+
+
+class Match:
+    """Notes every misfit in `report`. A file's tensors are only read by `check` or `read`."""
+
+    def __init__(
+        self,
+        offer: Offer,
+        changes: Changes,
+        transforms: Mapping[str, Sequence[Transform]],
+        is_dry: bool,
+    ) -> None:
+        self.offer, self.changes, self.transforms = offer, changes, transforms
+        self.report = LoadReport()
+        self.claimed: set[str] = set()
+        self.unfilled: list[Member] = []
+        self._is_dry = is_dry
+        self._fields: dict[str, Field] = {}
+        self._sources: dict[str, Blockwise] = {}
+        self._to_cast: list[str] = []
+        self._owners: set[str] | None = None
+
+    def take_plainly(self, field: Field, name: str) -> bool:
+        """A short cut for the usual case: an untied field, offered just as it is declared."""
+        stored, own = self.offer.names.get(name), field._data
+        if stored is None or not field.persistent or name in self.transforms:
+            return False
+        given = self.offer.tensors.get(stored)
+        if type(given) is np.ndarray:
+            if given.dtype is not own.dtype or given.shape != own.shape or own.device != "cpu":
+                return False
+            self._keep(field, Tensor(given.copy()), name)
+        elif type(given) is Entry and not given.form.packed:
+            if given.form.dtype is not own.dtype or given.form.shape != own.shape:
+                return False
+            self._fields[name], self._sources[name] = field, given
+        else:
+            return False
+        self.claimed.add(stored)
+        self.report.loaded.append(name)
+        return True
+
+    def claim(self, member: Member) -> list[str]:
+        """The distinct things that are offered for a member."""
+        if not getattr(member.item, "persistent", True):
+            return []
+        names = self.offer.names
+        found = list(dict.fromkeys(names[name] for name in member.names if name in names))
+        self.claimed.update(found)
+        return found
+
+    def skip(self, member: Member) -> None:
+        self.claim(member)
+        self.report.skipped.append(member.name)
+        self.unfilled.append(member)
+
+    def take(self, member: Member) -> None:
+        item, name = member.item, member.name
+        if found := self.claim(member):
+            try:
+                self._take(item, name, found)
+            except (DTypeError, PrecisionError, _MisfitError) as error:
+                self.report.mismatched[name] = str(error)
+        elif getattr(item, "persistent", True) and self._is_required(member):
+            self.report.missing.append(name)
+        elif isinstance(item, Field) and item.lazy:
+            if not (item.is_empty or item.derivable):
+                self.report.skipped.append(name)
+            self.changes.set_tensor(item, item.placeholder(), name)
+        else:
+            self.unfilled.append(member)
+
+    def _is_required(self, member: Member) -> bool:
+        if isinstance(member.item, RandomStream):  # adding a dropout layer invalidates no weights
+            return member.item is rng
+        if not isinstance(member.item, Field):
+            return self.offer.has_scalars
+        if not member.item.lazy or member.item.derivable:
+            return not member.item.lazy
+        if self._owners is None:  # one owner's lazy buffers come all or none
+            self._owners = {name.rpartition(".")[0] for name in self.offer.names}
+        return any(name.rpartition(".")[0] in self._owners for name in member.names)
+
+    def _take(self, item: Any, name: str, found: Sequence[str]) -> None:
+        offer = self.offer
+        kind = "tensor" if isinstance(item, Field) else "scalar"
+        kind = "stream" if isinstance(item, RandomStream) else kind
+        if any(offer.kind_of(stored) != kind for stored in found):
+            raise _MisfitError(f"{name!r} is a {kind} here, but not in the file")
+        table: Mapping[str, Any] = offer.scalars if kind == "scalar" else offer.streams
+        value, *twins = (
+            offer.tensor(stored, item.is_floating) if kind == "tensor" else table[stored]
+            for stored in found
+        )
+        for stored, twin in zip(found[1:], twins, strict=True):
+            if not (are_equal(value, twin) if kind == "tensor" else repr(value) == repr(twin)):
+                raise _MisfitError(f"{found[0]!r} and {stored!r} are tied here, but differ")
+        if isinstance(item, Field):
+            self._take_tensor(item, name, value, is_quantized=found[0] in offer.scales)
+        elif isinstance(item, ScalarSlot):
+            self.changes.set_scalar(item, value := item.admit(value, repr(name)), name)
+            if repr(value) != repr(item.get()):  # NaN equals itself here
+                self.report.changed_scalars[name] = item.get(), value
+        else:
+            self.changes.set_tensor(item, np.array(value, UINT64), name)
+
+    def _take_tensor(self, field: Field, name: str, source: Blockwise, is_quantized: bool) -> None:
+        if source.form.packed or source.form.code == "C64":
+            raise _MisfitError(f"{name!r} is {field.dtype} here, but {source.form} is stored")
+        for transform in self.transforms.get(name, ()):
+            source = as_blockwise(transform(whole(source)), name)
+        form, verb = (
+            source.form,
+            "is what its transform gives" if name in self.transforms else "is stored",
+        )
+        if form.shape != field.shape:
+            fix = "; transpose it with transform=" if form.shape == field.shape[::-1] else ""
+            raise _MisfitError(
+                f"{name!r} has shape {field.shape} here, but {form.shape} {verb}{fix}"
+            )
+        if form.is_floating != field.is_floating or form.code == "C64":
+            raise _MisfitError(f"{name!r} is {field.dtype} here, but {form.dtype_name} {verb}")
+        if name in self.transforms:  # now, so that only one is ever held twice
+            array = whole(cast(source, field.dtype.name, name))
+            self._keep(field, Tensor(array).to(field.device), name)
+        else:
+            self._fields[name], self._sources[name] = field, source
+            self._to_cast.append(name)
+        self.report.loaded.append(name)
+        if form.dtype != field.dtype or (is_quantized and field.is_floating):
+            self.report.cast.append(name)
+
+    def _keep(self, field: Field, value: Tensor, name: str) -> None:
+        if not self._is_dry:
+            self.changes.set_tensor(field, value, name)
+
+    def _converted(self) -> dict[str, Blockwise]:
+        sources, fields = self._sources, self._fields
+        total = sum(sources[name].form.size for name in self._to_cast)
+        return sources | {
+            x: cast(sources[x], fields[x].dtype.name, x, total) for x in self._to_cast
+        }
+
+    def check(self) -> None:
+        """Reads every tensor and keeps none, to note each value that does not fit its field."""
+        for name, source in self._converted().items():
+            try:
+                drain(source)
+            except PrecisionError as error:
+                self.report.mismatched[name] = str(error)
+        for names in (self.report.loaded, self.report.cast):
+            names[:] = [name for name in names if name not in self.report.mismatched]
+
+    def read(self, mmap: bool) -> None:
+        sources, fields = self._converted(), self._fields
+        try:
+            for name in [name for name, field in fields.items() if field._data.device != "cpu"]:
+                value = Tensor(whole(sources.pop(name))).to(fields[name].device)
+                self._keep(fields[name], value, name)
+            for name, array in (bulk.map_all if mmap else bulk.read_all)(sources).items():
+                self._keep(fields[name], Tensor(array), name)
+        except PrecisionError:
+            self.check()
+            if not self.report.mismatched:
+                raise
