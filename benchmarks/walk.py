@@ -22,7 +22,7 @@ import nnkit as nn
 
 TENSORS, MANY_TENSORS, WIDTH, BLOCK = 10_000, 100_000, 8, 50
 LEAST_MEAN_SPEEDUP = 2.0
-MOST_GROWTH = 2.0  # in time per tensor, which caches alone raise; a quadratic step would give 10
+MOST_GROWTH = 2.0  # in time per tensor, which caches and collections raise; quadratic gives 10
 MOST_MEGABYTES = 20
 
 
@@ -131,7 +131,7 @@ def main() -> int:
     speedups = {label: theirs[label] / few[label] for label in few}
     growth = {label: many[label] / few[label] * TENSORS / MANY_TENSORS for label in few}
 
-    columns = "nnkit", "PyTorch", "speedup", f"nnkit, {MANY_TENSORS:,}", "growth per tensor"
+    columns = "nnkit", "PyTorch", "speedup", f"at {MANY_TENSORS:,}", "growth"
     table = Table("", *columns, title=f"Milliseconds for {TENSORS:,} tensors")
     for label in few:
         first, second, third = (f"{times[label] * 1e3:.1f}" for times in (few, theirs, many))
@@ -145,7 +145,7 @@ def main() -> int:
     targets = {
         f"geometric mean {mean:.2f}, at least {LEAST_MEAN_SPEEDUP}": mean >= LEAST_MEAN_SPEEDUP,
         f"least speedup {least:.2f}, at least 1": least >= 1,
-        f"greatest growth {most:.2f}, at most {MOST_GROWTH}": most <= MOST_GROWTH,
+        f"greatest growth per tensor {most:.2f}, at most {MOST_GROWTH}": most <= MOST_GROWTH,
         f"{count:,} parameters in {megabytes:.1f} MB, under {MOST_MEGABYTES}": (
             megabytes < MOST_MEGABYTES
         ),

@@ -9,6 +9,7 @@ from typing import Self, TypeGuard
 import numpy as np
 
 from nnkit.autograd import edits
+from nnkit.autograd.base import Storage
 from nnkit.autograd.modes import modes
 from nnkit.autograd.operands import TensorLike, is_tensor
 from nnkit.autograd.tensor import Tensor
@@ -25,7 +26,7 @@ class Changes:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._fields: list[Variable] = []
-        self._values: list[Tensor] = []
+        self._values: list[Storage] = []  # not tensors, which the garbage collector would scan
         self._trainable: list[tuple[Parameter, bool]] = []
         self._scalars: list[tuple[ScalarSlot, object]] = []
         self._modules: list[tuple[Stateful, Stateful]] = []
@@ -42,7 +43,7 @@ class Changes:
         if not _is_ready(value, field):
             value = self._prepared(field, value, name)
         self._fields.append(field)
-        self._values.append(value)
+        self._values.append(value._data)
 
     def _prepared(self, field: Variable, value: TensorLike, name: str) -> Tensor:
         if not is_tensor(value):
@@ -95,7 +96,7 @@ class Changes:
     def commit(self) -> Tree:
         """Returns the tree, which is a new object only if its root was replaced."""
         for field, value in zip(self._fields, self._values, strict=True):
-            field._write(value)
+            field._write(Tensor(value))
         for parameter, trainable in self._trainable:
             parameter.requires_grad = trainable
         for (owner, key), scalar in self._scalars:

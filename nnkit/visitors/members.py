@@ -1,6 +1,6 @@
 """Each field and module of a tree once, with all of its names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -39,7 +39,7 @@ def members(tree: Tree, other: Observer | None = None) -> list[Member]:
 
     `other` is told the name and value of each thing that is no state, and whether a module has it.
     """
-    return grouped(*paths(tree, other))
+    return list(grouped(*paths(tree, other)))
 
 
 def stored_members(tree: Tree) -> list[Member]:
@@ -52,10 +52,10 @@ def stored_members(tree: Tree) -> list[Member]:
                 "keep numbers and strings in an nn.State, and arrays in an nn.Buffer"
             )
 
-    return grouped(*paths(tree, refuse_loose, settings=False))
+    return list(grouped(*paths(tree, refuse_loose, settings=False)))
 
 
-def grouped(names: list[str], items: list[Any]) -> list[Member]:
+def grouped(names: list[str], items: list[Any]) -> Iterator[Member]:
     """A member for each distinct item, with the names that lead to it."""
     rows: Iterable[tuple[Any, list[str]]]
     if has_ties(items):
@@ -64,8 +64,8 @@ def grouped(names: list[str], items: list[Any]) -> list[Member]:
             by_identity[id(item)][1].append(name)
         rows = by_identity.values()
     else:
-        rows = zip(items, [[name] for name in names], strict=True)
-    return list(map(tuple.__new__, repeat(Member), rows))  # `Member(...)` is a Python function
+        rows = zip(items, ([name] for name in names), strict=True)
+    return map(tuple.__new__, repeat(Member), rows)  # `Member(...)` is a Python function
 
 
 def has_ties(items: list[Any]) -> bool:

@@ -57,8 +57,8 @@ class Visitor:
     def visit(self, member: Member, *others: Any) -> Any:
         """Calls the fitting hook. Override it to see every member, with all of its names."""
         item, names = member
-        if isinstance(item, Field):
-            return self.visit_tensor(names[0], item, *others)
+        if isinstance(item, Field) and not others:  # a call with `*` takes twice as long
+            return self.visit_tensor(names[0], item)
         hook = next(hook for kind, hook in _HOOKS.items() if isinstance(item, kind))
         return getattr(self, hook)(names[0], member.value, *others)
 
@@ -83,7 +83,7 @@ class Visitor:
                 item, names = member
                 if replaced and all(_lies_under(replaced, name) for name in names):
                     continue
-                result = self.visit(member, *values)
+                result = self.visit(member, *values) if values else self.visit(member)
                 if result is None or result is item:
                     continue
                 if isinstance(item, Variable):

@@ -59,18 +59,21 @@ def _paths_to(kinds: Kinds, tree: Tree, with_absent: bool = False) -> tuple[list
 
 
 def _beside(
-    own: list[Member], others: Sequence[Tree], kinds: Kinds, with_absent: bool
+    members: Iterator[Member], others: Sequence[Tree], kinds: Kinds, with_absent: bool
 ) -> Iterator[tuple[Member, Sequence[Any]]]:
+    if not others:
+        return zip(members, repeat(()))
+    own = list(members)
     columns = [
         [None] * len(own)
         if other is None
         else _match(own, grouped(*_paths_to(kinds, other, with_absent)))
         for other in others
     ]
-    return zip(own, zip(*columns, strict=True) if columns else repeat(()), strict=False)
+    return zip(own, zip(*columns, strict=True), strict=True)
 
 
-def _match(own: list[Member], others: list[Member]) -> list[Any]:
+def _match(own: list[Member], others: Iterator[Member]) -> list[Any]:
     by_name = {name: member for member in others for name in member.names}
     if odd := by_name.keys() ^ {name for member in own for name in member.names}:
         raise StructureError(f"the trees differ: only one has {', '.join(map(repr, sorted(odd)))}")

@@ -96,3 +96,13 @@ def test_bad_arguments_freeze_nothing(arguments):
     with pytest.raises(nn.Error):
         nn.LoRA(arguments[0] or layer, *arguments[1:])
     assert not layer.weight.frozen
+
+
+def test_every_adapter_in_a_transformer_layer_counts():
+    model = adapted(nn.TransformerEncoderLayer(4, 2, 8).build(0).eval().freeze())
+    x = np.random.default_rng(0).normal(size=(3, 2, 4))
+    y = model(x)
+    trained = named_gradients((y * x).sum().backward(), model)
+    assert len(trained) == 6
+    assert all(gradient.numpy().any() for gradient in trained.values())
+    assert_close(replace(model, nn.LoRA, nn.LoRA.merge)(x), y, atol=1e-5)
