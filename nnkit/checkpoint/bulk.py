@@ -5,10 +5,11 @@ Arrays lie on `ctypes` memory that no other array overlaps, so a field may take 
 
 import ctypes
 import mmap
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import count
-from typing import Any, NamedTuple
+from itertools import count, islice
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
@@ -17,6 +18,8 @@ from nnkit.backends.cpu import threads
 from nnkit.checkpoint.blocks import Block, Blockwise, fill, whole
 from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.files import reporting
+
+_Map: TypeAlias = Callable[..., Iterator[Any]]
 
 SMALL = 1 << 17  # bytes; smaller tensors share their memory and their read with their neighbours
 _PIECE = 1 << 22  # bytes that one thread reads at a time
@@ -30,53 +33,52 @@ class _Run(NamedTuple):
     file: File
     start: int
     end: int
-    entries: list[Entry]
+    names: list[str]
 
 
 def read_all(tensors: Mapping[str, Blockwise]) -> dict[str, Block]:
-    plain, others = {}, {}
+    starts: dict[File, dict[str, int]] = defaultdict(dict)
+    others = {}
     for name, tensor in tensors.items():
-        if type(tensor) is Entry and type(tensor.storage) is File and tensor.view is None:
-            plain[name] = tensor
+        if type(tensor) is Entry and type(file := tensor.storage) is File and tensor.view is None:
+            starts[file][name] = tensor.start
         else:
             others[name] = tensor
-    order = sorted(plain, key=lambda name: (id(plain[name].storage), plain[name].start))
-    runs = _runs([plain[name] for name in order])
-    large = [name for name, tensor in others.items() if tensor.form.nbytes >= SMALL]
-    size = sum(run.end - run.start for run in runs) + sum(others[x].form.nbytes for x in large)
+    runs = [run for file in starts for run in _runs(file, starts[file], tensors)]
+    large = {name: tensor.form for name, tensor in others.items() if tensor.form.nbytes >= SMALL}
+    size = sum(run.end - run.start for run in runs) + sum(form.nbytes for form in large.values())
 
     arrays: dict[str, Any] = dict.fromkeys(tensors)
     with _workers(size) as each:
-        arrays.update(zip(order, _read_runs(runs, each), strict=True))
-        forms = [others[name].form for name in large]
-        empties = [np.ndarray(x.array_shape, x.dtype, _allocate(x.nbytes)) for x in forms]
+        _read_runs(runs, tensors, each, arrays)
+        empties = [np.ndarray(x.array_shape, x.dtype, _allocate(x.nbytes)) for x in large.values()]
         arrays.update(zip(large, each(fill, empties, map(others.pop, large)), strict=True))
     arrays.update(zip(others, map(whole, others.values()), strict=True))
     return arrays
 
 
-def _runs(entries: Sequence[Entry]) -> list[_Run]:
-    groups: list[list[Entry]] = []
-    file, start, end = None, 0, -1
-    for entry in entries:
-        _, form, storage, first, _, _ = entry
-        filled = first - start
-        joins = first == end and storage is file and filled < _PIECE - SMALL and form.nbytes < SMALL
-        if not joins or filled % form.itemsize:
-            groups.append(group := [])
-            file, start = storage, first
-        group.append(entry)
-        end = first + form.nbytes if form.nbytes < SMALL else -1
-    return [
-        _Run(x[0].storage.locate("")[0], x[0].start, x[-1].start + x[-1].form.nbytes, x)
-        for x in groups
-    ]
+def _runs(file: File, starts: dict[str, int], tensors: Mapping[str, Blockwise]) -> Iterator[_Run]:
+    names: list[str] = []
+    first = end = limit = 0
+    for name in sorted(starts, key=starts.__getitem__):
+        start, form = starts[name], tensors[name].form
+        is_small = form.nbytes < SMALL
+        if not (is_small and start == end < limit) or (start - first) % form.itemsize:
+            if names:
+                yield _Run(file, first, end, names)
+            names, first, limit = [], start, start + _PIECE - SMALL if is_small else 0
+        names.append(name)
+        end = start + form.nbytes
+    yield _Run(file, first, end, names)
 
 
-def _read_runs(runs: Sequence[_Run], each: Callable[..., Iterator[Any]]) -> list[Block]:
+def _read_runs(
+    runs: Sequence[_Run], entries: Mapping[str, Any], each: _Map, arrays: dict[str, Block]
+) -> None:
     """The workers only read. This thread checks each piece as it arrives."""
 
-    def read(file: File, piece: memoryview, offset: int) -> memoryview:
+    def read(job: tuple[File, memoryview, int]) -> memoryview:
+        file, piece, offset = job
         file.read_into(piece, offset)
         return piece
 
@@ -88,28 +90,19 @@ def _read_runs(runs: Sequence[_Run], each: Callable[..., Iterator[Any]]) -> list
         for run, view in zip(runs, views, strict=True)
         for at in range(0, len(view) or 1, _PIECE)
     ]
-    pieces = each(read, *zip(*jobs, strict=True)) if jobs else iter(())
-    arrays: list[Block] = []
-    for (file, start, end, entries), memory, view in zip(runs, memories, views, strict=True):
-        name, form, _, _, checksum, _ = entries[0]
-        if form.nbytes >= SMALL:
-            digest = xxhash.xxh3_64(form.label)
-            for _ in range(start, end, _PIECE):
-                piece = next(pieces)
-                digest.update(piece if checksum else b"")
-            if checksum is not None and digest.hexdigest() != checksum:
-                raise file.mismatch(name)
-            arrays.append(np.ndarray(form.array_shape, form.dtype, memory))
+    pieces, checksum_of = each(read, jobs), xxhash.xxh3_64_hexdigest
+    for (file, start, end, names), memory in zip(runs, memories, strict=True):
+        if (entry := entries[names[0]]).form.nbytes >= SMALL:
+            entry.require_intact(islice(pieces, len(range(start, end, _PIECE))), file)
+            arrays[names[0]] = np.ndarray(entry.form.array_shape, entry.form.dtype, memory)
             continue
-        next(pieces)
-        for name, form, _, at, checksum, _ in entries:
+        piece = next(pieces)
+        for name in names:
+            own_name, form, _, at, checksum, _ = entries[name]
             at -= start
-            if checksum is not None and checksum != xxhash.xxh3_64_hexdigest(
-                form.label + view[at : at + form.nbytes]
-            ):
-                raise file.mismatch(name)
-            arrays.append(np.ndarray(form.array_shape, form.dtype, memory, at))
-    return arrays
+            if checksum not in (None, checksum_of(form.label + piece[at : at + form.nbytes])):
+                raise file.mismatch(own_name)
+            arrays[name] = np.ndarray(form.array_shape, form.dtype, memory, at)
 
 
 def _allocate(size: int) -> Any:
@@ -127,7 +120,7 @@ def _on(memory: Any, offset: int = 0) -> Any:
 
 
 @contextmanager
-def _workers(size: int) -> Iterator[Callable[..., Iterator[Any]]]:
+def _workers(size: int) -> Iterator[_Map]:
     """A `map` that runs ahead on other threads, if there are enough bytes to pay for them."""
     if size < 2 * _PIECE or threads.count == 1:
         yield map
@@ -163,10 +156,7 @@ def map_all(tensors: Mapping[str, Blockwise]) -> dict[str, Block]:
             if start < taken or start % form.itemsize or not form.nbytes:
                 continue
             taken = start + form.nbytes
-            if entry.checksum is not None:
-                (digest := xxhash.xxh3_64(form.label)).update(view[start:taken])
-                if digest.hexdigest() != entry.checksum:
-                    raise file.mismatch(entry.name)
+            entry.require_intact([view[start:taken]], file)
             arrays[name] = np.ndarray(form.array_shape, form.dtype, memory, start)
     arrays |= read_all({name: tensor for name, tensor in tensors.items() if name not in arrays})
     return {name: arrays[name] for name in tensors}

@@ -4,7 +4,7 @@ import io
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from math import prod
 from typing import NamedTuple, Protocol
 
@@ -108,6 +108,15 @@ class Entry(NamedTuple):
     @property
     def has_checksum(self) -> bool:
         return self.checksum is not None or self.storage.has_checksum
+
+    def require_intact(self, pieces: Iterable[memoryview], file: File) -> None:
+        """`pieces` are all of the tensor's bytes, in order."""
+        digest = xxhash.xxh3_64(self.form.label)
+        for piece in pieces:
+            if self.checksum is not None:
+                digest.update(piece)
+        if self.checksum not in (None, digest.hexdigest()):
+            raise file.mismatch(self.name)
 
     def blocks(self) -> Iterator[Block]:
         """Raises `CheckpointError` in place of the last block if the checksum fails."""

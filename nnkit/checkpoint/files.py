@@ -1,16 +1,20 @@
 """Replaces a file all at once, and reports what the operating system refuses."""
 
+import ctypes
+import io
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Self, TypeAlias
+from functools import partial
+from typing import Any, Self, TypeAlias
 
 from nnkit.errors import Error, FileError, MissingFileError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_BUFFER = 1 << 20
+_BUFFER, _SENT_AHEAD = 1 << 18, 1 << 23
 
 
 @contextmanager
@@ -27,6 +31,22 @@ def reporting(action: str, path: PathLike) -> Iterator[None]:
         raise reworded from error
 
 
+class _Streaming(io.FileIO):
+    """Has the disk start on what is written so far, so that little is left for the final sync."""
+
+    _unsent = 0
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        self._unsent += count
+        if self._unsent >= _SENT_AHEAD and sys.platform == "linux":
+            self._unsent, everything, without_waiting = 0, ctypes.c_int64(0), 2
+            ctypes.CDLL(None).sync_file_range(
+                self.fileno(), everything, everything, without_waiting
+            )
+        return count
+
+
 class Draft:
     """A file under a temporary name, which is deleted at the end of the block unless published.
 
@@ -41,9 +61,8 @@ class Draft:
         mode = 0o666 if old is None else old
         name = f".nnkit-{os.urandom(8).hex()}.tmp"
         self._temporary = os.path.join(os.path.dirname(self.path), name)
-        self.file = open(  # noqa: SIM115 (`finish` and the end of the block close it)
-            self._temporary, "xb", _BUFFER, opener=lambda name, flags: os.open(name, flags, mode)
-        )
+        opener = partial(os.open, mode=mode)
+        self.file = io.BufferedWriter(_Streaming(self._temporary, "x", opener=opener), _BUFFER)
         if old is not None:
             with suppress(OSError):  # not every file system has permissions
                 os.chmod(self._temporary, mode)  # the umask narrowed it

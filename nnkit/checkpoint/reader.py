@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Self
 
 import numpy as np
-import xxhash
 
 from nnkit.checkpoint import bulk, paths
 from nnkit.checkpoint.blocks import Block, as_bytes
+from nnkit.checkpoint.collector import collector_paused
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.files import PathLike, reporting
@@ -29,6 +29,7 @@ class Checkpoint(Mapping[str, Block]):
     chosen, and `left_out` names the rest.
     """
 
+    @collector_paused()
     def __init__(self, path: PathLike, verify: bool = True, key: str | None = None) -> None:
         self.path = os.fspath(path)
         self.files: list[File] = []
@@ -105,13 +106,12 @@ class Checkpoint(Mapping[str, Block]):
         return (bulk.map_all if mmap else bulk.read_all)(entries)
 
     def __getitem__(self, name: str) -> Block:
-        _, form, file, start, checksum, view = self.entries[name]
+        _, form, file, start, _, view = entry = self.entries[name]
         if form.nbytes >= bulk.SMALL or form.packed or view or type(file) is not File:
             return self.read([name])[name]
         array = np.empty(form.shape, form.dtype)
         file.read_into(data := as_bytes(array), start)
-        if checksum is not None and xxhash.xxh3_64_hexdigest(form.label + data) != checksum:
-            raise file.mismatch(name)
+        entry.require_intact([data], file)
         return array
 
     def _packed(self, entry: Entry) -> CheckpointError:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from nnkit import checkpoint
+import nnkit.checkpoint
 from nnkit.checkpoint.tools.progress import Progress
 from nnkit.cli import arguments, reports
 from nnkit.cli.text import printable
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts are deleted
     try:
         with _bar(command, wanted=command != "inspect" or "stats" in options) as progress:
-            result = getattr(checkpoint, command)(*positional, **options, progress=progress)
+            result = getattr(nnkit.checkpoint, command)(*positional, **options, progress=progress)
         lines = [_json(result)] if as_json else getattr(reports, command)(result)
         _print(lines)
     except Error as error:

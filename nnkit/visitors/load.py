@@ -6,6 +6,7 @@ from typing import Any
 from nnkit import checkpoint
 from nnkit.autograd import edits
 from nnkit.autograd.modes import no_grad
+from nnkit.checkpoint.collector import collector_paused
 from nnkit.checkpoint.files import PathLike
 from nnkit.errors import ArgumentError, CheckpointError, DTypeError
 from nnkit.fields.stateful import StatefulType
@@ -59,6 +60,7 @@ def load(
         )
 
 
+@collector_paused()
 def load_state_dict(
     tree: Tree,
     arrays: Mapping[str, Any],

@@ -5,8 +5,10 @@ writes strided arrays wrongly, and never syncs.
 """
 
 import json
+import re
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import repeat
 from json.encoder import encode_basestring as quoted
 from typing import BinaryIO
 
@@ -26,6 +28,9 @@ METADATA = "__metadata__"
 _DTYPE_NAMES = {code: name for name, (code, _) in DTYPES.items()}
 _LENGTH_BYTES = 8
 _LONGEST = 100_000_000  # the format's limit: no reader opens a longer header
+_USUAL_ROW = re.compile(
+    r',"([^"\\]*+)":\{"dtype":"(\w++","shape":\[[0-9,]*+\]),"data_offsets":\[([0-9]++),[0-9]++\]\}'
+)
 _BLANK_CHECKSUM = "0" * 16
 _COPIED_BELOW = 1 << 16  # bytes; a copy of a smaller array costs less than viewing it in blocks
 
@@ -43,25 +48,48 @@ def read(file: File, verify: bool) -> Listing:
             if not file.is_current():
                 raise ReplacedError(f"{file.path} keeps being replaced; try again")
         payload = _LENGTH_BYTES + int.from_bytes(file.read(0, _LENGTH_BYTES), "little")
-        table = json.loads(file.read(_LENGTH_BYTES, payload - _LENGTH_BYTES))
-        metadata = table.pop(METADATA, None) or {}
+        metadata, names, forms, starts = _decode(file.read(_LENGTH_BYTES, payload - _LENGTH_BYTES))
         recorded = manifest.extract(metadata, file.path)
-        checksums = (verify and recorded.checksums) or {}
-        entries, new = {}, tuple.__new__  # a named tuple's own constructor is three times slower
-        for name, row in table.items():
-            form = form_of(_DTYPE_NAMES[row["dtype"]], tuple(row["shape"]))
-            start = payload + row["data_offsets"][0]
-            entries[name] = new(Entry, (name, form, file, start, checksums.get(name), None))
+    checksums = map(((verify and recorded.checksums) or {}).get, names)
+    rows = zip(names, forms, repeat(file), map(payload.__add__, starts), checksums, repeat(None))
+    # A named tuple's own constructor is three times slower.
+    entries = dict(zip(names, map(tuple.__new__, repeat(Entry), rows), strict=True))
     if verify:
         require_listed(file, entries, recorded)
     return Listing("safetensors", entries, metadata, recorded)
+
+
+def _decode(header: bytes) -> tuple[dict[str, str], list[str], list[Form], list[int]]:
+    """The metadata of a valid header, and each tensor's name, form and start.
+
+    Rows at the end that are spelled in the usual way are split off, in a third of JSON's time.
+    """
+    head, *parts = _USUAL_ROW.split(text := header.decode())
+    try:
+        if not parts or any(parts[3:-1:4]) or parts[-1].rstrip() != "}":
+            raise ValueError
+        table = json.loads(head + "}")
+    except ValueError:
+        table, parts = json.loads(text), []
+    metadata = table.pop(METADATA, None) or {}
+    forms = [form_of(_DTYPE_NAMES[row["dtype"]], tuple(row["shape"])) for row in table.values()]
+    starts = [row["data_offsets"][0] for row in table.values()]
+    forms += map(_spelled_form, parts[1::4])
+    return metadata, [*table, *parts[::4]], forms, [*starts, *map(int, parts[2::4])]
+
+
+@lru_cache(4096)
+def _spelled_form(text: str) -> Form:
+    code, _, shape = text.partition('","shape":')
+    return form_of(_DTYPE_NAMES[code], tuple(json.loads(shape)))
 
 
 def write(file: BinaryIO, contents: Contents) -> dict[str, str]:
     """Returns the tensors' checksums."""
     tensors = contents.tensors
     checksums = dict.fromkeys(sorted(tensors), _BLANK_CHECKSUM)
-    names = sorted(checksums, key=lambda name: -tensors[name].form.itemsize)  # keeps each aligned
+    widths = {name: -tensors[name].form.itemsize for name in checksums}
+    names = sorted(widths, key=widths.__getitem__)  # keeps each aligned
     rows, start = [], 0
     for name in names:
         form = tensors[name].form
