@@ -9,11 +9,11 @@ from functools import partial
 from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY, Workload
 
 
-def nnkit_step(workload: Workload, compiled: bool, device: str = "cpu") -> Callable:
+def nnkit_step(workload: Workload, weights: dict, compiled: bool, device: str = "cpu") -> Callable:
     import nnkit as nn
     from nnkit import functional as F
 
-    model = nn.Sequential(*workload.layers(nn)).load_state_dict(workload.weights()).to(device)
+    model = workload.made_with(nn, F).load_state_dict(weights).to(device)
     optimizer = nn.optim.AdamW(model, lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY)
 
     def step(x, y):
@@ -24,11 +24,15 @@ def nnkit_step(workload: Workload, compiled: bool, device: str = "cpu") -> Calla
     return nn.compile(step) if compiled else step
 
 
-def torch_step(workload: Workload, compiled: bool, device: str = "cpu") -> Callable:
+def torch_step(workload: Workload, weights: dict, compiled: bool, device: str = "cpu") -> Callable:
     import torch
 
-    model = torch.nn.Sequential(*workload.layers(torch.nn))
-    model.load_state_dict({name: torch.from_numpy(x) for name, x in workload.weights().items()})
+    from benchmarks.torch_layers import nn
+
+    model = workload.made_with(nn, torch.nn.functional)
+    model.load_state_dict({name: torch.from_numpy(x) for name, x in weights.items()})
+    layout = torch.channels_last if len(workload.batch) == 4 else torch.preserve_format
+    model.to(memory_format=layout)
     optimizer = torch.optim.AdamW(
         model.to(device).parameters(), lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
     )
@@ -40,7 +44,9 @@ def torch_step(workload: Workload, compiled: bool, device: str = "cpu") -> Calla
 
     def step(x, y):
         optimizer.zero_grad()
-        loss = forward(torch.as_tensor(x, device=device), torch.as_tensor(y, device=device))
+        loss = forward(
+            torch.as_tensor(x).to(device, memory_format=layout), torch.as_tensor(y, device=device)
+        )
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -48,22 +54,21 @@ def torch_step(workload: Workload, compiled: bool, device: str = "cpu") -> Calla
     return step
 
 
-def jax_step(workload: Workload, asynchronous: bool) -> Callable:
+def jax_step(workload: Workload, weights: dict, asynchronous: bool) -> Callable:
     import jax
     import optax
 
+    from benchmarks import jax_models
+
     jax.config.update("jax_cpu_enable_async_dispatch", asynchronous)
-    arrays = [jax.numpy.asarray(array.T) for array in workload.weights().values()]
-    layers = list(zip(arrays[::2], arrays[1::2], strict=True))
+    layers = jax_models.arranged(workload.model, weights)
     optimizer = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
     # As a flat list, the state costs less to pass than as optax's nested tuples.
     state, structure = jax.tree.flatten((layers, optimizer.init(layers)))
 
     def loss_of(layers, x, y):
-        for weight, bias in layers[:-1]:
-            x = jax.nn.relu(x @ weight + bias)
-        weight, bias = layers[-1]
-        return optax.softmax_cross_entropy_with_integer_labels(x @ weight + bias, y).mean()
+        logits = getattr(jax_models, workload.model)(layers, x, *workload.sizes)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
     @partial(jax.jit, donate_argnums=0)
     def advance(state, x, y):

@@ -5,10 +5,13 @@ for several rounds, and each is given its best round.
 """
 
 import multiprocessing
+import re
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from itertools import cycle
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +26,12 @@ _runner: dict = {}  # in each contender's process
 class Timing(NamedTuple):
     step_seconds: float
     first_call_seconds: float
+    peak_bytes: int
 
 
-def _start(make_step: Callable, workload: Workload) -> tuple[list[float], float]:
-    step, batches = _runner["step"], _runner["batches"] = make_step(workload), workload.batches()
+def _start(make_step: Callable, workload: Workload, weights: dict) -> tuple[list[float], float]:
+    step = _runner["step"] = make_step(workload, weights)
+    batches = _runner["batches"] = workload.batches()
     began = time.perf_counter()
     losses = [float(step(*batches[0]))]
     first_call = time.perf_counter() - began
@@ -34,25 +39,32 @@ def _start(make_step: Callable, workload: Workload) -> tuple[list[float], float]
 
 
 def _round(seconds: float) -> float:
-    step, batches = _runner["step"], _runner["batches"]
+    step, batches = _runner["step"], cycle(_runner["batches"])
     steps, began = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - began) < seconds:
-        for x, y in batches:
-            loss = step(x, y)
+        for _ in range(
+            1 + steps // 4
+        ):  # so the clock is read seldom, and slow steps overrun little
+            loss = step(*next(batches))
+            steps += 1
         float(loss)  # waits for work that is still queued
-        steps += len(batches)
     return elapsed / steps
+
+
+def _peak_bytes() -> int:
+    """`getrusage` would count the parent's peak too."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def race(
     contenders: Mapping[str, Callable], workload: Workload, rounds: int, seconds: float
 ) -> dict[str, Timing]:
     """Raises `AssertionError`, before timing, unless all reach the same losses."""
-    spawn = multiprocessing.get_context("spawn")
+    spawn, weights = multiprocessing.get_context("spawn"), workload.weights()
     with ExitStack() as stack:
         homes = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in contenders}
         starts = {
-            name: homes[name].submit(_start, make_step, workload).result()
+            name: homes[name].submit(_start, make_step, workload, weights).result()
             for name, make_step in contenders.items()
         }
         reference, _ = next(iter(starts.values()))
@@ -64,4 +76,5 @@ def race(
             for name, home in homes.items():
                 time.sleep(_SETTLE_SECONDS)
                 best[name] = min(best[name], home.submit(_round, seconds).result())
-    return {name: Timing(best[name], starts[name][1]) for name in contenders}
+        peaks = {name: home.submit(_peak_bytes).result() for name, home in homes.items()}
+    return {name: Timing(best[name], starts[name][1], peaks[name]) for name in contenders}

@@ -1,38 +1,52 @@
 """Times training steps beside PyTorch and JAX. Needs the `bench` extra."""
 
 import argparse
+import os
 from collections.abc import Iterable
+from statistics import geometric_mean
+from tempfile import TemporaryDirectory
 
 from rich.console import Console
 from rich.table import Table
 
 from benchmarks.contenders import OURS, PEERS
 from benchmarks.race import Timing, race
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import MAIN, WORKLOADS
+
+
+def speedup(timings: dict[str, Timing], contender: str, peers: Iterable[str]) -> float:
+    return min(timings[peer].step_seconds for peer in peers) / timings[contender].step_seconds
 
 
 def table_of(name: str, timings: dict[str, Timing], peers: Iterable[str]) -> Table:
-    fastest_peer = min(timings[peer].step_seconds for peer in peers)
-    widths, batch_size = WORKLOADS[name]
-    title = f"{name}: {'-'.join(map(str, widths))}, batch {batch_size}"
-    table = Table("", "ms a step", "over the fastest peer", "first call, s", title=title)
-    for contender, (step, first_call) in timings.items():
-        table.add_row(
-            contender, f"{step * 1e3:.4f}", f"{fastest_peer / step:.2f}x", f"{first_call:.2f}"
-        )
+    headings = "", "ms a step", "over the fastest peer", "first call, s", "peak MB"
+    table = Table(*headings, title=f"{name}, batch {WORKLOADS[name].batch}")
+    for contender, (step, first_call, peak) in timings.items():
+        ratio = f"{speedup(timings, contender, peers):.2f}x"
+        table.add_row(contender, f"{step * 1e3:.4f}", ratio, f"{first_call:.2f}", f"{peak >> 20}")
     return table
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["tiny", "mlp"])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(MAIN))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="the length of one round")
+    parser.add_argument("--cold", action="store_true", help="start from empty compilers' caches")
     options = parser.parse_args()
-    console = Console()
+    console, compiled, eager = Console(), [], []
     for name in options.workloads:
-        timings = race(OURS | PEERS, WORKLOADS[name], options.rounds, options.seconds)
+        with TemporaryDirectory() as empty:
+            if options.cold:
+                os.environ.update(NNKIT_CACHE=f"{empty}/nnkit", TORCHINDUCTOR_CACHE_DIR=empty)
+            timings = race(OURS | PEERS, WORKLOADS[name], options.rounds, options.seconds)
         console.print(table_of(name, timings, PEERS))
+        compiled.append(speedup(timings, "nnkit compiled", PEERS))
+        eager.append(speedup(timings, "nnkit eager", ["PyTorch eager"]))
+    console.print(f"compiled over the fastest peer: {geometric_mean(compiled):.2f}x in the mean")
+    console.print(
+        f"eager over PyTorch eager: {geometric_mean(eager):.2f}x, least {min(eager):.2f}x"
+    )
 
 
 if __name__ == "__main__":

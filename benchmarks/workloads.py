@@ -1,45 +1,62 @@
-"""The models that are timed, as plain data that every framework starts from."""
+"""What is timed: a model, its sizes and its batches. It trains on cross-entropy with AdamW."""
 
-from itertools import pairwise
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
+
+from benchmarks import models
 
 LEARNING_RATE, WEIGHT_DECAY = 1e-3, 1e-2
 
 
 class Workload(NamedTuple):
-    """A ReLU network, trained on cross-entropy with AdamW in float32."""
+    """A batch holds floats or, with `ids`, integers below that. Tokens each have a label."""
 
-    widths: tuple[int, ...]
-    batch_size: int
+    model: str
+    sizes: tuple
+    batch: tuple[int, ...]
+    classes: int
+    ids: int | None = None
+
+    def made_with(self, nn, F):
+        return getattr(models, self.model)(nn, F, *self.sizes)
 
     def weights(self) -> dict[str, np.ndarray]:
-        """Under the names that a `Sequential` of linear layers and activations gives them."""
-        rng, weights = np.random.default_rng(0), {}
-        for layer, (fan_in, fan_out) in enumerate(pairwise(self.widths)):
-            for name, shape in (("weight", (fan_out, fan_in)), ("bias", (fan_out,))):
-                values = rng.uniform(-1, 1, shape) / np.sqrt(fan_in)
-                weights[f"{2 * layer}.{name}"] = values.astype("float32")
-        return weights
+        import nnkit as nn
 
-    def batches(self, count: int = 32) -> list[tuple[np.ndarray, np.ndarray]]:
-        rng = np.random.default_rng(1)
-        inputs = rng.standard_normal((count, self.batch_size, self.widths[0]), "float32")
-        labels = rng.integers(0, self.widths[-1], (count, self.batch_size))
-        return list(zip(inputs, labels, strict=True))
+        return self.made_with(nn, nn.functional).build(seed=0).state_dict()
 
-    def layers(self, library) -> list:
-        """`library` is `nnkit` or `torch.nn`."""
-        pairs = [(library.Linear(*sizes), library.ReLU()) for sizes in pairwise(self.widths)]
-        return [layer for pair in pairs for layer in pair][:-1]
+    def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        rng, count = np.random.default_rng(1), 32 if prod(self.batch) < 200_000 else 10
+        if self.ids is None:
+            inputs = rng.standard_normal((count, *self.batch), "float32")
+        else:
+            inputs = rng.integers(0, self.ids, (count, *self.batch))
+        labels = prod(self.batch) if self.model in ("gpt", "llama") else self.batch[0]
+        return list(zip(inputs, rng.integers(0, self.classes, (count, labels)), strict=True))
 
 
-WORKLOADS = {
-    "tiny": Workload((32, 64, 64, 10), 32),
-    "mlp": Workload((784, 256, 256, 10), 128),
-    "odd": Workload((203, 97, 331, 7), 45),
-    "single": Workload((784, 256, 256, 10), 1),
-    "tall": Workload((784, 256, 256, 10), 1280),
-    "wide": Workload((2048, 2048, 2048, 10), 256),
+def _mlp(batch_size: int, *widths: int) -> Workload:
+    return Workload("mlp", (widths,), (batch_size, widths[0]), widths[-1])
+
+
+MAIN = {
+    "tiny": _mlp(32, 32, 64, 64, 10),
+    "mlp": _mlp(128, 784, 256, 256, 10),
+    "cnn": Workload("cnn", ((1, 32, 64), 28, 10), (64, 1, 28, 28), 10),
+    "gpt": Workload("gpt", (256, 128, 128, 4, 4), (16, 128), 256, ids=256),
+    "lstm": Workload("recurrent", ("LSTM", 32, 128, 10), (32, 64, 32), 10),
+    "nnue": Workload("nnue", (768, 256, 2), (4096, 2, 32), 2, ids=768),
 }
+OTHERS = {
+    "resnet": Workload("resnet", ((3, 24, 48, 96), 10), (32, 3, 32, 32), 10),
+    "llama": Workload("llama", (512, 256, 384, 6, 2, 1024), (4, 256), 512, ids=512),
+    "gru": Workload("recurrent", ("GRU", 50, 200, 7), (24, 100, 50), 7),
+    "table": Workload("table", (200_000, 64, 8, 10), (1024, 8), 10, ids=200_000),
+    "wide": _mlp(256, 2048, 2048, 2048, 10),
+    "odd": _mlp(45, 203, 97, 331, 7),
+    "single": _mlp(1, 784, 256, 256, 10),
+    "tall": _mlp(1280, 784, 256, 256, 10),
+}
+WORKLOADS = MAIN | OTHERS
