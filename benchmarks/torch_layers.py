@@ -1,4 +1,4 @@
-"""`torch.nn`, with the few layers of the timed models that it lacks, in their fastest usual form."""
+"""`torch.nn`, with the few layers of the timed models that it lacks, in their best form."""
 
 from types import SimpleNamespace
 
