@@ -1,4 +1,7 @@
-"""Times nnkit's matrix kernel beside BLAS, on the same pool. Shows where BLAS takes over."""
+"""Times nnkit's matrix kernel beside NumPy's BLAS."""
+
+import time
+from collections.abc import Callable
 
 import numpy as np
 from rich.console import Console
@@ -6,7 +9,6 @@ from rich.table import Table
 
 import nnkit as nn
 from benchmarks.ops import seconds
-from nnkit.backends.cpu import products
 
 SHAPES = [
     (32, 64, 64),
@@ -19,8 +21,7 @@ SHAPES = [
 LAYOUTS = {"x @ y": (False, False), "x @ y.T": (False, True), "x.T @ y": (True, False)}
 
 
-def gigaflops(shape: tuple[int, int, int], flips: tuple[bool, bool], blas: bool) -> float:
-    products.WORTH_BLAS = 0 if blas else 2**62
+def gigaflops(shape: tuple[int, int, int], flips: tuple[bool, bool], wrap: Callable) -> float:
     count = max(1, min(100, 2**28 // int(np.prod(shape))))  # products to a call, to spread its cost
     sides = [
         side[::-1] if flip else side
@@ -28,10 +29,11 @@ def gigaflops(shape: tuple[int, int, int], flips: tuple[bool, bool], blas: bool)
     ]
     stack, y = np.ones((count, *sides[0]), "float32"), np.ones(sides[1], "float32")
 
-    @nn.compile
+    @wrap
     def multiply(stack, y):
         return sum(((x.T if flips[0] else x) @ (y.T if flips[1] else y))[0, 0] for x in stack)
 
+    time.sleep(0.25)  # lets the other pool go to sleep
     return 2 * count * np.prod(shape) / seconds(lambda: multiply(stack, y)) / 1e9
 
 
@@ -41,7 +43,8 @@ def main() -> None:
     )
     for shape in SHAPES:
         rates = [
-            [gigaflops(shape, flips, blas) for blas in (False, True)] for flips in LAYOUTS.values()
+            [gigaflops(shape, flips, wrap) for wrap in (nn.compile, lambda f: f)]
+            for flips in LAYOUTS.values()
         ]
         table.add_row(str(shape), *(f"{ours:.0f} / {theirs:.0f}" for ours, theirs in rates))
     Console().print(table)

@@ -7,7 +7,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from threadpoolctl import threadpool_info
 
 import nnkit as nn
 from nnkit.backends.cpu import kernels, products
@@ -111,16 +110,13 @@ def threads(request):
 
 
 @pytest.mark.usefixtures("threads")
-@pytest.mark.parametrize("blas", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
-def test_products_of_any_size_and_layout(dtype, blas, monkeypatch):
-    monkeypatch.setattr(products, "WORTH_BLAS", 0 if blas else 2**62)
+def test_products_of_any_size_and_layout(dtype, monkeypatch):
     monkeypatch.setattr(products, "_WORTH_A_THREAD", 1000)
     layouts = [lambda x: x, lambda x: x.mT, lambda x: x[..., ::-1, ::2]]
     rng = np.random.default_rng(0)
-    settings = threadpool_info()
     for _ in range(40):
-        rows, inner, columns = rng.choice([1, 2, 7, 16, 33, 70, 300], 3)
+        rows, inner, columns = rng.choice([1, 2, 7, 16, 33, 70, 300, 600], 3)
         stacks = [(), (), (2,), (5, 1)]
         views = [layouts[n] for n in rng.integers(0, 3, 2)]
         operands = []
@@ -132,7 +128,6 @@ def test_products_of_any_size_and_layout(dtype, blas, monkeypatch):
             return views[0](x) @ views[1](y)
 
         assert_equal(nn.compile(multiply)(*operands), multiply(*operands))
-    assert all(library in threadpool_info() for library in settings)
 
 
 @pytest.mark.usefixtures("threads")

@@ -51,8 +51,8 @@ class Plan:
         table = self._table
         if table.threads != threads.count:
             table = self._table = Table(self._graph, self._memory, threads.count)
-        if table.parts > 1:
-            pool.summon(table.parts)
+        if table.parts > pool.size:
+            pool.grow(table.parts)
         arena = self._workspace.arena
         if len(arena) < table.arena_bytes:
             arena = self._workspace.grow(table.arena_bytes)

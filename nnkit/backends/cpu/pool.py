@@ -7,18 +7,20 @@ threads enter it.
 import ctypes
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
 
 from nnkit.backends.cpu import threads
 from nnkit.backends.cpu.kernels import function_of, immortal
-from nnkit.backends.cpu.tasks import SEAT_WORDS, calling
+from nnkit.backends.cpu.tasks import ACQUIRE, ALARM, RELEASE, SEAT_WORDS, calling
 
 _PATIENCE = 50_000  # turns of spinning, about a millisecond: a training loop is back by then
 
 
 class Pool:
-    """`board` is the address of the seats through which tasks are handed out."""
+    """`board` is the address of the seats through which tasks are handed out.
+
+    A helper sleeps on one of CPython's plain locks. So it wakes without the GIL, which a plan that
+    writes fields is holding.
+    """
 
     def __init__(self) -> None:
         self._seats = immortal((ctypes.c_int64 * (threads.MOST * SEAT_WORDS))())
@@ -27,34 +29,23 @@ class Pool:
 
     def start_over(self) -> None:
         ctypes.memset(self._seats, 0, ctypes.sizeof(self._seats))
-        self._helpers = 0
-        self._sleepers: list[threading.Lock] = []
+        self._seats[ACQUIRE], self._seats[RELEASE] = map(_address_of, ("acquire", "release"))
+        self.size = 1  # with the caller
         self._hiring = threading.Lock()
 
-    def summon(self, parts: int) -> None:
-        """Sends for enough helpers to share steps of `parts` parts. It does not wait for them."""
-        if self._helpers < parts - 1:
-            self._hire(parts - 1)
-        if self._sleepers:
-            with suppress(IndexError):  # another caller woke the rest
-                for _ in range(len(self._sleepers)):
-                    self._sleepers.pop().release()
-
-    def _hire(self, count: int) -> None:
+    def grow(self, size: int) -> None:
         help_out = function_of(calling("help_out"), *[ctypes.c_int64] * 3)
+        new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(_address_of("allocate"))
         with self._hiring:
-            for seat in range(self._helpers + 1, count + 1):
-                threading.Thread(target=self._work, args=(help_out, seat), daemon=True).start()
-                self._helpers = seat
+            for seat in range(self.size, size):
+                self._seats[seat * SEAT_WORDS + ALARM] = new_lock()
+                job = self.board, seat, _PATIENCE
+                threading.Thread(target=help_out, args=job, daemon=True).start()
+                self.size = seat + 1
 
-    def _work(self, help_out: Callable[..., int], seat: int) -> None:
-        alarm = threading.Lock()
-        alarm.acquire()
-        while True:
-            if seat < threads.count:
-                help_out(self.board, seat, _PATIENCE)
-            self._sleepers.append(alarm)
-            alarm.acquire()
+
+def _address_of(verb: str) -> int:
+    return ctypes.cast(ctypes.pythonapi[f"PyThread_{verb}_lock"], ctypes.c_void_p).value or 0
 
 
 pool = Pool()

@@ -1,24 +1,18 @@
-"""Shares a matrix product out among threads, and chooses its kernel."""
+"""Shares a matrix product out among threads."""
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from nnkit.backends.cpu import blas
 from nnkit.backends.cpu.target import tile_shape
-from nnkit.backends.cpu.tasks import Task, calling, shared_out, spans
+from nnkit.backends.cpu.tasks import Block, Task, calling, shared_out, spans
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import is_floating
 from nnkit.graph.folding import MOST_FOLDED_AXES
 from nnkit.graph.layouts import Layout, layout_of
 from nnkit.graph.nodes import Node
 
-# Both count multiply-adds.
-_WORTH_A_THREAD = 1 << 19
-WORTH_BLAS = 1 << 29
-
-_LARGEST_BLAS_INDEX = 2**31 - 1
+_WORTH_A_THREAD = 1 << 19  # multiply-adds
 
 
 class _Left(NamedTuple):
@@ -57,10 +51,6 @@ def product_tasks(node: Node, threads: int) -> list[Task]:
     return [Task(*_call(*piece), 0, prod(stack)) for piece in pieces]
 
 
-def uses_blas(task: Task) -> bool:
-    return "blas_matmul" in task.source
-
-
 def _cuts(size: int, tile: int, parts: int) -> list[slice]:
     return [slice(first * tile, last * tile) for first, last in spans(-(-size // tile), parts)]
 
@@ -69,7 +59,7 @@ def _part(layout: Layout, key: object) -> Layout:
     return layout.viewed(primitives.subarray, key=key)
 
 
-def _call(left: _Left, y: Layout, result: Layout) -> tuple[str, list[int | Layout]]:
+def _call(left: _Left, y: Layout, result: Layout) -> tuple[str, Block]:
     """A kernel and its block: the matrices, sizes, strides, and three offsets per stacked item."""
     x, dtype, stack = left.layout, result.base.dtype, result.shape[:-2]
     sizes = [*result.shape[-2:], y.shape[-2]]
@@ -80,29 +70,11 @@ def _call(left: _Left, y: Layout, result: Layout) -> tuple[str, list[int | Layou
     ]
     offsets = (items @ np.array(strides, np.int64).T).ravel().tolist()
 
-    is_matrix = left.rows + 1 == left.inner == len(x.shape) - 1
-    x_order, y_order = _blas_order(x) if is_matrix else None, _blas_order(y)
-    large = prod(sizes) >= WORTH_BLAS and max(*sizes, result.strides[-2]) <= _LARGEST_BLAS_INDEX
-    if large and x_order and y_order and is_floating(dtype):
-        routine, steps, function = "blas_matmul", [*x_order, *y_order], blas.gemm_address(dtype)
-        x = _part(x, (..., slice(left.first, None), slice(None)))
-    else:
-        routine, steps, function = "matmul", [0, 0, *y.strides[-2:]], 0
     axes = [*_axes(x, slice(left.rows, left.inner)), *_axes(x, slice(left.inner, None))]
-    block: list[Any] = [x, y, result, *sizes, *steps, result.strides[-2], function, left.first]
-    return calling(routine, dtype), [*block, *axes, *offsets]
+    steps = [*y.strides[-2:], result.strides[-2]]
+    return calling("matmul", dtype), [x, y, result, *sizes, *steps, left.first, *axes, *offsets]
 
 
 def _axes(x: Layout, which: slice) -> list[int]:
     spare = MOST_FOLDED_AXES - len(x.shape[which])
     return [*[1] * spare, *x.shape[which], *[0] * spare, *x.strides[which]]
-
-
-def _blas_order(matrix: Layout) -> tuple[int, int] | None:
-    """BLAS's transpose flag and leading stride, if it can read the matrix as it lies."""
-    (rows, columns), (down, across) = matrix.shape[-2:], matrix.strides[-2:]
-    if across == 1 and columns <= down <= _LARGEST_BLAS_INDEX:
-        return ord("N"), down
-    if down == 1 and rows <= across <= _LARGEST_BLAS_INDEX:
-        return ord("T"), across
-    return None

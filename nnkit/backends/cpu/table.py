@@ -1,15 +1,13 @@
 """A plan's tasks for one thread count, in the memory that native code reads them from."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from nnkit.backends.cpu import blas
 from nnkit.backends.cpu.kernels import address_of, function_of
 from nnkit.backends.cpu.lowering import PAUSE, stages_of
 from nnkit.backends.cpu.pool import pool
-from nnkit.backends.cpu.products import uses_blas
 from nnkit.backends.cpu.tasks import PARTS, TASK_BYTES, Fixed, Nested, Scratch, Task, calling
 from nnkit.graph.fusion import Step
 from nnkit.graph.layouts import Layout
@@ -51,8 +49,10 @@ class Table:
         self.arena_bytes = self._tasks.arena_bytes
         self.orders = self.orders_from(self._start)
 
-        any_blas = self._tasks.any_blas
-        self.run, self.run_with_gil = (_runner(keeps, any_blas) for keeps in (is_brief, True))
+        self.run, self.run_with_gil = (
+            function_of(calling("run_tasks"), ctypes.py_object, keeps_gil=keeps)
+            for keeps in (is_brief, True)
+        )
 
     def orders_from(self, task: int) -> Array:
         """What tells the native loop to run the tasks from that address on."""
@@ -85,9 +85,6 @@ class _Tasks:
         self._rows[:, 1] = self._blocks.ctypes.data + self._rows[:, 1] * self._blocks.itemsize
         self.start = self._rows.ctypes.data
         self.end = self.start + self._rows.nbytes
-        self.any_blas: bool = any(uses_blas(task) for task, _ in tasks) or any(
-            body.any_blas for body in self._bodies.values()
-        )
 
     def _words(self, item: int | Layout | Scratch | Fixed | Nested) -> Sequence[int]:
         match item:
@@ -102,8 +99,3 @@ class _Tasks:
                     self._bodies[id(item)] = _Tasks([[x] for x in item.tasks], item.memory, -1)
                 return self._bodies[id(item)].start, self._bodies[id(item)].end
         return [item]
-
-
-def _runner(keeps_gil: bool, any_blas: bool) -> Callable[[list[Array]], int]:
-    run = function_of(calling("run_tasks"), ctypes.py_object, keeps_gil=keeps_gil)
-    return blas.single_threaded(run) if any_blas else run

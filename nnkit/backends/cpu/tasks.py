@@ -15,6 +15,10 @@ TASK_BYTES = 5 * 8
 
 # The board has a seat for each thread. No two share a cache line.
 SEAT_WORDS = 16
+# A helper's has a task, its arrays, whether the helper sleeps, and the lock that it sleeps on.
+ARRAYS, ASLEEP, ALARM = 1, 2, 3
+# The caller's has whether some plan is using the helpers, and two functions on locks.
+BUSY, ACQUIRE, RELEASE = 0, 1, 2
 
 
 class Scratch(NamedTuple):

@@ -1,12 +1,13 @@
-"""Kernels for matrix products. `products.py` lays out their argument blocks.
+"""The kernel for matrix products. `products.py` lays out its argument block.
 
-Large products go to BLAS. On the others, BLAS spends much of its time on entry and on packing both
-operands. This kernel packs at most a panel of the right one, and keeps a tile of sums in registers.
+It packs at most a panel of the right operand, and keeps a tile of sums in registers. The left
+operand is read where it lies, through tables of positions, so it may be a convolution's windows.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
-from llvmlite import ir
 from numba.core import cgutils
 
 from nnkit.backends.cpu.library import memory
@@ -26,17 +27,17 @@ from nnkit.backends.cpu.library.memory import (
 )
 from nnkit.backends.cpu.target import LANES, tile_shape
 
-__all__ = ["blas_matmul", "matmul"]
+__all__ = ["matmul"]
 
 _TILE_ROWS, _TILE_COLUMNS = tile_shape()
 _PANEL_DEPTH = 256  # a panel then fits the first-level cache
 
 _MOST_ROWS = 512  # that a packed panel serves; they and their results fit the second-level cache
 
-# The block, after its three matrices. For BLAS, each pair of strides is a flag and a stride. For
-# the kernel, the rows and the columns of `x` are each four axes: their sizes, then their strides.
-_ROWS, _COLUMNS, _INNER, _X_DOWN, _X_ACROSS, _Y_DOWN, _Y_ACROSS, _RESULT_DOWN = range(6, 14)
-_GEMM, _FIRST_ROW, _ROW_AXES, _INNER_AXES, _ITEMS = 14, 15, 16, 24, 32
+# The block, after its three matrices. The rows and the columns of `x` are each four axes: their
+# sizes, then their strides.
+_ROWS, _COLUMNS, _INNER, _Y_DOWN, _Y_ACROSS, _RESULT_DOWN, _FIRST_ROW = range(6, 13)
+_ROW_AXES, _INNER_AXES, _ITEMS = 13, 21, 29
 
 
 @lifted
@@ -105,6 +106,24 @@ def _list_positions(block: int, axes: int, start: int, count: int, table: int) -
         done += run
 
 
+@contextmanager
+def _rolled_loop(builder: Builder, count: Value) -> Iterator[Value]:
+    """Runs at least once. Unrolled, a tile's loop would have its sums spilled from registers."""
+    before, body = builder.block, builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(INDEX)
+    index.add_incoming(INDEX(0), before)
+    yield index
+    following, after = builder.add(index, INDEX(1)), builder.append_basic_block()
+    index.add_incoming(following, builder.block)
+    back = builder.cbranch(builder.icmp_signed("<", following, count), body, after)
+    hints = builder.module.add_metadata([body.name, "unused"])
+    hints.operands = hints, builder.module.add_metadata(["llvm.loop.unroll.disable"])
+    back.set_metadata("llvm.loop", hints)
+    builder.position_at_end(after)
+
+
 def _emit_strip(
     vectors: int,
     builder: Builder,
@@ -142,9 +161,8 @@ def _emit_strip(
         with builder.if_then(builder.icmp_signed("!=", resume, INDEX(0))):
             for cell in cells:
                 builder.store(emit_load(builder, dtype, *in_result(*cell)).value, sums[cell])
-        with cgutils.for_range(builder, depth) as loop:
-            along = emit_word(builder, acrosses, loop.index)
-            below = builder.mul(loop.index, panel_down)
+        with _rolled_loop(builder, depth) as index:
+            along, below = emit_word(builder, acrosses, index), builder.mul(index, panel_down)
             for row, column in cells:
                 left = memory.emit_splat(builder, dtype, starts[row], along)
                 right = emit_load(
@@ -211,33 +229,4 @@ def matmul(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
                         _wide_strip(*given)
                     else:
                         _narrow_strip(*given)
-    return 0
-
-
-@lifted
-def _gemm(builder: Builder, dtype: str, block: Value, x: Value, y: Value, result: Value) -> None:
-    """Fortran's matrices are the transposes of ours, so it is asked for `y.T @ x.T`."""
-
-    def field(position: int) -> Value:  # its low bytes are the character or int that BLAS reads
-        return builder.add(block, INDEX(8 * position))
-
-    def number(value: float) -> Value:
-        stored = cgutils.alloca_once_value(builder, vector_type(dtype).element(value))
-        return builder.ptrtoint(stored, INDEX)
-
-    arguments = [
-        *map(field, (_Y_DOWN, _X_DOWN, _COLUMNS, _ROWS, _INNER)),
-        *(number(1), y, field(_Y_ACROSS), x, field(_X_ACROSS)),
-        *(number(0), result, field(_RESULT_DOWN)),
-    ]
-    signature = ir.FunctionType(ir.VoidType(), [memory.POINTER] * len(arguments))
-    gemm = builder.inttoptr(emit_word(builder, block, INDEX(_GEMM)), signature.as_pointer())
-    builder.call(gemm, [builder.inttoptr(argument, memory.POINTER) for argument in arguments])
-
-
-@native
-def blas_matmul(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
-    for item in range(first, last):
-        x, y, result = _matrices(dtype, block, arrays, item)
-        _gemm(dtype, block, x, y, result)
     return 0

@@ -6,7 +6,7 @@ takes back any part that is still there. So it never waits for a helper that is 
 
 from llvmlite import ir
 
-from nnkit.backends.cpu.library.lanes import INDEX, Builder, Value, call_llvm
+from nnkit.backends.cpu.library.lanes import INDEX, LANE_INDEX, Builder, Value, call_llvm
 from nnkit.backends.cpu.library.lifting import lifted, native
 from nnkit.backends.cpu.library.memory import (
     ARRAY_DATA,
@@ -18,12 +18,21 @@ from nnkit.backends.cpu.library.memory import (
     word,
 )
 from nnkit.backends.cpu.target import is_x86
-from nnkit.backends.cpu.tasks import PARTS, SEAT_WORDS, TASK_BYTES
+from nnkit.backends.cpu.tasks import (
+    ACQUIRE,
+    ALARM,
+    ARRAYS,
+    ASLEEP,
+    BUSY,
+    PARTS,
+    RELEASE,
+    SEAT_WORDS,
+    TASK_BYTES,
+)
 
 __all__ = ["help_out", "run_tasks", "run_turns"]
 
 _LIST_SIZE = object.__basicsize__  # a list's header is followed by its size, then by its items
-_BUSY = 0  # in the caller's own seat: whether some plan is using the helpers
 _FREE, _TAKEN = 0, 1  # any other value in a seat is a task's address
 
 
@@ -61,12 +70,27 @@ def _perform(builder: Builder, task: Value, arrays: Value) -> Value:
     return builder.call(function, [block, arrays, first, last])
 
 
+@lifted
+def _use_lock(builder: Builder, function: Value, lock: Value) -> None:
+    """Acquiring takes a flag, to wait; releasing ignores it."""
+    signature = ir.FunctionType(ir.VoidType(), [INDEX, LANE_INDEX])
+    builder.call(builder.inttoptr(function, signature.as_pointer()), [lock, LANE_INDEX(1)])
+
+
+@native
+def _offer(board: int, seat: int, task: int, arrays: int) -> None:
+    _post(board, seat + ARRAYS, arrays)
+    _post(board, seat, task)
+    if _peek(board, seat + ASLEEP) and _replace(board, seat + ASLEEP, 1, 0):
+        _use_lock(word(board, RELEASE), word(board, seat + ALARM))
+
+
 @native
 def _serve(board: int, seat: int) -> bool:
     """Performs the task in a seat, if there is one and nobody else takes it first."""
     task = _peek(board, seat)
     if task > _TAKEN and _replace(board, seat, task, _TAKEN):
-        _perform(task, word(board, seat + 1))
+        _perform(task, word(board, seat + ARRAYS))
         _post(board, seat, _FREE)
         return True
     return False
@@ -81,12 +105,11 @@ def run_tasks(array_list: int, _1: int, _2: int, _3: int) -> int:
     count, arrays = word(array_list + _LIST_SIZE, 0), word(array_list + _LIST_SIZE, 1)
     orders = data_of(word(arrays, count - 1))
     task, end, board = word(orders, 0), word(orders, 1), word(orders, 2)
-    helped = board != 0 and _replace(board, _BUSY, 0, 1) != 0
+    helped = board != 0 and _replace(board, BUSY, 0, 1) != 0
     while task < end:
         parts = word(task, PARTS) if helped else 1
         for part in range(1, parts):
-            _post(board, part * SEAT_WORDS + 1, arrays)
-            _post(board, part * SEAT_WORDS, task + part * TASK_BYTES)
+            _offer(board, part * SEAT_WORDS, task + part * TASK_BYTES, arrays)
         if _perform(task, arrays):
             break
         for part in range(1, parts):
@@ -96,7 +119,7 @@ def run_tasks(array_list: int, _1: int, _2: int, _3: int) -> int:
                 _pause()
         task += parts * TASK_BYTES
     if helped:
-        _post(board, _BUSY, 0)
+        _post(board, BUSY, 0)
     return task if task < end else 0
 
 
@@ -125,11 +148,13 @@ def run_turns(block: int, arrays: int, first: int, last: int) -> int:
 
 @native
 def help_out(board: int, part: int, patience: int, _: int) -> int:
-    """Serves a seat, and returns once no plan has run for `patience` turns."""
-    while True:
+    """Serves a seat for good, and sleeps whenever no plan has run for `patience` turns."""
+    seat = part * SEAT_WORDS
+    while board:
+        _use_lock(word(board, ACQUIRE), word(board, seat + ALARM))  # a new lock is free
         idle = 0
-        while idle < patience:
-            idle = 0 if _serve(board, part * SEAT_WORDS) else idle + 1
+        while idle < patience or _peek(board, BUSY):
+            idle = 0 if _serve(board, seat) else idle + 1
             _pause()
-        if not _peek(board, _BUSY):
-            return 0
+        _post(board, seat + ASLEEP, 1)
+    return 0
