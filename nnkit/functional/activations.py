@@ -142,7 +142,7 @@ def glu(x: TensorLike, axis: int = -1) -> Tensor:
 
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """Probabilities in proportion to `exp(x)` along `axis`."""
-    return from_result("softmax", _softmax, _softmax_gradient, as_floating(x), axis)
+    return from_result("softmax", _softmax, softmax_gradient, as_floating(x), axis)
 
 
 @fused
@@ -152,7 +152,7 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 
 
 @fused
-def _softmax_gradient(g: Tensor, out: Tensor, axis: int) -> Tensor:
+def softmax_gradient(g: Tensor, out: Tensor, axis: int) -> Tensor:
     g, out = widen(g), widen(out)
     return out * (g - (g * out).sum(axis, keepdims=True))
 

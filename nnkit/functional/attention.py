@@ -19,8 +19,9 @@ from nnkit.autograd.streams import RandomStream, bits_at, random_bits, rng
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.views import reshape_to
 from nnkit.errors import DTypeError, ShapeError
-from nnkit.functional.activations import _softmax_gradient as softmax_gradient
-from nnkit.functional.layers import require_probability
+from nnkit.functional.activations import softmax_gradient
+from nnkit.functional.arguments import require_probability
+from nnkit.functional.layers import dropped_by
 from nnkit.graph.dtypes import BOOL, UINT64
 from nnkit.graph.primitives import Shape, broadcast_shapes
 
@@ -129,10 +130,7 @@ def _attend_block(
     weights = from_result("attention", _weights, softmax_gradient, scores, -1)
     if settings.dropout_p:
         bits = bits_at(extras[-1], cast(rows, UINT64) * keys + cast(columns, UINT64))
-        p = settings.dropout_p
-        weights = where(
-            bits >= min(int(p * 2**64), 2**64 - 1), weights * (1 / (1 - p) if p < 1 else 0), 0
-        )
+        weights = dropped_by(bits, weights, settings.dropout_p)
     return product(weights, value[..., :seen, :])
 
 

@@ -51,7 +51,11 @@ def dropout(
 
 @fused
 def _dropped(x: Tensor, state: Tensor, p: float) -> Tensor:
-    kept = random_bits(state, x) >= min(int(p * 2**64), 2**64 - 1)
+    return dropped_by(random_bits(state, x), x, p)
+
+
+def dropped_by(bits: Tensor, x: Tensor, p: float) -> Tensor:
+    kept = bits >= min(int(p * 2**64), 2**64 - 1)
     return where(kept, x * (1 / (1 - p) if p < 1 else 0), 0)
 
 

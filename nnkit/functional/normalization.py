@@ -6,9 +6,11 @@ from math import prod
 import numpy as np
 
 from nnkit.autograd.conversion import cast, widen
+from nnkit.autograd.dispatch import attach
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_floating, unify
 from nnkit.autograd.ops.shapes import Ints, as_shape
+from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ShapeError
 from nnkit.functional.arguments import require_multiple
@@ -77,8 +79,19 @@ def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def standardized(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
-    _, centered, variance = moments(x, axes)
-    return rescaled(centered, variance, eps)
+    """Its own gradient rule takes both of its sums in one sweep; the formula's would take two."""
+
+    def forward(x: Tensor) -> Tensor:
+        _, centered, variance = moments(x, axes)
+        return rescaled(centered, variance, eps)
+
+    def pull(record: Record, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+        _, centered, variance = moments(record.operand(0), axes)
+        y = rescaled(centered, variance, eps)
+        shift, slope = (term.mean(axes, keepdims=True) for term in (g, g * y))
+        return [rescaled(g - shift - y * slope, variance, eps)]
+
+    return attach("standardize", forward, pull, [x], forward(x.detach()))
 
 
 def rescaled(x: Tensor, variance: Tensor, eps: float) -> Tensor:

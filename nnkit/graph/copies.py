@@ -12,6 +12,7 @@ _TAKE_ANY_STRIDES = {
     *(primitives.matmul, FOLDED_MATMUL, primitives.assemble, primitives.argsort),
     *(EACH, SCAN, CHECK),
 }
+_SPARSE = primitives.sparse_matmul, primitives.sparse_outer  # only their dense operand does
 _OFTEN = 8
 
 
@@ -51,6 +52,8 @@ def _is_gathered_often(operand: Node, node: Node) -> bool:
 def _is_readable(operand: Node, routine: Node) -> bool:
     if base_of(operand).primitive is primitives.arange:  # exists only inside fused loops
         return False
+    if routine.primitive in _SPARSE and operand is not routine.operands[-1]:
+        return True
     return routine.primitive in _TAKE_ANY_STRIDES or layout_of(operand).is_contiguous()
 
 

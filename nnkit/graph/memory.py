@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nnkit.graph import primitives
 from nnkit.graph.fusion import Domain, Step
-from nnkit.graph.layouts import Layout, base_of
+from nnkit.graph.layouts import Layout, base_of, layout_of
 from nnkit.graph.nodes import CHECK, CONSTANT, Graph, Node
 
 ALIGNMENT = 64
@@ -82,11 +82,15 @@ def _is_pending(check: Node, target: Node, value: Node) -> bool:
 def _may_overwrite(step: Step, target: Node) -> bool:
     """Whether the step reads each element of `target` only just before it would write that one."""
     reads = [operand for operand in step.loaded if base_of(operand) is target]
-    if reads != [target]:
-        return not reads
+    if not reads:
+        return True
     if step.domain is None:
-        return step.nodes[0].operands.count(target) == 1 and patched(step.nodes[0]) is target
-    return not step.domain.axes and target.size == prod(step.domain.shape)
+        routine = step.nodes[0]
+        return (
+            reads == [target] and routine.operands.count(target) == 1 and patched(routine) is target
+        )
+    in_order = all(x.size == target.size and layout_of(x).is_contiguous() for x in reads)
+    return in_order and not step.domain.axes and target.size == prod(step.domain.shape)
 
 
 def patched(node: Node) -> Node | None:
@@ -97,18 +101,31 @@ def patched(node: Node) -> Node | None:
 
 
 def _pack(steps: Sequence[Step], placed: Mapping[Node, Place]) -> tuple[dict[Node, int], int]:
-    """First fit. A slot is free again once its last reader has finished."""
+    """First fit. A slot is free again once its last reader has finished.
+
+    A loop writes over an operand that it is the last to read, since that is already in cache.
+    """
     readers = _readers(steps)
     live: list[tuple[int, int, int]] = []  # start, end, last step
-    offsets, total = {}, 0
+    offsets: dict[Node, int] = {}
+    total = 0
     for position, step in enumerate(steps):
         live = [slot for slot in live if slot[2] >= position]
+        dying = dict.fromkeys(x for x in map(base_of, step.loaded) if readers[x][-1] == position)
+        spent = [x for x in dying if x in offsets and step.domain and _may_overwrite(step, x)]
         for node in step.written:
-            if node not in placed and node not in offsets:
-                size = -(-node.nbytes // ALIGNMENT) * ALIGNMENT
+            if node in placed or node in offsets:
+                continue
+            size = -(-node.nbytes // ALIGNMENT) * ALIGNMENT
+            heir_to = [x for x in spent if (x.size, x.nbytes) == (node.size, node.nbytes)]
+            if heir_to and node in step.stored:
+                spent.remove(heir_to[0])
+                start = offsets[heir_to[0]]
+                live.remove((start, start + size, position))
+            else:
                 start = next(start for start, end in _gaps(live) if end - start >= size)
-                insort(live, (start, start + size, max(readers[node], default=position)))
-                offsets[node], total = start, max(total, start + size)
+            insort(live, (start, start + size, max(readers[node], default=position)))
+            offsets[node], total = start, max(total, start + size)
     return offsets, total
 
 

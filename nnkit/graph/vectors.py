@@ -1,11 +1,17 @@
-"""Turns a matrix product with a vector into a multiplication and a sum, which fuse.
+"""Turns a product with one vector, or a few, into multiplications and sums, which fuse.
 
 Such a product uses each element of its matrix once, so tiles and packing would only slow it.
 """
 
+from functools import partial, reduce
+
 from nnkit.graph import primitives
 from nnkit.graph.layouts import NotAView, is_view, layout_of
 from nnkit.graph.nodes import Graph, Node
+from nnkit.graph.primitives import BasicKey
+
+_FEW = 3
+_LARGE = 1 << 16  # elements
 
 
 def unfold_vector_products(graph: Graph) -> Graph:
@@ -15,6 +21,14 @@ def unfold_vector_products(graph: Graph) -> Graph:
 def _flipped(node: Node) -> Node:
     *stack, down, across = range(len(node.shape))
     return Node(primitives.transpose, node, axes=(*stack, across, down))
+
+
+def _key(node: Node, axis: int, position: int) -> BasicKey:
+    return *[slice(None)] * (len(node.shape) + axis), slice(position, position + 1), ...
+
+
+def _line(node: Node, axis: int, position: int) -> Node:
+    return Node(primitives.subarray, node, key=_key(node, axis, position))
 
 
 def _lies_by_columns(node: Node) -> bool:
@@ -29,8 +43,20 @@ def _unfolded(node: Node) -> Node:
         return node
     x, y = node.operands
     y = _flipped(y) if node.params["transposed"] else y
-    if x.shape[-1] == 1:
-        return Node(primitives.multiply, x, y)
+    (rows, inner), columns = x.shape[-2:], y.shape[-1]
+    few = _FEW if max(x.size, y.size, node.size) >= _LARGE else 1
+    if 0 < inner <= few:
+        terms = [Node(primitives.multiply, _line(x, -1, n), _line(y, -2, n)) for n in range(inner)]
+        return reduce(partial(Node, primitives.add), terms)
+    if 1 < min(rows, columns) <= few and is_view(x):
+        axis = -2 if rows < columns else -1
+        pairs = [
+            (_line(x, -2, n), y) if axis == -2 else (x, _line(y, -1, n))
+            for n in range(node.shape[axis])
+        ]
+        lines = [_unfolded(Node(primitives.matmul, *pair, transposed=False)) for pair in pairs]
+        keys = tuple(_key(node, axis, n) for n in range(len(lines)))
+        return Node(primitives.assemble, *lines, shape=node.shape, keys=keys, adding=False)
     if 1 not in node.shape[-2:] or (node.shape[-2] > 1 and not is_view(x)):  # that would be copied
         return node
     # Either way round, the summed axis comes last; then it is turned to follow the memory.

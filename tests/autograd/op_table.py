@@ -365,6 +365,34 @@ FUNCTIONAL = [
         lambda x, w, b: TF.layer_norm(x, w.shape, w, b),
         "mn, n, n",
     ),
+    *(functional(x, any_rank=True) for x in "relu6 hardtanh hardswish mish".split()),
+    Row("hardsigmoid", F.hardsigmoid, lambda x: TF.relu6(x + 3) / 6, any_rank=True),
+    functional("glu"),
+    Row(
+        "rms_norm",
+        lambda x, w: F.rms_norm(x, w.shape, w, 1e-6),
+        lambda x, w: TF.rms_norm(x, w.shape, w, 1e-6),
+        ROW_WISE,
+    ),
+    Row(
+        "group_norm",
+        lambda x, w, b: F.group_norm(x, 1, w, b),
+        lambda x, w, b: TF.group_norm(x, 1, w, b),
+        "mn, n, n",
+    ),
+    Row(
+        "batch_norm",
+        lambda x, w, b: F.batch_norm(x, None, None, w, b, True),
+        lambda x, w, b: TF.batch_norm(x, None, None, w, b, True),
+        "mn, n, n",
+    ),
+    functional("interpolate", specs="m1n", scale_factor=2, mode="linear"),
+    Row(
+        "rotary_embedding",
+        F.rotary_embedding,
+        lambda x, c, s: x * c.tile(2) + T.cat([-x[..., 1:] * s, x[..., :1] * s], -1),
+        "mn2, n1, n1",
+    ),
     functional("dropout", 0.25, any_rank=True)._replace(random=True),
     functional("normalize"),
     functional("cosine_similarity", specs=TWO),
@@ -375,6 +403,18 @@ FUNCTIONAL = [
         any_rank=True,
         true_gradient=False,
     ),
+]
+WINDOWED = [
+    functional("conv1d", specs="m2n, 223, 2", padding=1),
+    functional("conv2d", specs="m2n2, 2123", padding=1, stride=(1, 2), groups=2),
+    functional("conv_transpose2d", specs="m1n2, 1222, 2", stride=2),
+    functional("max_pool2d", 3, 2, 1, specs="1mn2"),
+    functional("avg_pool2d", 2, specs="m1n2"),
+    functional("adaptive_max_pool2d", (3, 1), specs="m1n2"),
+    functional("adaptive_avg_pool2d", (3, 1), specs="m1n2"),
+    functional("scaled_dot_product_attention", specs="m22, m32, m3n"),
+    functional("embedding", specs="m:column, nk"),
+    functional("embedding_bag", specs="m2:column, nk"),
 ]
 LOSSES = [
     *(functional(name, specs=TWO, any_rank=True) for name in ("mse_loss", "l1_loss")),
@@ -398,5 +438,6 @@ ROWS = [
     *INDEXING,
     *CREATION,
     *FUNCTIONAL,
+    *WINDOWED,
     *LOSSES,
 ]

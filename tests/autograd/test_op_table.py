@@ -48,6 +48,7 @@ def test_no_public_op_lacks_a_row():
         for name in getattr(home, "__all__", vars(home))
         if inspect.isfunction(getattr(home, name)) and not name.startswith("_")
     }
+    public = {name for name in public if not name.endswith(("1d", "3d"))}  # one code for each rank
     assert public - not_ops - {row.name.split()[0] for row in ROWS} == set()
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import scipy.special
 
 _current = threading.local()
+_MOVES = ("astype", "reshape", "transpose", "broadcast_to", "as_strided", "__getitem__")
 
 
 class Device:
@@ -38,7 +39,7 @@ def _unwrap(value):
 def _on_device(function, name):
     def call(*arguments, **options):
         arguments = _unwrap(arguments)
-        moves_only = name in ("astype", "reshape", "transpose", "broadcast_to", "__getitem__")
+        moves_only = name in _MOVES
         if not moves_only and any(str(getattr(x, "dtype", "")) == "bfloat16" for x in arguments):
             raise TypeError(f"{name} does not support bfloat16")
         with np.errstate(all="ignore"):

@@ -85,8 +85,8 @@ class _Writer:
         else:
             self._sweep_in_rounds(ready)
         arguments = [f"    {name} = {value}" for name, value in self.prologue.items()]
-        header = "def kernel(block, arrays, first, last):"
-        return "\n".join([header, *arguments, *self.lines, "    return 0\n"])
+        header = "def loops(block, arrays, first, last):"
+        return "\n".join([header, *arguments, *self.lines, ""])
 
     def _sweep_in_rounds(self, ready: set[Node]) -> None:
         with self._looping(self.kept):
@@ -105,8 +105,8 @@ class _Writer:
             self._line(f"totals{self.number[node]} = new_band()")
         with self._looping(self.kept[:-1]):
             start, stop = self._lane_bounds()
-            self._open(f"for left in range({start}, {stop}, {BAND}):")
-            band = "left", f"min(left + {BAND}, {stop})"
+            self._open(f"for left in loop({start}, {stop}, {BAND}):")
+            band = "left", f"least(left + {BAND}, {stop})"
             with self._looping([self.last], band):
                 for node in reductions:
                     self._line(f"store({starts[node]}, {totals[node]}, {LANES})")
@@ -137,16 +137,16 @@ class _Writer:
         if not reductions and not stored:
             return
         for node in reductions:
-            self._line(f"total{self.number[node]} = {_start(node)}")
+            self._line(f"total{self.number[node]} = Total({_start(node)})")
         with self._looping(self.reduced):
             self._compute([*(node.operands[0] for node in reductions), *stored], set(ready))
             self._store(stored)
             for node in reductions:
-                total, value = f"total{self.number[node]}", self._name(node.operands[0])
+                total, value = f"total{self.number[node]}.value", self._name(node.operands[0])
                 count = "count" if self.last in self.reduced else LANES
                 self._line(f"{total} = {node.primitive}_step({total}, {value}, {count})")
         for node in reductions:
-            total = f"total{self.number[node]}"
+            total = f"total{self.number[node]}.value"
             merged = f"{node.primitive}_across({total})" if self.last in self.reduced else total
             self._line(f"{self._name(node)} = cast({merged}, {node.dtype})")
             ready.add(node)
@@ -223,7 +223,7 @@ class _Writer:
     def _lane_bounds(self) -> tuple[str, str]:
         size = self._argument(f"n{self.last}", self.loops[self.last].size)
         if self.kept == [self.last]:  # then the threads share this loop
-            return f"first * {LANES}", f"min(last * {LANES}, {size})"
+            return f"first * {LANES}", f"least(last * {LANES}, {size})"
         return "0", size
 
     @contextmanager
@@ -231,16 +231,13 @@ class _Writer:
         depth = self.depth
         for loop in loops:
             if loop == self.last:
-                # Whole vectors, then the rest: `count` is fixed in each, so its mask is made once.
-                self._open("for rest in range(2):")
                 start, stop = band or self._lane_bounds()
-                self._line(f"start, stop, count = stretch(rest, {start}, {stop})")
-                self._open(f"for i{loop} in range(start, stop, {LANES}):")
+                self._open(f"for i{loop}, count in vectors({start}, {stop}):")
             elif self.kept[:1] == [loop]:
-                self._open(f"for i{loop} in range(first, last):")
+                self._open(f"for i{loop} in loop(first, last):")
             else:
                 size = self._argument(f"n{loop}", self.loops[loop].size)
-                self._open(f"for i{loop} in range({size}):")
+                self._open(f"for i{loop} in loop(0, {size}):")
         yield
         self.depth = depth
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from nnkit.backends.cpu.codegen import loop_tasks
 from nnkit.backends.cpu.loops import each_tasks, results_of, scan_tasks
 from nnkit.backends.cpu.products import product_tasks
-from nnkit.backends.cpu.target import LANES
+from nnkit.backends.cpu.target import LANES, sparse_stretch
 from nnkit.backends.cpu.tasks import Nested, Task, calling, shared_out
 from nnkit.graph import primitives
 from nnkit.graph.bodies import EACH, SCAN
@@ -116,11 +116,13 @@ def _smallest(node: Node, threads: int) -> Stages:
 
 
 def _sparse(node: Node, threads: int) -> list[Task]:
-    indices, _, dense = node.operands
-    (height, width), count = dense.shape, indices.shape[1]
-    return _rows(
-        node, node.operands, [height, count, width], node.shape[0], indices.size * width, threads
-    )
+    indices, values, dense = node.operands
+    (samples, count), width = indices.shape, dense.shape[1]
+    gathers = node.primitive is primitives.sparse_matmul
+    strides = [*layout_of(indices).strides, *layout_of(values).strides]
+    sizes = [(dense if gathers else node).shape[0], samples, count, width, *strides]
+    units = samples if gathers else -(-width // sparse_stretch())
+    return _rows(node, node.operands, sizes, units, indices.size * width, threads)
 
 
 def _nested(body: Graph) -> Nested:

@@ -28,3 +28,8 @@ def is_x86() -> bool:
 def tile_shape() -> tuple[int, int]:
     """The rows and columns of a matrix product's sums that fit the vector registers."""
     return (8, 2 * LANES) if has_feature("avx512f") else (6, LANES)
+
+
+def sparse_stretch() -> int:
+    """The columns of a sparse product's row that fit the vector registers."""
+    return (8 if has_feature("avx512f") else 4) * LANES

@@ -3,25 +3,41 @@
 from typing import Any
 
 import numba
+from numba.extending import intrinsic
 
-from nnkit.backends.cpu.library import matmul, memory, rows, scheduler, ufuncs
-from nnkit.backends.cpu.library.lifting import OPTIONS, lanes_type, lifted
+from nnkit.backends.cpu.library import matmul, memory, rows, scheduler, sparse
+from nnkit.backends.cpu.library.lanes import INDEX
+from nnkit.backends.cpu.library.lifting import OPTIONS, lanes_type
+from nnkit.backends.cpu.library.nests import emit_loops
 from nnkit.graph.dtypes import NAMES
 
+_SIGNATURE = numba.int64(*[numba.int64] * 4)
 _VOCABULARY: dict[str, Any] = {
     **{name: lanes_type(name) for name in NAMES},
-    **{name: lifted(function) for name, function in ufuncs.BY_NAME.items()},
     **{
         name: getattr(module, name)
-        for module in (matmul, memory, rows, scheduler)
+        for module in (matmul, memory, rows, scheduler, sparse)
         for name in module.__all__
     },
 }
 
 
 def translate(source: str) -> tuple[str, str]:
-    """Optimized LLVM text for the function `kernel` in `source`, and its name there."""
-    namespace = {"__name__": __name__, **_VOCABULARY}
-    exec(source, namespace)  # made of nnkit's own names and numbers; no user text reaches it
-    compiled = numba.cfunc("int64(int64, int64, int64, int64)", **OPTIONS)(namespace["kernel"])
+    """Optimized LLVM text for a `kernel`, or for a nest of `loops`; and its name there."""
+    if source.startswith("def loops"):
+        kernel = _calling_loops(source)
+    else:
+        namespace = {"__name__": __name__, **_VOCABULARY}
+        exec(source, namespace)  # made of nnkit's own names and numbers; no user text reaches it
+        kernel = namespace["kernel"]
+    compiled = numba.cfunc(_SIGNATURE, **OPTIONS)(kernel)
     return compiled.inspect_llvm(), compiled.native_name
+
+
+def _calling_loops(source: str) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        emit_loops(source, builder, *arguments)
+        return INDEX(0)
+
+    loops = intrinsic(lambda context, a, b, c, d: (_SIGNATURE, lower))
+    return lambda a, b, c, d: loops(a, b, c, d)

@@ -3,10 +3,12 @@
 import math
 
 import numpy as np
+from llvmlite import ir
 
 from nnkit.backends.cpu.library.casts import cast
-from nnkit.backends.cpu.library.lanes import Lanes, where
+from nnkit.backends.cpu.library.lanes import LANE_INDEX, Lanes, call_llvm, where
 from nnkit.backends.cpu.library.polynomials import fitted_ratio, from_c_library, polynomial
+from nnkit.backends.cpu.target import LANES, has_feature
 
 __all__ = [
     *("exp", "expm1", "log", "log1p", "power", "erf"),
@@ -48,9 +50,19 @@ def _exp(x: Lanes, rough: bool) -> Lanes:
     vanishes = x < math.log(info.smallest_subnormal) - 1
     highest = math.log(info.max) + 1
     exponent, fraction = _split_exp(where(vanishes, 0, where(x > highest, highest, x)), rough)
+    if x.dtype == "float32" and has_feature("avx512f"):
+        return where(vanishes, 0, _scaled(fraction + 1, exponent))
     half = exponent >> 1  # two factors reach subnormals and infinity; one would not
     scaled = (fraction + 1) * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype)
     return where(vanishes, 0, scaled)
+
+
+def _scaled(x: Lanes, exponent: Lanes) -> Lanes:
+    """`x * 2**exponent` in one AVX-512 instruction."""
+    every_lane, usual_rounding = ir.IntType(LANES)(-1), LANE_INDEX(4)
+    operands = x.value, cast(exponent, x.dtype).value, x.value, every_lane, usual_rounding
+    name = "llvm.x86.avx512.mask.scalef.ps.512"
+    return x.holding(call_llvm(x.builder, name, x.value.type, *operands))
 
 
 def _expm1(x: Lanes) -> Lanes:

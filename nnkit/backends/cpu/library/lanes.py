@@ -5,7 +5,8 @@ Kernels compute on these throughout, so their speed never hangs on a compiler's 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -178,3 +179,21 @@ def first_lanes(builder: Builder, count: Value) -> Lanes:
     limit = Lanes.repeat(builder, "int32", builder.trunc(bounded, LANE_INDEX))
     mask: Lanes = limit > Lanes.constant(builder, "int32", range(LANES))
     return mask
+
+
+@contextmanager
+def rolled_loop(builder: Builder, start: Value, stop: Value, step: int) -> Iterator[Value]:
+    """Runs at least once. Unrolling would only cost time to compile, and spill registers."""
+    before, body = builder.block, builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(INDEX)
+    index.add_incoming(start, before)
+    yield index
+    following, after = builder.add(index, INDEX(step), flags=["nsw"]), builder.append_basic_block()
+    index.add_incoming(following, builder.block)
+    back = builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
+    hints = builder.module.add_metadata([body.name])  # a loop's hints begin with themselves
+    hints.operands = hints, builder.module.add_metadata(["llvm.loop.unroll.disable"])
+    back.set_metadata("llvm.loop", hints)
+    builder.position_at_end(after)

@@ -31,8 +31,8 @@ lanes_type = cache(LanesType)
 
 
 def native(function: Callable[..., Any]) -> Any:
-    """A plain Numba function that kernels may call."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function)
+    """A plain Numba function that kernels may call. Inlined early, it is optimized only once."""
+    return numba.njit(inline="always", **OPTIONS)(function)
 
 
 def lifted(emit: Callable[..., Any]) -> Any:

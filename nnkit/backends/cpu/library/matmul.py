@@ -4,14 +4,20 @@ It packs at most a panel of the right operand, and keeps a tile of sums in regis
 operand is read where it lies, through tables of positions, so it may be a convolution's windows.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 from numba.core import cgutils
 
 from nnkit.backends.cpu.library import memory
-from nnkit.backends.cpu.library.lanes import INDEX, Builder, Lanes, Value, call_llvm, vector_type
+from nnkit.backends.cpu.library.lanes import (
+    INDEX,
+    Builder,
+    Lanes,
+    Value,
+    call_llvm,
+    rolled_loop,
+    vector_type,
+)
 from nnkit.backends.cpu.library.lifting import lifted, native
 from nnkit.backends.cpu.library.memory import (
     address,
@@ -106,24 +112,6 @@ def _list_positions(block: int, axes: int, start: int, count: int, table: int) -
         done += run
 
 
-@contextmanager
-def _rolled_loop(builder: Builder, count: Value) -> Iterator[Value]:
-    """Runs at least once. Unrolled, a tile's loop would have its sums spilled from registers."""
-    before, body = builder.block, builder.append_basic_block()
-    builder.branch(body)
-    builder.position_at_end(body)
-    index = builder.phi(INDEX)
-    index.add_incoming(INDEX(0), before)
-    yield index
-    following, after = builder.add(index, INDEX(1)), builder.append_basic_block()
-    index.add_incoming(following, builder.block)
-    back = builder.cbranch(builder.icmp_signed("<", following, count), body, after)
-    hints = builder.module.add_metadata([body.name, "unused"])
-    hints.operands = hints, builder.module.add_metadata(["llvm.loop.unroll.disable"])
-    back.set_metadata("llvm.loop", hints)
-    builder.position_at_end(after)
-
-
 def _emit_strip(
     vectors: int,
     builder: Builder,
@@ -161,7 +149,7 @@ def _emit_strip(
         with builder.if_then(builder.icmp_signed("!=", resume, INDEX(0))):
             for cell in cells:
                 builder.store(emit_load(builder, dtype, *in_result(*cell)).value, sums[cell])
-        with _rolled_loop(builder, depth) as index:
+        with rolled_loop(builder, INDEX(0), depth, 1) as index:
             along, below = emit_word(builder, acrosses, index), builder.mul(index, panel_down)
             for row, column in cells:
                 left = memory.emit_splat(builder, dtype, starts[row], along)

@@ -24,23 +24,7 @@ from nnkit.backends.cpu.library.lanes import (
 from nnkit.backends.cpu.library.lifting import lifted, native
 from nnkit.backends.cpu.target import BAND, LANES, has_feature
 
-__all__ = [
-    "address",
-    "count_from",
-    "gather",
-    "is_false",
-    "is_shared",
-    "load",
-    "load_like",
-    "new_band",
-    "scatter",
-    "splat",
-    "store",
-    "store_one",
-    "stretch",
-    "word",
-    "zeros",
-]
+__all__ = ["address", "is_false", "is_shared", "zeros"]
 
 POINTER = ir.PointerType()
 ARRAY_DATA = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
@@ -184,8 +168,7 @@ def emit_zeros(builder: Builder, address: Value, count: Value) -> None:
     call_llvm(builder, "llvm.memset.p0.i64", ir.VoidType(), start, byte, count, volatile)
 
 
-@lifted
-def new_band(builder: Builder) -> Value:
+def emit_new_band(builder: Builder) -> Value:
     return builder.ptrtoint(
         cgutils.alloca_once(builder, vector_type("int64"), BAND // LANES), INDEX
     )
@@ -196,12 +179,12 @@ def set_word(builder: Builder, address: Value, position: Value, value: Value) ->
     builder.store(value, pointer_to(builder, "int64", address, position))
 
 
-@lifted
-def load_like(model: Lanes, address: Value, position: Value) -> Lanes:
+def emit_load_like(model: Lanes, address: Value, position: Value) -> Lanes:
     return emit_load(model.builder, model.dtype, address, position, INDEX(LANES))
 
 
 word = lifted(emit_word)
+new_band = lifted(emit_new_band)
 data_of = lifted(emit_data_of)
 address = lifted(emit_address)
 is_false = lifted(emit_is_false)
@@ -211,15 +194,7 @@ gather = lifted(emit_gather)
 count_from = lifted(emit_count_from)
 store = lifted(emit_store)
 store_one = lifted(emit_store_one)
-scatter = lifted(emit_scatter)
 zeros = lifted(emit_zeros)
-
-
-@native
-def stretch(rest: int, start: int, stop: int) -> tuple[int, int, int]:
-    """The bounds and lane count of the whole vectors in a range, or of the `rest`."""
-    whole = stop & -LANES
-    return (whole, stop, stop - whole) if rest else (start, whole, LANES)
 
 
 @native

@@ -28,7 +28,7 @@ from nnkit.backends.cpu.library.memory import (
 from nnkit.backends.cpu.library.ufuncs import BY_NAME
 from nnkit.backends.cpu.target import LANES
 
-__all__ = ["cumsum", "put", "scatter_add", "smallest", "sparse_matmul", "sparse_outer", "take"]
+__all__ = ["cumsum", "put", "scatter_add", "smallest", "take"]
 
 _LARGEST = 2**63 - 1
 _INT64 = lanes_type("int64")
@@ -36,8 +36,6 @@ _INT64 = lanes_type("int64")
 _add = BY_NAME["add"]
 _cast = lifted(cast)
 _plus = lifted(lambda total, x: _add(total, cast(x, total.dtype)))
-_plus_product = lifted(lambda total, x, y: x.multiply_add(y, total))
-_zeros = lifted(lambda builder, dtype: Lanes.constant(builder, dtype, 0))
 
 
 @lifted
@@ -189,49 +187,4 @@ def smallest(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
                             set_word(result, place, word(result, place - 1))
                             place -= 1
                         set_word(result, place, value)
-    return 0
-
-
-@native
-def sparse_matmul(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
-    """A unit of work is a row of the result. Its sums stay in registers."""
-    indices, values, table = _three_arrays(block, arrays)
-    result = address(arrays, block, 6)
-    size, count, width = word(block, 8), word(block, 9), word(block, 10)
-    for row in range(first, last):
-        for column in range(0, width, 2 * LANES):
-            left, right, rest = _zeros(dtype), _zeros(dtype), width - column
-            for entry in range(row * count, (row + 1) * count):
-                if word(indices, entry) >= 0:
-                    start = _index(indices, entry, size) * width + column
-                    value = splat(dtype, values, entry)
-                    left = _plus_product(left, value, load(dtype, table, start, rest))
-                    right = _plus_product(
-                        right, value, load(dtype, table, start + LANES, rest - LANES)
-                    )
-            store(left, result, row * width + column, rest)
-            store(right, result, row * width + column + LANES, rest - LANES)
-    return 0
-
-
-@native
-def sparse_outer(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
-    """A unit of work is a row of the zeroed result."""
-    indices, values, rows = _three_arrays(block, arrays)
-    result = address(arrays, block, 6)
-    height, count, width = word(block, 8), word(block, 9), word(block, 10)
-    for row in range(height):
-        for entry in range(row * count, (row + 1) * count):
-            index = word(indices, entry)
-            if first <= index < last:
-                value = splat(dtype, values, entry)
-                for column in range(0, width, LANES):
-                    total = load(dtype, result, index * width + column, width - column)
-                    term = load(dtype, rows, row * width + column, width - column)
-                    store(
-                        _plus_product(total, value, term),
-                        result,
-                        index * width + column,
-                        width - column,
-                    )
     return 0

@@ -1,0 +1,119 @@
+"""Kernels for the sparse product and its adjoint. Both keep a stretch of one row in registers.
+
+The block has the indices, the values, the dense matrix and the result; then the words below.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from numba.core import cgutils
+
+from nnkit.backends.cpu.library.lanes import INDEX, Builder, Lanes, Value
+from nnkit.backends.cpu.library.lifting import lifted, native
+from nnkit.backends.cpu.library.memory import (
+    emit_address,
+    emit_load,
+    emit_splat,
+    emit_store,
+    emit_word,
+    word,
+)
+from nnkit.backends.cpu.target import LANES, sparse_stretch
+
+__all__ = ["sparse_matmul", "sparse_outer"]
+
+_FEATURES, _SAMPLES, _COUNT, _WIDTH, _INDEX_STRIDES, _VALUE_STRIDES = 8, 9, 10, 11, 12, 14
+_STRETCH = sparse_stretch()
+
+
+class _Stretch:
+    """The columns from `column` on, for one sample."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        dtype: str,
+        block: Value,
+        arrays: Value,
+        sample: Value,
+        column: Value,
+    ) -> None:
+        self.builder, self.dtype, self.block, self.sample = builder, dtype, block, sample
+        self.indices, self.values, self.dense, self.result = (
+            emit_address(builder, arrays, block, INDEX(n)) for n in range(0, 8, 2)
+        )
+        self.width, self.features = self._word(_WIDTH), self._word(_FEATURES)
+        self.columns = [builder.add(column, INDEX(n)) for n in range(0, _STRETCH, LANES)]
+
+    def _word(self, position: int) -> Value:
+        return emit_word(self.builder, self.block, INDEX(position))
+
+    def _places(self, row: Value) -> list[tuple[Value, Value]]:
+        builder, start = self.builder, self.builder.mul(row, self.width)
+        return [(builder.add(start, x), builder.sub(self.width, x)) for x in self.columns]
+
+    def load(self, matrix: Value, row: Value) -> list[Lanes]:
+        return [emit_load(self.builder, self.dtype, matrix, *place) for place in self._places(row)]
+
+    def store(self, vectors: list[Lanes], row: Value) -> None:
+        for vector, place in zip(vectors, self._places(row), strict=True):
+            emit_store(vector, self.result, *place)
+
+    @contextmanager
+    def entries(self) -> Iterator[tuple[Value, Lanes]]:
+        """Skips padding, and any index that another thread has spoiled since it was checked."""
+        builder = self.builder
+        lines = [
+            (builder.mul(self.sample, self._word(strides)), self._word(strides + 1))
+            for strides in (_INDEX_STRIDES, _VALUE_STRIDES)
+        ]
+        with cgutils.for_range(builder, self._word(_COUNT)) as loop:
+            first, second = (builder.add(at, builder.mul(loop.index, step)) for at, step in lines)
+            index = emit_word(builder, self.indices, first)
+            with builder.if_then(builder.icmp_unsigned("<", index, self.features), likely=True):
+                yield index, emit_splat(builder, self.dtype, self.values, second)
+
+
+@lifted
+def _gather(
+    builder: Builder, dtype: str, block: Value, arrays: Value, sample: Value, column: Value
+) -> None:
+    stretch, zero = (
+        _Stretch(builder, dtype, block, arrays, sample, column),
+        Lanes.constant(builder, dtype, 0),
+    )
+    sums = [cgutils.alloca_once_value(builder, zero.value) for _ in stretch.columns]
+    with stretch.entries() as (index, value):
+        for total, term in zip(sums, stretch.load(stretch.dense, index), strict=True):
+            builder.store(value.multiply_add(term, zero.holding(builder.load(total))).value, total)
+    stretch.store([zero.holding(builder.load(total)) for total in sums], sample)
+
+
+@lifted
+def _scatter(
+    builder: Builder, dtype: str, block: Value, arrays: Value, sample: Value, column: Value
+) -> None:
+    stretch = _Stretch(builder, dtype, block, arrays, sample, column)
+    terms = stretch.load(stretch.dense, sample)
+    with stretch.entries() as (index, value):
+        stretch.store(
+            list(map(value.multiply_add, terms, stretch.load(stretch.result, index))), index
+        )
+
+
+@native
+def sparse_matmul(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
+    """A unit of work is a sample."""
+    for column in range(0, word(block, _WIDTH), _STRETCH):
+        for sample in range(first, last):
+            _gather(dtype, block, arrays, sample, column)
+    return 0
+
+
+@native
+def sparse_outer(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
+    """A unit of work is a stretch of the columns of the zeroed result."""
+    for column in range(first * _STRETCH, last * _STRETCH, _STRETCH):
+        for sample in range(word(block, _SAMPLES)):
+            _scatter(dtype, block, arrays, sample, column)
+    return 0
