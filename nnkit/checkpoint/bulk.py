@@ -5,6 +5,7 @@ Arrays lie on `ctypes` memory that no other array overlaps, so a field may take 
 
 import ctypes
 import mmap
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -147,9 +148,9 @@ def map_all(tensors: Mapping[str, Blockwise]) -> dict[str, Block]:
     arrays: dict[str, Block] = {}
     for file, entries in places.items():
         with reporting("map", file.path):
-            memory = _on(mmap.mmap(file.raw.fileno(), 0, access=mmap.ACCESS_COPY))
-        if len(memory) < file.size:
-            raise file.damaged("it is cut short")
+            if os.fstat(file.descriptor).st_size < file.size:
+                raise file.damaged("it is cut short")
+            memory = _on(mmap.mmap(file.descriptor, file.size, access=mmap.ACCESS_COPY))
         view, taken = memoryview(memory).cast("B"), 0
         for start, name, entry in sorted(entries):
             form = entry.form

@@ -18,7 +18,7 @@ from nnkit.errors import CheckpointError
 from nnkit.graph.primitives import Shape
 
 _GATHERED = 1 << 25  # bytes of a strided tensor that are put in order at once
-_LONGEST_SPAN = 1 << 20
+LONGEST_SPAN = 1 << 20  # bytes that one read takes for it
 
 
 class File:
@@ -34,9 +34,13 @@ class File:
         self.size = os.fstat(self.raw.fileno()).st_size
         self._position = threading.Lock()
 
-    def read_into(self, buffer: memoryview, offset: int) -> None:
+    @property
+    def descriptor(self) -> int:
         if self.raw.closed:
             raise CheckpointError(f"{self.path} is closed; read it inside its `with` block")
+        return self.raw.fileno()
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
         while buffer:
             try:
                 count = self._read_some(buffer, offset) if 0 <= offset < self.size else 0
@@ -49,7 +53,7 @@ class File:
 
     def _read_some(self, buffer: memoryview, offset: int) -> int | None:
         if hasattr(os, "preadv"):
-            return os.preadv(self.raw.fileno(), [buffer], offset)
+            return os.preadv(self.descriptor, [buffer], offset)
         with self._position:
             self.raw.seek(offset)
             return self.raw.readinto(buffer)
@@ -61,7 +65,7 @@ class File:
     def is_current(self) -> bool:
         """Whether the path still leads to this file."""
         try:
-            return os.path.samestat(os.stat(self.path), os.fstat(self.raw.fileno()))
+            return os.path.samestat(os.stat(self.path), os.fstat(self.descriptor))
         except FileNotFoundError:
             return False
 
@@ -174,7 +178,7 @@ def _viewed(file: File, offset: int, form: Form, view: View) -> Iterator[Block]:
 
 def _gather(file: File, offset: int, strides: Shape, out: Block) -> None:
     span = reach(out.shape, strides) + out.itemsize
-    if span <= _LONGEST_SPAN:
+    if span <= LONGEST_SPAN:
         file.read_into((raw := np.empty(span, np.uint8)).data, offset)
         out[...] = np.ndarray(out.shape, out.dtype, raw, 0, strides)
         return

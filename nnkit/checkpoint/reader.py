@@ -35,8 +35,9 @@ class Checkpoint(Mapping[str, Block]):
         self.files: list[File] = []
         try:
             listing = self._list(verify, key)
-            self.format, self.entries, self.metadata, manifest, self.key, self.left_out = listing
-            self.manifest = self._reconciled(manifest)
+            self.format, self.entries, self.metadata = listing[:3]
+            self.key, self.left_out, self.is_flat = listing[4:]
+            self.manifest = self._reconciled(listing.manifest)
         except BaseException:
             self.close()
             raise
@@ -75,6 +76,7 @@ class Checkpoint(Mapping[str, Block]):
                 raise self.files[0].damaged(f"{scale!r:.200} is not a scale for {name!r:.200}")
         if not manifest.ties:
             return manifest
+        quantized = {*(manifest.scales or {}), *(manifest.scales or {}).values()}
         values = {*(manifest.scalars or ()), *(manifest.streams or ())}
 
         def holds(further: str, stored: str) -> bool:
@@ -86,7 +88,9 @@ class Checkpoint(Mapping[str, Block]):
         ties = {
             further: stored for further, stored in manifest.ties.items() if holds(further, stored)
         }
-        return manifest._replace(ties={x: y for x, y in ties.items() if y not in ties})
+        return manifest._replace(
+            ties={x: y for x, y in ties.items() if y not in ties and x not in quantized}
+        )
 
     @property
     def contents(self) -> Contents:

@@ -86,7 +86,7 @@ class Match:
         if found := self.claim(member):
             try:
                 self._take(item, name, found)
-            except (DTypeError, PrecisionError, _MisfitError) as error:
+            except (DTypeError, OverflowError, _MisfitError) as error:
                 self.report.mismatched[name] = str(error)
         elif getattr(item, "persistent", True) and self._is_required(member):
             self.report.missing.append(name)

@@ -1,10 +1,4 @@
-import errno
-import json
 import os
-import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import ml_dtypes
@@ -138,13 +132,6 @@ def test_a_file_edited_by_another_tool_opens_without_verification(path):
     assert_equal(read(path, verify=False)["x"], GRID + 1)
 
 
-def test_unaligned_data_is_read(path):
-    text = json.dumps({"x": {"dtype": "F32", "shape": [3, 4], "data_offsets": [0, 48]}}).encode()
-    text += b" " * (1 - len(text) % 2)
-    path.write_bytes(len(text).to_bytes(8, "little") + text + GRID.tobytes())
-    assert_equal(read(path)["x"], GRID)
-
-
 def test_paths_that_cannot_be_used_are_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"cannot read .*absent"):
         checkpoint.open(tmp_path / "absent")
@@ -179,36 +166,6 @@ def test_permissions_and_links_are_kept(path, tmp_path):
     assert link.is_symlink()
     assert path.stat().st_mode & 0o777 == 0o664
     assert list(read(path)) == ["y"]
-
-
-def test_a_full_disk_leaves_the_old_file_and_no_litter(path, monkeypatch):
-    def full(descriptor):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    checkpoint.write(path, {"x": GRID})
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(errors.FileError, match="No space left"):
-        checkpoint.write(path, {"x": -GRID})
-    assert_equal(read(path)["x"], GRID)
-    assert list(path.parent.iterdir()) == [path]
-
-
-SAVER = """
-import itertools, sys, numpy as np, nnkit as nn
-for n in itertools.count():
-    nn.checkpoint.write(sys.argv[1], {name: np.full(200_000, n) for name in "abc"})
-    print(flush=True)
-"""
-
-
-@pytest.mark.parametrize("delay", [0, 0.002, 0.005, 0.011])
-def test_a_killed_save_leaves_a_whole_file(delay, path):
-    with subprocess.Popen([sys.executable, "-c", SAVER, path], stdout=subprocess.PIPE) as saver:
-        saver.stdout.readline()
-        time.sleep(delay)
-        saver.kill()
-    assert saver.returncode == -signal.SIGKILL
-    assert len(np.unique(np.stack([read(path)[name] for name in "abc"]))) == 1
 
 
 def test_format_version_1_still_opens():

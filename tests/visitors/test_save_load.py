@@ -1,4 +1,7 @@
 import math
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -213,3 +216,138 @@ def test_saving_holds_the_random_state_that_follows_it(path):
     saved = fingerprint(tree)
     nn.load(tree, path)
     assert fingerprint(tree) == saved
+
+
+@pytest.mark.parametrize("name", ["x.npz", "x.pt", "folder/", "x.safetensors.index.json"])
+def test_a_whole_run_passes_through_every_format(name, tmp_path):
+    def start():
+        model = Classifier()
+        return {"model": model, "optimizer": nn.optim.AdamW(model), "pair": tied_pair()}
+
+    run = nn.visitors.build(start(), 0)
+    training_step(run["model"], run["optimizer"])(*batch())
+    nn.save(run, f"{tmp_path}/{name}", max_shard_size=500 if name.endswith(("/", "json")) else None)
+    nn.load(twin := start(), f"{tmp_path}/{name}")
+    assert fingerprint(twin) == fingerprint(run)
+
+
+def is_mapped(field, path):
+    address = field._data.ctypes.data
+    with open("/proc/self/maps") as table:
+        ranges = [line.split()[0].split("-") for line in table if str(path) in line]
+    return any(int(start, 16) <= address < int(end, 16) for start, end in ranges)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's memory map")
+@pytest.mark.parametrize("suffix", [".safetensors", ".pt"])
+def test_a_mapped_model_trains_and_saves_without_harm(suffix, path, mode):
+    path = path.with_suffix(suffix)
+    (original := Classifier().build(0)).save(path)
+    mapped, idle = (Classifier().load(path, mmap=True) for _ in range(2))
+    assert all(is_mapped(field, path) for _, field in nn.walk(mapped))
+    before, state = path.read_bytes(), fingerprint(original)
+    for model in (mapped, original):
+        step = mode(training_step(model, nn.optim.AdamW(model, 0.1)))
+        for seed in range(3):
+            step(*batch(seed))
+    assert fingerprint(mapped) == fingerprint(original) != state
+    assert path.read_bytes() == before
+    mapped.save(path)
+    assert fingerprint(idle) == state
+    assert fingerprint(Classifier().load(path)) == fingerprint(mapped) == fingerprint(original)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_fields_that_load_one_tensor_do_not_share_memory(mmap, path):
+    tied_pair().build(0).save(path)
+    untied = Holder(encoder=nn.Linear(3, 3), decoder=nn.Linear(3, 3)).load(path, mmap=mmap)
+    assert not np.shares_memory(untied.encoder.weight._data, untied.decoder.weight._data)
+
+
+def test_expanded_ties_are_there_for_other_readers(path):
+    (model := tied_pair().build(0)).save(path, expand_ties=True)
+    arrays = safetensors.numpy.load_file(path)
+    assert_equal(arrays["decoder.weight"], arrays["encoder.weight"])
+    assert arrays.keys() == nn.visitors.state_dict(model, expand_ties=True).keys()
+    assert fingerprint(tied_pair().load(path)) == fingerprint(model)
+
+
+def test_transforms_apply_in_order_to_the_models_names(path):
+    weight = np.arange(6, dtype="float32").reshape(2, 3)
+    nn.checkpoint.write(path, {"fc.kernel": weight, "fc.bias": np.ones(3, "int8")})
+    model, rename = Holder(fc=nn.Linear(2, 3)).to("float16"), {"kernel": "weight"}
+    assert_refused(model, path, "transpose it with transform=", rename=rename)
+    transform = {"*.weight": np.transpose, "fc": lambda x: x[::-1] * 0.5}
+    model.load(path, rename=rename, transform=transform)
+    assert_equal(model.fc.weight, weight.T[::-1] / 2)
+    assert model.fc.bias.dtype == "float16"
+    assert_refused(model, path, "its transform gives", rename=rename, transform={"fc": np.ravel})
+
+
+def test_a_dry_run_reports_everything_and_changes_nothing(path):
+    ones = np.ones(2, "float32")
+    nn.checkpoint.write(path, {"a": ones, "shape": ones[:1], "big": ones * 1e5, "extra": ones})
+    model = Holder(**{x: nn.Parameter.of([0, 0], "float16") for x in ("a", "shape", "big", "lost")})
+    before = fingerprint([model, nn.rng])
+    report = nn.load(model, path, dry_run=True)
+    assert (report.loaded, report.cast, report.missing) == (["a"], ["a"], ["lost"])
+    assert (list(report.mismatched), report.unexpected) == (["shape", "big"], ["extra"])
+    assert not report.ok
+    assert nn.load(model, path, only="a", dry_run=True).ok
+    assert fingerprint([model, nn.rng]) == before
+    with pytest.raises(errors.CheckpointError) as refusal:
+        model.load(path)
+    assert refusal.value.report.missing == ["lost"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "advice"),
+    [
+        ("^", "module._orig_mod.", r"rename={'^module\\._orig_mod\\.': ''}"),
+        (r"^net\.", "", "rename={'^': 'net.'}"),
+        (r"^net\.", "bert.", r"rename={'^bert\\.': 'net.'}"),
+        (r"head\.", "fc.", r"rename={'^net\\.fc\\.': 'net.head.'}"),
+        (r"norm\.weight", "norm.weights", "'net.norm.weights' for 'net.norm.weight'"),
+    ],
+)
+def test_a_refusal_suggests_what_would_fit(old, new, advice, path):
+    state = Holder(net=Classifier()).build(0).state_dict()
+    nn.checkpoint.write(path, {re.sub(old, new, name): x for name, x in state.items()})
+    assert_refused(Holder(net=Classifier()), path, re.escape(advice))
+
+
+def test_every_overflow_is_listed(path):
+    nn.checkpoint.write(path, {"a": np.array([1e5]), "b": np.array([300]), "c": np.array([-1])})
+    fields = {
+        x: nn.Buffer.of([0], dtype)
+        for x, dtype in zip("abc", ["float16", "int8", "uint64"], strict=True)
+    }
+    assert_refused(fields, path, "(?s)'a' holds 100000.*'b' holds 300.*'c' holds -1")
+
+
+def test_a_state_dict_of_any_kind_of_array_is_copied():
+    values = np.arange(4.0, dtype="float32")
+    given = [values, values.astype(">f8"), values.tolist(), nn.tensor(values), values[::-1][::-1]]
+    fields = [nn.Parameter((4,), nn.init.zeros) for _ in given]
+    nn.visitors.load_state_dict(fields, {str(n): x for n, x in enumerate(given)})
+    values[:] = 0
+    for field in fields:
+        assert_equal(field, [0, 1, 2, 3])
+        assert field.dtype == "float32"
+
+
+MEASURED = """
+import re, sys, nnkit as nn
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+before = peak()
+nn.load({"x": nn.Parameter((2500, 4000), nn.init.zeros)}, sys.argv[1])
+print(peak() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's peak memory")
+@pytest.mark.parametrize("stored", ["float32", "float64"])
+def test_loading_needs_little_more_than_the_model(stored, path):
+    nn.checkpoint.write(path, {"x": np.broadcast_to(np.ones((), stored), (2500, 4000))})
+    assert 30e6 < int(subprocess.check_output([sys.executable, "-c", MEASURED, path])) < 56e6

@@ -20,7 +20,7 @@ from nnkit.errors import CheckpointError
 
 METADATA = "__metadata__.json"
 LONGEST_RECORD = 1 << 25  # bytes, of the directory, a pickle or the metadata
-_CHUNK = 1 << 20
+_CHUNK, _PAGE = 1 << 20, 1 << 12
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ZIP64_FIELD, _ALIGNMENT = 20, 64
 
@@ -64,7 +64,7 @@ class Member:
     def head(self, count: int) -> bytes:
         """The first `count` bytes, or all if there are fewer."""
         found = b""
-        for chunk in self._chunks(count):
+        for chunk in self._chunks(count if self.is_mappable else _PAGE):
             if len(found := found + chunk) >= count:
                 break
         return found[:count]
@@ -109,7 +109,7 @@ class _Capped(io.FileIO):
 
 
 def members_of(file: File, verify: bool) -> dict[str, Member]:
-    with _Capped(file.raw.fileno(), closefd=False) as raw, zipfile.ZipFile(raw) as archive:
+    with _Capped(file.descriptor, closefd=False) as raw, zipfile.ZipFile(raw) as archive:
         infos = [info for info in archive.infolist() if not info.filename.endswith("/")]
     if sum(info.compress_size for info in infos) > file.size:
         raise ValueError("its members overlap")

@@ -19,6 +19,7 @@ class Listing(NamedTuple):
     manifest: Manifest
     key: str = ""  # of the part that was chosen from a nested file
     left_out: Sequence[str] = ()  # what the file holds besides
+    is_flat: bool = True
 
 
 @contextmanager

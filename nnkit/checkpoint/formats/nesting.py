@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from nnkit.checkpoint.names import abridged
 from nnkit.errors import ArgumentError
 
-MOST_DEPTH, MOST_VALUES, MOST_NAME_BYTES = 32, 1_000_000, 1 << 25
+MOST_DEPTH, MOST_VALUES, MOST_NAME_BYTES = 32, 250_000, 1 << 25
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net")
 
 
@@ -15,6 +15,7 @@ class Choice(NamedTuple):
     tensors: dict[str, Any]
     values: dict[str, str]  # the plain ones at the top, such as the epoch
     left_out: list[str]
+    is_flat: bool  # whether the file is just a dict of tensors
 
 
 def choose(root: object, kind: type, key: str | None) -> Choice:
@@ -38,7 +39,8 @@ def choose(root: object, kind: type, key: str | None) -> Choice:
             values[path[0]] = str(value)
         elif not (inside and type(value) is kind):
             left_out[".".join(path[: depth + 1] if inside else path[:1])] = None
-    return Choice(prefix[:-1], tensors, values, list(left_out))
+    is_flat = type(root) is dict and all(type(value) is kind for value in root.values())
+    return Choice(prefix[:-1], tensors, values, list(left_out), is_flat)
 
 
 def _usual(paths: list[tuple[str, ...]]) -> str:
@@ -57,8 +59,11 @@ def _leaves(root: object) -> Iterator[tuple[tuple[str, ...], object]]:
     values = name_bytes = 0
     while pending:
         path, length, value = pending.pop()
-        if (name_bytes := name_bytes + length) > MOST_NAME_BYTES:
-            raise ValueError(f"its names are over the limit of {MOST_NAME_BYTES:,} bytes")
+        name_bytes += length + (len(value) if isinstance(value, str) else 0)
+        if name_bytes > MOST_NAME_BYTES:
+            raise ValueError(
+                f"its names and strings are over the limit of {MOST_NAME_BYTES:,} bytes"
+            )
         if not isinstance(value, dict | list | tuple):
             yield path, value
             continue

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 MOST_STEPS = 2_000_000  # a tensor takes about 32
+LONGEST_NAME = 4096
 
 _LITERALS = frozenset(
     "BININT BININT1 BININT2 LONG1 BINFLOAT BINUNICODE SHORT_BINUNICODE BINSTRING SHORT_BINSTRING "
@@ -88,9 +89,13 @@ def load(stream: Any, allowed: Mapping[str, object], persistent: Callable[[Any],
     raise ValueError(f"its pickle is over the limit of {MOST_STEPS:,} instructions")
 
 
+def is_name(value: object) -> bool:
+    return type(value) is str and len(value) <= LONGEST_NAME
+
+
 def set_items(mapping: dict[Any, Any], items: list[Any]) -> None:
     """From keys and values in turn. Hashing any other key could take without end."""
     for key, value in zip(items[::2], items[1::2], strict=True):
-        if not (key is None or type(key) is str or (type(key) in (int, bool) and abs(key) < 2**64)):
-            raise TypeError(f"a dict has a key of type {type(key).__name__}")
+        if not (key is None or is_name(key) or (type(key) in (int, bool) and abs(key) < 2**64)):
+            raise TypeError(f"a dict has a key of type {type(key).__name__}, or too long a one")
         dict.__setitem__(mapping, key, value)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nnkit.checkpoint.entries import Entry, File, Storage, reach, view_of
+from nnkit.checkpoint.entries import LONGEST_SPAN, Entry, File, Storage, reach, view_of
 from nnkit.checkpoint.formats import archives, nesting, pickles
 from nnkit.checkpoint.formats.archives import LONGEST_RECORD, Member
 from nnkit.checkpoint.formats.listing import Listing, require_modest
@@ -130,7 +130,7 @@ class _Unpickler:
 
     def _storage(self, identity: Any) -> _Storage:
         tag, dtype, key, _, count, *window = identity[:6]
-        if tag != "storage" or type(dtype) is not _DType or type(key) is not str:
+        if tag != "storage" or type(dtype) is not _DType or not pickles.is_name(key):
             raise TypeError("a storage is malformed")
         count, offset = _counts([count, window[0][1] if window and window[0] else 0])
         self.sizes.setdefault(key, (count, count * dtype.itemsize))
@@ -154,7 +154,7 @@ def read_zip(file: File, members: dict[str, Member], root: str, key: str | None)
 
 def read_legacy(file: File, key: str | None) -> Listing:
     length = min(file.size, LONGEST_RECORD)
-    with mmap.mmap(file.raw.fileno(), length, access=mmap.ACCESS_READ) as stream:
+    with mmap.mmap(file.descriptor, length, access=mmap.ACCESS_READ) as stream:
         unpickler = _Unpickler(file, stream)
         if unpickler.load() != _LEGACY_MAGIC:
             raise ValueError("it is a pickle that torch.save did not write")
@@ -181,16 +181,30 @@ def _listed(
     for name, tensor in choice.tensors.items():
         form = form_of(tensor.dtype.name, tensor.shape)
         storage, start, size = places[tensor.key]
-        end = tensor.start + (reach(tensor.shape, tensor.strides) + 1) * form.itemsize
-        if form.size and end > size:
+        span = (reach(tensor.shape, tensor.strides) + 1) * form.itemsize if form.size else 0
+        if span and tensor.start + span > size:
             raise ValueError(f"the tensor {name} reaches outside its storage")
+        if span > LONGEST_SPAN and _interleaves(tensor):
+            raise ValueError(f"the tensor {name} is a large view whose axes overlap")
         if tensor.lazy_bits and form.dtype_name == "bool":
             raise ValueError(f"the tensor {name} is a negated bool")
         view = view_of(form, tensor.strides, *steps, *map(_LAZY_BITS.__getitem__, tensor.lazy_bits))
         entries[name] = Entry(name, form, storage, start + min(tensor.start, size), None, view)
         if form.size and (first := first_names.setdefault(tensor, name)) != name:
             ties[name] = first
-        work += max(form.nbytes, 0 if storage.is_mappable else size)
+        work += max(form.nbytes, span, 0 if storage.is_mappable else size)
     require_modest(file, work)
     manifest = Manifest(ties=ties or None)
-    return Listing("pytorch", entries, choice.values, manifest, choice.key, choice.left_out)
+    return Listing(
+        "pytorch", entries, choice.values, manifest, choice.key, choice.left_out, choice.is_flat
+    )
+
+
+def _interleaves(tensor: _Tensor) -> bool:
+    """Whether gathering the view would read the same bytes over and over."""
+    covered = 0
+    for stride, size in sorted(zip(tensor.strides, tensor.shape, strict=True)):
+        if size > 1 and 0 < stride <= covered:
+            return True
+        covered += (size - 1) * stride
+    return False

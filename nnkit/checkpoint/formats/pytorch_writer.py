@@ -2,13 +2,14 @@
 
 import pickle
 from collections.abc import Mapping
+from itertools import filterfalse
 from typing import BinaryIO
 
 from nnkit.checkpoint.blocks import as_bytes
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.entries import row_major
 from nnkit.checkpoint.formats import archives
-from nnkit.checkpoint.formats.pickles import MOST_STEPS
+from nnkit.checkpoint.formats.pickles import MOST_STEPS, is_name
 from nnkit.checkpoint.formats.pytorch import STORAGE_CLASSES
 from nnkit.checkpoint.forms import Form
 from nnkit.errors import CheckpointError
@@ -35,8 +36,10 @@ def write(file: BinaryIO, contents: Contents) -> None:
 
 def _pickled(views: Mapping[str, tuple[str, Form]]) -> bytes:
     """`pickle.dumps` would have to import the functions that the file names."""
-    if sum(_STEPS_PER_TENSOR + 2 * len(form.shape) for _, form in views.values()) >= MOST_STEPS:
+    if sum(_STEPS_PER_TENSOR + 2 * len(form.shape) for _, form in views.values()) >= MOST_STEPS - 9:
         raise CheckpointError(f"{len(views):,} tensors are too many for a pickle; use safetensors")
+    for name in filterfalse(is_name, views):
+        raise CheckpointError(f"{name!r:.200} is too long a name for a pickle; rename it")
     items = b"".join(_plain(name) + _tensor(*view) for name, view in views.items())
     body = pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS
     return pickle.PROTO + b"\2" + body + pickle.STOP

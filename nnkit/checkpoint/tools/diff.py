@@ -94,11 +94,14 @@ def _values(contents: Contents) -> dict[str, Any]:
 def _change(first: Blockwise, second: Blockwise, rtol: float, atol: float) -> Change:
     count, largest = 0, np.float64(0)
     for x, y in unlike_blocks(first, second):
-        is_exact = x.dtype.kind in "biu" and y.dtype.kind in "biu"
-        wide_x, wide_y = widened(x), widened(y)
-        differs, gaps = unequal(x, y) if is_exact else unequal(wide_x, wide_y), abs(wide_x - wide_y)
-        if (rtol or atol) and not is_exact:
-            differs &= ~((gaps <= atol + rtol * abs(wide_x)) & np.isfinite(gaps))
+        if x.dtype.kind in "biu" and y.dtype.kind in "biu":  # float64 would round them
+            steps = x.astype(np.uint64) - y.astype(np.uint64)
+            differs, gaps = x != y, np.where(x > y, steps, -steps)
+        else:
+            x, y = widened(x), widened(y)
+            differs, gaps = unequal(x, y), abs(x - y)
+            if rtol or atol:
+                differs &= ~((gaps <= atol + rtol * abs(x)) & np.isfinite(gaps))
         count += int(np.count_nonzero(differs))
         largest = np.maximum(largest, np.where(differs, gaps, 0).max(initial=0))
     return Change(count, int(np.prod(first.form.array_shape)), float(largest))

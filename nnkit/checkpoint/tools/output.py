@@ -76,10 +76,10 @@ def deliver(
 def _refuse_loss(sources: Sequence[Checkpoint], path: str) -> None:
     for source in sources:
         is_replaced = os.path.exists(path) and os.path.samefile(source.files[0].path, path)
-        if is_replaced and (source.key or source.left_out):
+        if is_replaced and not source.is_flat:
             raise CheckpointError(
                 f"{source.path} holds more than a flat state dict, and writing over it would lose "
-                f"{abridged(source.left_out) or 'its nesting'}; choose another target"
+                f"{abridged(source.left_out) or 'its structure'}; choose another target"
             )
 
 
