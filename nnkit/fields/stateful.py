@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABCMeta
 from collections import UserList, deque
 from collections.abc import Iterable, Mapping, MappingView, Set
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from nnkit.autograd import edits
@@ -67,6 +67,8 @@ class Stateful(metaclass=StatefulType):
         if vars(cls).get("__slots__"):
             raise StructureError(f"{cls.__name__} has __slots__, where no visitor looks; drop them")
         for name, value in visible.items():
+            if type(value) is FunctionType:  # most are, and every layer's import would pay
+                continue
             if holds_state(value) or isinstance(value, TensorBase):
                 raise StructureError(
                     f"{cls.__name__}.{name} is set on the class, where no visitor looks and every "

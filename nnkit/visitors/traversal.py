@@ -1,6 +1,8 @@
 """The one traversal: finds every path of a tree that leads to a field or a module."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from inspect import unwrap
 from types import NoneType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -53,6 +55,8 @@ def paths(
     search.enter(tree, "", False)
     if len(set(search.names)) < len(search.names):
         _refuse_repeat(search.names)
+    if search.wrapped:
+        _refuse_hidden(search.wrapped, search.items)
     return search.names, search.items
 
 
@@ -63,6 +67,7 @@ class _Search:
         self.items: list[Any] = []
         self.slots: dict[tuple[int, str], ScalarSlot] = {}
         self.ancestors: set[int] = set()
+        self.wrapped: dict[str, Stateful] = {}
         self.other = other
         self.skipped_in_containers = frozenset() if other else _PLAIN
         self.skipped_in_modules = self.skipped_in_containers if settings else _PLAIN
@@ -80,6 +85,8 @@ class _Search:
         else:
             if self.other and not isinstance(value, list | tuple | dict):
                 self.other(name, value, in_module)
+            if callable(value) and isinstance(inner := _unwrapped(value), Stateful):
+                self.wrapped[name] = inner
             contents, scalars, skipped = children(value, name), {}, self.skipped_in_containers
         self.ancestors.add(identity)
         prefix = name and name + "."
@@ -116,6 +123,21 @@ def children(value: object, name: str) -> Iterable[tuple[Any, object]]:
             "be saved, moved or trained; keep them in a list, a dict or a Module"
         )
     return ()
+
+
+def _unwrapped(function: Any) -> object:
+    function = unwrap(function, stop=lambda inner: isinstance(inner, Stateful))
+    return _unwrapped(function.func) if isinstance(function, partial) else function
+
+
+def _refuse_hidden(wrapped: Mapping[str, Stateful], items: list[Any]) -> None:
+    found = set(map(id, items))
+    for name, module in wrapped.items():
+        if id(module) not in found:
+            raise StructureError(
+                f"{name!r} wraps a {type(module).__name__}, which would never be saved, moved or "
+                "trained; keep the module itself in the attribute, and wrap it where it is called"
+            )
 
 
 def _refuse_repeat(names: list[str]) -> None:

@@ -7,10 +7,22 @@ import numpy as np
 import pytest
 
 import nnkit as nn
+from nnkit import functional as F
+from nnkit.backends.cpu import codegen, products
+from nnkit.graph import cheap, fusion, split, vectors
 from tests.autograd.op_table import weighted
 from tests.helpers import assert_close
 
 SIZES = (1, 2, 5, 17)
+# Lowered for half of the programs, so that what is done for large tensors meets small ones.
+THRESHOLDS = [
+    (cheap, "_STAYS_IN_CACHE"),
+    (split, "_WORTH_SPLITTING"),
+    (vectors, "_LARGE"),
+    (fusion, "_TALL"),
+    (codegen, "_WORTH_A_THREAD"),
+    (products, "_WORTH_A_THREAD"),
+]
 
 
 def some_axes(rng, x):
@@ -48,6 +60,20 @@ MOVES = [
     lambda rng, x, y: x.cumsum(rng.randrange(x.ndim)).sin() if x.ndim else x,
     lambda rng, x, y: nn.stack([x, x * 2], rng.randint(0, x.ndim)) if x.size < 999 else x,
     lambda rng, x, y: (x @ x.mT).tanh() if x.ndim > 1 and x.shape[-2] < 99 else x,
+    lambda rng, x, y: (x.flatten(1) @ x.flatten(1).T / x.size) if x.ndim > 1 and len(x) < 99 else x,
+    lambda rng, x, y: (x - y.mean()).clip(0.1) * 3,
+    lambda rng, x, y: sum(x.chunks([-(-size // 3) for size in x.shape])[::2]) if x.ndim else x,
+    lambda rng, x, y: (
+        nn.concatenate([x, x.sin(), y.mean() * x], rng.randrange(x.ndim))
+        if x.ndim > 0 and x.size < 999
+        else x
+    ),
+    lambda rng, x, y: x.pad(1, rng.choice(["constant", "edge"])) if 0 < x.ndim < 4 else x,
+    lambda rng, x, y: F.avg_pool1d(x, 2, rng.randint(1, 2), 1) if x.ndim in (2, 3) else x,
+    lambda rng, x, y: F.conv1d(x, x[..., :2], stride=2, padding=1) / x.size if x.ndim == 3 else x,
+    lambda rng, x, y: (
+        x * (x * 4).floor().to("int8").to(rng.choice(["bfloat16", "float32", "bool"]))
+    ),
 ]
 
 
@@ -64,13 +90,18 @@ def run_program(seed, inputs, fields):
     return [*rng.sample(values, 2), *nn.grad(loss, inputs)]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("NNKIT_TEST_PROGRAMS", 15))))
-def test_compiled_matches_eager(seed):
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NNKIT_TEST_PROGRAMS", 30))))
+def test_compiled_matches_eager(seed, monkeypatch):
+    for module, threshold in THRESHOLDS if seed % 2 else ():
+        monkeypatch.setattr(module, threshold, 4)
     rng = np.random.default_rng(seed)
     shape = tuple(rng.choice(SIZES, rng.integers(1, 4)))
     arrays = [rng.normal(size=size) for size in (shape, shape[-1:], shape, shape)]
+    if seed % 5 == 4:
+        arrays[0].flat[rng.integers(arrays[0].size)] = rng.choice([np.nan, np.inf, -np.inf])
     outcomes = []
     for wrap in (nn.compile, lambda function: function):
+        monkeypatch.setenv("NNKIT_JIT", str(int(wrap is nn.compile)))
         inputs = [nn.tensor(array, requires_grad=True) for array in arrays[:2]]
         fields = [nn.Buffer.of(array, "float64") for array in arrays[2:]]
         program = wrap(run_program)

@@ -1,3 +1,4 @@
+import functools
 from collections import deque
 from types import SimpleNamespace
 
@@ -107,3 +108,11 @@ def test_a_pattern_that_matches_nothing_raises_and_changes_nothing():
     with pytest.raises(errors.ArgumentError, match="'hea' matches nothing"):
         model.freeze("layers", "hea")
     assert model.num_parameters(trainable=True) == model.num_parameters()
+
+
+@pytest.mark.parametrize("wrap", [nn.compile, nn.recompute, functools.partial])
+def test_a_module_that_only_a_wrapper_holds_is_refused(wrap):
+    layer = nn.Linear(2, 2)
+    with pytest.raises(nn.errors.StructureError, match="'block' wraps a Linear"):
+        Holder(block=wrap(layer)).build()
+    assert Holder(block=wrap(layer), layer=layer).num_parameters() == 6

@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 LARGE = 1 << 17  # elements; below this, NumPy ends before a kernel has paid for its compilation
 MOST_PLANS = 2048
 WORKSPACE = Workspace()
+# These take NumPy long for each element. A product would also start its second pool.
+_HEAVY = (
+    primitives.matmul,
+    primitives.sparse_matmul,
+    primitives.sparse_outer,
+    primitives.scatter_add,
+)
 
 
 def large_from(primitive: Primitive) -> float:
@@ -28,9 +35,7 @@ def large_from(primitive: Primitive) -> float:
         return 0
     if primitive.kind is Kind.VIEW or primitive is primitives.argsort:
         return float("inf")
-    # These do much work per element. Left to NumPy, a product would also start a second pool.
-    heavy = primitives.matmul, primitives.sparse_matmul, primitives.sparse_outer
-    return LARGE // 8 if primitive in heavy else LARGE
+    return LARGE // 8 if primitive in _HEAVY else LARGE
 
 
 def kernels_allowed() -> bool:
