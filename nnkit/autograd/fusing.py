@@ -106,7 +106,7 @@ def _run_large(
     given = [*args, *kwargs.values()]
     tracked = modes.recording and any(getattr(x, "_tracked", False) for x in given)
     arguments = [
-        Plain(as_plain(x).astype(x.dtype.newbyteorder("="), copy=tracked))
+        Plain(as_plain(x).astype(x.dtype.newbyteorder("="), copy=tracked or not x.flags.aligned))
         if type(x) is np.ndarray
         else x
         for x in given

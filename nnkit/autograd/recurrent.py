@@ -133,10 +133,11 @@ class _Layer(NamedTuple):
         *of_states, of_hidden, of_input = scan(
             step, [*g[:, -1]], sequences, [*biases, weight], True
         )
+        rows = flatten(of_hidden, 0, 1)
         shares = [
-            product(flatten(of_hidden, 0, 1).mT, flatten(history[0, :-1], 0, 1)),
-            of_input.sum((0, 1)),
-            of_hidden.sum((0, 1)),
+            product(rows.mT, flatten(history[0, :-1], 0, 1)),
+            flatten(of_input, 0, 1).sum(0),
+            rows.sum(0),
             *(each[0] for each in of_states),
             of_input,
         ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import TYPE_CHECKING
 
 from nnkit.autograd.composite import gradients_of
@@ -12,24 +13,25 @@ from nnkit.autograd.loops import each, natively
 from nnkit.autograd.modes import modes
 from nnkit.autograd.records import Record
 from nnkit.backends.cpu.large import LARGE
+from nnkit.graph.primitives import Shape
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
-_WORTH_A_LOOP = LARGE // 4
-
 
 def matrix_by_matrix(
-    name: str, function: partial[Tensor], operands: Sequence[Tensor], work: int
+    name: str, function: partial[Tensor], operands: Sequence[Tensor], work: Shape
 ) -> Tensor:
     """`function(*operands)`, which is pure, and broadcasts all but the last two axes.
 
     Its one bound argument holds its settings.
-    `work` counts the elements of its largest intermediate. The backward pass keeps only operands.
+    `work` is the shape of its largest intermediate. The backward pass keeps only operands.
     """
     identity = function.func, function.args[0]
     results = None
-    if work >= _WORTH_A_LOOP and all(x.size for x in operands):
+    # A trace goes by one matrix alone, so that a new batch size needs no other kernel.
+    is_worthwhile = prod(work) >= LARGE // 4 if modes.trace is None else prod(work[-2:]) >= 1024
+    if is_worthwhile and all(x.size for x in operands):
         results = natively(partial(_forward, *identity), *operands)
     if results is None:
         return function(*operands)

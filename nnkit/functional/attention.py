@@ -76,7 +76,7 @@ def scaled_dot_product_attention(
 
     scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
     attend = partial(_attend, _Settings(float(scale), bool(is_causal), float(dropout_p)))
-    y = matrix_by_matrix("attention", attend, operands, work=math.prod(scores))
+    y = matrix_by_matrix("attention", attend, operands, work=scores)
     return cast(flatten(y, -4, -3) if enable_gqa else y, query.dtype)
 
 
@@ -124,7 +124,7 @@ def _attend_block(
         mask = mask[..., slice(start, stop) if mask.shape[-2] > 1 else slice(None), :seen]
         scores = where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask
     rows = arange(start, stop, dtype="int32", device=query.device)[:, None]
-    columns = arange(seen, dtype="int32", device=query.device)
+    columns = arange(keys, dtype="int32", device=query.device)[:seen]  # one for all blocks
     if settings.is_causal and stop - start > 1:
         scores = where(columns <= rows + (keys - queries), scores, -math.inf)
     weights = from_result("attention", _weights, softmax_gradient, scores, -1)

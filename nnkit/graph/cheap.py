@@ -12,7 +12,6 @@ _SIMPLE = {
     *(p.maximum, p.minimum, p.clip, p.where, p.less, p.less_equal, p.equal),
 }
 _LONGEST = 8
-_STAYS_IN_CACHE = 1 << 14  # elements
 
 
 class _Chain(NamedTuple):
@@ -26,11 +25,11 @@ def stored_anyway(graph: Graph) -> set[Node]:
 
 
 def cheap_nodes(graph: Graph) -> set[Node]:
-    """The ends of short chains of simple arithmetic on one large value."""
+    """The ends of short chains of simple arithmetic on one value."""
     stored = stored_anyway(graph)
     chains: dict[Node, _Chain] = {}
     for node in graph.nodes:
-        if node.primitive not in _SIMPLE or node in stored or node.size < _STAYS_IN_CACHE:
+        if node.primitive not in _SIMPLE or node in stored or node.size == 1:
             continue
         parts = [
             chains.get(x) or _Chain(x, frozenset()) for x in node.operands if is_whole(x, node)

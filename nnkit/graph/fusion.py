@@ -17,6 +17,7 @@ from nnkit.graph.nodes import INPUT, Graph, Node
 from nnkit.graph.primitives import Axes, Kind, Shape
 
 _TALL = 64
+_FEW = 3
 _NEARBY = 8
 _LARGEST_GROUP = 96  # compile time grows faster than a kernel's length
 
@@ -32,11 +33,16 @@ class Domain(NamedTuple):
         return _trimmed(tuple(1 if n in self.axes else size for n, size in enumerate(self.shape)))
 
     @property
+    def spans_batch(self) -> bool:
+        """Whether it reduces its outermost axis: that counts as long, so sizes share kernels."""
+        return 0 in self.axes and self.shape[0] > _FEW
+
+    @property
     def is_tall(self) -> bool:
         """Whether it reduces down columns so long that the rows must be taken in memory's order."""
         along = [axis for axis, size in enumerate(self.shape) if size > 1]
-        height = prod(self.shape[axis] for axis in self.axes)
-        return height > _TALL and along[-1] not in self.axes and self.shape[along[-1]] > _TALL
+        is_high = self.spans_batch or prod(self.shape[axis] for axis in self.axes) > _TALL
+        return is_high and along[-1] not in self.axes and self.shape[along[-1]] > _TALL
 
 
 class Step:

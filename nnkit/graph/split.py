@@ -5,7 +5,10 @@ from math import prod
 from nnkit.graph.nodes import Graph, Node
 from nnkit.graph.primitives import LONGEST_FLOAT32_CHAIN, Kind
 
-_WORTH_SPLITTING = 1 << 15
+# Elements under one index of the outermost axis. That axis is mostly the batch, and does not count
+# unless it is huge: so a new batch size needs no other kernel.
+_WORTH_SPLITTING = 128
+_HUGE = 1 << 20
 
 
 def split_reductions(graph: Graph) -> Graph:
@@ -16,7 +19,9 @@ def _split(node: Node) -> Node:
     if node.kind is not Kind.REDUCTION:
         return node
     (operand,), axes = node.operands, node.params["axes"]
-    if operand.size < _WORTH_SPLITTING or len(axes) == 1 or prod(node.shape[: axes[0]]) > 1:
+    if len(axes) == 1 or prod(node.shape[: axes[0]]) > 1:
+        return node
+    if prod(operand.shape[axes[0] + 1 :]) < _WORTH_SPLITTING and operand.size < _HUGE:
         return node
     cut = 1
     if prod(node.shape[axes[-1] :]) > 1:  # down columns: short ones stay in the first-level cache

@@ -11,7 +11,6 @@ from nnkit.graph.nodes import Graph, Node
 from nnkit.graph.primitives import BasicKey
 
 _FEW = 3
-_LARGE = 1 << 16  # elements
 
 
 def unfold_vector_products(graph: Graph) -> Graph:
@@ -44,11 +43,10 @@ def _unfolded(node: Node) -> Node:
     x, y = node.operands
     y = _flipped(y) if node.params["transposed"] else y
     (rows, inner), columns = x.shape[-2:], y.shape[-1]
-    few = _FEW if max(x.size, y.size, node.size) >= _LARGE else 1
-    if 0 < inner <= few:
+    if 0 < inner <= _FEW:
         terms = [Node(primitives.multiply, _line(x, -1, n), _line(y, -2, n)) for n in range(inner)]
         return reduce(partial(Node, primitives.add), terms)
-    if 1 < min(rows, columns) <= few and is_view(x):
+    if 1 < min(rows, columns) <= _FEW and is_view(x):
         axis = -2 if rows < columns else -1
         pairs = [
             (_line(x, -2, n), y) if axis == -2 else (x, _line(y, -1, n))

@@ -11,7 +11,7 @@ import pytest
 import nnkit as nn
 from nnkit.backends.cpu import kernels, products
 from nnkit.graph.dtypes import NAMES
-from tests.helpers import Classifier, assert_close, assert_equal, batch, training_step
+from tests.helpers import assert_close, assert_equal
 
 
 def reference():
@@ -148,18 +148,9 @@ def test_work_that_is_shared_among_threads():
     assert f"in {nn.get_num_threads()} task(s)" in compiled.explain()
 
 
-def test_a_new_batch_size_compiles_no_kernel():
-    model = Classifier().build(0)
-    step = nn.compile(training_step(model, nn.optim.AdamW(model)))
-    step(*batch(rows=6))
-    known = set(kernels._addresses)
-    step(*batch(rows=37))
-    assert (step.traces, set(kernels._addresses)) == (2, known)
-
-
 @pytest.mark.skipif(not kernels.binding.get_process_triple().startswith("x86"), reason="needs x86")
 def test_a_processor_without_wide_vectors_or_float16():
-    chosen = "16_bit or (accurate and float32) or (products and float32-False) or (nan and 17)"
+    chosen = "16_bit or (accurate and float32) or (products and float32) or (nan and 17)"
     subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen],
         env={**os.environ, "NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""},

@@ -1,6 +1,7 @@
 """The kernel cache and the thread pool, as processes meet them."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import nnkit as nn
+from nnkit.backends.cpu.arrays import CPU
 from tests.helpers import assert_equal
 
 DOUBLE = """
@@ -107,3 +109,41 @@ def test_another_thread_never_sees_half_of_a_write(size):
     for held, values in reads:
         assert values.min() == values.max()
         assert_equal(held, values)
+
+
+def test_processes_may_fill_one_cache_at_once(tmp_path):
+    with ThreadPoolExecutor(3) as executor:
+        runs = executor.map(lambda _: python(DOUBLE, NNKIT_CACHE=tmp_path)[0], range(3))
+        assert list(runs) == ["42"] * 3
+    assert python(DOUBLE, NNKIT_CACHE=tmp_path) == ["42", "False"]
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity")
+def test_the_default_is_the_cores_that_the_process_is_allowed():
+    pinned = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])"
+    assert python(f"{pinned}; import nnkit; print(nnkit.get_num_threads())") == ["1"]
+
+
+def test_ctrl_c_never_falls_between_two_writes(monkeypatch):
+    first, second = (nn.Buffer.of(np.zeros(5000)) for _ in range(2))
+
+    @nn.compile
+    def step(x):
+        first.assign(first + 1)
+        second.assign(second + nn.sort(first.cumsum() * x)[0])  # which returns to Python
+
+    def interrupted(*arguments, run=CPU.run):
+        signal.raise_signal(signal.SIGINT)
+        return run(*arguments)
+
+    step(np.ones(()))
+    monkeypatch.setattr(CPU, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        step(np.ones(()))
+    assert (first.numpy()[0], second.numpy()[0]) == (2, 3)
+
+
+def test_a_column_of_a_record_array_is_read_where_it_lies():
+    records = np.zeros(200_000, [("flag", "uint8"), ("value", "float32")])
+    records["value"] = np.arange(len(records))
+    assert_equal(nn.maximum(records["value"], 0), records["value"])

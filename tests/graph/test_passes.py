@@ -53,12 +53,13 @@ def test_simplify(function, remaining):
     ("function", "steps"),
     [
         (lambda x: F.relu(x @ x.T + 1), ["matmul", "add maximum"]),
+        (lambda x: x @ x[:, :2], ["multiply sum multiply sum", "copy copy"]),
         (lambda x: x @ x[0], ["multiply sum"]),
         (F.softmax, ["max subtract exp sum divide multiply"]),
         (lambda x: (x * x).sum(0, keepdims=True), ["multiply sum"]),
         (lambda x: (x.exp().T + x.T).T, ["exp add"]),
-        (lambda x: x[:, :3].exp().T + x[:, :3], ["exp", "add"]),
-        (lambda x: x.exp().reshape(2, 6).sum(1), ["exp sum"]),
+        (lambda x: x.exp().T + x, ["exp", "add"]),
+        (lambda x: x.exp().reshape(2, 8).sum(1), ["exp sum"]),
         (lambda x: nn.concatenate([x.exp(), x.log()]), ["exp copy log copy"]),
         (lambda x: x.T.reshape(-1) + 1, ["copy", "add"]),
         (
@@ -68,8 +69,8 @@ def test_simplify(function, remaining):
     ],
 )
 def test_fusion(function, steps):
-    assert sorted(" ".join(steps_of(function, (3, 4))).split()) == sorted(" ".join(steps).split())
-    assert len(steps_of(function, (3, 4))) == len(steps)
+    assert sorted(" ".join(steps_of(function, (4, 4))).split()) == sorted(" ".join(steps).split())
+    assert len(steps_of(function, (4, 4))) == len(steps)
 
 
 def test_two_inputs_of_one_shape_stay_apart():

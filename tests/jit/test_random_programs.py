@@ -9,16 +9,14 @@ import pytest
 import nnkit as nn
 from nnkit import functional as F
 from nnkit.backends.cpu import codegen, products
-from nnkit.graph import cheap, fusion, split, vectors
+from nnkit.graph import fusion, split
 from tests.autograd.op_table import weighted
 from tests.helpers import assert_close
 
 SIZES = (1, 2, 5, 17)
 # Lowered for half of the programs, so that what is done for large tensors meets small ones.
 THRESHOLDS = [
-    (cheap, "_STAYS_IN_CACHE"),
     (split, "_WORTH_SPLITTING"),
-    (vectors, "_LARGE"),
     (fusion, "_TALL"),
     (codegen, "_WORTH_A_THREAD"),
     (products, "_WORTH_A_THREAD"),

@@ -20,7 +20,8 @@ from nnkit.graph.loops import loops_over
 from nnkit.graph.nodes import Node
 from nnkit.graph.primitives import LONGEST_FLOAT32_CHAIN, Kind
 
-_WORTH_A_THREAD = 1 << 17  # elements times operations
+_WORTH_A_THREAD = 1 << 14  # vector instructions, roughly
+_SHORT = 8  # operations; the loop around so few is worth writing twice
 
 
 def loop_tasks(
@@ -29,14 +30,16 @@ def loop_tasks(
     inside = set(nodes)
     loads = {x: layout_of(x) for node in nodes for x in node.operands if x not in inside}
     writer = _Writer(domain, nodes, loads, stores)
-    parts = min(threads, prod(domain.shape) * len(nodes) // _WORTH_A_THREAD)
+    parts = min(threads, writer.cost() // _WORTH_A_THREAD)
     return shared_out(writer.source(), writer.block, writer.units, parts)
 
 
-def _start(reduction: Node) -> str:
+def _start(reduction: Node, domain: Domain) -> str:
     """An empty accumulator. It is float64 where float32 could drift or overflow on the way."""
-    terms = reduction.operands[0].size // reduction.size
-    is_long = reduction.primitive is primitives.reduce_sum and terms > LONGEST_FLOAT32_CHAIN
+    is_long = (
+        domain.spans_batch or reduction.operands[0].size > reduction.size * LONGEST_FLOAT32_CHAIN
+    )
+    is_long &= reduction.primitive is primitives.reduce_sum
     is_wide = is_floating(reduction.dtype) and (
         is_long or reduction.primitive is primitives.reduce_prod
     )
@@ -54,7 +57,7 @@ class _Writer:
         self.nodes, self.loads, self.stores = nodes, loads, stores
         self.layouts = {**loads, **stores}
         self.loops = loops_over(domain, list(self.layouts.values()))
-        self.is_tall = domain.is_tall
+        self.domain = domain
         self.last = len(self.loops) - 1
         self.kept = [n for n, loop in enumerate(self.loops) if not loop.reduced]
         self.reduced = [n for n, loop in enumerate(self.loops) if loop.reduced]
@@ -77,10 +80,16 @@ class _Writer:
         self.lines: list[str] = []
         self.depth = 1
 
+    def cost(self) -> int:
+        *outer, inner = self.loops
+        moves = sum(3 if stride == 1 else LANES if stride else 0 for stride in inner.strides)
+        vectors = prod(loop.size for loop in outer) * -(-inner.size // LANES)
+        return vectors * (len(self.nodes) + moves)
+
     def source(self) -> str:
         ready: set[Node] = set()
         self._compute([x for x in self.loads if self._is_uniform(x)], ready)
-        if self.is_tall:
+        if self.domain.is_tall:
             self._stream(ready)
         else:
             self._sweep_in_rounds(ready)
@@ -100,7 +109,7 @@ class _Writer:
         """Takes whole rows in turn, and keeps the totals of a band of columns on the stack."""
         reductions = [x for x in self.nodes if x.kind is Kind.REDUCTION]
         totals = {x: f"totals{self.number[x]}, i{self.last} - left" for x in reductions}
-        starts = {x: _start(x) for x in reductions}
+        starts = {x: _start(x, self.domain) for x in reductions}
         for node in reductions:
             self._line(f"totals{self.number[node]} = new_band()")
         with self._looping(self.kept[:-1]):
@@ -137,7 +146,7 @@ class _Writer:
         if not reductions and not stored:
             return
         for node in reductions:
-            self._line(f"total{self.number[node]} = Total({_start(node)})")
+            self._line(f"total{self.number[node]} = Total({_start(node, self.domain)})")
         with self._looping(self.reduced):
             self._compute([*(node.operands[0] for node in reductions), *stored], set(ready))
             self._store(stored)
@@ -232,7 +241,8 @@ class _Writer:
         for loop in loops:
             if loop == self.last:
                 start, stop = band or self._lane_bounds()
-                self._open(f"for i{loop}, count in vectors({start}, {stop}):")
+                kind = "vectors_twice" if len(self.nodes) <= _SHORT else "vectors"
+                self._open(f"for i{loop}, count in {kind}({start}, {stop}):")
             elif self.kept[:1] == [loop]:
                 self._open(f"for i{loop} in loop(first, last):")
             else:

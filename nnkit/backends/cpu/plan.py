@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from nnkit.backends.cpu import threads
 from nnkit.backends.cpu.arrays import CPU
+from nnkit.backends.cpu.interrupts import uninterrupted
 from nnkit.backends.cpu.pool import pool
 from nnkit.backends.cpu.table import REQUIRE_UNSHARED, TAKE_GIL, Table
 from nnkit.backends.cpu.tasks import TASK_BYTES
@@ -60,8 +61,10 @@ class Plan:
         for allocate, shape, dtype in self._outputs:
             outputs.append(allocate(shape, dtype))
         arrays += [*outputs, *self._constants, arena, table.orders]
-        stopped = table.run(arrays)
-        if stopped:
+        if table.pauses_between_writes:
+            with uninterrupted():
+                self._finish(table, table.run(arrays), arrays)
+        elif stopped := table.run(arrays):
             self._finish(table, stopped, arrays)
         for position, axes in self._orders:
             outputs[position] = outputs[position].transpose(axes)

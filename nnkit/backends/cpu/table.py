@@ -36,9 +36,11 @@ class Table:
         is_brief = self.parts == 1 and elements < _BRIEF
 
         written = [memory.places[target].array for target in graph.writes]
+        self.pauses_between_writes = False
         for position, (step, _) in enumerate(stages):
             if any(memory.places[node].array in written for node in step.stored):
                 guard = [(REQUIRE_UNSHARED, [Task(calling("is_shared"), written, 0, len(written))])]
+                self.pauses_between_writes = any(x == [PAUSE] for _, x in stages[position:])
                 stages[position:position] = guard if is_brief else [(TAKE_GIL, [PAUSE]), *guard]
                 break
 
@@ -49,6 +51,9 @@ class Table:
         self.arena_bytes = self._tasks.arena_bytes
         self.orders = self.orders_from(self._start)
 
+        if threads > 1:  # a larger batch would need these, and should have nothing to compile
+            address_of(PAUSE.source)
+            address_of(calling("help_out"))
         self.run, self.run_with_gil = (
             function_of(calling("run_tasks"), ctypes.py_object, keeps_gil=keeps)
             for keeps in (is_brief, True)

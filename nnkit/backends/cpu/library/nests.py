@@ -83,6 +83,15 @@ def _stretches(builder: Builder, start: Any, stop: Integer) -> Iterator[tuple[In
             yield index, Integer(builder, count)
 
 
+def _whole_then_rest(builder: Builder, start: Any, stop: Integer) -> Iterator[tuple[Integer, Any]]:
+    """The same, with the body emitted twice: once with no mask at all."""
+    whole = stop & -LANES
+    for index in _loop(builder, start, whole, LANES):
+        yield index, LANES
+    with builder.if_then(builder.icmp_signed("<", whole.value, stop.value)):
+        yield whole, stop - whole
+
+
 _EMITTERS: dict[str, Callable[..., Any]] = {
     **ufuncs.BY_NAME,
     **{name.removeprefix("emit_"): x for name, x in vars(memory).items() if "emit_" in name},
@@ -107,6 +116,7 @@ def emit_loops(source: str, builder: Builder, *arguments: Value) -> None:
         **{name: partial(_call, builder, emit) for name, emit in _EMITTERS.items()},
         "loop": partial(_loop, builder),
         "vectors": partial(_stretches, builder),
+        "vectors_twice": partial(_whole_then_rest, builder),
         "Total": Total,
     }
     exec(source, namespace)  # made of nnkit's own names and numbers; no user text reaches it
