@@ -79,8 +79,9 @@ def _decode(index: File) -> tuple[dict[str, str], dict[str, Any]]:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in pairs:
-        if table.setdefault(key, value) != value:
+        if key in table and table[key] != value:
             raise ValueError(f"it has two values for {key}")
+        table[key] = value
     return table
 
 
