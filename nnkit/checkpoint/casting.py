@@ -40,7 +40,7 @@ def cast_block(block: Block, dtype: DType, name: str, natively: bool = False) ->
     result: Block = device.run(primitives.cast, [flat], {"dtype": dtype})
     if not is_floating(dtype):
         lost = (result.astype(flat.dtype) != flat) | ((result < 0) != (flat < 0))
-    elif _is_finite(flat if is_half(flat.dtype) and dtype.itemsize > 2 else result):
+    elif is_finite(flat if is_half(flat.dtype) and dtype.itemsize > 2 else result):
         return result.reshape(block.shape)
     else:
         result = quiet.run(flat.astype, dtype)  # a kernel may give NaN other bits
@@ -53,7 +53,7 @@ def cast_block(block: Block, dtype: DType, name: str, natively: bool = False) ->
     return result.reshape(block.shape)
 
 
-def _is_finite(flat: Block) -> bool:
+def is_finite(flat: Block) -> bool:
     if not is_half(flat.dtype):
         return bool(quiet.run(np.isfinite, flat).all())
     infinity = 0x7C00 if flat.dtype == FLOAT16 else 0x7F80  # NumPy is slow on 16-bit floats
