@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nnkit.graph.fusion import Domain
 from nnkit.graph.layouts import Layout
+from nnkit.graph.steps import Domain
 
 
 class Loop(NamedTuple):

@@ -7,9 +7,9 @@ from math import prod
 from typing import NamedTuple
 
 from nnkit.graph import primitives
-from nnkit.graph.fusion import Domain, Step
 from nnkit.graph.layouts import Layout, base_of, layout_of
 from nnkit.graph.nodes import CHECK, CONSTANT, Graph, Node
+from nnkit.graph.steps import Domain, Step
 
 ALIGNMENT = 64
 _SMALL = 4096  # elements
@@ -26,6 +26,7 @@ class Memory(NamedTuple):
     steps: list[Step]
     places: dict[Node, Place]
     constants: list[Node]
+    arena: int  # its position among the arrays
     arena_bytes: int
 
     def locate(self, layout: Layout) -> Place:
@@ -59,7 +60,7 @@ def plan_memory(graph: Graph, fused: Sequence[Step]) -> Memory:
 
     offsets, arena_bytes = _pack(steps, places)
     places |= {node: Place(len(arrays), offset) for node, offset in offsets.items()}
-    return Memory(steps, places, constants, arena_bytes)
+    return Memory(steps, places, constants, len(arrays), arena_bytes)
 
 
 def _positions(steps: Sequence[Step], routine: primitives.Primitive) -> list[int]:

@@ -113,12 +113,15 @@ def threads(request):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
 def test_products_of_any_size_and_layout(dtype, monkeypatch):
     monkeypatch.setattr(products, "_WORTH_A_THREAD", 1000)
+    monkeypatch.setattr(products, "_WIDE", 300)
     layouts = [lambda x: x, lambda x: x.mT, lambda x: x[..., ::-1, ::2]]
     rng = np.random.default_rng(0)
-    for _ in range(40):
+    for turn in range(40):
         rows, inner, columns = rng.choice([1, 2, 7, 16, 33, 70, 300, 600], 3)
         stacks = [(), (), (2,), (5, 1)]
         views = [layouts[n] for n in rng.integers(0, 3, 2)]
+        if turn == 0:  # a wide matrix, transposed, is copied piece by piece
+            rows, inner, columns, views = 1100, 300, 140, layouts[1::-1]
         operands = []
         for view, (m, n) in zip(views, [(rows, inner), (inner, columns)], strict=True):
             shape = [(m, n), (n, m), (m, 2 * n)][layouts.index(view)]

@@ -5,11 +5,13 @@ import pytest
 
 import nnkit as nn
 from nnkit import functional as F
-from nnkit.graph.fusion import Domain
 from nnkit.graph.layouts import NotAView, layout_of
 from nnkit.graph.loops import loops_over
+from nnkit.graph.orders import follow_memory_order
 from nnkit.graph.schedule import schedule
 from nnkit.graph.simplify import simplify
+from nnkit.graph.split import split_reductions
+from nnkit.graph.steps import Domain
 from nnkit.jit.outline import Call, split
 from nnkit.jit.recording import record
 
@@ -123,3 +125,60 @@ def test_axes_merge_into_one_loop_where_no_operand_can_tell():
     layouts = [layout_of(node) for node in graph_of(lambda *xs: xs, (2, 3, 4), (4,)).outputs]
     assert loops_over(Domain((2, 3, 4)), layouts[:1]) == [(24, False, (1,))]
     assert loops_over(Domain((2, 3, 4)), layouts) == [(6, False, (4, 0)), (4, False, (1, 1))]
+
+
+def channels_last(x):
+    return x.moveaxis(-1, 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "remaining"),
+    [
+        (lambda x: channels_last(x).exp().moveaxis(1, -1), "input exp"),
+        (lambda x: channels_last(x).sum((2, 3), keepdims=True), "input sum reshape"),
+        (lambda x: nn.concatenate([channels_last(x)] * 2, 1), "input assemble transpose"),
+        (lambda x: channels_last(x) + x, "input transpose add"),
+    ],
+)
+def test_work_follows_the_order_of_memory(function, remaining):
+    nodes = simplify(follow_memory_order(graph_of(function, (4, 4, 4, 4)))).nodes
+    assert " ".join(node.primitive.name for node in nodes) == remaining
+
+
+def test_a_view_moves_ahead_only_of_work_that_it_does_not_repeat():
+    def halves(x):
+        y = x.exp()
+        return y[:2] * y[2:]
+
+    def overlapping(x):
+        y = x.exp()
+        return y[1:] * y[:-1]
+
+    assert steps_of(halves, (4, 4)) == ["exp exp multiply"]
+    assert steps_of(overlapping, (4, 4)) == ["exp", "multiply"]
+
+
+@pytest.mark.parametrize(("first", "times"), [(lambda x: x + 2, 2), (nn.exp, 1)])
+def test_a_cheap_value_is_computed_where_it_is_needed(first, times):
+    def twice(x):
+        y = first(x)
+        return y.max(0, keepdims=True), y.max(1, keepdims=True)
+
+    assert len(" ".join(steps_of(twice, (5, 5))).split()) == 2 + times
+
+
+def test_a_convolution_stores_no_patches():
+    def convolve(x, w):
+        return F.conv2d(channels_last(x), w).moveaxis(1, -1)
+
+    assert steps_of(convolve, (2, 9, 9, 4), (5, 4, 3, 3)) == ["folded_matmul"]
+
+
+def test_column_sums_are_split_so_that_threads_share_the_rows():
+    graph = split_reductions(graph_of(lambda x: x.sum((0, 1, 2), True), (8, 30, 30, 16)))
+    assert [node.params["axes"] for node in graph.nodes[1:]] == [(2,), (1,), (0,)]
+
+
+def test_a_loop_writes_over_what_it_is_the_last_to_read():
+    graph = graph_of(lambda x: (x @ x).exp() @ x, (16, 16))
+    assert schedule(graph)[1].arena_bytes == 16 * 16 * 4

@@ -14,11 +14,11 @@ from nnkit.backends.cpu.target import BAND, LANES
 from nnkit.backends.cpu.tasks import Task, shared_out
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import is_floating
-from nnkit.graph.fusion import Domain
 from nnkit.graph.layouts import Layout, layout_of
 from nnkit.graph.loops import loops_over
 from nnkit.graph.nodes import Node
 from nnkit.graph.primitives import LONGEST_FLOAT32_CHAIN, Kind
+from nnkit.graph.steps import Domain
 
 _WORTH_A_THREAD = 1 << 14  # vector instructions, roughly
 _SHORT = 8  # operations; the loop around so few is worth writing twice

@@ -5,7 +5,16 @@ from itertools import product
 from math import prod
 from typing import TypeAlias
 
-from nnkit.backends.cpu.tasks import Block, Fixed, Nested, Scratch, Task, calling, spans
+from nnkit.backends.cpu.tasks import (
+    Block,
+    Fixed,
+    Nested,
+    Scratch,
+    Task,
+    calling,
+    scratch_needed,
+    spans,
+)
 from nnkit.graph import primitives
 from nnkit.graph.bodies import result_starts
 from nnkit.graph.layouts import Layout, layout_of
@@ -72,6 +81,7 @@ def _lowered(node: Node, turn: Sequence[Layout], lower: Lower) -> Nested:
 
 
 def _task(body: Nested, turns: Sequence[Sequence[Layout]], part: int) -> Task:
-    shared: Block = [*map(Fixed, body.memory.constants), Scratch(part, body.memory.arena_bytes)]
+    arena = Scratch(part, body.memory.arena_bytes + prod(scratch_needed(body.tasks)))
+    shared: Block = [*map(Fixed, body.memory.constants), arena]
     block: Block = [body, len(turns[0]), len(shared), *shared, *(x for turn in turns for x in turn)]
     return Task(calling("run_turns"), block, 0, len(turns))

@@ -11,12 +11,12 @@ from nnkit.backends.cpu.tasks import Nested, Task, calling, shared_out
 from nnkit.graph import primitives
 from nnkit.graph.bodies import EACH, SCAN
 from nnkit.graph.folding import FOLDED_MATMUL
-from nnkit.graph.fusion import Domain, Step
 from nnkit.graph.layouts import Layout, layout_of
 from nnkit.graph.memory import Memory, patched
 from nnkit.graph.nodes import CHECK, Graph, Node
 from nnkit.graph.primitives import BasicKey, Primitive
 from nnkit.graph.schedule import schedule
+from nnkit.graph.steps import Domain, Step
 
 Stages: TypeAlias = list[list[Task]]
 

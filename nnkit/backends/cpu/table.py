@@ -8,12 +8,21 @@ import numpy as np
 from nnkit.backends.cpu.kernels import address_of, function_of
 from nnkit.backends.cpu.lowering import PAUSE, stages_of
 from nnkit.backends.cpu.pool import pool
-from nnkit.backends.cpu.tasks import PARTS, TASK_BYTES, Fixed, Nested, Scratch, Task, calling
-from nnkit.graph.fusion import Step
+from nnkit.backends.cpu.tasks import (
+    PARTS,
+    TASK_BYTES,
+    Fixed,
+    Nested,
+    Scratch,
+    Task,
+    calling,
+    scratch_needed,
+)
 from nnkit.graph.layouts import Layout
 from nnkit.graph.memory import Memory
 from nnkit.graph.nodes import Graph
 from nnkit.graph.primitives import Array
+from nnkit.graph.steps import Step
 
 # Two steps that stand before the first write to an input.
 TAKE_GIL, REQUIRE_UNSHARED = Step(None), Step(None)
@@ -45,8 +54,7 @@ class Table:
                 break
 
         self.steps = [step for step, stage in stages for _ in stage]  # of each task
-        arena = len(graph.inputs) + len(graph.outputs) + len(memory.constants)
-        self._tasks = _Tasks([stage for _, stage in stages], memory, arena)
+        self._tasks = _Tasks([stage for _, stage in stages], memory)
         self._start, self._end = self._tasks.start, self._tasks.end
         self.arena_bytes = self._tasks.arena_bytes
         self.orders = self.orders_from(self._start)
@@ -68,15 +76,13 @@ class Table:
 
 
 class _Tasks:
-    """Tasks and their blocks, as words. `arena` is the position of that array in a run."""
+    """Tasks and their blocks, as words."""
 
-    def __init__(self, stages: Sequence[Sequence[Task]], memory: Memory, arena: int) -> None:
-        self._memory, self._arena = memory, arena
+    def __init__(self, stages: Sequence[Sequence[Task]], memory: Memory) -> None:
+        self._memory = memory
         self._bodies: dict[int, _Tasks] = {}
         tasks = [(task, len(stage)) for stage in stages for task in stage]
-        scratches = [x for task, _ in tasks for x in task.block if type(x) is Scratch]
-        self._scratch_bytes = max((x.size for x in scratches), default=0)
-        parts = max((x.part + 1 for x in scratches), default=0)
+        parts, self._scratch_bytes = scratch_needed(task for task, _ in tasks)
         self.arena_bytes = memory.arena_bytes + parts * self._scratch_bytes
 
         rows: list[list[int]] = []
@@ -96,11 +102,12 @@ class _Tasks:
             case Layout():
                 return self._memory.locate(item)
             case Scratch():
-                return self._arena, self._memory.arena_bytes + item.part * self._scratch_bytes
+                offset = self._memory.arena_bytes + item.part * self._scratch_bytes
+                return self._memory.arena, offset
             case Fixed():
                 return -1, item.constant.params["value"].ctypes.data
             case Nested():
                 if id(item) not in self._bodies:
-                    self._bodies[id(item)] = _Tasks([[x] for x in item.tasks], item.memory, -1)
+                    self._bodies[id(item)] = _Tasks([[x] for x in item.tasks], item.memory)
                 return self._bodies[id(item)].start, self._bodies[id(item)].end
         return [item]

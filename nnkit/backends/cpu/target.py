@@ -6,6 +6,8 @@ from functools import cache
 from llvmlite import binding
 
 LANES = 16  # on every processor, so that sums are added in the same order everywhere
+PANEL_DEPTH = 256  # of a matrix product's right operand; a panel then fits the first-level cache
+PANEL_ROWS = 512  # that a panel serves; they and their results fit the second-level cache
 BAND = 1024  # columns whose running totals a kernel keeps at once
 
 

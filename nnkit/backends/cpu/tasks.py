@@ -1,11 +1,11 @@
 """The words that Python and native code share: tasks, and the board on which they are posted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 from nnkit.graph.layouts import Layout
-from nnkit.graph.memory import Memory
+from nnkit.graph.memory import ALIGNMENT, Memory
 from nnkit.graph.nodes import Node
 
 # A task is five words: a kernel, its argument block, its first and last unit, and the number of
@@ -53,6 +53,13 @@ class Task(NamedTuple):
     block: Block
     first: int = 0
     last: int = 1
+
+
+def scratch_needed(tasks: Iterable[Task]) -> tuple[int, int]:
+    """How many parts have scratch memory, and the bytes of each. It lies after the arena."""
+    scratches = [x for task in tasks for x in task.block if type(x) is Scratch]
+    size = max((x.size for x in scratches), default=0)
+    return max((x.part + 1 for x in scratches), default=0), -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def calling(routine: str, *constants: object) -> str:

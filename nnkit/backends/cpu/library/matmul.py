@@ -31,24 +31,24 @@ from nnkit.backends.cpu.library.memory import (
     store,
     word,
 )
-from nnkit.backends.cpu.target import LANES, tile_shape
+from nnkit.backends.cpu.target import LANES, PANEL_DEPTH, PANEL_ROWS, tile_shape
 
 __all__ = ["matmul"]
 
 _TILE_ROWS, _TILE_COLUMNS = tile_shape()
-_PANEL_DEPTH = 256  # a panel then fits the first-level cache
-
-_MOST_ROWS = 512  # that a packed panel serves; they and their results fit the second-level cache
 
 # The block, after its three matrices. The rows and the columns of `x` are each four axes: their
 # sizes, then their strides.
 _ROWS, _COLUMNS, _INNER, _Y_DOWN, _Y_ACROSS, _RESULT_DOWN, _FIRST_ROW = range(6, 13)
-_ROW_AXES, _INNER_AXES, _ITEMS = 13, 21, 29
+_ROW_AXES, _INNER_AXES = 13, 21
+# Unless the first of these is 0, a transposed `x` is copied to scratch memory piece by piece. They
+# are the stride of its columns and that memory; the axes above then describe a copied piece.
+_COPIED_ACROSS, _COPY, _ITEMS = 29, 30, 32
 
 
 @lifted
 def _new_panel(builder: Builder, dtype: str) -> Value:
-    vectors = _PANEL_DEPTH * _TILE_COLUMNS // LANES
+    vectors = PANEL_DEPTH * _TILE_COLUMNS // LANES
     return builder.ptrtoint(cgutils.alloca_once(builder, vector_type(dtype), vectors), INDEX)
 
 
@@ -93,6 +93,15 @@ def _pack(dtype: str, y: int, down: int, across: int, depth: int, width: int, pa
                 else:
                     values = gather(dtype, y, row * down + column * across, across, width - column)
                 store(values, panel, row * _TILE_COLUMNS + column, LANES)
+
+
+@native
+def _copy_piece(dtype: str, x: int, across: int, height: int, depth: int, copy: int) -> None:
+    """Each vector's worth of rows gets a run of its own, a little longer than a panel is deep."""
+    for column in range(depth):
+        for row in range(0, height, LANES):
+            values = load(dtype, x, column * across + row, height - row)
+            store(values, copy, row * (PANEL_DEPTH + 1) + column * LANES, LANES)
 
 
 @native
@@ -146,9 +155,10 @@ def _emit_strip(
 
         for cell in cells:
             builder.store(zero.value, sums[cell])
-        with builder.if_then(builder.icmp_signed("!=", resume, INDEX(0))):
+        resumes = builder.icmp_signed("!=", resume, INDEX(0))
+        with builder.if_then(resumes):
             for cell in cells:
-                builder.store(emit_load(builder, dtype, *in_result(*cell)).value, sums[cell])
+                memory.emit_prefetch(builder, dtype, *in_result(*cell)[:2])
         with rolled_loop(builder, INDEX(0), depth, 1) as index:
             along, below = emit_word(builder, acrosses, index), builder.mul(index, panel_down)
             for row, column in cells:
@@ -158,6 +168,10 @@ def _emit_strip(
                 )
                 total = zero.holding(builder.load(sums[row, column]))
                 builder.store(left.multiply_add(right, total).value, sums[row, column])
+        with builder.if_then(resumes):
+            for cell in cells:
+                earlier = emit_load(builder, dtype, *in_result(*cell))
+                builder.store((earlier + zero.holding(builder.load(sums[cell]))).value, sums[cell])
         for cell in cells:
             emit_store(zero.holding(builder.load(sums[cell])), *in_result(*cell))
 
@@ -181,17 +195,23 @@ def _matrices(dtype: str, block: int, arrays: int, item: int) -> tuple[int, int,
 def matmul(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
     rows, columns, inner = word(block, _ROWS), word(block, _COLUMNS), word(block, _INNER)
     down, across, below = word(block, _Y_DOWN), word(block, _Y_ACROSS), word(block, _RESULT_DOWN)
-    is_compact = inner * abs(down) <= _PANEL_DEPTH * _TILE_COLUMNS
+    is_compact = inner * abs(down) <= PANEL_DEPTH * _TILE_COLUMNS
     in_place = across == 1 and (is_compact or rows <= 2 * _TILE_ROWS)
     scratch, downs, acrosses = _new_panel(dtype), new_band(), new_band()
+    copied = word(block, _COPIED_ACROSS)
     for item in range(first, last):
-        x, y, result = _matrices(dtype, block, arrays, item)
-        for top in range(0, rows, _MOST_ROWS):
-            height = min(rows - top, _MOST_ROWS)
-            _list_positions(block, _ROW_AXES, word(block, _FIRST_ROW) + top, height, downs)
-            for done in range(0, inner, _PANEL_DEPTH):
-                depth = min(inner - done, _PANEL_DEPTH)
-                _list_positions(block, _INNER_AXES, done, depth, acrosses)
+        matrix, y, result = _matrices(dtype, block, arrays, item)
+        x = address(arrays, block, _COPY) if copied else matrix
+        for top in range(0, rows, PANEL_ROWS):
+            height = min(rows - top, PANEL_ROWS)
+            row = word(block, _FIRST_ROW) + top
+            _list_positions(block, _ROW_AXES, 0 if copied else row, height, downs)
+            for done in range(0, inner, PANEL_DEPTH):
+                depth = min(inner - done, PANEL_DEPTH)
+                _list_positions(block, _INNER_AXES, 0 if copied else done, depth, acrosses)
+                if copied:
+                    piece = _advance(dtype, matrix, row + done * copied)
+                    _copy_piece(dtype, piece, copied, height, depth, x)
                 for column in range(0, columns, _TILE_COLUMNS):
                     width = min(columns - column, _TILE_COLUMNS)
                     panel, step = _advance(dtype, y, done * down + column * across), down

@@ -158,6 +158,12 @@ def emit_scatter(x: Lanes, address: Value, position: Value, stride: Value, count
     _masked_store(x.builder, "scatter", cast(x, _stored_as(x.dtype)).value, pointers, count)
 
 
+def emit_prefetch(builder: Builder, dtype: str, address: Value, position: Value) -> None:
+    to_read_data_and_keep = map(LANE_INDEX, (0, 3, 1))
+    pointer = pointer_to(builder, dtype, address, position)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *to_read_data_and_keep)
+
+
 def emit_is_false(builder: Builder, address: Value) -> Value:
     byte = builder.load(builder.inttoptr(address, POINTER), typ=ir.IntType(8))
     return builder.zext(builder.icmp_unsigned("==", byte, byte.type(0)), INDEX)
