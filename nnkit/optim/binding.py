@@ -79,7 +79,7 @@ class Binding:
     It has slots alone, so compiled functions do not guard it. They guard the tree themselves.
     """
 
-    __slots__ = ("_containers", "_contents", "_edit", "bound", "is_native", "unused")
+    __slots__ = ("_containers", "_contents", "_edit", "_may_step", "bound", "is_native", "unused")
 
     def __init__(self, unused: Iterable[str] = ()) -> None:
         self._edit: object = None
@@ -88,22 +88,30 @@ class Binding:
     def __reduce__(self) -> tuple[object, ...]:
         return Binding, (self.unused,)  # a copy binds for itself
 
-    def holds(self) -> bool:
-        if self._edit is not edits.latest:
+    def holds(self, to_step: bool) -> bool:
+        if self._edit is not edits.latest or (to_step and not self._may_step):
             return False
         contents = _contents(self._containers)
         return len(contents) == len(self._contents) and all(map(is_, contents, self._contents))
 
-    def renew(self, tree: Tree, owner: object, grouping: Grouping, slots: Slots) -> None:
-        """Brings the state in `slots` up to date with the tree as it is now."""
+    def renew(
+        self, tree: Tree, owner: object, grouping: Grouping, slots: Slots, to_step: bool
+    ) -> None:
+        """Brings the state in `slots` up to date with the tree as it is now.
+
+        A visit may find the tree in passing, so only a step checks the groups and frees masters.
+        """
         edit, self._edit = edits.latest, None
+        self._may_step: bool = to_step
         parameters, self._containers = search(tree, owner)
+        if to_step:
+            grouping.require_fit(parameters)
         self._contents = _contents(self._containers)
         self.bound: list[Bound] = []
         with untraced():
             for member, slot in zip(parameters, slots.match(parameters), strict=True):
                 recipe, lr, lr_scale = grouping.settings(member)
-                fields = slot.follow(recipe.state())
+                fields = slot.follow(recipe.state(), to_step)
                 if not member.item.frozen:
                     bound = Bound(member.name, member.item, fields, recipe, lr, lr_scale, {})
                     self.bound.append(bound)

@@ -100,22 +100,22 @@ class Optimizer(Stateful):
         """Updates every trainable parameter that has a gradient, or raises and changes nothing."""
         if not isinstance(grads, Gradients):
             raise DTypeError(f"write step(loss.backward()); got {type(grads).__name__}")
-        binding = self._bind()
+        binding = self._bind(to_step=True)
         jobs, unused = binding.jobs(grads)
         is_native = binding.is_native and native.is_possible(jobs, self._clock)
         step = native.step if is_native else staged.step
         step(jobs, self._clock, self.clip_norm, self.on_nonfinite == "skip")
         after_call(partial(setattr, binding, "unused", unused))
 
-    def _bind(self) -> Binding:
-        if not self._binding.holds():
-            self._binding.renew(self._tree, self, self._grouping, self._slots)
+    def _bind(self, to_step: bool) -> Binding:
+        if not self._binding.holds(to_step):
+            self._binding.renew(self._tree, self, self._grouping, self._slots, to_step)
         return self._binding
 
     def _members(self) -> Iterable[tuple[str, object]]:
         if id(self) in searching.owners:  # it lies inside the tree that it trains
             return ()
-        self._bind()
+        self._bind(to_step=False)
         counters = [(name, getattr(self._clock, name)) for name in ("steps", "skipped", "lr")]
         return [*counters, ("state", self._slots)]
 
@@ -133,4 +133,4 @@ class Optimizer(Stateful):
         super().__setattr__(name, value)
 
     def _fixed(self) -> list[str]:
-        return ["groups", *self._grouping.default.recipe.setting_names()]
+        return ["groups", "lr_scale", *self._grouping.default.recipe.setting_names()]

@@ -28,7 +28,7 @@ class Slot(Stateful):
     def serves(self, parameter: Parameter) -> bool:
         return self._parameter is parameter and self._resets == parameter.resets
 
-    def follow(self, state: Sequence[str]) -> list[Variable]:
+    def follow(self, state: Sequence[str], to_step: bool) -> list[Variable]:
         """Declares what is needed now, in the parameter's precision and on its device.
 
         Returns the fields that an update writes: the step, the parameter, the state, any master.
@@ -48,7 +48,7 @@ class Slot(Stateful):
                 retyped = buffer.placeholder if buffer.is_empty else buffer.to
                 buffer._write(retyped(dtype, parameter.device))
             if buffer.derivable and not is_half(parameter.dtype):
-                if not buffer.is_empty:
+                if to_step and not buffer.is_empty:  # until then, the weight may narrow again
                     buffer._write(buffer.placeholder())
             elif needed and buffer.is_empty:
                 buffer.assign(0)

@@ -25,7 +25,10 @@ def foreign(folder, weight_map=None):
     homes = {name: f"model-0000{n}-of-00003.safetensors" for n, name in enumerate(OLD, 1)}
     for name, home in homes.items():
         safetensors.numpy.save_file({name: OLD[name]}, folder / home, {"format": "pt"})
-    index = {"metadata": {"total_size": 144, "loss": float("nan")}, "weight_map": weight_map or homes}
+    index = {
+        "metadata": {"total_size": 144, "loss": float("nan")},
+        "weight_map": weight_map or homes,
+    }
     (folder / INDEX).write_text(json.dumps(index, indent=2))
     return homes
 

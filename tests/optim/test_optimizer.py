@@ -108,9 +108,10 @@ def test_bad_settings_are_refused(options, message):
         AdamW(Classifier(), **options)
 
 
-def test_a_setting_cannot_be_assigned_to_no_effect():
-    with pytest.raises(errors.StructureError, match="weight_decay"):
-        AdamW(Classifier()).weight_decay = 0.0
+@pytest.mark.parametrize("setting", ["weight_decay", "l1", "lr_scale"])
+def test_a_setting_cannot_be_assigned_to_no_effect(setting):
+    with pytest.raises(errors.StructureError, match=setting):
+        setattr(AdamW(Classifier()), setting, 0.0)
 
 
 def test_a_schedule_is_called_with_each_step_and_an_assigned_rate_is_saved(mode, tmp_path):
@@ -214,6 +215,34 @@ def test_the_live_values_train_after_surgery(mode):
     assert [name for name, now in model.state_dict().items() if (now == before[name]).all()] == [
         "mean"
     ]
+
+
+def test_a_group_that_surgery_left_with_no_match_stops_the_step(mode, tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2)).build(0)
+    optimizer = SGD(model, 1.0, groups={"0.weight": {"lr": 0.0}})
+    step = mode(pusher(model, optimizer))
+    step(1.0)
+    nn.visitors.replace(model, nn.Linear, nn.Residual)
+    before = fingerprint([model, optimizer])
+    nn.save(optimizer, tmp_path / "state.safetensors")
+    with pytest.raises(errors.ArgumentError, match=r"'0\.weight' matches nothing"):
+        step(1.0)
+    assert fingerprint([model, optimizer]) == before
+
+
+def test_masters_outlast_a_save_with_the_average_swapped_in(mode, tmp_path):
+    model = weights("bfloat16", w=1.0)
+    optimizer, ema = SGD(model, 0.001), nn.EMA(model)
+    step = mode(pusher(model, optimizer))
+    step(1.0)
+    before = fingerprint(optimizer)
+    nn.visitors.swap(model, ema.model)
+    nn.save([model, optimizer], tmp_path / "run.safetensors")
+    nn.visitors.swap(model, ema.model)
+    assert fingerprint(optimizer) == before
+    model.to("float32")
+    step(1.0)
+    assert "state.w.master" not in nn.visitors.names(optimizer)
 
 
 def test_a_reset_parameter_starts_with_fresh_state(mode):
