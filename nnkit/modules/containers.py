@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from nnkit.autograd.operands import TensorLike, unify
 from nnkit.autograd.ops.joining import concatenate
@@ -32,6 +32,14 @@ class _Layers(Module):
     def _set(self, name: str, layer: object) -> None:
         setattr(self, name, _as_layer(layer))
         self._functions += () if isinstance(layer, Module) else (name,)
+
+    if not TYPE_CHECKING:  # with it, type checkers would accept any attribute
+
+        def __setattr__(self, name, value):
+            was_layer = isinstance(vars(self).get(name), Module)
+            super().__setattr__(name, value)
+            if was_layer and callable(value) and not isinstance(value, Module):
+                self._functions += (name,)
 
     def _layers(self) -> dict[str, Layer]:
         attributes = vars(self).items()

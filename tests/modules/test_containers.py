@@ -41,3 +41,9 @@ def test_branches_may_be_named():
 def test_shapes_that_only_broadcast_are_not_added(model):
     with pytest.raises(errors.ShapeError, match=r"\(3, 4\) and \(3, 1\)"):
         model.build(0)(nn.ones((3, 4)))
+
+
+def test_a_function_assigned_over_a_layer_takes_its_place():
+    model = nn.Sequential({"first": nn.ReLU(), "last": nn.Hardtanh()})
+    model.first = nn.negative
+    assert_equal(model(nn.tensor([-0.5, 2.0])), [0.5, -1])
