@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import cached_property
-from typing import Self, TypeGuard
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 
@@ -16,8 +16,9 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
 from nnkit.errors import DTypeError, ShapeError, StructureError
 from nnkit.fields.stateful import Stateful
-from nnkit.fields.tensors import Field, Parameter
+from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import is_floating
+from nnkit.visitors.closures import Hold, holds
 from nnkit.visitors.members import ScalarSlot, Tree, members
 from nnkit.visitors.substitute import substitute
 
@@ -27,7 +28,7 @@ class Changes:
         self._tree = tree
         self._fields: list[Variable] = []
         self._values: list[Storage] = []  # not tensors, which the garbage collector would scan
-        self._trainable: list[tuple[Parameter, bool]] = []
+        self._flags: list[tuple[object, str, bool]] = []
         self._scalars: list[tuple[ScalarSlot, object]] = []
         self._modules: list[tuple[Stateful, Stateful]] = []
 
@@ -37,6 +38,14 @@ class Changes:
         return {
             id(item): names for item, names in members(self._tree) if isinstance(item, Stateful)
         }
+
+    @cached_property
+    def _holds(self) -> list[Hold]:
+        return holds(self._tree)
+
+    def _prefixes(self, module: object) -> tuple[str, ...]:
+        """What the names of its contents start with."""
+        return tuple(name and f"{name}." for name in self._names.get(id(module), ()))
 
     def set_tensor(self, field: Variable, value: TensorLike, name: str) -> None:
         """A tensor brings its own dtype and device; plain data takes the field's."""
@@ -70,24 +79,32 @@ class Changes:
         if not isinstance(new, Stateful):
             raise DTypeError(f"expected a module to replace {name!r}, got {type(new).__name__}")
         for part, _ in members(new):
-            prefixes = tuple(each and f"{each}." for each in self._names.get(id(part), ()))
-            if part is not old and name.startswith(prefixes):
+            if part is not old and name.startswith(self._prefixes(part)):
                 raise StructureError(f"the replacement for {name!r} holds a module that holds it")
+        for function, part, _ in self._holds:
+            if part is old and not function.startswith(self._prefixes(old)):
+                raise StructureError(
+                    f"the function {function!r} holds {name!r}, and would go on using it after "
+                    "the replacement; look the module up where it is called"
+                )
         self._modules.append((old, new))
 
     @contextmanager
     def catching_freezes(self) -> Iterator[None]:
         """A scope whose freezing is put off until the commit: `LoRA` freezes what it wraps."""
-        before = [
-            (item, item.frozen) for item, _ in members(self._tree) if isinstance(item, Parameter)
+        before: list[tuple[object, str, Any]] = [
+            (item, flag, getattr(item, flag))
+            for item, _ in members(self._tree)
+            for flag in ("requires_grad", "statistics_frozen")
+            if hasattr(item, flag)
         ]
         try:
             yield
         finally:
-            for parameter, was_frozen in before:
-                if parameter.frozen != was_frozen:
-                    self._trainable.append((parameter, was_frozen))
-                    parameter.requires_grad = not was_frozen
+            for item, flag, was in before:
+                if getattr(item, flag) != was:
+                    self._flags.append((item, flag, getattr(item, flag)))
+                    setattr(item, flag, was)
 
     def for_a_copy(self) -> Self:
         """The same changes, to an independent copy of the tree."""
@@ -97,8 +114,8 @@ class Changes:
         """Returns the tree, which is a new object only if its root was replaced."""
         for field, value in zip(self._fields, self._values, strict=True):
             field._write(Tensor(value))
-        for parameter, trainable in self._trainable:
-            parameter.requires_grad = trainable
+        for item, flag, setting in self._flags:
+            setattr(item, flag, setting)
         for (owner, key), scalar in self._scalars:
             setattr(owner, key, scalar)
         if not self._modules:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from inspect import unwrap
-from types import NoneType
+from types import MethodType, NoneType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -127,6 +127,8 @@ def children(value: object, name: str) -> Iterable[tuple[Any, object]]:
 
 def _unwrapped(function: Any) -> object:
     function = unwrap(function, stop=lambda inner: isinstance(inner, Stateful))
+    if isinstance(function, MethodType) and function.__name__ in ("forward", "__call__"):
+        return function.__self__
     return _unwrapped(function.func) if isinstance(function, partial) else function
 
 

@@ -1,8 +1,7 @@
 """`Visitor`: the base of everything that is done to a whole tree."""
 
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from itertools import accumulate
-from types import FunctionType
 from typing import Any, ClassVar, TypeVar
 
 from nnkit.autograd.modes import no_grad
@@ -10,11 +9,11 @@ from nnkit.autograd.operands import TensorLike
 from nnkit.autograd.streams import RandomStream
 from nnkit.autograd.variable import Variable
 from nnkit.checkpoint.manifest import ScalarValue
-from nnkit.errors import StructureError
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Field
 from nnkit.visitors.changes import Changes
-from nnkit.visitors.members import Member, ScalarSlot, Tree, members
+from nnkit.visitors.closures import refuse_closures
+from nnkit.visitors.members import Member, ScalarSlot, Tree
 from nnkit.visitors.walk import lockstep
 
 T = TypeVar("T")
@@ -69,7 +68,7 @@ class Visitor:
 
     def map(self, tree: T, *others: Tree) -> T:
         """A changed, independent tree with the same classes, scalars and ties."""
-        _refuse_closures(tree)
+        refuse_closures(tree)
         changed: T = self.changes(tree, *others).for_a_copy().commit()
         return changed
 
@@ -107,23 +106,3 @@ class Visitor:
 def _lies_under(prefixes: set[str], name: str) -> bool:
     holders = accumulate((f"{key}." for key in name.split(".")[:-1]), initial="")
     return not prefixes.isdisjoint(holders)
-
-
-def _refuse_closures(tree: Tree) -> None:
-    """Python copies a function by reference, so a copy's closure would still use the original."""
-    captured: dict[int, str] = {}
-
-    def note(name: str, value: object, in_module: bool) -> None:
-        if isinstance(value, FunctionType):
-            for default in (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()):
-                captured[id(default)] = name
-            for cell in value.__closure__ or ():
-                with suppress(ValueError):  # an empty cell
-                    captured[id(cell.cell_contents)] = name
-
-    for member in members(tree, note):
-        if id(member.item) in captured:
-            raise StructureError(
-                f"the function {captured[id(member.item)]!r} closes over a part of this tree, so a "
-                "copy would go on using the original; use a method or a module in its place"
-            )

@@ -154,15 +154,6 @@ def test_reset_restores_what_a_constructor_gave_to_its_submodules():
     assert fingerprint(model.reset(7)) == fingerprint(Detector().build(7))
 
 
-@pytest.mark.parametrize("by_default", [False, True])
-def test_a_copy_that_would_still_use_the_original_is_refused(by_default):
-    model = Holder(layer=nn.Linear(1, 1))
-    function = (lambda x, f=model.layer: f(x)) if by_default else lambda x: model.layer(x)
-    model.net = nn.Sequential(function)
-    with pytest.raises(errors.StructureError, match=r"'net\.0' closes over"):
-        model.copy()
-
-
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("size", [1, 10_000])
 def test_small_and_large_fields_overflow_alike(dtype, size):

@@ -47,3 +47,13 @@ def test_map_freezes_only_the_copy():
     model = Classifier()
     assert Adapt().map(model).head.base.weight.frozen
     assert not model.head.weight.frozen
+
+
+def test_statistics_freeze_only_where_the_replacement_lands():
+    class Wrap(nn.Visitor):
+        def visit_module(self, name, module):
+            return nn.Residual(module.freeze()) if name == "0" else None
+
+    model = nn.Sequential(nn.BatchNorm1d(2))
+    assert Wrap().map(model)[0].body.statistics_frozen
+    assert not model[0].statistics_frozen

@@ -110,7 +110,9 @@ def test_a_pattern_that_matches_nothing_raises_and_changes_nothing():
     assert model.num_parameters(trainable=True) == model.num_parameters()
 
 
-@pytest.mark.parametrize("wrap", [nn.compile, nn.recompute, functools.partial])
+@pytest.mark.parametrize(
+    "wrap", [nn.compile, nn.recompute, functools.partial, lambda m: nn.recompute(m.forward)]
+)
 def test_a_module_that_only_a_wrapper_holds_is_refused(wrap):
     layer = nn.Linear(2, 2)
     with pytest.raises(nn.errors.StructureError, match="'block' wraps a Linear"):
