@@ -53,10 +53,11 @@ def save(
 def _collect(chosen: Iterable[Member]) -> tuple[dict[str, Any], Manifest]:
     tensors, streams, ties, full_precision = {}, {}, {}, []
     scalars: dict[str, ScalarValue] = {}
+    plain = _plain_storage()
     for item, names in chosen:
         name = names[0]
         if isinstance(item, Field) and item.persistent and not is_absent(item):
-            tensors[name] = item._data if _is_plain(item) else item.current(name)
+            tensors[name] = item._data if type(item._data) is plain else item.current(name)
             if item.full_precision:
                 full_precision.append(name)
         elif isinstance(item, ScalarSlot):
@@ -70,8 +71,9 @@ def _collect(chosen: Iterable[Member]) -> tuple[dict[str, Any], Manifest]:
     return tensors, Manifest(None, scalars, streams, ties, sorted(full_precision))
 
 
-def _is_plain(field: Field) -> bool:
-    return type(field._data) is np.ndarray and modes.trace is None
+def _plain_storage() -> type | None:
+    """The type of storage that holds a field's value as it is. Under a trace, none does."""
+    return np.ndarray if modes.trace is None else None
 
 
 def state_dict(tree: Tree, expand_ties: bool = False) -> dict[str, NDArray[Any]]:
@@ -82,8 +84,9 @@ def state_dict(tree: Tree, expand_ties: bool = False) -> dict[str, NDArray[Any]]
         rows = [
             (name, x) for x, names in members(tree) if names[0] in first_names for name in names
         ]
+    plain = _plain_storage()
     return {
-        name: field._data.copy() if _is_plain(field) else field.current(name).numpy()
+        name: field._data.copy() if type(field._data) is plain else field.current(name).numpy()
         for name, field in rows
         if field.persistent
     }

@@ -174,3 +174,8 @@ def test_format_version_1_still_opens():
     assert_equal(tree["model"].decoder.weight, np.arange(9).reshape(3, 3))
     assert_equal(tree["dropout"].stream, [2**63 + 1, 5])
     assert vars(tree["run"]) == {"epoch": 3, "best": 0.1}
+
+
+def test_format_version_1_is_still_what_is_written(path):
+    checkpoint.convert(kept := Path(__file__).with_name("version-1.safetensors"), path)
+    assert path.read_bytes() == kept.read_bytes()
