@@ -74,7 +74,8 @@ class File:
 
     def edited(self, evidence: str) -> CheckpointError:
         return CheckpointError(
-            f"{self.damaged(evidence)}, or pass verify=False if another tool edited it on purpose"
+            f"{self.damaged(evidence)}, or pass verify=False (--no-verify) if another tool edited "
+            "it on purpose"
         )
 
     def mismatch(self, name: str) -> CheckpointError:

@@ -31,7 +31,7 @@ class Checkpoint(Mapping[str, Block]):
 
     @collector_paused()
     def __init__(self, path: PathLike, verify: bool = True, key: str | None = None) -> None:
-        self.path = os.fspath(path)
+        self.path = os.fsdecode(path)
         self.files: list[File] = []
         try:
             listing = self._list(verify, key)
@@ -68,29 +68,23 @@ class Checkpoint(Mapping[str, Block]):
 
     def _reconciled(self, manifest: Manifest) -> Manifest:
         """With only the ties that the tensors bear out. Raises if a scale does not fit."""
-        entries = self.entries
-        for name, scale in (manifest.scales or {}).items():
-            if not (
-                name in entries and scale in entries and _scales(entries[scale], entries[name])
-            ):
+        entries, scales = self.entries, manifest.scales or {}
+        for name, scale in scales.items():
+            if not _scales(entries.get(scale), entries.get(name)):
                 raise self.files[0].damaged(f"{scale!r:.200} is not a scale for {name!r:.200}")
-        if not manifest.ties:
+        if not (ties := manifest.ties):
             return manifest
-        quantized = {*(manifest.scales or {}), *(manifest.scales or {}).values()}
+        quantized = {*scales, *scales.values()}
         values = {*(manifest.scalars or ()), *(manifest.streams or ())}
 
         def holds(further: str, stored: str) -> bool:
+            if stored in ties or further in quantized or further in values:
+                return False
             if further in entries and stored in entries:
                 return entries[further][1:] == entries[stored][1:] or not entries[stored].form.size
-            is_new = further not in entries and further not in values
-            return is_new and (stored in entries or stored in values)
+            return further not in entries and (stored in entries or stored in values)
 
-        ties = {
-            further: stored for further, stored in manifest.ties.items() if holds(further, stored)
-        }
-        return manifest._replace(
-            ties={x: y for x, y in ties.items() if y not in ties and x not in quantized}
-        )
+        return manifest._replace(ties=dict(tie for tie in ties.items() if holds(*tie)))
 
     @property
     def contents(self) -> Contents:
@@ -144,7 +138,9 @@ class Checkpoint(Mapping[str, Block]):
         self.close()
 
 
-def _scales(scale: Entry, tensor: Entry) -> bool:
+def _scales(scale: Entry | None, tensor: Entry | None) -> bool:
+    if scale is None or tensor is None:
+        return False
     own, full = scale.form.shape, tensor.form.shape
     fits = len(own) == len(full) and all(x in (1, y) for x, y in zip(own, full, strict=True))
     kinds = scale.form.code in ("F32", "F64") and tensor.form.code in ("I8", "I16")
@@ -155,8 +151,8 @@ def open(path: PathLike, verify: bool = True, *, key: str | None = None) -> Chec
     """Opens safetensors, `.npz` or PyTorch weights, given as a file, an index or a folder.
 
     `key` chooses a part of a nested PyTorch file: None finds the model, and "" takes everything.
-    Other formats are flat, and ignore it.
-    Raises `CheckpointError` if the file is cut short or malformed. Nothing in it is executed.
+    Other formats are flat, and ignore it. Raises `CheckpointError` if the file is cut short or
+    malformed. Nothing in it is executed.
     """
     return Checkpoint(path, verify, key)
 

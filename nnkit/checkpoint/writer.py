@@ -49,7 +49,7 @@ def write(
 
 
 def store(path: PathLike, contents: Contents, max_shard_size: Size | None = None) -> None:
-    path = os.fspath(path)
+    path = os.fsdecode(path)
     _require_strings(contents)
     contents = contents._replace(metadata={"format": "pt", **contents.metadata})
     single, index = paths.destination(path)

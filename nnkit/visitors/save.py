@@ -71,7 +71,7 @@ def _collect(chosen: Iterable[Member]) -> tuple[dict[str, Any], Manifest]:
     return tensors, Manifest(None, scalars, streams, ties, sorted(full_precision))
 
 
-def _plain_storage() -> type | None:
+def _plain_storage() -> Any:
     """The type of storage that holds a field's value as it is. Under a trace, none does."""
     return np.ndarray if modes.trace is None else None
 

@@ -65,6 +65,7 @@ def quantize(
         raise DTypeError(f"expected to quantize to int8 or int16, got {integer!r}")
     if per not in ("channel", "tensor"):
         raise ArgumentError(f'expected a scale per "channel" or per "tensor", got {per!r}')
+    channels = axis if per == "channel" else None
     with Checkpoint(source, verify, key) as file:
         contents, meter = as_floats(file.contents), Meter(progress)
         factors = _multipliers(contents, multiplier)
@@ -82,15 +83,12 @@ def quantize(
             if factor:
                 scale = np.array(1 / factor, wide)
             else:
-                scale = _fitted(
-                    measured[name], name, axis if per == "channel" else None, integer, wide
-                )
+                scale = _fitted(measured[name], name, channels, integer, wide)
             blocks = partial(_rounded, tensor, name, scale, factor, integer, errors[name])
             tensors[name] = Computed(form_of(integer, tensor.form.shape), blocks)
             tensors[scales[name]] = hold(scale, name)
-        written = deliver(
-            [file], target, contents.replacing(tensors, scales=scales), max_shard_size
-        )
+        contents = contents.replacing(tensors, scales=scales)
+        written = deliver([file], target, contents, max_shard_size)
     return Quantization(**vars(written), errors=errors, kept=kept)
 
 
@@ -161,9 +159,8 @@ def _rounded(
         steps = quiet.run(np.multiply, exact, factor) if factor else exact / part
         rounded = np.rint(steps)
         if not limits.min <= rounded.min(initial=0) <= rounded.max(initial=0) <= limits.max:
-            raise _unfit(
-                name, exact[~((rounded >= limits.min) & (rounded <= limits.max))][0], integer
-            )
+            fits = (rounded >= limits.min) & (rounded <= limits.max)
+            raise _unfit(name, exact[~fits][0], integer)
         error = np.abs(quiet.run(np.multiply, rounded, part, dtype=part.dtype) - exact)
         loss.max_error = max(loss.max_error, float(error.max(initial=0)))
         unit = float(scale.max())  # keeps the squares within range

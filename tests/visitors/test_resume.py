@@ -1,0 +1,40 @@
+"""A run that is stopped, and resumed in a new process, is the unbroken run."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import nnkit as nn
+from tests.helpers import Classifier, batch, training_step
+
+ROWS, BATCH = 30, 6
+
+
+def train(source, target, until):
+    model = Classifier()
+    optimizer = nn.optim.AdamW(model, lambda step: 0.05 / (1 + step))
+    order, progress = nn.Buffer((ROWS,), nn.init.zeros, "int64"), nn.State(step=0)
+    run = {"model": model, "optimizer": optimizer, "order": order, "rng": nn.rng, "run": progress}
+    if source:
+        nn.load(run, source)
+    else:
+        nn.seed(0)
+        nn.visitors.build(run)
+    step, (x, y) = training_step(model, optimizer), batch(rows=ROWS)
+    while progress.step < until:
+        if not (start := progress.step * BATCH % ROWS):
+            order.assign(nn.random.permutation(ROWS))
+        rows = order.numpy()[start : start + BATCH]
+        step(x[rows], y[rows])
+        progress.step += 1
+    nn.save(run, target)
+
+
+def test_stopping_in_the_middle_of_a_shuffled_epoch_changes_no_bit(tmp_path):
+    unbroken, stopped, resumed = (tmp_path / name for name in "abc")
+    train(None, unbroken, 40)
+    train(None, stopped, 23)
+    program = f"import sys; from {__name__} import train; train(*sys.argv[1:], 40)"
+    command = [sys.executable, "-c", program, stopped, resumed]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+    assert resumed.read_bytes() == unbroken.read_bytes() != stopped.read_bytes()
