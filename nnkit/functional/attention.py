@@ -65,6 +65,11 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         operands.append(_as_mask(attn_mask, operands[0]))
     if enable_gqa:
+        if any(mask.shape[-3:-2] not in ((), (1,), query.shape[-3:-2]) for mask in operands[3:]):
+            raise ShapeError(
+                f"a mask of shape {operands[3].shape} does not fit the {query.shape[-3]} heads of "
+                "the queries; for one mask to a sample, pass (batch, 1, queries, keys)"
+            )
         operands = _in_groups(operands, query.shape[-3], key.shape[-3])
     stack = broadcast_shapes(*(x.shape[:-2] for x in operands[:3]))
     scores = (*stack, query.shape[-2], key.shape[-2])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import reduce, wraps
 from typing import Any, Concatenate, ParamSpec, TypeAlias
 
 import numpy as np
@@ -29,12 +29,12 @@ def _for_each_rank(
     """`pool` takes and gives channels-last images."""
 
     def for_rank(axes: int) -> Callable[..., Tensor]:
+        @wraps(pool)
         def pooled(x: TensorLike, *args: Any, **kwargs: Any) -> Tensor:
             x = as_floating(x)
             return channels_first(pool(channels_last(x, axes), *args, **kwargs), like=x)
 
         pooled.__name__ = pooled.__qualname__ = f"{pool.__name__.lstrip('_')}{axes}d"
-        pooled.__doc__ = pool.__doc__
         return fused(pooled)
 
     return [for_rank(axes) for axes in (1, 2, 3)]

@@ -95,8 +95,8 @@ class MultiheadAttention(Module):
         keys = k.shape[2] if cache is None else cache.capacity
         mask = self._mask(q, keys, key_padding_mask, attn_mask, batched)
         if cache is not None:
-            k, v, visible = cache.append(k, v, is_causal)
-            mask, is_causal = both(mask, visible), False
+            k, v, _ = cache.append(k, v)
+            mask, is_causal = both(mask, cache.mask(q.shape[2], is_causal)), False
         if is_causal and (need_weights or self.add_zero_attn or self.bias_k is not None):
             mask, is_causal = both(mask, causal_mask(q, k)), False
         k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)

@@ -67,9 +67,15 @@ class KVCache(Module):
         self.keys.assign(keys)
         self.values.assign(values)
         self.length.assign(self.length + count)
-        last = positions if is_causal else (self.length - 1).broadcast_to(count)
-        mask = arange(self.capacity, device=key.device) <= last[:, None]
-        return cast(keys, key.dtype), cast(values, value.dtype), mask
+        return cast(keys, key.dtype), cast(values, value.dtype), self.mask(count, is_causal)
+
+    def mask(self, queries: int, is_causal: bool = True) -> Tensor:
+        """`append`'s mask, for any number of queries. The last aligns with the last stored key."""
+        if is_causal:
+            last = self.positions(queries) - queries
+        else:
+            last = (self.length - 1).broadcast_to(queries)
+        return arange(self.capacity, device=last.device) <= last[:, None]
 
     def clear(self) -> None:
         """Starts again from position 0. What was stored is masked until it is overwritten."""

@@ -150,3 +150,19 @@ def test_a_mistake_is_explained_and_leaves_the_cache_alone(changes, message):
     with pytest.raises(nn.Error, match=message):
         model.layer(**{"query": X, "key": X, "value": X} | changes, cache=model.cache)
     assert fingerprint(model) == before
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(("queries", "new"), [(1, 4), (2, 4), (3, 1), (2, 0)])
+def test_a_cache_serves_any_number_of_queries(queries, new, is_causal):
+    layer, cache = attention(), nn.KVCache(2, 2, 8, 4)
+    query, old, keys = X[:, :queries], X[:, : 6 - new], X[:, 6 - new :]
+    layer(old, old, old, cache=cache)
+    y, _ = layer(query, keys, keys, is_causal=is_causal, cache=cache)
+    assert_close(y, layer(query, X, X, is_causal=is_causal)[0])
+
+
+def test_a_mask_for_each_sample_is_not_taken_for_one_for_each_group():
+    query, key = np.ones((2, 4, 3, 8)), np.ones((2, 2, 3, 8))
+    with pytest.raises(errors.ShapeError, match="4 heads"):
+        F.scaled_dot_product_attention(query, key, key, np.ones((2, 3, 3), bool), enable_gqa=True)
