@@ -76,7 +76,7 @@ class Field(Variable):
     @property
     def averages(self) -> bool:
         """Whether a mean of this field's values means anything."""
-        return self.is_floating and not self.is_sparse_part
+        return self.is_floating and self.persistent and not self.is_sparse_part
 
     def current(self, name: str) -> Tensor:
         """The value, or an `EmptyFieldError` that calls this field `name`."""

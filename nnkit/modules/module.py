@@ -10,6 +10,7 @@ from nnkit import visitors
 from nnkit.autograd.modes import Caller, called_from, modes
 from nnkit.checkpoint.files import PathLike
 from nnkit.errors import Error, StructureError
+from nnkit.fields.construction import construction
 from nnkit.fields.stateful import Stateful
 from nnkit.graph.dtypes import DTypeLike
 from nnkit.visitors.convert import Conversion
@@ -39,6 +40,9 @@ class Module(Stateful):
         return module
 
     def __call__(self: _HasForward[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        if construction.ids:  # or `reset` would restore the statistics of a constructor's trial run
+            with construction.paused():
+                return Module.__call__(self, *args, **kwargs)
         if modes.trace is not None:
             modes.trace.modules.append(self)
         try:

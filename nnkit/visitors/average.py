@@ -23,7 +23,7 @@ class Average(Visitor):
 def average(*trees: T) -> T:
     """A new tree like the first, whose floating fields are the mean of all, summed in float64.
 
-    Integers, sparse batches and scalars are the first tree's.
+    Integers, sparse batches, scalars and buffers that are not saved are the first tree's.
     """
     if not trees or any(tree is None for tree in trees):
         raise ArgumentError("expected one or more models to average, as in average(a, b)")

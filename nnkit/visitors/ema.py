@@ -84,7 +84,7 @@ class _Blend(Visitor):
 
     def visit_tensor(self, name: str, average: Field, source: Field) -> Tensor:
         value = source.current(name)
-        if not (source.averages and source.persistent):
+        if not source.averages:
             return value.to(average.dtype)
         return _blended(average, value, self.weight, self.started.to(average.device))
 

@@ -115,3 +115,16 @@ def test_the_function_assigns_only_to_buffers():
     assert_close(F.batch_norm(BATCH, [1, 1], [4, 4], eps=0), (BATCH - 1) / 2)
     with pytest.raises(errors.DTypeError, match="Buffers"):
         F.batch_norm(BATCH, nn.zeros(2), nn.ones(2), training=True)
+
+
+def test_a_trial_run_in_a_constructor_does_not_change_what_reset_restores():
+    class Probing(nn.Module):
+        def __init__(self, body):
+            self.body = body
+            self.head = nn.Linear(body(BATCH).shape[1], 1)
+            self.head.bias.assign(3)
+
+    norm = nn.BatchNorm1d(2).build(0)
+    fresh = fingerprint(norm)
+    assert_equal(Probing(norm).reset(0).head.bias, [3])
+    assert fingerprint(norm) == fresh

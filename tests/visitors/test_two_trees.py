@@ -142,3 +142,9 @@ def test_diff_of_structures():
         "run.epoch": "values",
         "run.best": "presence",
     }
+
+
+def test_average_does_not_blend_what_is_never_saved():
+    first, second = nn.KVCache(1, 1, 2, 1).build(), nn.KVCache(1, 1, 2, 1).build()
+    first.append(np.ones((1, 1, 1, 1)), np.ones((1, 1, 1, 1)))
+    assert fingerprint(average(first, second)) == fingerprint(first)
