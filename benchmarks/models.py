@@ -121,7 +121,8 @@ def nnue(nn, F, features, width, classes):
             self.board, self.head = nn.SparseLinear(features, width), nn.Linear(2 * width, classes)
 
         def forward(self, sides):
-            views = [self.board(nn.SparseBatch(sides[:, n], features)) for n in range(2)]
+            batches = [nn.SparseBatch(sides[:, n], features) for n in range(2)]
+            views = [self.board(batch.to(self.board.weight.device)) for batch in batches]
             return self.head(nn.concatenate([x.clip(0, 1).square() for x in views], axis=1))
 
     return Model()

@@ -41,11 +41,14 @@ def move(x: Tensor, device: str) -> Tensor:
     origin = x.device
     if device == origin or device_named(device).name == origin:
         return x
-    if modes.trace is not None:
-        modes.trace.leave_cpu()
+    target = device_named(device)
 
     def forward(value: Tensor) -> Tensor:
-        return TensorBase.wrap(device_named(device).upload(value._host()))
+        if modes.trace is None:
+            return TensorBase.wrap(target.upload(value._host()))
+        # A plan runs wholly on one device, so there the move is only a change of name.
+        same = modes.trace.add_on(target.name, primitives.reshape, read(value), shape=value.shape)
+        return TensorBase.wrap(same)
 
     return attach("to", forward, lambda _, gradient, __: [move(gradient, origin)], [x], forward(x))
 

@@ -12,8 +12,8 @@ from nnkit.autograd.modes import modes, recording, watched_by
 from nnkit.autograd.records import FunctionRecord, Op, OpRecord, Record, edges_of
 from nnkit.backends.cpu.arrays import CPU
 from nnkit.backends.cpu.large import LARGE, LARGE_CPU
-from nnkit.backends.devices import Device, device_named
-from nnkit.errors import DeviceError, Error
+from nnkit.backends.devices import Device, common_device, device_named
+from nnkit.errors import Error
 from nnkit.graph.dtypes import FLOAT64, is_floating
 from nnkit.graph.primitives import Primitive
 
@@ -94,9 +94,7 @@ def create(primitive: Primitive, device: str, **params: Any) -> Tensor:
         return TensorBase.wrap(
             (LARGE_CPU if is_large else device_named(device)).run(primitive, (), params)
         )
-    if device != "cpu":
-        modes.trace.leave_cpu()
-    return TensorBase.wrap(modes.trace.add(primitive, **params))
+    return TensorBase.wrap(modes.trace.add_on(device_named(device).name, primitive, **params))
 
 
 def read(tensor: TensorBase) -> Storage:
@@ -133,10 +131,4 @@ def after_call(action: Callable[[], object]) -> None:
 def _common_device(operands: Sequence[TensorBase]) -> Device:
     for operand in operands:
         operand._array()
-    first, *others = dict.fromkeys(operand.device for operand in operands)
-    if others:
-        raise DeviceError(
-            f"expected tensors on one device, got {first} and {others[0]}; "
-            f'move one with .to("{first}")'
-        )
-    return device_named(first)
+    return device_named(common_device(operand.device for operand in operands))

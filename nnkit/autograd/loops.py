@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.modes import modes, recording, tracing, watched_by
@@ -22,10 +22,12 @@ if TYPE_CHECKING:
 Function: TypeAlias = Callable[..., Sequence["Tensor"]]
 
 
-def natively(function: partial[list[Tensor]], *arguments: Any) -> list[Tensor] | None:
+def natively(function: partial[list[Tensor]], *arguments: Tensor) -> list[Tensor] | None:
     """Calls a function that uses the loops below; gives None where no kernel can run it."""
     if modes.trace is None:
         return run_natively(function, (function.func, *function.args), arguments)
+    if any(x.device != "cpu" for x in arguments):  # a GPU wants all of the turns at once
+        return None
     with recording(False), watched_by():
         return function(*arguments)
 

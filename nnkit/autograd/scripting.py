@@ -12,7 +12,7 @@ from nnkit.autograd.composite import Composite
 from nnkit.autograd.modes import modes, recording, tracing
 from nnkit.autograd.native import Plain
 from nnkit.autograd.records import Record
-from nnkit.autograd.tracing import LeftCpu, Trace
+from nnkit.autograd.tracing import Trace, Untraceable
 from nnkit.backends.cpu.arrays import quiet
 from nnkit.backends.cpu.large import kernels_allowed
 from nnkit.backends.cpu.script import is_small, script
@@ -62,7 +62,7 @@ def make_script(
             upstream = stand_in(y) if y._tracked else None
             results = [y] if upstream is None else [y, *pull(upstream)]
             graph = trace.graph([trace.read(x) for x in results])
-    except LeftCpu:
+    except Untraceable:
         return None
     if not is_small(graph):
         return None

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nnkit.autograd.base import TensorBase
+from nnkit.backends.devices import common_device, device_of
 from nnkit.errors import Error
 from nnkit.graph.dtypes import FLOAT64
 from nnkit.graph.nodes import CHECK, INPUT, Graph, Node, constant
@@ -17,8 +16,8 @@ if TYPE_CHECKING:
     from nnkit.autograd.variable import Variable
 
 
-class LeftCpu(BaseException):
-    """Ends a trace that met another device. It passes through the traced code's handlers."""
+class Untraceable(BaseException):
+    """Ends a trace that no plan can run, and says why. It passes the traced code's handlers."""
 
 
 class HostInput(NamedTuple):
@@ -31,7 +30,9 @@ class HostInput(NamedTuple):
 class Trace:
     """Fields keep their real values meanwhile: the trace tracks what they would hold."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_use_gpu: bool = False) -> None:
+        self._may_use_gpu = may_use_gpu
+        self.gpu: str | None = None
         self._nodes: dict[Node, None] = {}
         self._constants: dict[int, tuple[object, Node]] = {}
         self._field_inputs: dict[int, Node] = {}
@@ -44,7 +45,18 @@ class Trace:
         self.modules: list[object] = []
 
     def add(self, primitive: Primitive, *operands: Node, **params: Any) -> Node:
-        return self._keep(Node(primitive, *operands, **params))
+        device = "cpu" if self.gpu is None else common_device(x.device for x in operands)
+        return self.add_on(device, primitive, *operands, **params)
+
+    def add_on(self, device: str, primitive: Primitive, *operands: Node, **params: Any) -> Node:
+        return self._keep(self.placed(Node(primitive, *operands, **params), device))
+
+    def placed(self, node: Node, device: str) -> Node:
+        if device != "cpu":
+            if not self._may_use_gpu or self.gpu not in (None, device):
+                raise Untraceable("it uses more than one GPU")
+            node.device = self.gpu = device
+        return node
 
     def _keep(self, node: Node) -> Node:
         self._nodes[node] = None
@@ -60,9 +72,10 @@ class Trace:
         if tensor.is_mutable:
             target = self._input_for(tensor)
             return self.writes.get(target, target)
-        array = self._array_of(tensor)
+        array = tensor._array()
         if id(array) not in self._constants:
-            self._constants[id(array)] = array, self._keep(constant(array))
+            node = self.placed(constant(device_of(array).download(array)), tensor.device)
+            self._constants[id(array)] = array, self._keep(node)
         return self._constants[id(array)][1]
 
     def write(self, field: Variable, value: Node) -> None:
@@ -70,19 +83,14 @@ class Trace:
 
     def _input_for(self, field: Any) -> Node:
         if id(field) not in self._field_inputs:
-            array = self._array_of(field)
-            node = self.add(INPUT, shape=array.shape, dtype=array.dtype)
+            array = field._array()
+            node = self.add_on(field.device, INPUT, shape=array.shape, dtype=array.dtype)
             self._field_inputs[id(field)], self.fields[node] = node, field
         return self._field_inputs[id(field)]
 
-    def _array_of(self, tensor: TensorBase) -> Any:
-        array = tensor._array()
-        return array if isinstance(array, np.ndarray) else self.leave_cpu()
-
-    def leave_cpu(self) -> NoReturn:
-        raise LeftCpu
-
     def from_host(self, compute: Callable[[Any], float], argument: TensorBase) -> Node:
+        if argument.device != "cpu":
+            raise Untraceable("its schedule reads a count of steps that is on the GPU")
         host = HostInput(compute, self.read(argument))
         node = self.add(INPUT, shape=(), dtype=FLOAT64)
         self.hosts[node] = host
@@ -92,7 +100,7 @@ class Trace:
         self, condition: TensorBase, failure: Callable[..., Error], evidence: Sequence[TensorBase]
     ) -> None:
         operands = [*map(self.read, (condition, *evidence)), *self.writes.values()]
-        self.add(CHECK, *operands, number=len(self.failures), pending=tuple(self.writes))
+        self.add_on("cpu", CHECK, *operands, number=len(self.failures), pending=tuple(self.writes))
         self.failures.append(failure)
 
     def graph(self, outputs: Sequence[Node]) -> Graph:

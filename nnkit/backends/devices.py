@@ -1,7 +1,7 @@
 """Finds the device that a name or an array belongs to."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, Protocol
 
@@ -36,9 +36,25 @@ def device_named(name: str) -> Device:
     raise DeviceError(f'expected the device "cpu", "cuda" or "cuda:N"; got {name!r}')
 
 
+def gpu_named(name: str) -> Cuda:
+    gpu = device_named(name)
+    assert isinstance(gpu, Cuda)
+    return gpu
+
+
 def device_name(array: Array) -> str:
     device = array.device
     return device if isinstance(device, str) else f"cuda:{device.id}"
+
+
+def common_device(names: Iterable[str]) -> str:
+    first, *others = dict.fromkeys(names) or ["cpu"]
+    if others:
+        raise DeviceError(
+            f"expected tensors on one device, got {first} and {others[0]}; "
+            f'move one with .to("{first}")'
+        )
+    return first
 
 
 def device_of(array: Array) -> Device:

@@ -33,8 +33,17 @@ class Memory(NamedTuple):
         array, offset = self.places[layout.base]
         return Place(array, offset + layout.offset * layout.base.dtype.itemsize)
 
+    def is_patched_in_place(self, routine: Node) -> bool:
+        """Then its first stage, which would copy its operand onto itself, is left out."""
+        start = patched(routine)
+        return start is not None and self.places.get(start) == self.places[routine]
 
-def plan_memory(graph: Graph, fused: Sequence[Step]) -> Memory:
+
+def plan_memory(graph: Graph, fused: Sequence[Step], runs_past_checks: bool = False) -> Memory:
+    """With `runs_past_checks`, only loops and patches stop at a failed check.
+
+    The other routines must then touch neither a field nor what a check has to show for itself.
+    """
     constants = [node for node in graph.nodes if node.primitive is CONSTANT]
     arrays = [*graph.inputs, *graph.outputs, *constants]
     places = {node: Place(position) for position, node in enumerate(arrays)}
@@ -48,6 +57,7 @@ def plan_memory(graph: Graph, fused: Sequence[Step]) -> Memory:
         in_place = (
             max(readers[target], default=0) <= at
             and _may_overwrite(steps[at], target)
+            and not (runs_past_checks and steps[at].domain is None and patched(value) is None)
             # A check that precedes the write in the program must be able to prevent it.
             and all(_is_pending(steps[n].nodes[0], target, value) for n in checks if n > at)
             # Other threads wait from the first write on, so a small one follows the heavy work.
@@ -58,7 +68,8 @@ def plan_memory(graph: Graph, fused: Sequence[Step]) -> Memory:
             steps.append(Step(Domain(value.shape), value))
         places[value] = places[target]
 
-    offsets, arena_bytes = _pack(steps, places)
+    last_readers = [steps[position] for position in checks] if runs_past_checks else []
+    offsets, arena_bytes = _pack([*steps, *last_readers], places)
     places |= {node: Place(len(arrays), offset) for node, offset in offsets.items()}
     return Memory(steps, places, constants, len(arrays), arena_bytes)
 

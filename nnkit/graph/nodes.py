@@ -31,12 +31,12 @@ CHECK = marker("check", Kind.ROUTINE, lambda *operands, number, pending: ((), BO
 class Node:
     """One application of a primitive. It stands in for an array while a function is traced."""
 
-    __slots__ = ("dtype", "operands", "params", "primitive", "shape")
-    device = "cpu"
+    __slots__ = ("device", "dtype", "operands", "params", "primitive", "shape")
 
     def __init__(self, primitive: Primitive, *operands: "Node", **params: Any) -> None:
         self.primitive, self.operands, self.params = primitive, operands, params
         self.shape, self.dtype = primitive.infer(*operands, **params)
+        self.device = "cpu"  # as the traced program sees it; no pass looks at this
 
     @property
     def kind(self) -> Kind:

@@ -19,19 +19,19 @@ _PASSES = (
     hoist_views,
     simplify,
     split_reductions,
-    fold_products,
 )
 
 
-def optimize(graph: Graph) -> Graph:
+def optimize(graph: Graph, folds: bool = True) -> Graph:
+    """`folds` is for a device whose matrix product reads windows where they lie."""
     for rewrite in _PASSES:
         graph = rewrite(graph)
-    return graph
+    return fold_products(graph) if folds else graph
 
 
-def lay_out(optimized: Graph) -> tuple[Graph, Memory]:
+def lay_out(optimized: Graph, runs_past_checks: bool = False) -> tuple[Graph, Memory]:
     graph = insert_copies(optimized)
-    return graph, plan_memory(graph, fuse(graph))
+    return graph, plan_memory(graph, fuse(graph), runs_past_checks)
 
 
 def schedule(graph: Graph) -> tuple[Graph, Memory]:

@@ -9,9 +9,13 @@ import numpy as np
 from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
-from nnkit.backends.cpu.plan import Owner, Plan
+from nnkit.backends.cpu.plan import Plan
 from nnkit.backends.cpu.source import Source
 from nnkit.backends.cpu.workspace import Workspace, aligned_empty
+from nnkit.backends.cuda.plan import CudaPlan
+from nnkit.backends.devices import device_of, gpu_named
+from nnkit.backends.plans import Owner
+from nnkit.graph import primitives
 from nnkit.graph.nodes import Node, evaluate
 from nnkit.graph.primitives import Array
 from nnkit.jit.outline import ARRAY, INTERIOR, LEAF, TENSOR, Outline, join
@@ -27,7 +31,11 @@ class Program(Owner):
 
     def __init__(self, recording: Recording, workspace: Workspace, writing: threading.Lock) -> None:
         super().__init__(recording.trace.failures)
-        self.plan = Plan(recording.graph, workspace, self)
+        self.plan: Plan | CudaPlan
+        if recording.trace.gpu is None:
+            self.plan = Plan(recording.graph, workspace, self)
+        else:
+            self.plan = CudaPlan(recording.graph, gpu_named(recording.trace.gpu), self)
         self._recording, self._writing = recording, writing
         self._trace, self._inputs = recording.trace, recording.graph.inputs
         with writing:
@@ -40,7 +48,7 @@ class Program(Owner):
         """The lines of `run`."""
         name, trace, result = source.name, self._trace, self._recording.result
         arrays = [
-            f"leaves[{n}]" if is_array else f"{name(np.asarray)}(leaves[{n}]._array(), order='C')"
+            f"leaves[{n}]" if is_array else f"{name(_contiguous)}(leaves[{n}]._array())"
             for n, is_array in enumerate(self._recording.takes_array)
         ]
         arrays += [f"{name(field)}._data" for field in trace.fields.values()]
@@ -69,7 +77,8 @@ class Program(Owner):
                 inputs[position] = _move_to_new_storage(self._trace.fields[node])
 
     def complete(self, target: Node, value: Array) -> None:
-        self._trace.fields[target]._data = value
+        field = self._trace.fields[target]
+        field._data = device_of(field._data).upload(value)
 
     def _join(self, leaves: list[Any], outputs: list[Array]) -> Any:
         arrays, captured = iter(outputs), iter(self._recording.captured)
@@ -82,10 +91,17 @@ class Program(Owner):
 
 
 def _move_to_new_storage(field: Variable) -> Array:
+    if field.device != "cpu":
+        field._unshare()
+        return field._data
     fresh = aligned_empty(field.shape, field.dtype)
     fresh[...] = field._data
     field._data = fresh
     return fresh
+
+
+def _contiguous(array: Array) -> Array:
+    return array if array.flags.c_contiguous else device_of(array).run(primitives.copy, [array], {})
 
 
 def _source(part: Outline) -> Record | None:

@@ -40,7 +40,7 @@ class Recording(NamedTuple):
 
 
 def record(function: Callable[..., Any], call: Call) -> Recording:
-    trace = Trace()
+    trace = Trace(may_use_gpu=True)
 
     def stand_in(part: Outline) -> Tensor:
         node = trace.argument(
@@ -48,8 +48,7 @@ def record(function: Callable[..., Any], call: Call) -> Recording:
         )
         if part[0] == ARRAY:
             return PlainTensor(node)
-        if part[3] != "cpu":
-            trace.leave_cpu()
+        trace.placed(node, part[3])
         argument = Tensor(node, Record(obstacle=_FROM_OUTSIDE) if part[4] == INTERIOR else None)
         argument._tracked |= part[4] == LEAF
         return argument

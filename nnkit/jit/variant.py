@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nnkit.autograd.ops.creation import tensor
 from nnkit.autograd.plain import PlainTensor
-from nnkit.autograd.tracing import LeftCpu
+from nnkit.autograd.tracing import Untraceable
 from nnkit.backends.cpu.large import kernels_allowed
 from nnkit.backends.cpu.workspace import Workspace
 from nnkit.errors import CompileError
@@ -31,12 +31,14 @@ def make_variant(
 ) -> Variant:
     uncompiled = partial(_run_uncompiled, function, call)
     if not kernels_allowed():
-        return Variant(Guards(), uncompiled, "not compiled, because NNKIT_JIT=0")
+        return Variant(
+            Guards(), uncompiled, "not compiled, because NNKIT_JIT=0 or Python has no GIL"
+        )
     try:
         recording = _record_twice(function, call)
-    except LeftCpu:
+    except Untraceable as reason:
         guards = _captures(function, call, None).guards
-        return Variant(guards, uncompiled, "not compiled, because it uses a GPU")
+        return Variant(guards, uncompiled, f"not compiled, because {reason}")
     guards = _captures(function, call, recording).guards
     program = Program(recording, workspace, writing)
     return Variant(guards, program.run, program.plan, shortcut(call, guards, program))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from nnkit.autograd.variable import Variable
 from nnkit.backends.cpu.large import WORKSPACE
-from nnkit.backends.cpu.plan import Owner, Plan
+from nnkit.backends.cpu.plan import Plan
+from nnkit.backends.plans import Owner
 from nnkit.graph.nodes import Graph
 from nnkit.graph.primitives import Array
 

@@ -44,7 +44,9 @@ MOVES = [
     lambda rng, x, y: (x * y).tanh(),
     lambda rng, x, y: x / (y * y + 1),
     lambda rng, x, y: nn.where(x > y + 0.1, x, y * 2),
-    lambda rng, x, y: (-abs(x)).exp() + nn.arange(x.size).reshape(x.shape) / x.size,
+    lambda rng, x, y: (
+        (-abs(x)).exp() + nn.arange(x.size, device=x.device).reshape(x.shape) / x.size
+    ),
     lambda rng, x, y: x.mean(some_axes(rng, x), keepdims=rng.random() < 0.7),
     lambda rng, x, y: x - x.mean(some_axes(rng, x), keepdims=True) / 2,
     lambda rng, x, y: x - x.detach().max(some_axes(rng, x), keepdims=True),
@@ -88,21 +90,24 @@ def run_program(seed, inputs, fields):
     return [*rng.sample(values, 2), *nn.grad(loss, inputs)]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("NNKIT_TEST_PROGRAMS", 30))))
-def test_compiled_matches_eager(seed, monkeypatch):
-    for module, threshold in THRESHOLDS if seed % 2 else ():
-        monkeypatch.setattr(module, threshold, 4)
+def program_inputs(seed, device="cpu"):
     rng = np.random.default_rng(seed)
     shape = tuple(rng.choice(SIZES, rng.integers(1, 4)))
     arrays = [rng.normal(size=size) for size in (shape, shape[-1:], shape, shape)]
     if seed % 5 == 4:
         arrays[0].flat[rng.integers(arrays[0].size)] = rng.choice([np.nan, np.inf, -np.inf])
+    inputs = [nn.tensor(array, device=device, requires_grad=True) for array in arrays[:2]]
+    return inputs, [nn.Buffer.of(nn.tensor(array, device=device)) for array in arrays[2:]]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NNKIT_TEST_PROGRAMS", 30))))
+def test_compiled_matches_eager(seed, monkeypatch):
+    for module, threshold in THRESHOLDS if seed % 2 else ():
+        monkeypatch.setattr(module, threshold, 4)
     outcomes = []
-    for wrap in (nn.compile, lambda function: function):
-        monkeypatch.setenv("NNKIT_JIT", str(int(wrap is nn.compile)))
-        inputs = [nn.tensor(array, requires_grad=True) for array in arrays[:2]]
-        fields = [nn.Buffer.of(array, "float64") for array in arrays[2:]]
-        program = wrap(run_program)
+    for switch in "10":
+        monkeypatch.setenv("NNKIT_JIT", switch)
+        (inputs, fields), program = program_inputs(seed), nn.compile(run_program)
         outcomes.append([*program(seed, inputs, fields), *program(seed, inputs, fields), *fields])
     for compiled, eager in zip(*outcomes, strict=True):
         assert_close(compiled, eager, 1e-9, 1e-9)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from nnkit.backends.cpu.arrays import Cpu
 from nnkit.backends.cpu.workspace import Workspace
+from nnkit.backends.plans import Owner
 from nnkit.graph import primitives
 from nnkit.graph.bodies import EACH, SCAN
 from nnkit.graph.dtypes import DType
@@ -69,7 +70,7 @@ class Keyed:
 
 def pure_plan(graph: Graph, failures: Sequence[Callable[..., Exception]] = ()) -> "Plan":
     """The plan of a graph that writes no input."""
-    from nnkit.backends.cpu.plan import Owner, Plan  # brings in LLVM
+    from nnkit.backends.cpu.plan import Plan  # brings in LLVM
 
     return Plan(graph, WORKSPACE, Owner(failures))
 

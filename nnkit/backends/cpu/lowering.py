@@ -8,13 +8,14 @@ from nnkit.backends.cpu.loops import each_tasks, results_of, scan_tasks
 from nnkit.backends.cpu.products import product_tasks
 from nnkit.backends.cpu.target import LANES, sparse_stretch
 from nnkit.backends.cpu.tasks import Nested, Task, calling, shared_out
+from nnkit.backends.nests import Nest, assembling
 from nnkit.graph import primitives
 from nnkit.graph.bodies import EACH, SCAN
 from nnkit.graph.folding import FOLDED_MATMUL
 from nnkit.graph.layouts import Layout, layout_of
-from nnkit.graph.memory import Memory, patched
+from nnkit.graph.memory import Memory
 from nnkit.graph.nodes import CHECK, Graph, Node
-from nnkit.graph.primitives import BasicKey, Primitive
+from nnkit.graph.primitives import Primitive
 from nnkit.graph.schedule import schedule
 from nnkit.graph.steps import Domain, Step
 
@@ -34,15 +35,12 @@ _MOST_INSERTED = 64  # from here on, NumPy's vector sort beats insertion
 
 def stages_of(step: Step, memory: Memory, threads: int) -> Stages:
     if step.domain is not None:
-        stores = {node: layout_of(node) for node in step.stored}
-        stores |= {node: layout_of(region) for node, region in step.laid.items()}
-        return [loop_tasks(step.domain, step.nodes, stores, threads)]
+        return [loop_tasks(Nest.of(step), threads)]
     (node,) = step.nodes
     if node.primitive not in _ROUTINES:
         return [[PAUSE]]  # the plan runs its array definition, and then goes on
-    stages, start = _ROUTINES[node.primitive](node, threads), patched(node)
-    in_place = start is not None and memory.places.get(start) == memory.places[node]
-    return stages[1:] if in_place else stages  # the first stage would copy it onto itself
+    stages = _ROUTINES[node.primitive](node, threads)
+    return stages[1:] if memory.is_patched_in_place(node) else stages
 
 
 def _zeroed(node: Node, threads: int) -> list[Task]:
@@ -50,19 +48,9 @@ def _zeroed(node: Node, threads: int) -> list[Task]:
     return shared_out(_ZEROS, [layout_of(node)], node.nbytes, parts)
 
 
-def _lay(piece: Node, whole: Node, key: BasicKey, adding: bool, threads: int) -> list[Task]:
-    region = Node(primitives.subarray, whole, key=key)
-    value = Node(primitives.add, region, piece) if adding else Node(primitives.copy, piece)
-    return loop_tasks(Domain(piece.shape), [value], {value: layout_of(region)}, threads)
-
-
 def _assemble(node: Node, threads: int) -> Stages:
-    adding, keys = node.params["adding"], node.params["keys"]
-    stages = [_zeroed(node, threads)] if adding and keys[0] != (...,) else []
-    for piece, key in zip(node.operands, keys, strict=True):
-        if piece.size:
-            stages.append(_lay(piece, node, key, adding and bool(stages), threads))
-    return stages
+    zeroes, nests = assembling(node)
+    return [_zeroed(node, threads)] * zeroes + [loop_tasks(nest, threads) for nest in nests]
 
 
 def _rows(
@@ -133,14 +121,11 @@ def _nested(body: Graph) -> Nested:
 
 
 def _scan(node: Node, threads: int) -> Stages:
-    stages = []
-    for first, history in zip(
-        node.operands[: node.params["states"]], results_of(node), strict=False
-    ):
+    firsts, stages = node.operands[: node.params["states"]], []
+    for first, history in zip(firsts, results_of(node), strict=False):
         value, time = Node(primitives.copy, first), (history.shape[0] - 1) * node.params["reverse"]
-        stages.append(
-            loop_tasks(Domain(first.shape), [value], {value: history.at([time])}, threads)
-        )
+        nest = Nest(Domain(first.shape), [value], {value: history.at([time])})
+        stages.append(loop_tasks(nest, threads))
     return [*stages, scan_tasks(node, threads, _nested)]
 
 
@@ -157,7 +142,7 @@ _ROUTINES: dict[Primitive, Callable[[Node, int], Stages]] = {
         _scatter(node, node.operands[0], threads),
     ],
     primitives.put: lambda node, threads: [
-        _lay(node.operands[0], node, (...,), False, threads),
+        loop_tasks(Nest.laying(node.operands[0], node, (...,)), threads),
         _scatter(node, node.operands[2], threads),
     ],
     primitives.cumsum: _cumsum,

@@ -1,7 +1,7 @@
 """A graph as a table of tasks that one native call runs."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -13,26 +13,12 @@ from nnkit.backends.cpu.pool import pool
 from nnkit.backends.cpu.table import REQUIRE_UNSHARED, TAKE_GIL, Table
 from nnkit.backends.cpu.tasks import TASK_BYTES
 from nnkit.backends.cpu.workspace import Workspace, allocator_for
-from nnkit.graph.layouts import base_of, layout_of
-from nnkit.graph.nodes import CHECK, Graph, Node, describe
+from nnkit.backends.plans import Owner, in_words
+from nnkit.graph.layouts import layout_of
+from nnkit.graph.nodes import CHECK, Graph, Node
 from nnkit.graph.orders import outputs_as_they_lie
-from nnkit.graph.primitives import Array, Kind
+from nnkit.graph.primitives import Array
 from nnkit.graph.schedule import lay_out, optimize
-
-
-class Owner:
-    """Whoever holds a plan's inputs. `failures` make the error of each check from its evidence."""
-
-    def __init__(self, failures: Sequence[Callable[..., Exception]]) -> None:
-        self.failures = failures
-
-    def unshare(self, inputs: list[Array]) -> None:
-        """Replaces each written input that has a holder besides its owner and this list."""
-        raise NotImplementedError
-
-    def complete(self, target: Node, value: Array) -> None:
-        """Makes a write that came before a failed check."""
-        raise NotImplementedError
 
 
 class Plan:
@@ -84,18 +70,10 @@ class Plan:
                 (node,) = step.nodes
                 values = [self._view(operand, arrays) for operand in node.operands]
                 if node.primitive is CHECK:
-                    raise self._failure(node, [value.copy() for value in values])
+                    raise self._owner.fail(node, [value.copy() for value in values])
                 self._view(node, arrays)[...] = CPU.run(node.primitive, values, node.params)
             arrays[-1] = table.orders_from(following)
             stopped = run(arrays)
-
-    def _failure(self, check: Node, values: list[Array]) -> Exception:
-        pending = check.params["pending"]
-        split = len(values) - len(pending)
-        for target, value in zip(pending, values[split:], strict=True):
-            self._owner.complete(target, value)
-        number: int = check.params["number"]
-        return self._owner.failures[number](*values[1:split])
 
     def _view(self, node: Node, arrays: Sequence[Array]) -> Array:
         """The node's value where it lies. Valid only while `arrays` is."""
@@ -109,26 +87,4 @@ class Plan:
         return bits.view(node.dtype)
 
     def __str__(self) -> str:
-        labels = self._graph.labels()
-        lines = [
-            describe(node, labels)
-            for node in self._graph.nodes
-            if node.kind in (Kind.SOURCE, Kind.VIEW)
-        ]
-        for number, step in enumerate(self._memory.steps):
-            lines.append(f"step {number}, in {self._table.steps.count(step)} task(s):")
-            for node in step.nodes:
-                labels.setdefault(node, f"v{len(labels)}")
-                place = self._describe_place(node, labels) if node in step.stored else ""
-                place = (
-                    f" -> into {labels[base_of(step.laid[node])]}" if node in step.laid else place
-                )
-                lines.append(f"  {describe(node, labels)}{place}")
-        lines.append(f"{len(self._memory.steps)} steps, {self._memory.arena_bytes} bytes of arena")
-        return "\n".join(lines)
-
-    def _describe_place(self, node: Node, labels: dict[Node, str]) -> str:
-        array, offset = self._memory.places[node]
-        if array < len(self._graph.inputs):
-            return f" -> over {labels[self._graph.inputs[array]]}"
-        return " -> returned" if node in self._graph.outputs else f" -> arena[{offset}:]"
+        return in_words(self._graph, self._memory, self._table.steps.count)

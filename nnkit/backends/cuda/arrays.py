@@ -1,10 +1,12 @@
-"""Runs one primitive on CuPy arrays."""
+"""One GPU, through CuPy: its arrays, single primitives, and generated kernels."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
+from nnkit.backends.cuda.prelude import OPTIONS, PRELUDE
 from nnkit.errors import DeviceError
 from nnkit.graph.dtypes import FLOAT32, is_bfloat16
 from nnkit.graph.primitives import Array, Kind, Primitive
@@ -16,27 +18,39 @@ class Cuda:
     def __init__(self, index: int) -> None:
         self.name = f"cuda:{index}"
         self._index = index
-        self._cupy = _import_cupy()
-        _require_gpu(self._cupy, index)
+        self._kernels: dict[str, Any] = {}
+        self.cupy = _import_cupy()
+        _require_gpu(self.cupy, index)
+
+    def current(self) -> AbstractContextManager[object]:
+        """A scope in which CuPy allocates and launches on this GPU."""
+        scope: AbstractContextManager[object] = self.cupy.cuda.Device(self._index)
+        return scope
+
+    def kernel(self, source: str) -> Any:
+        """CuPy compiles it at its first launch, through its own cache on disk."""
+        if source not in self._kernels:
+            self._kernels[source] = self.cupy.RawKernel(PRELUDE + source, "kernel", OPTIONS)
+        return self._kernels[source]
 
     def run(self, primitive: Primitive, arrays: Sequence[Array], params: dict[str, Any]) -> Array:
         _, dtype = primitive.infer(*arrays, **params)
-        with self._cupy.cuda.Device(self._index):
+        with self.current():
             if primitive.kind is not Kind.VIEW:
                 # CuPy's bfloat16 functions are incomplete, and some return a wider dtype.
                 arrays = [x.astype(FLOAT32) if is_bfloat16(x.dtype) else x for x in arrays]
-            return primitive.run(self._cupy, *arrays, **params).astype(dtype, copy=False)
+            return primitive.run(self.cupy, *arrays, **params).astype(dtype, copy=False)
 
     def upload(self, array: Array) -> Array:
-        with self._cupy.cuda.Device(self._index):
-            return self._cupy.asarray(np.asarray(array, order="C"))
+        with self.current():
+            return self.cupy.asarray(np.asarray(array, order="C"))
 
     def download(self, array: Array) -> Array:
         return array.get()
 
     def adopt(self, producer: object) -> Array:
-        with self._cupy.cuda.Device(self._index):
-            return self._cupy.from_dlpack(producer)
+        with self.current():
+            return self.cupy.from_dlpack(producer)
 
 
 def _import_cupy() -> Any:

@@ -62,11 +62,15 @@ def _scatter_add(xp: Any, x: Array, indices: Array, size: int) -> Array:
 def _put(xp: Any, x: Array, indices: Array, values: Array) -> Array:
     """`x` with `[:, indices]` replaced. It may have any shape that reshapes to fit the values."""
     result = x.copy().reshape((values.shape[0], -1, values.shape[2]))
-    # Of repeated indices the last wins. CuPy promises no order, so they all get that value.
-    last = xp.zeros(result.shape[1], "int32")
-    xp.maximum.at(last, indices, xp.arange(indices.size, dtype="int32"))
-    result[:, indices] = values.take(last.take(indices, axis=0), axis=1)
+    result[:, indices] = last_of_repeats(xp, indices, values, result.shape[1])
     return result.reshape(x.shape)
+
+
+def last_of_repeats(xp: Any, indices: Array, values: Array, size: int) -> Array:
+    """Of repeated indices the last wins. CuPy promises no order, so they all get that value."""
+    last = xp.zeros(size, "int32")
+    xp.maximum.at(last, indices, xp.arange(indices.size, dtype="int32"))
+    return values.take(last.take(indices, axis=0), axis=1)
 
 
 def _cumsum(xp: Any, x: Array) -> Array:

@@ -10,6 +10,8 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import scipy.special
 
+from tests.cuda import emulation
+
 _current = threading.local()
 _MOVES = ("astype", "reshape", "transpose", "broadcast_to", "as_strided", "__getitem__")
 
@@ -19,10 +21,10 @@ class Device:
         self.id = index
 
     def __enter__(self):
-        _current.index = self.id
+        self._previous, _current.index = getattr(_current, "index", None), self.id
 
     def __exit__(self, *exception):
-        _current.index = None
+        _current.index = self._previous
 
 
 def _unwrap(value):
@@ -38,7 +40,7 @@ def _unwrap(value):
 
 def _on_device(function, name):
     def call(*arguments, **options):
-        arguments = _unwrap(arguments)
+        arguments, options = _unwrap(arguments), {k: _unwrap(x) for k, x in options.items()}
         moves_only = name in _MOVES
         if not moves_only and any(str(getattr(x, "dtype", "")) == "bfloat16" for x in arguments):
             raise TypeError(f"{name} does not support bfloat16")
@@ -47,6 +49,30 @@ def _on_device(function, name):
         return None if result is None else Array(np.asarray(result))
 
     return call
+
+
+class Pointer:
+    def __init__(self, address, owner):
+        self.ptr, self.owner = address, owner
+
+    def __add__(self, offset):
+        return Pointer(self.ptr + offset, self.owner)
+
+
+def _wrapping(function):
+    """For a function of an array and a key, whose integer arrays CuPy wraps around."""
+
+    def wrapped(array, key, *rest):
+        items = key if isinstance(key, tuple) else (key,)
+        if any(item is None or item is ... for item in items):
+            return function(array, key, *rest)
+        key = tuple(
+            item % size if isinstance(item, np.ndarray) and item.dtype != bool and size else item
+            for item, size in zip(items, array.shape, strict=False)
+        )
+        return function(array, key, *rest)
+
+    return wrapped
 
 
 class Array:
@@ -66,18 +92,26 @@ class Array:
         view._values, view.device = self._values.view(dtype), self.device
         return view
 
+    @property
+    def data(self):
+        return Pointer(self._values.ctypes.data, self._values)
+
+    def set(self, values):
+        assert (values.shape, values.dtype) == (self.shape, self.dtype)
+        self._values[...] = values
+
     def get(self):
         return self._values.copy()
 
     take = _on_device(lambda x, indices, axis: x.take(indices, axis, mode="wrap"), "take")
 
 
-_OPERATORS = (
-    "add radd sub mul rtruediv neg abs and ior xor rsub rshift ilshift lt gt getitem setitem"
-)
+_OPERATORS = "add radd sub mul rtruediv neg abs and ior xor rsub rshift ilshift lt gt"
 _METHODS = "astype copy cumsum max min partition prod reshape sort sum swapaxes transpose"
 for _name in (*_METHODS.split(), *(f"__{name}__" for name in _OPERATORS.split())):
     setattr(Array, _name, _on_device(getattr(np.ndarray, _name), _name))
+for _name in ("__getitem__", "__setitem__"):
+    setattr(Array, _name, _on_device(_wrapping(getattr(np.ndarray, _name)), _name))
 
 
 class StandIn(ModuleType):
@@ -89,7 +123,19 @@ class StandIn(ModuleType):
         self.lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=as_strided))
         for ufunc in (np.add, np.maximum):
             setattr(self, ufunc.__name__, _on_device(ufunc, ufunc.__name__))
-            getattr(self, ufunc.__name__).at = _on_device(ufunc.at, "at")
+            getattr(self, ufunc.__name__).at = _on_device(_wrapping(ufunc.at), "at")
+
+    RawKernel = emulation.RawKernel
+
+    def empty(self, shape, dtype):
+        """Full of garbage, as memory from a pool is."""
+        values = np.empty(shape, dtype)
+        values.reshape(-1).view("uint8")[...] = 0xEE
+        return Array(values)
+
+    def ndarray(self, shape, dtype, memptr, strides=None):
+        owner = memptr.owner.reshape(-1).view("uint8")  # NumPy refuses a view that leaves it
+        return Array(np.ndarray(shape, dtype, owner, memptr.ptr - owner.ctypes.data, strides))
 
     def from_dlpack(self, producer):
         return Array(np.from_dlpack(producer))

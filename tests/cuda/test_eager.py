@@ -1,34 +1,13 @@
 """The CUDA path: on a stand-in everywhere, and on a real GPU where there is one."""
 
-import sys
-
 import numpy as np
 import pytest
 
 import nnkit as nn
 from nnkit import errors
-from nnkit.backends.devices import device_named
 from tests.autograd.op_table import ROWS
-from tests.backends import stand_in
+from tests.cuda import stand_in
 from tests.helpers import Classifier, assert_close, assert_equal, batch, fingerprint, training_step
-
-
-@pytest.fixture
-def install(monkeypatch):
-    device_named.cache_clear()
-    yield lambda module: monkeypatch.setitem(sys.modules, "cupy", module)
-    device_named.cache_clear()
-
-
-@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
-def cuda(request, install, monkeypatch):
-    if request.param == "stand-in":
-        install(stand_in.StandIn())
-        monkeypatch.setitem(sys.modules, "cupyx.scipy.special", stand_in.SPECIAL)
-    try:
-        return nn.zeros(1, device="cuda").device
-    except errors.DeviceError as error:
-        pytest.skip(str(error))
 
 
 def no_driver():

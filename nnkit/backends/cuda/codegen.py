@@ -1,0 +1,146 @@
+"""Writes the CUDA kernel for a fused group.
+
+A row is one index of the kept axes. Some threads of a block share each row: they are its lanes, and
+take turns along its sweeps. Neighbouring threads read neighbouring memory.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+from typing import NamedTuple
+
+from nnkit.backends.cuda import expressions
+from nnkit.backends.cuda.expressions import Value, computed_as, stored_as
+from nnkit.backends.cuda.prelude import THREADS
+from nnkit.backends.nests import Nest, NestWriter
+from nnkit.graph import primitives
+from nnkit.graph.dtypes import DType, is_floating
+from nnkit.graph.layouts import Layout
+from nnkit.graph.nodes import Node
+
+_WARP = 32
+_SHORTEST_TURN = 8  # terms that a lane adds before it merges
+
+
+class Launch(NamedTuple):
+    source: str
+    block: Sequence[int | Layout]
+    grid: int = 1
+    threads: int = 1
+
+
+def launch_of(nest: Nest) -> Launch:
+    writer = _Writer(nest)
+    return Launch(writer.source(), writer.block, -(-writer.rows * writer.lanes // THREADS), THREADS)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+class _Writer(NestWriter):
+    def __init__(self, nest: Nest) -> None:
+        super().__init__(nest)
+        self.rows, self.length = (
+            prod(self.loops[n].size for n in loops) for loops in (self.kept, self.reduced)
+        )
+        self.along_rows = self.last in self.reduced
+        lanes = _power_of_two(self.length // _SHORTEST_TURN)
+        if self.along_rows:
+            self.lanes = min(max(lanes, min(_power_of_two(self.length), _WARP)), THREADS)
+        else:
+            self.lanes = min(lanes, THREADS // min(_power_of_two(self.rows), _WARP))
+        self.values: dict[Node, Value] = {}
+        self.in_sweep = False
+
+    def source(self) -> str:
+        rows, lanes = self._argument("rows", self.rows), self._argument("lanes", self.lanes)
+        if not self.reduced:
+            self._line("const Index row = Index(blockIdx.x) * THREADS + threadIdx.x;")
+            self._line(f"if (row >= {rows}) return;")
+        else:
+            lane, own = ("% lanes", "/ lanes") if self.along_rows else ("/ height", "% height")
+            self._line(f"const int height = THREADS / {lanes}, lane = threadIdx.x {lane};")
+            self._line(f"const Index wanted = Index(blockIdx.x) * height + threadIdx.x {own};")
+            self._line("// Threads past the end repeat the last row, since all must meet to merge.")
+            self._line(f"const Index row = minimum(wanted, {rows} - 1);")
+        self._indices("row", self.kept)
+        self._in_rounds(set())
+
+        largest = max(prod(self.domain.shape), *map(_reach, self.layouts.values()))
+        dtypes = {f"p{self.number[node]}": stored_as(node.dtype) for node in self.layouts}
+        prologue = [
+            f"    {dtypes[name]}* const {name} = ({dtypes[name]}*)ADDRESS({word});"
+            if is_address
+            else f"    const Index {name} = block[{word}];"
+            for name, (word, is_address) in self.arguments.items()
+        ]
+        index = f"typedef {'int32' if largest < 2**30 else 'int64'} Index;"
+        return "\n".join(
+            [index, "KERNEL {", "    if (arrays[0]) return;", *prologue, *self.lines, "}\n"]
+        )
+
+    def _indices(self, flat: str, loops: Sequence[int]) -> None:
+        for loop in loops[:0:-1]:
+            self._line(f"const Index i{loop} = {flat} % {self._size(loop)};")
+            self._line(f"const Index before{loop} = {flat} / {self._size(loop)};")
+            flat = f"before{loop}"
+        if loops:
+            self._line(f"const Index i{loops[0]} = {flat};")
+
+    @contextmanager
+    def _reducing(self, reductions: Sequence[Node]) -> Iterator[None]:
+        for node in reductions:
+            self._line(f"{_empty_total(node, self._total(node))};")
+        length = self._argument("length", self.length)
+        self._line(f"for (Index turn = lane; turn < {length}; turn += lanes) {{")
+        self.depth, self.in_sweep = self.depth + 1, True
+        self._indices("turn", self.reduced)
+        yield
+        for node in reductions:
+            self._line(f"{self._total(node)}.add({self.values[node.operands[0]].name});")
+        self.depth, self.in_sweep = self.depth - 1, False
+        self._line("}")
+        for node in reductions:
+            merged = (
+                f"across({self._total(node)}, lane, lanes, {1 if self.along_rows else 'height'})"
+            )
+            self.values[node] = self._declare(expressions.converted(merged, node.dtype), node.dtype)
+
+    def _declare(self, expression: str, dtype: DType) -> Value:
+        name = f"v{len(self.lines)}"
+        self._line(f"const {computed_as(dtype)} {name} = {expression};")
+        return Value(name, dtype, self._declare)
+
+    def _define(self, node: Node) -> None:
+        if node in self.loads:
+            element = self._first_counted(node) or self._element(node)
+            self.values[node] = self._declare(expressions.loaded(element, node.dtype), node.dtype)
+        else:
+            operands = [self.values[operand] for operand in node.operands]
+            self.values[node] = expressions.apply(node.primitive, *operands, **node.params)
+
+    def _write(self, node: Node) -> None:
+        guard = "if (wanted < rows) " if self.in_sweep else "if (wanted < rows && lane == 0) "
+        value = expressions.to_store(self.values[node].name, node.dtype)
+        self._line(f"{guard if self.reduced else ''}{self._element(node)} = {value};")
+
+    def _element(self, node: Node) -> str:
+        return f"{self._pointer(node)}[{self._position(node)}]"
+
+
+def _reach(layout: Layout) -> int:
+    spans = (abs(stride) * size for size, stride in zip(layout.shape, layout.strides, strict=True))
+    return abs(layout.offset) + sum(spans)
+
+
+def _empty_total(reduction: Node, name: str) -> str:
+    primitive, dtype = reduction.primitive, reduction.dtype
+    kind, start = computed_as(dtype), str(int(primitive is primitives.reduce_prod))
+    if primitive in (primitives.reduce_max, primitives.reduce_min):
+        start = expressions.extreme(dtype, highest=primitive is primitives.reduce_min)
+    elif not is_floating(dtype):
+        kind = "uint64"  # which may wrap
+    elif primitive is primitives.reduce_prod:
+        kind = "float64"  # so the order cannot decide an overflow
+    return f"{primitive}_of<{kind}> {name}{{{start}}}"

@@ -1,0 +1,121 @@
+"""Elementwise primitives as CUDA C, with NumPy's results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from nnkit.graph import primitives
+from nnkit.graph.dtypes import BOOL, FLOAT32, DType, is_floating, is_half
+from nnkit.graph.primitives import FORMULAS, Primitive
+
+_WRAPPING = {"add": "+", "subtract": "-", "multiply": "*", "left_shift": "<<"}
+_OPERATORS = {
+    **_WRAPPING,
+    "divide": "/",
+    "right_shift": ">>",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
+    "less": "<",
+    "less_equal": "<=",
+    "equal": "==",
+    "not_equal": "!=",
+}
+_TEMPLATES = {
+    **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _OPERATORS.items()},
+    "copy": "{0}",
+    "where": "{0} ? {1} : {2}",
+    "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}",
+    "isfinite": "{0} - {0} == 0",
+    "power": "pow({0}, {1})",
+}
+_FOR_FLOATS = {
+    "negative": "-{0}",
+    "absolute": "fabs({0})",
+    "floor_divide": "divide_floats({0}, {1}).quotient",
+    "remainder": "divide_floats({0}, {1}).rest",
+}
+_FOR_INTEGERS = {  # a signed overflow is undefined in C, and an unsigned one wraps
+    **{name: f"uint64({{0}}) {symbol} uint64({{1}})" for name, symbol in _WRAPPING.items()},
+    "negative": "0 - uint64({0})",
+    "absolute": "{0} > 0 ? uint64({0}) : 0 - uint64({0})",
+    "invert": "~{0}",
+    "floor_divide": "divide_integers({0}, {1}).quotient",
+    "remainder": "divide_integers({0}, {1}).rest",
+}
+_FOR_BOOLS = {"invert": "!{0}", "absolute": "{0}"}
+
+
+def computed_as(dtype: DType) -> str:
+    """The C type in which values of `dtype` are held."""
+    return "float32" if is_half(dtype) else dtype.name
+
+
+def stored_as(dtype: DType) -> str:
+    return "uint16" if is_half(dtype) else dtype.name
+
+
+def loaded(element: str, dtype: DType) -> str:
+    return f"from_{dtype}({element})" if is_half(dtype) else element
+
+
+def to_store(value: str, dtype: DType) -> str:
+    return f"to_{dtype}({value})" if is_half(dtype) else value
+
+
+def converted(expression: str, dtype: DType) -> str:
+    return loaded(to_store(f"{computed_as(dtype)}({expression})", dtype), dtype)
+
+
+def extreme(dtype: DType, highest: bool) -> str:
+    if is_floating(dtype):
+        return f"bits_as<float32>({'0x7F800000' if highest else '0xFF800000'})"
+    limits = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return f"{dtype}({limits[highest] % 2**64}ULL)"
+
+
+def _operator(primitive: Primitive, reflected: bool = False) -> Callable[..., Value]:
+    return lambda *operands: apply(primitive, *operands[:: -1 if reflected else 1])
+
+
+class Value:
+    """A C variable. Its operators define others by `declare`, so formulas run on it as they are."""
+
+    def __init__(self, name: str, dtype: DType, declare: Callable[[str, DType], Value]) -> None:
+        self.name, self.dtype, self.declare = name, dtype, declare
+
+    __add__, __radd__ = _operator(primitives.add), _operator(primitives.add, True)
+    __sub__, __mul__ = _operator(primitives.subtract), _operator(primitives.multiply)
+    __rtruediv__, __gt__ = _operator(primitives.divide, True), _operator(primitives.less, True)
+    __and__, __xor__ = _operator(primitives.bitwise_and), _operator(primitives.bitwise_xor)
+    __neg__, __abs__ = _operator(primitives.negative), _operator(primitives.absolute)
+    __rshift__ = _operator(primitives.right_shift)
+
+    def view(self, dtype: str) -> Value:
+        return self.declare(f"bits_as<{dtype}>({self.name})", np.dtype(dtype))
+
+
+def apply(primitive: Primitive, *operands: Any, **params: Any) -> Value:
+    """Integers among the operands take the dtype of the last value."""
+    model = [x for x in operands if isinstance(x, Value)][-1]
+    dtype, name = model.dtype, primitive.name
+    typed = SimpleNamespace(shape=(), dtype=dtype)
+    result = primitive.infer(*[typed] * len(operands), **params)[1]
+    if primitive in FORMULAS:
+        wide = [Value(x.name, FLOAT32, x.declare) if is_half(x.dtype) else x for x in operands]
+        return model.declare(converted(primitive.run(_XP, *wide).name, result), result)
+    names = [x.name if isinstance(x, Value) else f"{computed_as(dtype)}({x}ULL)" for x in operands]
+    special = _FOR_FLOATS if is_floating(dtype) else _FOR_BOOLS if dtype == BOOL else _FOR_INTEGERS
+    call = f"{name.replace('arc', 'a')}({', '.join(names)})"
+    template = special.get(name) or _TEMPLATES.get("copy" if name == "cast" else name, call)
+    return model.declare(converted(template.format(*names), result), result)
+
+
+_XP = SimpleNamespace(
+    **{name: partial(apply, x) for name, x in vars(primitives).items() if isinstance(x, Primitive)}
+)

@@ -1,0 +1,76 @@
+"""Turns a step into kernel launches, and calls of CuPy for the routines.
+
+After a failed check the kernels do nothing, while CuPy's calls go on. Those write only to the arena
+and to outputs, and an index that is out of range wraps around there, so they do no harm.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from nnkit.backends.cuda.arrays import Cuda
+from nnkit.backends.cuda.codegen import Launch, launch_of
+from nnkit.backends.cuda.prelude import CHECK_SOURCE
+from nnkit.backends.nests import Nest, assembling
+from nnkit.graph import primitives
+from nnkit.graph.layouts import layout_of
+from nnkit.graph.memory import Memory
+from nnkit.graph.nodes import CHECK, Node
+from nnkit.graph.primitives import Array, last_of_repeats
+from nnkit.graph.steps import Domain, Step
+
+
+class Call(NamedTuple):
+    """`function(gpu, failure, *arrays of the nodes)`, where `failure` is 0 while checks hold."""
+
+    function: Callable[..., None]
+    nodes: Sequence[Node]
+
+
+Action: TypeAlias = Launch | Call
+
+
+def actions_of(step: Step, memory: Memory) -> list[Action]:
+    if step.domain is not None:
+        return [launch_of(Nest.of(step))] if 0 not in step.domain.shape else []
+    (node,) = step.nodes
+    if node.primitive is CHECK:
+        return [Launch(CHECK_SOURCE, [layout_of(node.operands[0]), node.params["number"] + 1])]
+    actions: list[Action]
+    if node.primitive is primitives.assemble:
+        zeroes, nests = assembling(node)
+        actions = [*map(launch_of, [_zeroing(node)] * zeroes + nests)]
+    elif node.primitive is primitives.put:
+        start = launch_of(Nest.laying(node.operands[0], node, (...,)))
+        actions = [start, Call(_put, [node, *node.operands[1:]])]
+    else:
+        routine = _multiply if node.primitive is primitives.matmul else _by_definition
+        return [Call(partial(routine, node), [node, *node.operands])]
+    return actions[1:] if memory.is_patched_in_place(node) else actions
+
+
+def _zeroing(node: Node) -> Nest:
+    zero = Node(primitives.cast, Node(primitives.arange, size=1), dtype=node.dtype)
+    return Nest(Domain(node.shape), [zero], {zero: layout_of(node)})
+
+
+def _multiply(node: Node, gpu: Cuda, failure: Array, result: Array, x: Array, y: Array) -> None:
+    gpu.cupy.matmul(x, y.swapaxes(-1, -2) if node.params["transposed"] else y, out=result)
+
+
+def _by_definition(node: Node, gpu: Cuda, failure: Array, result: Array, *operands: Array) -> None:
+    _as_bits(result)[...] = _as_bits(gpu.run(node.primitive, operands, node.params))
+
+
+def _put(gpu: Cuda, failure: Array, result: Array, indices: Array, rows: Array) -> None:
+    """It may be writing to a field, so after a failure it puts back what is there."""
+    table = _as_bits(result).reshape((rows.shape[0], -1, rows.shape[2]))
+    wanted = last_of_repeats(gpu.cupy, indices, _as_bits(rows), table.shape[1])
+    table[:, indices] = gpu.cupy.where(failure, table.take(indices, axis=1), wanted)
+
+
+def _as_bits(array: Array) -> Array:
+    """CuPy moves every integer dtype, but not always bfloat16."""
+    return array.view(np.dtype(f"u{array.dtype.itemsize}"))

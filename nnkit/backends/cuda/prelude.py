@@ -1,0 +1,102 @@
+"""The CUDA C that every generated kernel starts with. It needs no header, since NVRTC has few."""
+
+THREADS = 256  # in a block
+# Without fused multiply-adds, a value that is computed twice is the same both times.
+OPTIONS = ("--std=c++17", "--fmad=false")
+
+PRELUDE = f"""\
+const int THREADS = {THREADS};
+"""
+PRELUDE += r"""
+typedef long long int64; typedef unsigned long long uint64;
+typedef int int32; typedef unsigned uint32;
+typedef short int16; typedef unsigned short uint16;
+typedef signed char int8; typedef unsigned char uint8;
+typedef float float32; typedef double float64;
+
+template <class To, class From> __device__ To bits_as(From x) {
+    To y;
+    memcpy(&y, &x, sizeof y);
+    return y;
+}
+
+// A 16-bit float is stored as its bits, and computed on as a float32 that is rounded each time.
+#ifdef __CUDA_ARCH__
+__device__ float32 from_float16(uint16 x) {
+    float32 y;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
+    return y;
+}
+__device__ uint16 to_float16(float32 x) {
+    uint16 y;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
+    return y;
+}
+#endif
+__device__ float32 from_bfloat16(uint16 x) { return bits_as<float32>(uint32(x) << 16); }
+__device__ uint16 to_bfloat16(float32 x) {
+    uint32 bits = bits_as<uint32>(x);
+    if (x != x) return bits >> 16 | (bits & 0xFFFF ? 0x40 : 0);
+    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+template <class T> __device__ T maximum(T x, T y) { return y != y || y > x ? y : x; }
+template <class T> __device__ T minimum(T x, T y) { return y != y || y < x ? y : x; }
+
+// Division that rounds down, with NumPy's results at zero and at the extremes.
+template <class T> struct Division { T quotient, rest; };
+template <class T> __device__ Division<T> divide_integers(T x, T y) {
+    if (y == 0) return {0, 0};
+    if (T(-1) < T(1) && y == T(-1)) return {T(0 - uint64(x)), 0};
+    bool overshot = x % y != 0 && (x % y > 0) != (y > 0);
+    return {T(x / y - overshot), T(overshot ? x % y + y : x % y)};
+}
+template <class T> __device__ Division<T> divide_floats(T x, T y) {
+    T rest = fmod(x, y), quotient = (x - rest) / y;
+    if (y == 0) return {x / y, rest};
+    if (rest != 0 && (rest < 0) != (y < 0)) quotient -= 1, rest += y;
+    return {quotient == 0 ? copysign(quotient, x / y) : rint(quotient), copysign(rest, y)};
+}
+
+// A total takes terms one by one. The threads that share a row then merge theirs.
+template <class T> struct sum_of {
+    T value, lost = 0;  // what rounding took, so that a long float32 sum does not drift
+    __device__ static T merge(T x, T y) { return x + y; }
+    __device__ void add(T x) {
+        T term = x - lost, total = value + term;
+        lost = total - total == 0 ? (total - value) - term : 0;
+        value = total;
+    }
+};
+#define TOTAL(name, merged) template <class T> struct name { \
+    T value; \
+    __device__ static T merge(T x, T y) { return merged; } \
+    __device__ void add(T x) { value = merge(value, x); } \
+};
+TOTAL(prod_of, x * y)
+TOTAL(max_of, maximum(x, y))
+TOTAL(min_of, minimum(x, y))
+
+template <template <class> class Total, class T>
+__device__ T across(Total<T> total, int lane, int lanes, int spacing) {
+    __shared__ T values[THREADS];
+    int own = threadIdx.x;
+    __syncthreads();  // the last merge may still be read
+    values[own] = total.value;
+    for (int half = lanes / 2; half; half /= 2) {
+        __syncthreads();
+        if (lane < half) values[own] = total.merge(values[own], values[own + half * spacing]);
+    }
+    __syncthreads();
+    return values[own - lane * spacing];
+}
+
+// `arrays` has the number of the check that failed, or 0; and then the address of each array.
+#define KERNEL extern "C" __global__ void kernel(const int64* block, int64* arrays)
+#define ADDRESS(word) (arrays[1 + block[word]] + block[word + 1])
+"""
+
+CHECK_SOURCE = """KERNEL {
+    if (!arrays[0] && !*(const bool*)ADDRESS(0)) arrays[0] = block[2];
+}
+"""

@@ -1,0 +1,31 @@
+import sys
+
+import pytest
+
+import nnkit as nn
+from nnkit.backends.devices import device_named
+from tests.cuda import stand_in
+
+
+@pytest.fixture
+def install(monkeypatch):
+    device_named.cache_clear()
+    yield lambda module: monkeypatch.setitem(sys.modules, "cupy", module)
+    device_named.cache_clear()
+
+
+@pytest.fixture
+def fake_cuda(install, monkeypatch):
+    install(stand_in.StandIn())
+    monkeypatch.setitem(sys.modules, "cupyx.scipy.special", stand_in.SPECIAL)
+    return "cuda:0"
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def cuda(request):
+    if request.param == "stand-in":
+        return request.getfixturevalue("fake_cuda")
+    try:
+        return nn.zeros(1, device="cuda").device
+    except nn.errors.DeviceError as error:
+        pytest.skip(str(error))

@@ -1,0 +1,151 @@
+"""`nn.compile` on a GPU. With the stand-in, each kernel is compiled by NVRTC and run under g++."""
+
+import numpy as np
+import pytest
+
+import nnkit as nn
+from nnkit import errors
+from nnkit import functional as F
+from tests.autograd.op_table import ROWS
+from tests.cuda import stand_in
+from tests.helpers import Classifier, assert_close, assert_equal, batch, fingerprint, training_step
+from tests.jit.test_models import batches, for_models
+from tests.jit.test_random_programs import program_inputs, run_program
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-5), ("float16", 4e-3), ("bfloat16", 3e-2)]
+)
+def test_ops_match_numpy(row, dtype, tolerance, cuda):
+    expected = row.run(*row.tensors(dtype))
+    nn.seed(0)
+    results = nn.compile(row.differentiated)(*row.tensors(dtype, cuda))
+    for ours, theirs in zip(results, expected, strict=True):
+        assert (ours.device, ours.dtype) == (cuda, theirs.dtype)
+        assert_close(ours, theirs, tolerance, tolerance)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["int8", "uint8", "int32", "int64", "uint64", "float32", "float64"]
+)
+def test_arithmetic_at_the_extremes(dtype, cuda):
+    limits = np.finfo(dtype) if "float" in dtype else np.iinfo(dtype)
+    specials = [np.nan, np.inf, -np.inf, -0.0, 0.3] if "float" in dtype else []
+    signed = [] if dtype.startswith("u") else [-1, -7]
+    values = np.array([limits.min, limits.max, 0, 1, 2, 7, *signed, *specials], dtype)
+
+    def everything(x, y):
+        unary = (
+            -x,
+            abs(x),
+            x.sign(),
+            x.to("bool"),
+            x.max(0),
+            x[:7].min(),
+            x[2:6].sum(),
+            x[3:6].prod(),
+        )
+        return *unary, x + y, x - y, x * y, x // y, x % y, nn.maximum(x, y), x < y
+
+    operands = [nn.tensor(values[:, None]), nn.tensor(values)]
+    results = nn.compile(everything)(*(x.to(cuda) for x in operands))
+    for ours, theirs in zip(results, everything(*operands), strict=True):
+        assert_close(ours, theirs, 1e-6 * ("float" in dtype), 0)
+
+
+@pytest.mark.parametrize(
+    "shape", [(3, 3000), (3000, 3), (70, 65), (9, 40, 7), (1_000_000,), (0, 4)]
+)
+def test_reductions_that_span_threads_and_blocks(shape, cuda):
+    def reduced(x):
+        axes = range(x.ndim)
+        return x.sum(), *(x.sum(axis) for axis in axes), *(F.softmax(x, axis) for axis in axes)
+
+    x = nn.tensor(np.random.default_rng(0).uniform(0.09, 0.11, shape), "float32")
+    for ours, theirs in zip(nn.compile(reduced)(x.to(cuda)), reduced(x), strict=True):
+        assert_close(ours, theirs, 1e-6, 0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_programs(seed, cuda):
+    outcomes = []
+    for device, wrap in ((cuda, nn.compile), ("cpu", lambda function: function)):
+        inputs, fields = program_inputs(seed, device)
+        program = wrap(run_program)
+        outcomes.append([*program(seed, inputs, fields), *program(seed, inputs, fields), *fields])
+    for ours, theirs in zip(*outcomes, strict=True):
+        assert_close(ours, theirs, 1e-9, 1e-9)
+
+
+@for_models
+def test_models_train_as_on_the_cpu(workload, cuda):
+    outcomes = []
+    for device in (cuda, "cpu"):
+        model = workload.made_with(nn, F).to(device).build(0)
+        step = nn.compile(training_step(model, nn.optim.SGD(model, lr=0.1, momentum=0.9)))
+        losses = [step(*pair) for pair in batches(workload, 5)]
+        assert (step.traces, losses[0].device) == (1, device)
+        assert "not compiled" not in step.explain()
+        outcomes.append([*losses, *model.state_dict().values()])
+    for ours, theirs in zip(*outcomes, strict=True):
+        assert_close(ours, theirs, 1e-4, 1e-5)
+
+
+def test_a_step_waits_for_the_gpu_once(fake_cuda, monkeypatch):
+    model = Classifier().to(fake_cuda).build(0)
+    optimizer = nn.optim.AdamW(model, lambda step: 0.01, clip_norm=1.0)
+    step, waits = nn.compile(training_step(model, optimizer)), []
+    step(*batch())
+    address, get = model.head.weight._data.data.ptr, stand_in.Array.get
+    monkeypatch.setattr(stand_in.Array, "get", lambda array: waits.append(array) or get(array))
+    step(*batch())
+    assert (len(waits), optimizer.steps, model.head.weight._data.data.ptr) == (1, 2, address)
+
+
+@pytest.mark.parametrize("spoil", ["label", "input"])
+def test_a_failed_step_leaves_what_the_uncompiled_one_leaves(spoil, cuda):
+    states = []
+    for wrap in (nn.compile, lambda function: function):
+        model = Classifier().to(cuda).build(0)
+        run = {"model": model, "optimizer": nn.optim.AdamW(model)}
+        x, y = batch()
+        x[0], y[0] = (x[0], 77) if spoil == "label" else (np.nan, y[0])
+        with pytest.raises(nn.Error, match="label 77" if spoil == "label" else "head.weight"):
+            wrap(training_step(*run.values()))(x, y)
+        states.append(fingerprint(run))
+    assert states[0] == states[1]
+
+
+def test_a_failed_check_keeps_earlier_writes_and_prevents_later_ones(cuda):
+    early, rows, late = (nn.Buffer.of(nn.ones((4, 4), device=cuda)) for _ in range(3))
+
+    @nn.compile
+    def step(index):
+        early.assign(early @ early)
+        rows.assign(rows.index_assign(index, early[0]))
+        late.assign(early @ early)
+
+    held = early.detach()
+    with pytest.raises(IndexError, match="index 9"):
+        step(np.array([1, 9]))
+    assert [x.numpy().mean() for x in (held, early, rows, late)] == [1, 4, 1, 1]
+    step(np.array([1, 1]))
+    assert_equal(rows[:, 0], [1, 64, 1, 1])
+
+
+def test_devices_mix_only_by_moves(cuda):
+    x = nn.tensor([1.0, 2.0], requires_grad=True)
+    gradient = nn.compile(lambda x: nn.grad((x.to(cuda) ** 2).sum(), x))(x)
+    assert (gradient.device, gradient.tolist()) == ("cpu", [2, 4])
+    with pytest.raises(errors.DeviceError, match="cuda:0 and cpu"):
+        nn.compile(lambda x: x.to(cuda) + x)(x)
+
+
+def test_two_gpus_in_one_function_run_uncompiled(fake_cuda):
+    across = nn.compile(lambda x: (x * 2).to("cuda:1") + 1)
+    assert across(nn.ones(2, device=fake_cuda)).tolist() == [3, 3]
+    assert "more than one GPU" in across.explain()
+    second = nn.compile(lambda x: x + 1)
+    assert second(nn.ones(2, device="cuda:1")).device == "cuda:1"
+    assert "on cuda:1" in second.explain()
