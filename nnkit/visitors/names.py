@@ -4,17 +4,25 @@ A pattern is a glob over dotted names, in which `*` crosses dots. It also select
 under a match, and it matches a tied field by any of its names.
 """
 
-import re
 from collections.abc import Iterable, Sequence
-from fnmatch import translate
-from typing import Any, TypeAlias
 
+from nnkit.checkpoint.names import Patterns, abridged, as_patterns, matching
 from nnkit.errors import ArgumentError
 from nnkit.fields.stateful import Stateful
 from nnkit.visitors.members import Member, Tree, members
 from nnkit.visitors.walk import Kinds, walk
 
-Patterns: TypeAlias = str | Iterable[str]
+__all__ = [
+    "Patterns",
+    "abridged",
+    "as_patterns",
+    "matching",
+    "names",
+    "restricted",
+    "select",
+    "select_modules",
+    "selected",
+]
 
 
 def names(tree: Tree, of: Kinds | None = None) -> list[str]:
@@ -33,20 +41,6 @@ def select_modules(tree: Tree, patterns: Patterns) -> list[str]:
     modules = [x for x in members(tree) if isinstance(x.item, Stateful) and x.name]
     chosen = selected(modules, patterns)
     return [module.name for module in modules if module.name in chosen]
-
-
-def as_patterns(patterns: Patterns) -> list[str]:
-    single = isinstance(patterns, str) or not isinstance(patterns, Iterable)
-    listed: list[Any] = [patterns] if single else list(patterns)
-    if not all(isinstance(pattern, str) for pattern in listed):
-        raise ArgumentError(f'expected patterns such as "head" or "*.bias", got {patterns!r}')
-    return listed
-
-
-def matching(patterns: Patterns, names: Iterable[str]) -> list[str]:
-    globs = [glob for pattern in as_patterns(patterns) for glob in (pattern, f"{pattern}.*")]
-    expression = re.compile("|".join(map(translate, globs)))
-    return [name for name in names if expression.match(name)] if globs else []
 
 
 def selected(
@@ -73,9 +67,3 @@ def restricted(candidates: Sequence[Member], only: Patterns | None) -> set[str]:
     if not (chosen := selected(candidates, only)):
         raise ArgumentError("`only` holds no pattern, so it chooses nothing; for all, pass None")
     return chosen
-
-
-def abridged(names: Sequence[str], most: int = 20) -> str:
-    """Quoted, so that a name from a file cannot put control codes on a terminal."""
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + rest

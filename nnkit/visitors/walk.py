@@ -5,6 +5,7 @@ from itertools import compress, repeat
 from typing import Any, TypeAlias
 
 from nnkit.autograd.variable import Variable
+from nnkit.checkpoint.names import abridged
 from nnkit.errors import ArgumentError, StructureError
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.stateful import Stateful
@@ -76,7 +77,7 @@ def _beside(
 def _match(own: list[Member], others: Iterator[Member]) -> list[Any]:
     by_name = {name: member for member in others for name in member.names}
     if odd := by_name.keys() ^ {name for member in own for name in member.names}:
-        raise StructureError(f"the trees differ: only one has {', '.join(map(repr, sorted(odd)))}")
+        raise StructureError(f"the trees differ: only one has {abridged(sorted(odd))}")
     for member in own:
         other = by_name[member.name]
         if set(member.names) != set(other.names):

@@ -148,3 +148,8 @@ def test_average_does_not_blend_what_is_never_saved():
     first, second = nn.KVCache(1, 1, 2, 1).build(), nn.KVCache(1, 1, 2, 1).build()
     first.append(np.ones((1, 1, 1, 1)), np.ones((1, 1, 1, 1)))
     assert fingerprint(average(first, second)) == fingerprint(first)
+
+
+def test_a_mismatch_of_large_trees_is_told_briefly():
+    with pytest.raises(errors.StructureError, match="and 180 more"):
+        copy_into([nn.Linear(1, 1) for _ in range(100)], [])
