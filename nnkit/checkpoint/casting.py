@@ -1,21 +1,23 @@
 """Changes a tensor's dtype as its blocks pass, and turns quantized tensors back into floats."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from nnkit.backends.cpu.arrays import CPU, quiet
-from nnkit.backends.cpu.large import LARGE, LARGE_CPU
+from nnkit.backends.cpu import pages
+from nnkit.backends.cpu.arrays import quiet
+from nnkit.backends.cpu.large import kernels_allowed
 from nnkit.checkpoint.blocks import Block, Blockwise, Computed, beside, whole
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.forms import form_of
 from nnkit.errors import PrecisionError
-from nnkit.graph import primitives
-from nnkit.graph.dtypes import FLOAT16, FLOAT32, DType, is_floating, is_half
+from nnkit.graph.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, is_floating, is_half
 
 # Loading the compiler takes as long as NumPy needs for about this many float16 elements. NumPy is
 # fast enough at bfloat16 that a kernel gains nothing beside the reading and writing.
 KERNELS_WIN_FROM = 1 << 26
+_FEW = 1 << 13  # NumPy casts as many in the time of one native call
+MANY = 1 << 19  # elements, from which a whole model in memory is cast natively
 
 
 def cast(tensor: Blockwise, dtype_name: str, name: str, total: int = 0) -> Blockwise:
@@ -26,38 +28,57 @@ def cast(tensor: Blockwise, dtype_name: str, name: str, total: int = 0) -> Block
     if tensor.form.dtype_name == dtype_name:
         return tensor
     form = form_of(dtype_name, tensor.form.shape)
-    natively = total >= KERNELS_WIN_FROM and {tensor.form.dtype, form.dtype} == {FLOAT16, FLOAT32}
+    is_slow = {tensor.form.dtype, form.dtype} == {FLOAT16, FLOAT32}
+    natively = is_slow and total >= KERNELS_WIN_FROM and form.size >= _FEW and kernels_allowed()
 
     def blocks() -> Iterator[Block]:
         for block in tensor.blocks():
-            yield cast_block(block, form.dtype, name, natively and block.size >= LARGE)
+            if natively:
+                yield from _cast_natively([name], [block], [np.empty(block.shape, form.dtype)])
+            else:
+                yield cast_block(block, form.dtype, name)
 
     return Computed(form, blocks)
 
 
-def cast_block(block: Block, dtype: DType, name: str, natively: bool = False) -> Block:
-    device, flat = LARGE_CPU if natively else CPU, block.reshape(-1)
-    result: Block = device.run(primitives.cast, [flat], {"dtype": dtype})
+def cast_all(arrays: Mapping[str, Block], dtype: DType) -> list[Block]:
+    """`cast_block` of contiguous floating arrays, which all have one dtype."""
+    sources = list(arrays.values())
+    rounds_twice = is_half(dtype) and sources[0].dtype == FLOAT64
+    if rounds_twice or sum(x.size for x in sources) < MANY or not kernels_allowed():
+        return [cast_block(array, dtype, name) for name, array in arrays.items()]
+    return _cast_natively(list(arrays), sources, pages.empties_like(sources, dtype))
+
+
+def _cast_natively(names: list[str], sources: list[Block], results: list[Block]) -> list[Block]:
+    from nnkit.backends.cpu.recast import recast  # brings in LLVM
+
+    for at in recast(sources, results):  # an overflow, or a NaN that NumPy gives other bits
+        results[at] = cast_block(sources[at], results[at].dtype, names[at])
+    return results
+
+
+def cast_block(block: Block, dtype: DType, name: str) -> Block:
+    result: Block = quiet.run(block.astype, dtype, "C")
     if not is_floating(dtype):
-        lost = (result.astype(flat.dtype) != flat) | ((result < 0) != (flat < 0))
-    elif is_finite(flat if is_half(flat.dtype) and dtype.itemsize > 2 else result):
-        return result.reshape(block.shape)
+        lost = (result.astype(block.dtype) != block) | ((result < 0) != (block < 0))
+    elif _is_finite(block if is_half(block.dtype) and dtype.itemsize > 2 else result):
+        return result
     else:
-        result = quiet.run(flat.astype, dtype)  # a kernel may give NaN other bits
-        lost = quiet.run(np.isfinite, flat) & ~quiet.run(np.isfinite, result)
+        lost = quiet.run(np.isfinite, block) & ~quiet.run(np.isfinite, result)
     if lost.any():
         raise PrecisionError(
-            f"{name!r:.200} holds {flat[lost][0]}, which does not fit {dtype}; "
+            f"{name!r:.200} holds {block[lost][0]}, which does not fit {dtype}; "
             "keep it in a wider dtype"
         )
-    return result.reshape(block.shape)
+    return result
 
 
-def is_finite(flat: Block) -> bool:
-    if not is_half(flat.dtype):
-        return bool(quiet.run(np.isfinite, flat).all())
-    infinity = 0x7C00 if flat.dtype == FLOAT16 else 0x7F80  # NumPy is slow on 16-bit floats
-    positive, negative = flat.view(np.int16).max(initial=0), flat.view(np.uint16).max(initial=0)
+def _is_finite(block: Block) -> bool:
+    if not is_half(block.dtype):
+        return bool(quiet.run(np.isfinite, block).all())
+    infinity = 0x7C00 if block.dtype == FLOAT16 else 0x7F80  # NumPy is slow on 16-bit floats
+    positive, negative = block.view(np.int16).max(initial=0), block.view(np.uint16).max(initial=0)
     return bool(positive < infinity and negative < 0x8000 + infinity)
 
 
