@@ -13,7 +13,7 @@ def nnkit_step(workload: Workload, weights: dict, compiled: bool, device: str = 
     import nnkit as nn
     from nnkit import functional as F
 
-    model = workload.made_with(nn, F).load_state_dict(weights).to(device)
+    model = workload.made_with(nn, F).load_state_dict(weights).to(device, workload.dtype)
     optimizer = nn.optim.AdamW(model, lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY)
 
     def step(x, y):
@@ -32,15 +32,16 @@ def torch_step(workload: Workload, weights: dict, compiled: bool, device: str = 
     model = workload.made_with(nn, torch.nn.functional)
     model.load_state_dict({name: torch.from_numpy(x) for name, x in weights.items()})
     layout = torch.channels_last if len(workload.batch) == 4 else torch.preserve_format
-    model.to(memory_format=layout)
+    model.to(device, getattr(torch, workload.dtype), memory_format=layout)
     optimizer = torch.optim.AdamW(
-        model.to(device).parameters(), lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
+        model.parameters(), lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
     )
 
     def loss_of(x, y):
         return torch.nn.functional.cross_entropy(model(x), y)
 
-    forward = torch.compile(loss_of, dynamic=False) if compiled else loss_of
+    mode = None if device == "cpu" else "reduce-overhead"  # which uses CUDA graphs
+    forward = torch.compile(loss_of, dynamic=False, mode=mode) if compiled else loss_of
 
     def step(x, y):
         optimizer.zero_grad()
@@ -89,9 +90,11 @@ OURS = {
     "nnkit compiled": partial(nnkit_step, compiled=True),
     "nnkit eager": partial(nnkit_step, compiled=False),
 }
-PEERS = {
+TORCH = {
     "PyTorch eager": partial(torch_step, compiled=False),
     "torch.compile": partial(torch_step, compiled=True),
+}
+PEERS = TORCH | {
     "jax.jit": partial(jax_step, asynchronous=True),
     "jax.jit, synchronous": partial(jax_step, asynchronous=False),
 }

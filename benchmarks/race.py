@@ -19,6 +19,7 @@ import numpy as np
 from benchmarks.workloads import Workload
 
 CHECKED_STEPS = 10
+_TOLERANCES = {"float32": 1e-3, "bfloat16": 3e-2}  # PyTorch keeps no float32 master weights
 _SETTLE_SECONDS = 0.25  # lets the previous contender's threads go to sleep
 _runner: dict = {}  # in each contender's process
 
@@ -69,7 +70,9 @@ def race(
         }
         reference, _ = next(iter(starts.values()))
         for name, (losses, _) in starts.items():
-            np.testing.assert_allclose(losses, reference, rtol=1e-3, err_msg=f"losses of {name}")
+            np.testing.assert_allclose(
+                losses, reference, _TOLERANCES[workload.dtype], err_msg=f"losses of {name}"
+            )
 
         best = dict.fromkeys(contenders, float("inf"))
         for _ in range(rounds):

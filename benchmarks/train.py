@@ -18,9 +18,9 @@ def speedup(timings: dict[str, Timing], contender: str, peers: Iterable[str]) ->
     return min(timings[peer].step_seconds for peer in peers) / timings[contender].step_seconds
 
 
-def table_of(name: str, timings: dict[str, Timing], peers: Iterable[str]) -> Table:
+def table_of(title: str, timings: dict[str, Timing], peers: Iterable[str]) -> Table:
     headings = "", "ms a step", "over the fastest peer", "first call, s", "peak MB"
-    table = Table(*headings, title=f"{name}, batch {WORKLOADS[name].batch}")
+    table = Table(*headings, title=title)
     for contender, (step, first_call, peak) in timings.items():
         ratio = f"{speedup(timings, contender, peers):.2f}x"
         table.add_row(contender, f"{step * 1e3:.4f}", ratio, f"{first_call:.2f}", f"{peak >> 20}")

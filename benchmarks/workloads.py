@@ -18,6 +18,7 @@ class Workload(NamedTuple):
     batch: tuple[int, ...]
     classes: int
     ids: int | None = None
+    dtype: str = "float32"
 
     def made_with(self, nn, F):
         return getattr(models, self.model)(nn, F, *self.sizes)
@@ -59,4 +60,5 @@ OTHERS = {
     "single": _mlp(1, 784, 256, 256, 10),
     "tall": _mlp(1280, 784, 256, 256, 10),
 }
+GPT2_SMALL = Workload("gpt", (50257, 1024, 768, 12, 12), (8, 1024), 50257, 50257, "bfloat16")
 WORKLOADS = MAIN | OTHERS

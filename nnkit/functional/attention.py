@@ -25,13 +25,12 @@ from nnkit.functional.layers import dropped_by
 from nnkit.graph.dtypes import BOOL, UINT64
 from nnkit.graph.primitives import Shape, broadcast_shapes
 
-_BLOCK = 64  # queries
-
 
 class _Settings(NamedTuple):
     scale: float
     is_causal: bool
     dropout_p: float
+    block: int  # queries at a time
 
 
 def scaled_dot_product_attention(
@@ -80,7 +79,8 @@ def scaled_dot_product_attention(
         operands.append(keys)
 
     scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
-    attend = partial(_attend, _Settings(float(scale), bool(is_causal), float(dropout_p)))
+    block = 64 if query.device == "cpu" else 512  # a GPU wants fewer, larger launches
+    attend = partial(_attend, _Settings(float(scale), bool(is_causal), float(dropout_p), block))
     y = matrix_by_matrix("attention", attend, operands, work=scores)
     return cast(flatten(y, -4, -3) if enable_gqa else y, query.dtype)
 
@@ -106,7 +106,7 @@ def _in_groups(operands: Sequence[Tensor], heads: int, groups: int) -> list[Tens
 
 
 def _attend(settings: _Settings, query: Tensor, *others: Tensor) -> Tensor:
-    starts = range(0, max(query.shape[-2], 1), _BLOCK)
+    starts = range(0, max(query.shape[-2], 1), settings.block)
     if len(starts) == 1:
         return _attend_block(settings, 0, query, *others)
     block = recompute(_attend_block)
@@ -118,7 +118,7 @@ def _attend_block(
 ) -> Tensor:
     """`extras` are the mask and the key for dropout, each if there is one."""
     queries, keys = query.shape[-2], key.shape[-2]
-    stop = min(start + _BLOCK, queries)
+    stop = min(start + settings.block, queries)
     seen = max(keys - queries + stop, 0) if settings.is_causal else keys
     if not seen:
         stack = broadcast_shapes(*(x.shape[:-2] for x in (query, key, value)))
