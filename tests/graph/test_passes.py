@@ -14,6 +14,7 @@ from nnkit.graph.split import split_reductions
 from nnkit.graph.steps import Domain
 from nnkit.jit.outline import Call, split
 from nnkit.jit.recording import record
+from tests.helpers import assert_close
 
 
 def graph_of(function, *shapes):
@@ -182,3 +183,11 @@ def test_column_sums_are_split_so_that_threads_share_the_rows():
 def test_a_loop_writes_over_what_it_is_the_last_to_read():
     graph = graph_of(lambda x: (x @ x).exp() @ x, (16, 16))
     assert schedule(graph)[1].arena_bytes == 16 * 16 * 4
+
+
+@pytest.mark.parametrize("rows", [1, 2, 20])
+def test_a_16_bit_weight_is_widened_only_inside_the_kernel(rows):
+    layer = nn.Linear(300, 200).to("bfloat16").build(0)
+    x = np.random.default_rng(0).normal(size=(rows, 300))
+    assert schedule(graph_of(lambda: layer(x)))[1].arena_bytes < layer.weight.nbytes / 2
+    assert_close(nn.compile(layer)(x), layer.to("float32", copy=True)(x), 2e-2, 2e-2)

@@ -81,7 +81,8 @@ class _Writer(NestWriter):
     def _start(self, reduction: Node) -> str:
         """An empty accumulator. It is float64 where float32 could drift or overflow on the way."""
         terms = reduction.operands[0].size // reduction.size
-        is_long = self.domain.spans_batch or terms > LONGEST_FLOAT32_CHAIN
+        chains = LANES if self.last in self.reduced and self.loops[-1].size >= LANES else 1
+        is_long = self.domain.spans_batch or terms > chains * LONGEST_FLOAT32_CHAIN
         is_wide = is_floating(reduction.dtype) and (
             reduction.primitive is primitives.reduce_prod
             or (reduction.primitive is primitives.reduce_sum and is_long)

@@ -79,7 +79,7 @@ def _call(left: _Left, y: Layout, result: Layout, part: int) -> tuple[str, Block
         axes = [1, 1, PANEL_ROWS, LANES, 0, 0, run * LANES, 1, 1, 1, 1, run, 0, 0, 0, LANES]
         copy = [x.strides[-1], Scratch(part, rows * run * dtype.itemsize)]
     steps = [*y.strides[-2:], result.strides[-2]]
-    return calling("matmul", dtype), [
+    return calling("matmul", dtype, y.base.dtype), [
         x,
         y,
         result,

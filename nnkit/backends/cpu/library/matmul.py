@@ -9,6 +9,7 @@ from functools import partial
 from numba.core import cgutils
 
 from nnkit.backends.cpu.library import memory
+from nnkit.backends.cpu.library.casts import cast
 from nnkit.backends.cpu.library.lanes import (
     INDEX,
     Builder,
@@ -64,12 +65,23 @@ def _clamped(builder: Builder, row: Value, rows: Value) -> Value:
     return call_llvm(builder, "llvm.smin.i64", INDEX, row, builder.sub(rows, INDEX(1)))
 
 
+_cast = lifted(cast)
+_are_same = lifted(lambda first, second: INDEX(int(first == second)))
+
+
 @lifted
 def _transpose_square(
-    builder: Builder, dtype: str, y: Value, stride: Value, rows: Value, count: Value, panel: Value
+    builder: Builder,
+    dtype: str,
+    stored: str,
+    y: Value,
+    stride: Value,
+    rows: Value,
+    count: Value,
+    panel: Value,
 ) -> None:
     starts = [builder.mul(_clamped(builder, INDEX(row), rows), stride) for row in range(LANES)]
-    square = [emit_load(builder, dtype, y, start, count) for start in starts]
+    square = [cast(emit_load(builder, stored, y, start, count), dtype) for start in starts]
     half = LANES // 2
     zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
     for _ in range(LANES.bit_length() - 1):  # each perfect shuffle rotates the index by one bit
@@ -79,20 +91,23 @@ def _transpose_square(
 
 
 @native
-def _pack(dtype: str, y: int, down: int, across: int, depth: int, width: int, panel: int) -> None:
+def _pack(
+    dtype: str, stored: str, y: int, down: int, across: int, depth: int, width: int, panel: int
+) -> None:
     for column in range(0, width, LANES):
+        rest = width - column
         if down == 1 and across != 1:
             for row in range(0, depth, LANES):
-                source = _advance(dtype, y, column * across + row)
+                source = _advance(stored, y, column * across + row)
                 target = _advance(dtype, panel, row * _TILE_COLUMNS + column)
-                _transpose_square(dtype, source, across, width - column, depth - row, target)
+                _transpose_square(dtype, stored, source, across, rest, depth - row, target)
         else:
             for row in range(depth):
                 if across == 1:
-                    values = load(dtype, y, row * down + column, width - column)
+                    values = load(stored, y, row * down + column, rest)
                 else:
-                    values = gather(dtype, y, row * down + column * across, across, width - column)
-                store(values, panel, row * _TILE_COLUMNS + column, LANES)
+                    values = gather(stored, y, row * down + column * across, across, rest)
+                store(_cast(values, dtype), panel, row * _TILE_COLUMNS + column, LANES)
 
 
 @native
@@ -181,26 +196,27 @@ _narrow_strip = lifted(partial(_emit_strip, 1))
 
 
 @native
-def _matrices(dtype: str, block: int, arrays: int, item: int) -> tuple[int, int, int]:
+def _matrices(dtype: str, stored: str, block: int, arrays: int, item: int) -> tuple[int, int, int]:
     """The addresses of both operands and the result, for one item of a stack."""
     offsets = _ITEMS + 3 * item
     return (
         _advance(dtype, address(arrays, block, 0), word(block, offsets)),
-        _advance(dtype, address(arrays, block, 2), word(block, offsets + 1)),
+        _advance(stored, address(arrays, block, 2), word(block, offsets + 1)),
         _advance(dtype, address(arrays, block, 4), word(block, offsets + 2)),
     )
 
 
 @native
-def matmul(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
+def matmul(dtype: str, stored: str, block: int, arrays: int, first: int, last: int) -> int:
+    """`stored` is the dtype of the right operand."""
     rows, columns, inner = word(block, _ROWS), word(block, _COLUMNS), word(block, _INNER)
     down, across, below = word(block, _Y_DOWN), word(block, _Y_ACROSS), word(block, _RESULT_DOWN)
     is_compact = inner * abs(down) <= PANEL_DEPTH * _TILE_COLUMNS
-    in_place = across == 1 and (is_compact or rows <= 2 * _TILE_ROWS)
+    in_place = across == _are_same(dtype, stored) == 1 and (is_compact or rows <= 2 * _TILE_ROWS)
     scratch, downs, acrosses = _new_panel(dtype), new_band(), new_band()
     copied = word(block, _COPIED_ACROSS)
     for item in range(first, last):
-        matrix, y, result = _matrices(dtype, block, arrays, item)
+        matrix, y, result = _matrices(dtype, stored, block, arrays, item)
         x = address(arrays, block, _COPY) if copied else matrix
         for top in range(0, rows, PANEL_ROWS):
             height = min(rows - top, PANEL_ROWS)
@@ -214,9 +230,9 @@ def matmul(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
                     _copy_piece(dtype, piece, copied, height, depth, x)
                 for column in range(0, columns, _TILE_COLUMNS):
                     width = min(columns - column, _TILE_COLUMNS)
-                    panel, step = _advance(dtype, y, done * down + column * across), down
+                    panel, step = _advance(stored, y, done * down + column * across), down
                     if width < _TILE_COLUMNS or not in_place:
-                        _pack(dtype, panel, down, across, depth, width, scratch)
+                        _pack(dtype, stored, panel, down, across, depth, width, scratch)
                         panel, step = scratch, _TILE_COLUMNS
                     target = _advance(dtype, result, top * below + column)
                     given = (
