@@ -40,6 +40,10 @@ def call_llvm(builder: Builder, name: str, result: Any, *arguments: Value) -> Va
     return builder.call(function, arguments)
 
 
+def least(builder: Builder, x: Value, y: Value) -> Value:
+    return call_llvm(builder, "llvm.smin.i64", INDEX, x, y)
+
+
 def type_suffix(vector: Any) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
@@ -175,14 +179,14 @@ def unless_any(unusual: Lanes, quick: Lanes, general: Callable[[], Lanes]) -> La
 
 def first_lanes(builder: Builder, count: Value) -> Lanes:
     """True in the first `count` lanes."""
-    bounded = call_llvm(builder, "llvm.smin.i64", INDEX, count, INDEX(LANES))
+    bounded = least(builder, count, INDEX(LANES))
     limit = Lanes.repeat(builder, "int32", builder.trunc(bounded, LANE_INDEX))
     mask: Lanes = limit > Lanes.constant(builder, "int32", range(LANES))
     return mask
 
 
 @contextmanager
-def rolled_loop(builder: Builder, start: Value, stop: Value, step: int) -> Iterator[Value]:
+def rolled_loop(builder: Builder, start: Value, stop: Value, step: Value) -> Iterator[Value]:
     """Runs at least once. Unrolling would only cost time to compile, and spill registers."""
     before, body = builder.block, builder.append_basic_block()
     builder.branch(body)
@@ -190,7 +194,7 @@ def rolled_loop(builder: Builder, start: Value, stop: Value, step: int) -> Itera
     index = builder.phi(INDEX)
     index.add_incoming(start, before)
     yield index
-    following, after = builder.add(index, INDEX(step), flags=["nsw"]), builder.append_basic_block()
+    following, after = builder.add(index, step, flags=["nsw"]), builder.append_basic_block()
     index.add_incoming(following, builder.block)
     back = builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
     hints = builder.module.add_metadata([body.name])  # a loop's hints begin with themselves

@@ -4,39 +4,40 @@ It packs at most a panel of the right operand, and keeps a tile of sums in regis
 operand is read where it lies, through tables of positions, so it may be a convolution's windows.
 """
 
-from functools import partial
-
 from numba.core import cgutils
 
-from nnkit.backends.cpu.library import memory
 from nnkit.backends.cpu.library.casts import cast
 from nnkit.backends.cpu.library.lanes import (
     INDEX,
     Builder,
-    Lanes,
     Value,
-    call_llvm,
-    rolled_loop,
     vector_type,
 )
 from nnkit.backends.cpu.library.lifting import lifted, native
 from nnkit.backends.cpu.library.memory import (
     address,
+    advance,
     count_from,
     emit_load,
     emit_store,
-    emit_word,
     gather,
     load,
     new_band,
     store,
     word,
 )
-from nnkit.backends.cpu.target import LANES, PANEL_DEPTH, PANEL_ROWS, tile_shape
+from nnkit.backends.cpu.library.tiles import (
+    TILE_COLUMNS,
+    TILE_ROWS,
+    clamped,
+    narrow_strip,
+    wide_strip,
+)
+from nnkit.backends.cpu.target import LANES, PANEL_DEPTH, PANEL_ROWS
 
 __all__ = ["matmul"]
 
-_TILE_ROWS, _TILE_COLUMNS = tile_shape()
+_STAYS_IN_CACHE = 1 << 16  # elements
 
 # The block, after its three matrices. The rows and the columns of `x` are each four axes: their
 # sizes, then their strides.
@@ -49,20 +50,8 @@ _COPIED_ACROSS, _COPY, _ITEMS = 29, 30, 32
 
 @lifted
 def _new_panel(builder: Builder, dtype: str) -> Value:
-    vectors = PANEL_DEPTH * _TILE_COLUMNS // LANES
+    vectors = PANEL_DEPTH * TILE_COLUMNS // LANES
     return builder.ptrtoint(cgutils.alloca_once(builder, vector_type(dtype), vectors), INDEX)
-
-
-def _emit_advance(builder: Builder, dtype: str, start: Value, elements: Value) -> Value:
-    return builder.add(start, builder.mul(elements, INDEX(memory.size_of(dtype))))
-
-
-_advance = lifted(_emit_advance)
-
-
-def _clamped(builder: Builder, row: Value, rows: Value) -> Value:
-    """Rows past the end repeat the last one, so that edges need no code of their own."""
-    return call_llvm(builder, "llvm.smin.i64", INDEX, row, builder.sub(rows, INDEX(1)))
 
 
 _cast = lifted(cast)
@@ -80,14 +69,14 @@ def _transpose_square(
     count: Value,
     panel: Value,
 ) -> None:
-    starts = [builder.mul(_clamped(builder, INDEX(row), rows), stride) for row in range(LANES)]
+    starts = [builder.mul(clamped(builder, INDEX(row), rows), stride) for row in range(LANES)]
     square = [cast(emit_load(builder, stored, y, start, count), dtype) for start in starts]
     half = LANES // 2
     zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
     for _ in range(LANES.bit_length() - 1):  # each perfect shuffle rotates the index by one bit
         square = [square[n].shuffle(picks, square[n + half]) for n in range(half) for picks in zips]
     for row, values in enumerate(square):
-        emit_store(values, panel, INDEX(row * _TILE_COLUMNS), INDEX(LANES))
+        emit_store(values, panel, INDEX(row * TILE_COLUMNS), INDEX(LANES))
 
 
 @native
@@ -98,8 +87,8 @@ def _pack(
         rest = width - column
         if down == 1 and across != 1:
             for row in range(0, depth, LANES):
-                source = _advance(stored, y, column * across + row)
-                target = _advance(dtype, panel, row * _TILE_COLUMNS + column)
+                source = advance(stored, y, column * across + row)
+                target = advance(dtype, panel, row * TILE_COLUMNS + column)
                 _transpose_square(dtype, stored, source, across, rest, depth - row, target)
         else:
             for row in range(depth):
@@ -107,7 +96,7 @@ def _pack(
                     values = load(stored, y, row * down + column, rest)
                 else:
                     values = gather(stored, y, row * down + column * across, across, rest)
-                store(_cast(values, dtype), panel, row * _TILE_COLUMNS + column, LANES)
+                store(_cast(values, dtype), panel, row * TILE_COLUMNS + column, LANES)
 
 
 @native
@@ -136,73 +125,14 @@ def _list_positions(block: int, axes: int, start: int, count: int, table: int) -
         done += run
 
 
-def _emit_strip(
-    vectors: int,
-    builder: Builder,
-    dtype: str,
-    x: Value,
-    downs: Value,
-    acrosses: Value,
-    panel: Value,
-    panel_down: Value,
-    result: Value,
-    result_down: Value,
-    rows: Value,
-    depth: Value,
-    width: Value,
-    resume: Value,
-) -> None:
-    """Multiplies `x` by a panel, tile by tile. With `resume`, adds to what the result holds.
-
-    An element of `x` lies at its row's entry in `downs` plus its column's in `acrosses`.
-    """
-    cells = [(row, vector * LANES) for row in range(_TILE_ROWS) for vector in range(vectors)]
-    zero = Lanes.constant(builder, dtype, 0)
-    sums = {cell: cgutils.alloca_once(builder, zero.value.type) for cell in cells}
-
-    with cgutils.for_range_slice(builder, INDEX(0), rows, INDEX(_TILE_ROWS)) as (top, _):
-        actual = [_clamped(builder, builder.add(top, INDEX(n)), rows) for n in range(_TILE_ROWS)]
-        starts = [_emit_advance(builder, dtype, x, emit_word(builder, downs, n)) for n in actual]
-
-        def in_result(row: int, column: int) -> tuple[Value, Value, Value]:
-            position = builder.add(builder.mul(actual[row], result_down), INDEX(column))
-            return result, position, builder.sub(width, INDEX(column))
-
-        for cell in cells:
-            builder.store(zero.value, sums[cell])
-        resumes = builder.icmp_signed("!=", resume, INDEX(0))
-        with builder.if_then(resumes):
-            for cell in cells:
-                memory.emit_prefetch(builder, dtype, *in_result(*cell)[:2])
-        with rolled_loop(builder, INDEX(0), depth, 1) as index:
-            along, below = emit_word(builder, acrosses, index), builder.mul(index, panel_down)
-            for row, column in cells:
-                left = memory.emit_splat(builder, dtype, starts[row], along)
-                right = emit_load(
-                    builder, dtype, panel, builder.add(below, INDEX(column)), INDEX(LANES)
-                )
-                total = zero.holding(builder.load(sums[row, column]))
-                builder.store(left.multiply_add(right, total).value, sums[row, column])
-        with builder.if_then(resumes):
-            for cell in cells:
-                earlier = emit_load(builder, dtype, *in_result(*cell))
-                builder.store((earlier + zero.holding(builder.load(sums[cell]))).value, sums[cell])
-        for cell in cells:
-            emit_store(zero.holding(builder.load(sums[cell])), *in_result(*cell))
-
-
-_wide_strip = lifted(partial(_emit_strip, _TILE_COLUMNS // LANES))
-_narrow_strip = lifted(partial(_emit_strip, 1))
-
-
 @native
 def _matrices(dtype: str, stored: str, block: int, arrays: int, item: int) -> tuple[int, int, int]:
     """The addresses of both operands and the result, for one item of a stack."""
     offsets = _ITEMS + 3 * item
     return (
-        _advance(dtype, address(arrays, block, 0), word(block, offsets)),
-        _advance(stored, address(arrays, block, 2), word(block, offsets + 1)),
-        _advance(dtype, address(arrays, block, 4), word(block, offsets + 2)),
+        advance(dtype, address(arrays, block, 0), word(block, offsets)),
+        advance(stored, address(arrays, block, 2), word(block, offsets + 1)),
+        advance(dtype, address(arrays, block, 4), word(block, offsets + 2)),
     )
 
 
@@ -211,9 +141,10 @@ def matmul(dtype: str, stored: str, block: int, arrays: int, first: int, last: i
     """`stored` is the dtype of the right operand."""
     rows, columns, inner = word(block, _ROWS), word(block, _COLUMNS), word(block, _INNER)
     down, across, below = word(block, _Y_DOWN), word(block, _Y_ACROSS), word(block, _RESULT_DOWN)
-    is_compact = inner * abs(down) <= PANEL_DEPTH * _TILE_COLUMNS
-    in_place = across == _are_same(dtype, stored) == 1 and (is_compact or rows <= 2 * _TILE_ROWS)
+    is_compact = inner * abs(down) <= PANEL_DEPTH * TILE_COLUMNS
+    in_place = across == _are_same(dtype, stored) == 1 and (is_compact or rows <= 2 * TILE_ROWS)
     scratch, downs, acrosses = _new_panel(dtype), new_band(), new_band()
+    ahead_step = across if down == 1 and inner * columns > _STAYS_IN_CACHE else 0
     copied = word(block, _COPIED_ACROSS)
     for item in range(first, last):
         matrix, y, result = _matrices(dtype, stored, block, arrays, item)
@@ -226,31 +157,20 @@ def matmul(dtype: str, stored: str, block: int, arrays: int, first: int, last: i
                 depth = min(inner - done, PANEL_DEPTH)
                 _list_positions(block, _INNER_AXES, 0 if copied else done, depth, acrosses)
                 if copied:
-                    piece = _advance(dtype, matrix, row + done * copied)
+                    piece = advance(dtype, matrix, row + done * copied)
                     _copy_piece(dtype, piece, copied, height, depth, x)
-                for column in range(0, columns, _TILE_COLUMNS):
-                    width = min(columns - column, _TILE_COLUMNS)
-                    panel, step = _advance(stored, y, done * down + column * across), down
-                    if width < _TILE_COLUMNS or not in_place:
+                for column in range(0, columns, TILE_COLUMNS):
+                    width = min(columns - column, TILE_COLUMNS)
+                    panel, step = advance(stored, y, done * down + column * across), down
+                    ahead = stored, advance(stored, panel, TILE_COLUMNS * across), ahead_step
+                    if width < TILE_COLUMNS or not in_place:
                         _pack(dtype, stored, panel, down, across, depth, width, scratch)
-                        panel, step = scratch, _TILE_COLUMNS
-                    target = _advance(dtype, result, top * below + column)
-                    given = (
-                        dtype,
-                        x,
-                        downs,
-                        acrosses,
-                        panel,
-                        step,
-                        target,
-                        below,
-                        height,
-                        depth,
-                        width,
-                        done,
-                    )
+                        panel, step = scratch, TILE_COLUMNS
+                    target = advance(dtype, result, top * below + column), below
+                    operands = dtype, x, downs, acrosses, panel, step
+                    given = operands + target + (height, depth, width, done) + ahead
                     if width > LANES:
-                        _wide_strip(*given)
+                        wide_strip(*given)
                     else:
-                        _narrow_strip(*given)
+                        narrow_strip(*given)
     return 0

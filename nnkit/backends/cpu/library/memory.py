@@ -43,6 +43,10 @@ def pointer_to(builder: Builder, dtype: str, address: Value, position: Value) ->
     return builder.gep(start, [position], source_etype=element_type(_stored_as(dtype)))
 
 
+def emit_advance(builder: Builder, dtype: str, address: Value, elements: Value) -> Value:
+    return builder.add(address, builder.mul(elements, INDEX(size_of(dtype))))
+
+
 def emit_word(builder: Builder, address: Value, position: Value) -> Value:
     return builder.load(pointer_to(builder, "int64", address, position), typ=INDEX)
 
@@ -159,7 +163,7 @@ def emit_scatter(x: Lanes, address: Value, position: Value, stride: Value, count
 
 
 def emit_prefetch(builder: Builder, dtype: str, address: Value, position: Value) -> None:
-    to_read_data_and_keep = map(LANE_INDEX, (0, 3, 1))
+    to_read_data_and_keep = map(LANE_INDEX, (0, 2, 1))
     pointer = pointer_to(builder, dtype, address, position)
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *to_read_data_and_keep)
 
@@ -190,6 +194,7 @@ def emit_load_like(model: Lanes, address: Value, position: Value) -> Lanes:
 
 
 word = lifted(emit_word)
+advance = lifted(emit_advance)
 new_band = lifted(emit_new_band)
 data_of = lifted(emit_data_of)
 address = lifted(emit_address)

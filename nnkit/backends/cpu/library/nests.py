@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from nnkit.backends.cpu.library import memory, ufuncs
-from nnkit.backends.cpu.library.lanes import INDEX, Builder, Lanes, Value, call_llvm, rolled_loop
+from nnkit.backends.cpu.library.lanes import INDEX, Builder, Lanes, Value, least, rolled_loop
 from nnkit.backends.cpu.target import LANES
 from nnkit.graph.dtypes import NAMES
 
@@ -67,7 +67,7 @@ def _loop(builder: Builder, start: Any, stop: Any, step: int = 1) -> Iterator[In
     start, stop = _raw(start), _raw(stop)
     with (
         builder.if_then(builder.icmp_signed("<", start, stop)),
-        rolled_loop(builder, start, stop, step) as index,
+        rolled_loop(builder, start, stop, INDEX(step)) as index,
     ):
         yield Integer(builder, index)
 
@@ -95,7 +95,7 @@ def _whole_then_rest(builder: Builder, start: Any, stop: Integer) -> Iterator[tu
 _EMITTERS: dict[str, Callable[..., Any]] = {
     **ufuncs.BY_NAME,
     **{name.removeprefix("emit_"): x for name, x in vars(memory).items() if "emit_" in name},
-    "least": lambda builder, x, y: call_llvm(builder, "llvm.smin.i64", INDEX, x, y),
+    "least": least,
 }
 
 
