@@ -96,5 +96,5 @@ TORCH = {
 }
 PEERS = TORCH | {
     "jax.jit": partial(jax_step, asynchronous=True),
-    "jax.jit, synchronous": partial(jax_step, asynchronous=False),
+    "jax.jit, sync": partial(jax_step, asynchronous=False),
 }

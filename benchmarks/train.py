@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from statistics import geometric_mean
 from tempfile import TemporaryDirectory
 
@@ -11,7 +12,7 @@ from rich.table import Table
 
 from benchmarks.contenders import OURS, PEERS
 from benchmarks.race import Timing, race
-from benchmarks.workloads import MAIN, WORKLOADS
+from benchmarks.workloads import MAIN, OTHERS, WORKLOADS
 
 
 def speedup(timings: dict[str, Timing], contender: str, peers: Iterable[str]) -> float:
@@ -33,20 +34,29 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="the length of one round")
     parser.add_argument("--cold", action="store_true", help="start from empty compilers' caches")
+    parser.add_argument("--chart", type=Path, help="a PNG file to draw the speedups in")
     options = parser.parse_args()
-    console, compiled, eager = Console(), [], []
+    console, compiled, eager = Console(), {}, {}
     for name in options.workloads:
         with TemporaryDirectory() as empty:
             if options.cold:
                 os.environ.update(NNKIT_CACHE=f"{empty}/nnkit", TORCHINDUCTOR_CACHE_DIR=empty)
             timings = race(OURS | PEERS, WORKLOADS[name], options.rounds, options.seconds)
         console.print(table_of(name, timings, PEERS))
-        compiled.append(speedup(timings, "nnkit compiled", PEERS))
-        eager.append(speedup(timings, "nnkit eager", ["PyTorch eager"]))
-    console.print(f"compiled over the fastest peer: {geometric_mean(compiled):.2f}x in the mean")
-    console.print(
-        f"eager over PyTorch eager: {geometric_mean(eager):.2f}x, least {min(eager):.2f}x"
-    )
+        compiled[name] = speedup(timings, "nnkit compiled", PEERS)
+        eager[name] = speedup(timings, "nnkit eager", ["PyTorch eager"])
+    for title, ratios in {
+        "compiled over the fastest peer": compiled,
+        "eager over PyTorch": eager,
+    }.items():
+        for label, group in {"main": MAIN, "other": OTHERS}.items():
+            if found := [ratios[name] for name in group if name in ratios]:
+                mean = f"{geometric_mean(found):.2f}x in the geometric mean"
+                console.print(f"{title}, {label} workloads: {mean}, least {min(found):.2f}x")
+    if options.chart:
+        from benchmarks.chart import draw
+
+        draw(compiled, options.chart)
 
 
 if __name__ == "__main__":
