@@ -14,8 +14,8 @@ from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.files import PathLike, reporting
 from nnkit.checkpoint.formats import detect, shards
+from nnkit.checkpoint.formats.headers import ReplacedError
 from nnkit.checkpoint.formats.listing import Listing
-from nnkit.checkpoint.formats.safetensors import ReplacedError
 from nnkit.checkpoint.manifest import Manifest
 from nnkit.errors import CheckpointError, MissingFileError
 

@@ -14,6 +14,7 @@ from nnkit.checkpoint.blocks import hold
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import Draft, PathLike, making, reporting
 from nnkit.checkpoint.formats import safetensors, shards
+from nnkit.checkpoint.formats.headers import METADATA
 from nnkit.checkpoint.manifest import KEYS, Manifest
 from nnkit.checkpoint.reader import Checkpoint
 from nnkit.errors import ArgumentError, CheckpointError, DTypeError
@@ -28,7 +29,6 @@ def write(
     *,
     max_shard_size: Size | None = None,
     expand_ties: bool = False,
-    manifest: Manifest | None = None,
 ) -> None:
     """Writes atomically and durably. Equal contents give equal bytes.
 
@@ -39,10 +39,10 @@ def write(
     """
     if isinstance(arrays, Checkpoint):
         tensors, own, recorded = arrays.contents
-        contents = Contents(tensors, own if metadata is None else metadata, manifest or recorded)
+        contents = Contents(tensors, own if metadata is None else metadata, recorded)
     elif isinstance(arrays, Mapping):
         tensors = {name: hold(array, name) for name, array in arrays.items()}
-        contents = Contents(tensors, metadata or {}, manifest or Manifest())
+        contents = Contents(tensors, metadata or {}, Manifest())
     else:
         raise DTypeError(f"expected a mapping of names to arrays, got {type(arrays).__name__}")
     store(path, contents.untied() if expand_ties else contents, max_shard_size)
@@ -85,13 +85,15 @@ def _write_single(file: BinaryIO, contents: Contents, suffix: str) -> None:
 
 
 def _require_strings(contents: Contents) -> None:
+    if not isinstance(contents.metadata, Mapping):
+        raise DTypeError(f'expected metadata such as {{"note": "text"}}, got {contents.metadata!r}')
     for key, value in contents.metadata.items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise DTypeError(f"metadata maps strings to strings, got {key!r}: {value!r}; use str()")
         if key in KEYS:
             raise ArgumentError(f"the metadata key {key!r} is nnkit's own; use another")
     for name in contents.tensors:
-        if not isinstance(name, str) or name == safetensors.METADATA:
+        if not isinstance(name, str) or name == METADATA:
             raise ArgumentError(f"{name!r} cannot name a tensor in a file; use another string")
     try:
         "".join([*contents.names(), *contents.metadata, *contents.metadata.values()]).encode()

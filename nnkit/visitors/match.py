@@ -12,6 +12,7 @@ from nnkit.checkpoint.blocks import Blockwise, drain, whole
 from nnkit.checkpoint.casting import cast
 from nnkit.checkpoint.comparing import are_equal
 from nnkit.checkpoint.entries import Entry
+from nnkit.checkpoint.transfers import to_gpu
 from nnkit.errors import DTypeError, PrecisionError
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import UINT64
@@ -182,7 +183,7 @@ class Match:
         sources, fields = self._converted(), self._fields
         try:
             for name in [name for name, field in fields.items() if field._data.device != "cpu"]:
-                value = Tensor(whole(sources.pop(name))).to(fields[name].device)
+                value = Tensor(to_gpu(sources.pop(name), fields[name].device))
                 self._keep(fields[name], value, name)
             for name, array in (bulk.map_all if mmap else bulk.read_all)(sources).items():
                 self._keep(fields[name], Tensor(array), name)

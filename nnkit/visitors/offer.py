@@ -13,6 +13,7 @@ from nnkit.checkpoint.blocks import Blockwise, hold
 from nnkit.checkpoint.casting import dequantized
 from nnkit.checkpoint.manifest import Manifest
 from nnkit.checkpoint.names import collision, renaming
+from nnkit.checkpoint.transfers import from_device
 
 
 class Offer:
@@ -64,4 +65,4 @@ def as_blockwise(given: Any, name: str) -> Blockwise:
     if type(given) is not np.ndarray:
         is_foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | TensorBase)
         given = from_dlpack(given) if is_foreign else as_plain(given)  # NumPy lacks their bfloat16
-    return hold(given._host() if isinstance(given, TensorBase) else given, name)
+    return from_device(given._array(), name) if isinstance(given, TensorBase) else hold(given, name)

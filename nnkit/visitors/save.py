@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nnkit import checkpoint
 from nnkit.autograd.modes import modes
 from nnkit.autograd.streams import RandomStream
+from nnkit.checkpoint.blocks import Blockwise
+from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.manifest import Manifest, ScalarValue
-from nnkit.checkpoint.writer import Size
+from nnkit.checkpoint.transfers import from_device
+from nnkit.checkpoint.writer import Size, store
+from nnkit.errors import CompileError
 from nnkit.fields.tensors import Field
 from nnkit.visitors.members import Member, ScalarSlot, Tree, members, stored_members
 from nnkit.visitors.names import Patterns, restricted
@@ -32,6 +35,11 @@ def save(
     The checkpoint is replaced atomically and durably, and equal state gives equal bytes. A tied
     tensor is stored once, unless `expand_ties` stores it under each of its names.
     """
+    if modes.trace is not None:
+        raise CompileError(
+            "nothing can be saved inside a compiled function, because later calls run no Python; "
+            "save outside it"
+        )
     everything = stored_members(tree)
     for item, _ in everything:  # first, since starting one draws from `nn.rng`
         if isinstance(item, RandomStream):
@@ -40,24 +48,17 @@ def save(
         chosen = restricted(everything, only)
         everything = [member for member in everything if member.name in chosen]
     tensors, manifest = _collect(everything)
-    checkpoint.write(
-        path,
-        tensors,
-        metadata,
-        max_shard_size=max_shard_size,
-        expand_ties=expand_ties,
-        manifest=manifest,
-    )
+    contents = Contents(tensors, metadata or {}, manifest)
+    store(path, contents.untied() if expand_ties else contents, max_shard_size)
 
 
-def _collect(chosen: Iterable[Member]) -> tuple[dict[str, Any], Manifest]:
+def _collect(chosen: Iterable[Member]) -> tuple[dict[str, Blockwise], Manifest]:
     tensors, streams, ties, full_precision = {}, {}, {}, []
     scalars: dict[str, ScalarValue] = {}
-    plain = _plain_storage()
     for item, names in chosen:
         name = names[0]
         if isinstance(item, Field) and item.persistent and not is_absent(item):
-            tensors[name] = item._data if type(item._data) is plain else item.current(name)
+            tensors[name] = from_device((item.current(name) if item.is_empty else item)._data, name)
             if item.full_precision:
                 full_precision.append(name)
         elif isinstance(item, ScalarSlot):
@@ -71,11 +72,6 @@ def _collect(chosen: Iterable[Member]) -> tuple[dict[str, Any], Manifest]:
     return tensors, Manifest(None, scalars, streams, ties, sorted(full_precision))
 
 
-def _plain_storage() -> Any:
-    """The type of storage that holds a field's value as it is. Under a trace, none does."""
-    return np.ndarray if modes.trace is None else None
-
-
 def state_dict(tree: Tree, expand_ties: bool = False) -> dict[str, NDArray[Any]]:
     """The tensors that `save` would write, as independent NumPy arrays."""
     rows: Iterable[tuple[Any, ...]] = walk(tree)
@@ -84,7 +80,7 @@ def state_dict(tree: Tree, expand_ties: bool = False) -> dict[str, NDArray[Any]]
         rows = [
             (name, x) for x, names in members(tree) if names[0] in first_names for name in names
         ]
-    plain = _plain_storage()
+    plain = np.ndarray if modes.trace is None else None  # a trace knows better than the storage
     return {
         name: field._data.copy() if type(field._data) is plain else field.current(name).numpy()
         for name, field in rows

@@ -11,7 +11,10 @@ import pytest
 
 import nnkit as nn
 from nnkit import checkpoint
+from nnkit.checkpoint.blocks import hold
+from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.manifest import Manifest
+from nnkit.checkpoint.writer import store
 from nnkit.cli.main import main
 from tests.checkpoint.samples import GRID, flip, torch_zip, view, written
 from tests.helpers import Classifier, tied_pair
@@ -143,7 +146,7 @@ def test_json_is_strict_and_complete(run):
 def test_a_file_cannot_put_control_codes_on_the_terminal(line, run):
     evil = "[red]\x1b]0;x\x07\x9b2J\r\u202e"
     manifest = Manifest(scalars={f"s{evil}": evil}, ties={f"t{evil}": evil})
-    checkpoint.write("c", {evil: GRID}, {evil: evil}, manifest=manifest)
+    store("c", Contents({evil: hold(GRID, evil)}, {evil: evil}, manifest))
     torch_zip(Path("p"), {evil: {evil: view()}, f"x{evil}": None})
     torch_zip(Path("p2"), b"c\x1b[red]\nx\n")
     text = "".join(run(line)[1:])

@@ -17,6 +17,7 @@ def install(monkeypatch):
 @pytest.fixture
 def fake_cuda(install, monkeypatch):
     install(stand_in.StandIn())
+    monkeypatch.setitem(sys.modules, "cupyx", stand_in.PINNED)
     monkeypatch.setitem(sys.modules, "cupyx.scipy.special", stand_in.SPECIAL)
     return "cuda:0"
 

@@ -4,7 +4,9 @@ It refuses to mix with host arrays or to turn into one unasked, lets indices wra
 computes nothing in bfloat16. It shows that nnkit keeps to CuPy's rules, not that a GPU agrees.
 """
 
+import ctypes
 import threading
+import weakref
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -49,6 +51,38 @@ def _on_device(function, name):
         return None if result is None else Array(np.asarray(result))
 
     return call
+
+
+class Pinned:
+    """`cupyx`, with page-locked memory whose use is counted."""
+
+    def __init__(self):
+        self.live, self.peak = {}, 0
+
+    def empty_pinned(self, shape, dtype):
+        memory = np.full(np.prod(shape) * np.dtype(dtype).itemsize, 0xEE, "uint8")
+        window = (ctypes.c_char * len(memory)).from_buffer(memory)
+        self.live[memory.ctypes.data] = memory
+        self.peak = max(self.peak, sum(map(len, self.live.values())))
+        weakref.finalize(window, self.live.pop, memory.ctypes.data)
+        return np.ndarray(shape, dtype, window)
+
+    def has(self, array):
+        return array.ctypes.data in self.live
+
+
+class Stream:
+    def __init__(self):
+        self.pending = []
+
+    def synchronize(self):
+        while self.pending:
+            target, address = self.pending.pop(0)
+            assert address in PINNED.live, "pinned memory was freed while a copy was reading it"
+            target[...] = np.ndarray(target.shape, target.dtype, PINNED.live[address])
+
+
+PINNED, STREAM = Pinned(), Stream()
 
 
 class Pointer:
@@ -97,11 +131,21 @@ class Array:
         return Pointer(self._values.ctypes.data, self._values)
 
     def set(self, values):
+        """From pinned memory the copy is not waited for, so it is made as late as it may be."""
         assert (values.shape, values.dtype) == (self.shape, self.dtype)
-        self._values[...] = values
+        if PINNED.has(values):
+            assert self.flags.c_contiguous
+            STREAM.pending.append((self._values, values.ctypes.data))
+        else:
+            self._values[...] = values
 
-    def get(self):
-        return self._values.copy()
+    def get(self, out=None):
+        STREAM.synchronize()
+        if out is None:
+            return self._values.copy()
+        assert (out.shape, out.dtype) == (self.shape, self.dtype)
+        out[...] = self._values
+        return out
 
     take = _on_device(lambda x, indices, axis: x.take(indices, axis, mode="wrap"), "take")
 
@@ -118,7 +162,9 @@ class StandIn(ModuleType):
     def __init__(self, count_devices=lambda: 2):
         super().__init__("cupy")
         runtime = SimpleNamespace(getDeviceCount=count_devices)
-        self.cuda = SimpleNamespace(Device=Device, runtime=runtime)
+        self.cuda = SimpleNamespace(
+            Device=Device, runtime=runtime, get_current_stream=lambda: STREAM
+        )
         as_strided = _on_device(np.lib.stride_tricks.as_strided, "as_strided")
         self.lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=as_strided))
         for ufunc in (np.add, np.maximum):

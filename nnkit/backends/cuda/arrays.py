@@ -1,15 +1,17 @@
 """One GPU, through CuPy: its arrays, single primitives, and generated kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from importlib import import_module
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from nnkit.backends.cuda.prelude import OPTIONS, PRELUDE
 from nnkit.errors import DeviceError
-from nnkit.graph.dtypes import FLOAT32, is_bfloat16
-from nnkit.graph.primitives import Array, Kind, Primitive
+from nnkit.graph.dtypes import FLOAT32, DType, is_bfloat16
+from nnkit.graph.primitives import Array, Kind, Primitive, Shape
 
 
 class Cuda:
@@ -48,9 +50,44 @@ class Cuda:
     def download(self, array: Array) -> Array:
         return array.get()
 
+    def upload_blocks(self, blocks: Iterable[Array], shape: Shape, dtype: DType) -> Array:
+        """A new array of the host `blocks`, end to end. Each is made while the last one travels."""
+        bits, start = f"u{dtype.itemsize}", 0
+        with self.current():
+            array, stream = self.cupy.empty(shape, dtype), self.cupy.cuda.get_current_stream()
+            flat = array.view(bits).reshape(-1)
+            try:
+                for block in (block for block in blocks if block.size):
+                    stream.synchronize()  # the last buffer may be freed only once it has been read
+                    pinned = _empty_pinned(block.size, bits)
+                    pinned[...] = block.view(bits).reshape(-1)
+                    flat[start : start + block.size].set(pinned)
+                    start += block.size
+            finally:
+                stream.synchronize()
+        return array
+
+    def download_blocks(self, array: Array, shapes: Iterable[Shape]) -> Iterator[Array]:
+        """The values in row-major order, as a host array of each shape in turn."""
+        bits, start = f"u{array.dtype.itemsize}", 0
+        with self.current():
+            flat = array.view(bits).reshape(-1)
+        for shape in shapes:
+            block = _empty_pinned(size := prod(shape), bits)
+            if size:
+                with self.current():  # not across the `yield`, where the caller runs
+                    flat[start : start + size].get(out=block)
+            start += size
+            yield block.view(array.dtype).reshape(shape)
+
     def adopt(self, producer: object) -> Array:
         with self.current():
             return self.cupy.from_dlpack(producer)
+
+
+def _empty_pinned(size: int, dtype: str) -> Array:
+    """From CuPy's pool of page-locked memory, so a stream of blocks reuses a few buffers."""
+    return import_module("cupyx").empty_pinned(size, dtype) if size else np.empty(0, dtype)
 
 
 def _import_cupy() -> Any:

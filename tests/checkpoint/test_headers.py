@@ -1,0 +1,73 @@
+"""A header that is spelled in the usual way is accepted only if the library accepts it."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+
+from nnkit import checkpoint, errors
+from tests.checkpoint.samples import GRID, assert_identical, raw_safetensors, written
+
+HEADER = (
+    '{"__metadata__":{"k":"v","l":"w"},"a":{"dtype":"F32","shape":[1,2],"data_offsets":[0,8]},'
+    '"b":{"dtype":"U8","shape":[0],"data_offsets":[8,8]},'
+    '"c":{"dtype":"I16","shape":[],"data_offsets":[8,10]}} '
+)
+EDITS = [
+    *(('"v"', new) for new in ("1", "NaN", "null", "{}", '"\\ud800"', '"\t"', "[" * 9999)),
+    *(('{"k":"v","l":"w"}', x) for x in ('[["k","v"]]', '"kv"', "null", '{"k":1,"k":"v"}')),
+    ('"w"}', '"w"},"__metadata__":{}'),
+    *(('"b"', new) for new in ('"a"', '"__metadata__"', '"\n"', '"\\u0061"', '"\x7f"')),
+    *(("[0]", new) for new in ("[00]", "[,]", "[0,]", f"[0,{2**64}]", f"[{2**40},{2**40},0]")),
+    *(("[8,10]", new) for new in ("[08,10]", "[8,11]", "[7,9]", "[10,8]", "[\u0668,10]")),
+    ('"I16","shape":[]', '"F4","shape":[5]'),
+    ('"I16","shape":[]', '"F4","shape":[4]'),
+    ('"I16"', '"I15"'),
+    *(("}} ", new) for new in ("}}\x0c", "}}\xa0", "}}\0", "}},", "}", "}}}", "},}")),
+    ('{"__m', '\ufeff{"__m'),
+    ('"__metadata__":{"k":"v","l":"w"},', ""),
+    ('"__metadata__":{"k":"v","l":"w"}', ""),
+]
+
+
+def compare(path, text, size=10):
+    raw_safetensors(path, text.encode(), bytes(size))
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+    except safetensors.SafetensorError:
+        with pytest.raises(errors.CheckpointError):
+            checkpoint.open(path)
+        return
+    rows = {x: row for x, row in json.loads(text).items() if x != "__metadata__"}
+    with checkpoint.open(path) as file:
+        assert file.metadata == metadata
+        found = {x: (list(y.form.shape), y.start) for x, y in file.entries.items()}
+    payload = 8 + len(text.encode())
+    assert found == {x: (y["shape"], payload + y["data_offsets"][0]) for x, y in rows.items()}
+
+
+@pytest.mark.parametrize(("old", "new"), EDITS, ids=lambda text: ascii(text[:20]))
+def test_an_edited_header_is_judged_as_by_the_library(old, new, tmp_path):
+    assert old in HEADER
+    compare(tmp_path / "a", HEADER.replace(old, new))
+
+
+def test_a_mutated_header_is_judged_as_by_the_library(tmp_path):
+    rng = random.Random(0)
+    for _ in range(1500):
+        at, start = rng.randrange(len(HEADER)), rng.randrange(len(HEADER))
+        new = rng.choice([HEADER[start : start + rng.randrange(3)], rng.choice('0189 \n\\",')])
+        text = HEADER[:at] + new + HEADER[at + rng.randrange(3) :]
+        compare(tmp_path / "a", text, rng.choice([9, 10, 10, 10, 10, 11]))
+
+
+def test_usual_files_need_no_second_look(tmp_path, monkeypatch):
+    arrays = {"é": GRID, "empty": np.zeros((0, 2)), "n": np.array(3, "int8")}
+    safetensors.numpy.save_file(arrays, tmp_path / "theirs")
+    monkeypatch.delattr(safetensors, "safe_open")
+    for path in (tmp_path / "theirs", written(tmp_path / "ours", arrays)):
+        assert_identical(checkpoint.read(path), arrays)
