@@ -11,6 +11,7 @@ SHARD = re.compile(r"\d+-of-\d+(-[0-9a-f]{16})?\.\w+$")
 PYTORCH = (".pt", ".pth", ".bin")
 SUFFIXES = (".safetensors", ".npz", *PYTORCH, ".ckpt")
 DEFAULT = "model.safetensors"
+PREFERRED = (DEFAULT, "pytorch_model.bin")  # among the checkpoints of a folder
 
 
 def names_folder(path: str) -> bool:
@@ -29,8 +30,7 @@ def _find_in(folder: str) -> str:
     files = [name for name in os.listdir(folder) if not name.startswith(".")]
     found = {name.removesuffix(INDEX) for name in files if not SHARD.search(name)}
     preferences = (
-        found & {DEFAULT},
-        found & {"pytorch_model.bin"},
+        *(found & {name} for name in PREFERRED),
         {name for name in found if name.endswith(".safetensors")},
         {name for name in found if name.endswith(SUFFIXES)},
     )

@@ -8,7 +8,7 @@ from nnkit.autograd import edits
 from nnkit.autograd.modes import no_grad
 from nnkit.checkpoint.collector import collector_paused
 from nnkit.checkpoint.files import PathLike
-from nnkit.errors import ArgumentError, CheckpointError, DTypeError
+from nnkit.errors import ArgumentError, DTypeError
 from nnkit.fields.stateful import StatefulType
 from nnkit.fields.tensors import Field
 from nnkit.visitors.build import Build
@@ -112,10 +112,7 @@ def load_state_dict(
         report.problem = explain(report, refused, offer, own)
     if dry_run:
         return report
-    if report.problem:
-        error = CheckpointError(report.problem)
-        error.report = report
-        raise error
+    report.require_ok()
     _fill(match.unfilled, skipped, match.changes)  # only now, so that a refused file draws no seed
     match.changes.commit()
     return report

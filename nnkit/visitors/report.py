@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from nnkit.checkpoint.manifest import ScalarValue
 from nnkit.checkpoint.names import abridged
+from nnkit.errors import CheckpointError
 from nnkit.visitors.offer import Offer
 
 _MOST_LINES, _MOST_GUESSES, _MOST_CANDIDATES = 100, 5, 2000
@@ -33,6 +34,13 @@ class LoadReport:
     @property
     def ok(self) -> bool:
         return self.problem is None
+
+    def require_ok(self) -> None:
+        """Raises the `CheckpointError` that a dry run only reported."""
+        if self.problem is not None:
+            error = CheckpointError(self.problem)
+            error.report = self
+            raise error
 
 
 def explain(report: LoadReport, refused: Sequence[str], offer: Offer, own: Collection[str]) -> str:

@@ -130,3 +130,18 @@ def test_statistics(scale, files):
     assert found["x"].statistics[4:] == (2, 1, np.histogram(values, 12)[0].tolist())
     assert found["same"].statistics == (1, 1, 1, 0, 0, 0, [3] + [0] * 11)
     assert np.isnan(found["none"].statistics.mean)
+
+
+@pytest.mark.parametrize("indices", [([[1]], [[2]]), ([[0, 1]], [[0, 2]]), ([[0, 1]], [[0, 1]])])
+def test_an_average_takes_a_sparse_buffer_whole_from_the_first(indices, tmp_path):
+    trees = [
+        {"s": nn.Buffer.of(nn.SparseBatch(x, 3, np.full(np.shape(x), n))), "w": nn.Buffer.of([n])}
+        for n, x in zip((1.0, 3.0), indices, strict=True)
+    ]
+    for name, tree in zip("ab", trees, strict=True):
+        nn.save(tree, tmp_path / name)
+    report = checkpoint.average(tmp_path / "c", tmp_path / "a", tmp_path / "b")
+    assert report.averaged == ["w"]
+    assert "s.values" in report.from_first
+    expected = nn.visitors.state_dict(nn.visitors.average(*trees))
+    assert_identical(checkpoint.read(tmp_path / "c"), expected)

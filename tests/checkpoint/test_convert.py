@@ -210,3 +210,37 @@ def test_tools_hold_only_blocks_and_report_progress(tool, source, target):
     assert len(calls) > 40
     assert calls == sorted(calls)
     assert calls[-1][0] == calls[-1][1]
+
+
+@pytest.mark.parametrize("key", ["model", "again"])
+def test_a_part_of_a_run_keeps_its_scalars_marks_and_scales(key, target, tmp_path):
+    def make():
+        return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3, eps=0.5), nn.Dropout(0.5))
+
+    model, path = make().build(0), tmp_path / "run.pt"
+    nn.save({"model": model, "again": model, "run": nn.State(epoch=1)}, path)
+    assert fingerprint(make().load(path, key=key)) == fingerprint(model)
+    report = checkpoint.convert(path, target, "float16", key=key)
+    assert sorted(report.kept) == ["1.running_mean", "1.running_var"]
+    assert checkpoint.open(target).manifest.scalars == {"1.eps": 0.5}
+    checkpoint.quantize(path, path, only="model.0.weight")
+    if key == "model":
+        assert nn.visitors.diff(make().load(path, key=key), model).keys() == {"0.weight"}
+
+
+@pytest.mark.parametrize("ending", ["", ".index.json"])
+def test_a_part_of_a_flat_file_never_replaces_the_whole(ending, tmp_path):
+    path = written(tmp_path / "a.pt", {"model.w": GRID, "ema.w": GRID + 1})
+    before = (path := path.rename(tmp_path / "a.ckpt")).read_bytes()
+    with pytest.raises(errors.CheckpointError, match="would lose 'ema"):
+        checkpoint.convert(path, f"{path}{ending}", key="model")
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_older_weights_in_the_target_folder_do_not_hide_the_result(name, tmp_path):
+    for folder, file, value in (("a", "weights.safetensors", GRID), ("b", name, GRID + 1)):
+        (tmp_path / folder).mkdir()
+        written(tmp_path / folder / file, {"w": value})
+    checkpoint.convert(tmp_path / "a", tmp_path / "b")
+    assert_identical(checkpoint.read(tmp_path / "b"), {"w": GRID})

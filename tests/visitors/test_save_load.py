@@ -351,3 +351,12 @@ print(peak() - before)
 def test_loading_needs_little_more_than_the_model(stored, path):
     nn.checkpoint.write(path, {"x": np.broadcast_to(np.ones((), stored), (2500, 4000))})
     assert 30e6 < int(subprocess.check_output([sys.executable, "-c", MEASURED, path])) < 56e6
+
+
+def test_a_save_refuses_a_compiled_function_and_metadata_that_is_no_mapping(path):
+    model = nn.Linear(2, 2).build(0)
+    with pytest.raises(errors.CompileError, match="save outside"):
+        nn.compile(lambda: model.save(path))()
+    with pytest.raises(errors.DTypeError, match="expected metadata such as"):
+        model.save(path, metadata=["note"])
+    assert not path.exists()

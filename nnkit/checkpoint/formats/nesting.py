@@ -15,7 +15,7 @@ class Choice(NamedTuple):
     tensors: dict[str, Any]
     values: dict[str, str]  # the plain ones at the top, such as the epoch
     left_out: list[str]
-    is_flat: bool  # whether the file is just a dict of tensors
+    is_flat: bool  # whether the file is just a dict of these tensors
 
 
 def choose(root: object, kind: type, key: str | None) -> Choice:
@@ -24,7 +24,7 @@ def choose(root: object, kind: type, key: str | None) -> Choice:
     paths = [path for path, value in leaves.items() if type(value) is kind]
     prefix = _usual(paths) if key is None else f"{key}." if key else ""
     tensors = {
-        ".".join(path).removeprefix(prefix) or "tensor": leaves[path]
+        ".".join(path).removeprefix(prefix) if path else "tensor": leaves[path]
         for path in paths
         if ".".join(path).startswith(prefix)
     }
@@ -40,7 +40,7 @@ def choose(root: object, kind: type, key: str | None) -> Choice:
         elif not (inside and type(value) is kind):
             left_out[".".join(path[: depth + 1] if inside else path[:1])] = None
     is_flat = type(root) is dict and all(type(value) is kind for value in root.values())
-    return Choice(prefix[:-1], tensors, values, list(left_out), is_flat)
+    return Choice(prefix[:-1], tensors, values, list(left_out), is_flat and not prefix)
 
 
 def _usual(paths: list[tuple[str, ...]]) -> str:

@@ -147,6 +147,7 @@ def read_zip(file: File, members: dict[str, Member], root: str, key: str | None)
     }
     listing = _listed(file, tree, places, key, steps)
     metadata, manifest = archives.metadata_in(members.get(root + archives.METADATA))
+    manifest = manifest.under(f"{listing.key}.") if listing.key else manifest
     if ties := {**(listing.manifest.ties or {}), **(manifest.ties or {})}:
         manifest = manifest._replace(ties=ties)
     return listing._replace(metadata=listing.metadata | metadata, manifest=manifest)

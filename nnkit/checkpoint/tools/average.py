@@ -27,8 +27,8 @@ from nnkit.graph.dtypes import FLOAT64, DTypeLike
 
 @dataclass
 class Average(Written):
-    """The tensors that were `averaged`, and the counters and scalars that differ between the
-    sources and were taken `from_first`."""
+    """The tensors that were `averaged`, and the counters, sparse buffers and scalars that differ
+    between the sources and were taken `from_first`."""
 
     averaged: list[str]
     from_first: list[str]
@@ -47,7 +47,8 @@ def average(
     """Streams the mean of `sources`, computed in float64, into `target`.
 
     `weights` are scaled to a sum of 1. Raises `CheckpointError` unless the sources have the same
-    names and shapes, and agree on every tensor, other than a counter, that cannot be averaged.
+    names and shapes, and agree on every tensor, other than a counter or a sparse buffer, that
+    cannot be averaged.
     """
     paths = [
         x for each in sources for x in ([each] if isinstance(each, str | os.PathLike) else each)
@@ -60,16 +61,17 @@ def average(
         files = [stack.enter_context(Checkpoint(path, verify, key)) for path in paths]
         sides = _aligned([as_floats(file.contents) for file in files], files)
         tensors, averaged, from_first = {}, [], _differing_scalars(sides)
+        sparse = _sparse_parts(sides[0])
         for name, tensor in sides[0].tensors.items():
             versions = [side.tensors[name] for side in sides]
             tensors[name] = tensor
             # float8 and integers may be quantized, and then a mean would ignore their scales.
-            if all(x.form.is_floating and x.form.bits > 8 for x in versions):
+            if name not in sparse and all(x.form.is_floating and x.form.bits > 8 for x in versions):
                 form = _widest([version.form for version in versions])
                 tensors[name] = Computed(form, partial(_mean, versions, shares, form))
                 averaged.append(name)
             elif not all(are_equal(tensor, other) for other in versions):
-                if tensor.form.size > 1:
+                if tensor.form.size > 1 and name not in sparse:
                     raise CheckpointError(
                         f"{name!r:.200} is {tensor.form}, which has no mean, and differs between "
                         "the sources; drop it from them first"
@@ -99,6 +101,18 @@ def _aligned(sides: list[Contents], files: list[Checkpoint]) -> list[Contents]:
             if not are_comparable(tensor, twin := other.tensors[name]):
                 raise CheckpointError(f"{name!r:.200} is {tensor.form} and {twin.form} in {pair}")
     return sides
+
+
+def _sparse_parts(contents: Contents) -> set[str]:
+    """A sparse buffer's values mean nothing apart from its indices, so neither has a mean."""
+    parts = set()
+    for name, indices in contents.tensors.items():
+        owner = name.removesuffix("indices")
+        values = contents.tensors.get(f"{owner}values")
+        is_sized = f"{owner}size" in (contents.manifest.scalars or ())
+        if owner != name and is_sized and values and not indices.form.is_floating:
+            parts |= {name, f"{owner}values"}
+    return parts
 
 
 def _differing_scalars(sides: list[Contents]) -> list[str]:

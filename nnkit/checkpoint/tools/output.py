@@ -52,8 +52,8 @@ def deliver(
             stack.enter_context(making(folder))
             keeps_name = os.path.isdir(source.path) and origin.endswith(".safetensors")
             path = os.path.join(folder, os.path.basename(origin) if keeps_name else paths.DEFAULT)
-            if os.path.exists(paths.find(usual := os.path.join(folder, paths.DEFAULT))):
-                path = usual  # or it would hide the result
+            if any(os.path.exists(paths.find(os.path.join(folder, x))) for x in paths.PREFERRED):
+                path = os.path.join(folder, paths.DEFAULT)  # or that one would hide the result
         _refuse_loss(sources, path)
         drafts = []
         if is_folder and os.path.isdir(source.path):
@@ -74,11 +74,12 @@ def deliver(
 
 
 def _refuse_loss(sources: Sequence[Checkpoint], path: str) -> None:
+    single, _ = paths.destination(path)  # which shards of that name replace too
     for source in sources:
-        is_replaced = os.path.exists(path) and os.path.samefile(source.files[0].path, path)
+        is_replaced = os.path.exists(single) and os.path.samefile(source.files[0].path, single)
         if is_replaced and not source.is_flat:
             raise CheckpointError(
-                f"{source.path} holds more than a flat state dict, and writing over it would lose "
+                f"{source.path} holds more than was read, and writing over it would lose "
                 f"{abridged(source.left_out) or 'its structure'}; choose another target"
             )
 

@@ -9,7 +9,14 @@ from llvmlite import ir
 from nnkit.backends.cpu.library.casts import cast
 from nnkit.backends.cpu.library.lanes import INDEX, Builder, Value
 from nnkit.backends.cpu.library.lifting import lifted, native
-from nnkit.backends.cpu.library.memory import data_of, emit_load, emit_prefetch, emit_store, set_word, word
+from nnkit.backends.cpu.library.memory import (
+    data_of,
+    emit_load,
+    emit_prefetch,
+    emit_store,
+    set_word,
+    word,
+)
 from nnkit.backends.cpu.target import LANES
 
 __all__ = ["recast"]
