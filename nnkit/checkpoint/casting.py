@@ -66,6 +66,7 @@ def cast_block(block: Block, dtype: DType, name: str) -> Block:
         return result
     else:
         lost = quiet.run(np.isfinite, block) & ~quiet.run(np.isfinite, result)
+        lost |= quiet.run(np.isinf, block) & ~quiet.run(np.isinf, result)  # most float8 has none
     if lost.any():
         raise PrecisionError(
             f"{name!r:.200} holds {block[lost][0]}, which does not fit {dtype}; "

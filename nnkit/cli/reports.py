@@ -65,7 +65,7 @@ def diff(found: Difference) -> list[str]:
     ]
     retyped = _grouped({name: f"{x} in A, {y} in B" for name, (x, y) in found.retyped.items()})
     verdict = "the values are the same" if found.equal else counted(len(rows), "difference")
-    return [*columns(rows, "<<"), *retyped, verdict]
+    return [*columns(rows, "<<"), *retyped, *_listed("not compared", found.left_out), verdict]
 
 
 def verify(found: Verification) -> list[str]:

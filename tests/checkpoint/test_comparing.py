@@ -8,7 +8,7 @@ import safetensors.numpy
 import nnkit as nn
 from nnkit import checkpoint, errors
 from nnkit.checkpoint.tools.diff import Change, Difference
-from tests.checkpoint.samples import GRID, assert_identical, flip, written
+from tests.checkpoint.samples import GRID, assert_identical, flip, torch_zip, view, written
 from tests.helpers import assert_close, assert_equal, tied_pair
 
 
@@ -145,3 +145,12 @@ def test_an_average_takes_a_sparse_buffer_whole_from_the_first(indices, tmp_path
     assert "s.values" in report.from_first
     expected = nn.visitors.state_dict(nn.visitors.average(*trees))
     assert_identical(checkpoint.read(tmp_path / "c"), expected)
+
+
+def test_a_diff_says_which_parts_of_a_nested_file_it_left_out(tmp_path):
+    paths = [
+        torch_zip(tmp_path / str(n), {"model": {"w": view()}, "ema": {"w": view((2,), (1,), n)}})
+        for n in range(2)
+    ]
+    assert checkpoint.diff(*paths) == Difference([], [], left_out=["ema"])
+    assert list(checkpoint.diff(*paths, key="").changed) == ["ema.w"]

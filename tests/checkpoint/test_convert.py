@@ -244,3 +244,11 @@ def test_older_weights_in_the_target_folder_do_not_hide_the_result(name, tmp_pat
         written(tmp_path / folder / file, {"w": value})
     checkpoint.convert(tmp_path / "a", tmp_path / "b")
     assert_identical(checkpoint.read(tmp_path / "b"), {"w": GRID})
+
+
+def test_an_infinity_is_kept_or_refused(source, target):
+    written(source, {"mask": np.array([-np.inf, 0, np.nan], "float32")})
+    checkpoint.convert(source, target, "float8_e5m2")
+    assert checkpoint.diff(source, target).equal
+    with pytest.raises(errors.PrecisionError, match="'mask' holds -inf, which does not fit"):
+        checkpoint.convert(source, target, "float8_e4m3fn")

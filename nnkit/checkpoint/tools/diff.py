@@ -27,7 +27,8 @@ class Change:
 @dataclass
 class Difference:
     """Names that only one side has; tensors whose shapes are `mismatched`, whose dtypes differ
-    (`retyped`) or whose values `changed`; and the `scalars` and random streams that differ."""
+    (`retyped`) or whose values `changed`; and the `scalars` and random streams that differ.
+    The parts of a nested file that are `left_out` were not compared."""
 
     only_in_first: list[str]
     only_in_second: list[str]
@@ -35,6 +36,7 @@ class Difference:
     retyped: dict[str, tuple[str, str]] = field(default_factory=dict)
     changed: dict[str, Change] = field(default_factory=dict)
     scalars: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
 
     @property
     def equal(self) -> bool:
@@ -64,6 +66,7 @@ def diff(
         ours, theirs = (as_floats(file.contents).untied() for file in (one, other))
         x, y = ours.tensors, theirs.tensors
         found = Difference(sorted(x.keys() - y.keys()), sorted(y.keys() - x.keys()))
+        found.left_out = list(dict.fromkeys([*one.left_out, *other.left_out]))
         shared = {name: x[name] for name in sorted(x.keys() & y.keys())}
         for name, tensor in Meter(progress).watch(shared).items():
             forms = tensor.form, y[name].form
