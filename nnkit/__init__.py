@@ -1,6 +1,9 @@
 """Neural-network modules whose state is never silently wrong. Use as `import nnkit as nn`."""
 
-from nnkit import checkpoint, errors, functional, optim, visitors
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from nnkit import checkpoint, errors, functional, launcher, optim, visitors
 from nnkit.autograd.anomaly import detect_anomaly
 from nnkit.autograd.backward import grad, jacobian
 from nnkit.autograd.custom import custom_op, gradcheck
@@ -190,6 +193,18 @@ from nnkit.visitors.load import LoadReport, load
 from nnkit.visitors.save import save
 from nnkit.visitors.visitor import Visitor
 from nnkit.visitors.walk import walk
+
+if TYPE_CHECKING:
+    from nnkit import train
+else:
+
+    def __getattr__(name):
+        if name != "train":  # it is imported at first need
+            raise AttributeError(f"module 'nnkit' has no attribute {name!r}")
+        return import_module("nnkit.train")
+
+
+launcher.end_job_on_errors()
 
 __version__ = "0.1.0"
 
@@ -400,6 +415,7 @@ __all__ = [
     "tensor",
     "tile",
     "topk",
+    "train",
     "transpose",
     "tril",
     "triu",

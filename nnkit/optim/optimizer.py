@@ -96,15 +96,18 @@ class Optimizer(Stateful):
         """The trainable parameters that had no gradient in the last step."""
         return list(self._binding.unused)
 
-    def step(self, grads: Gradients) -> None:
-        """Updates every trainable parameter that has a gradient, or raises and changes nothing."""
+    def step(self, grads: Gradients, *, skip_nonfinite: bool = False) -> None:
+        """Updates every trainable parameter that has a gradient, or raises and changes nothing.
+
+        `skip_nonfinite` is `on_nonfinite="skip"` for this step alone.
+        """
         if not isinstance(grads, Gradients):
             raise DTypeError(f"write step(loss.backward()); got {type(grads).__name__}")
         binding = self._bind(to_step=True)
         jobs, unused = binding.jobs(grads)
         is_native = binding.is_native and native.is_possible(jobs, self._clock)
         step = native.step if is_native else staged.step
-        step(jobs, self._clock, self.clip_norm, self.on_nonfinite == "skip")
+        step(jobs, self._clock, self.clip_norm, skip_nonfinite or self.on_nonfinite == "skip")
         after_call(partial(setattr, binding, "unused", unused))
 
     def _bind(self, to_step: bool) -> Binding:

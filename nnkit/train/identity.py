@@ -1,0 +1,95 @@
+"""Describes a run's model and data, so that no other run is resumed in its place."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import xxhash
+
+from nnkit.autograd.sparse import SparseBatch
+from nnkit.autograd.tensor import Tensor
+from nnkit.fields.stateful import Stateful
+from nnkit.graph.primitives import Array
+from nnkit.train.batches import Batches
+from nnkit.train.sources import Source
+from nnkit.visitors.members import Tree
+from nnkit.visitors.walk import walk
+
+Identity: TypeAlias = dict[str, str]
+
+RANDOM = "random"  # stands for a column that differs from one reading to the next
+_MOST_BYTES, _PIECE_BYTES = 1 << 30, 1 << 20
+_MOST_ITEMS, _MOST_LISTED = 256, 16_384  # of a data set, and of a list
+_MODES = ("training", "statistics_frozen")
+
+
+def of_model(model: Tree) -> Identity:
+    """Classes, settings, shapes and dtypes. Weights may be drawn anew each time, so not those."""
+    found = {}
+    for name, module in walk({"model": model}, of=Stateful):
+        found[name] = type(module).__name__
+        for key, value in {**vars(module), **module._initial_scalars}.items():
+            if _is_setting(value) and key not in _MODES and not key.startswith("_"):
+                found[f"{name}.{key}"] = repr(value)
+    for name, field in walk({"model": model}):
+        if field.persistent and not field.lazy:
+            found[name] = f"{field.dtype}{list(field.shape)}"
+    return found
+
+
+def _is_setting(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return bool(value) and all(map(_is_setting, value))
+    return isinstance(value, bool | int | float | str)
+
+
+def of_data(batches: Batches, role: str) -> Identity:
+    found = {f"the number of {role} samples": str(batches.size)}
+    found[f"the {role} order"] = f"shuffled by seed {batches.seed}" if batches.shuffle else "plain"
+    digests = [digest for source in batches._sources for digest in _digests(source)]
+    return found | {f"the hash of {role} column {n}": x for n, x in enumerate(digests)}
+
+
+def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
+    for key in {**ours, **theirs}:
+        here, there = ours.get(key, "absent"), theirs.get(key, "absent")
+        if here != there and RANDOM not in (here, there):
+            return f"{key!r:.200} is {there!r:.80} there, and {here!r:.80} here"
+    return None
+
+
+def _digests(source: Source) -> list[str]:
+    """One for each column: of all rows, or of evenly spaced ones where that would take long."""
+    if source.by_item:
+        positions = _spread(len(source), _MOST_LISTED if source.in_memory else _MOST_ITEMS)
+        first, second = (_hashed(source, positions, 1) for _ in range(2))
+        return [x if x == y else RANDOM for x, y in zip(first, second, strict=True)]
+    row = max(sum(x.nbytes for x in _arrays(source.take(np.array([0])))), 1)
+    return _hashed(source, _spread(len(source), _MOST_BYTES // row + 1), _PIECE_BYTES // row + 1)
+
+
+def _spread(size: int, most: int) -> Array:
+    return np.arange(size) if size <= most else np.linspace(0, size - 1, most, dtype=np.int64)
+
+
+def _hashed(source: Source, positions: Array, at_once: int) -> list[str]:
+    hashes: dict[int, Any] = {}
+    for start in range(0, len(positions), at_once):
+        for number, column in enumerate(source.take(positions[start : start + at_once])):
+            digest = hashes.setdefault(number, xxhash.xxh3_64())
+            for array in _arrays(column):
+                digest.update(f"{array.dtype}{array.shape}".encode())
+                digest.update(
+                    repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+                )
+    return [digest.hexdigest() for digest in hashes.values()]
+
+
+def _arrays(column: Any) -> Iterator[Array]:
+    if isinstance(column, SparseBatch):
+        column = column.indices, column.stored_values()
+    if isinstance(column, tuple | dict):
+        for part in column.values() if isinstance(column, dict) else column:
+            yield from _arrays(part)
+    else:
+        yield column.numpy() if isinstance(column, Tensor) else np.asarray(column)

@@ -1,0 +1,178 @@
+"""Data parallel: the same state and gradients on every rank. One process is left as it is."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from nnkit.autograd.conversion import widen
+from nnkit.autograd.dispatch import apply
+from nnkit.autograd.gradients import Gradients, dense
+from nnkit.autograd.modes import modes, no_grad
+from nnkit.autograd.operands import TensorLike, as_floating, as_tensor
+from nnkit.autograd.ops.creation import arange, zeros_like
+from nnkit.autograd.ops.joining import concatenate
+from nnkit.autograd.ops.logic import where
+from nnkit.autograd.records import Op
+from nnkit.autograd.rows import Rows
+from nnkit.autograd.streams import RandomStream, derive_key
+from nnkit.autograd.tensor import Tensor
+from nnkit.fields.tensors import Field, Parameter
+from nnkit.graph.primitives import Array, Kind, Primitive
+from nnkit.train.nccl import sum_on_gpu
+from nnkit.train.world import world
+from nnkit.visitors.members import Tree
+from nnkit.visitors.visitor import Visitor
+from nnkit.visitors.walk import is_absent, walk
+
+T = TypeVar("T")
+
+BUCKET_BYTES = 32 << 20
+
+
+def broadcast(tree: T) -> T:
+    """Gives every rank the fields that rank 0 has; the others' may be empty. Returns the tree.
+
+    Each rank's random streams get a key of their own, made from rank 0's, so dropout masks differ.
+    Raises `StructureError` if the ranks' trees differ.
+    """
+    ranks = world()
+    if ranks.size == 1:
+        return tree
+    offer = _Offer(ranks.rank == 0)
+    offer.apply(tree)
+    values = ranks.share(offer.values, "\n".join(["the broadcast of a tree", *offer.outline]))
+    return tree if ranks.rank == 0 else _Adopt(values, ranks.rank).apply(tree)
+
+
+class _Offer(Visitor):
+    visits_absent = True
+
+    def __init__(self, gives_values: bool) -> None:
+        self.gives_values = gives_values
+        self.outline: list[str] = []
+        self.values: dict[str, Any] = {}
+
+    def visit_tensor(self, name: str, tensor: Field) -> None:
+        self.outline.append(f"{name!r}, {tensor.dtype}{list(tensor.shape)}")
+        if self.gives_values and not is_absent(tensor):
+            self.values[name] = tensor.current(name).numpy()
+
+    def visit_scalar(self, name: str, value: Any) -> None:
+        self.outline.append(repr(name))
+        self.values[name] = value
+
+    def visit_stream(self, name: str, stream: RandomStream) -> None:
+        stream.ensure_started()
+        self.visit_scalar(name, stream.tolist())
+
+
+class _Adopt(Visitor):
+    visits_absent = True
+
+    def __init__(self, values: dict[str, Any], rank: int) -> None:
+        self.values, self.rank = values, rank
+
+    def visit_tensor(self, name: str, tensor: Field) -> TensorLike:
+        return self.values.pop(name) if name in self.values else tensor.placeholder()
+
+    def visit_scalar(self, name: str, value: Any) -> Any:
+        return self.values[name]
+
+    def visit_stream(self, name: str, stream: RandomStream) -> TensorLike:
+        key, counter = self.values[name]
+        return np.array([derive_key(key, f"rank {self.rank}"), counter], np.uint64)
+
+
+@no_grad()
+def average_gradients(grads: Gradients, model: Tree, samples: TensorLike) -> Gradients:
+    """The mean of every rank's gradients for `model`, weighted by its `samples`. It compiles.
+
+    The result is float32 or wider. A gradient that only some ranks have counts as zero on the
+    others; a compiled function raises `StructureError` instead.
+    """
+    if world().size == 1:
+        return grads
+    named = list(walk(model, of=Parameter))
+    stored = [grads.stored(x) if x in grads else None for _, x in named]
+    # For each parameter: whether it has a gradient, and whether that is dense.
+    kinds = np.array([(x is not None, isinstance(x, Tensor)) for x in stored], np.int64)
+    if modes.trace is None:  # tracing is no time to wait for others, who may not be tracing
+        kinds = world().sum(kinds, "the list of gradients")
+    parts, chosen = [], []
+    for (name, parameter), gradient, (is_used, is_dense) in zip(named, stored, kinds, strict=True):
+        if is_used:
+            chosen.append((parameter, is_dense))
+            parts.append((name, zeros_like(parameter) if gradient is None else dense(gradient)))
+            if not is_dense:
+                parts.append((f"the rows of {name}", _touched(parameter, gradient)))
+    means, averaged = iter(_weighted_means(parts, samples, "the gradients")), Gradients()
+    for parameter, is_dense in chosen:
+        mean = next(means)
+        if is_dense:
+            averaged[parameter] = mean
+        else:  # it stays sparse, for `touched_rows_only`
+            rows = where(next(means) > 0, arange(len(mean), device=mean.device), -1)
+            averaged[parameter] = Rows(rows, mean, len(mean))
+    return averaged
+
+
+@no_grad()
+def average_value(value: TensorLike, samples: TensorLike) -> Tensor:
+    """The mean of every rank's `value`, such as a loss, weighted by its `samples`. It compiles."""
+    own = widen(as_floating(value)).detach()
+    return own if world().size == 1 else _weighted_means([("value", own)], samples, "a value")[0]
+
+
+def _touched(table: Tensor, gradient: Any) -> Tensor:
+    if gradient is None:
+        return zeros_like(table[:, 0])
+    marks = (gradient.indices >= 0).to("float32")[:, None]
+    return Rows(gradient.indices, marks, len(table)).dense()[:, 0]
+
+
+def _weighted_means(
+    parts: Sequence[tuple[str, Tensor]], samples: TensorLike, what: str
+) -> list[Tensor]:
+    means: list[Tensor] = []
+    previous: list[Tensor] = []
+    for bucket in _buckets([(name, widen(part)) for name, part in parts]):
+        like = bucket[0][1]
+        weight = as_tensor(samples).to(like.dtype, like.device).reshape(1)
+        flat = concatenate([*(part.reshape(part.size) * weight for _, part in bucket), weight])
+        purpose = "\n".join([f"the average of {what}", *(repr(name) for name, _ in bucket)])
+        previous = [x for x in previous if x.device == flat.device]
+        total, start = apply(_sum, flat, *previous, purpose=purpose), 0
+        previous = [total]
+        for _, part in bucket:
+            means.append((total[start : start + part.size] / total[-1]).reshape(part.shape))
+            start += part.size
+    return means
+
+
+def _buckets(parts: Sequence[tuple[str, Tensor]]) -> Iterator[list[tuple[str, Tensor]]]:
+    """Runs of tensors that have one dtype and device, and fit into a bucket unless alone."""
+    bucket: list[tuple[str, Tensor]] = []
+    filled, kind = 0, None
+    for name, part in parts:
+        size = part.size * part.dtype.itemsize
+        if bucket and (filled + size > BUCKET_BYTES or kind != (part.dtype, part.device)):
+            yield bucket
+            bucket, filled = [], 0
+        bucket.append((name, part))
+        filled, kind = filled + size, (part.dtype, part.device)
+    if bucket:
+        yield bucket
+
+
+def _all_reduce(xp: Any, flat: Array, *previous: Array, purpose: str) -> Array:
+    """`previous` only holds a plan to the same order of buckets on every rank."""
+    if isinstance(flat, np.ndarray):
+        return world().sum(flat, purpose)
+    return sum_on_gpu(xp, flat, purpose)
+
+
+# It has no kernel, so a compiled step pauses to run it.
+_sum = Op(
+    Primitive("all_reduce", Kind.ROUTINE, _all_reduce, lambda x, *_, **__: (x.shape, x.dtype))
+)
