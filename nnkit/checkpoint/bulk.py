@@ -3,27 +3,29 @@
 Arrays lie on `ctypes` memory that no other array overlaps, so a field may take one as it is.
 """
 
+import ctypes
 import mmap
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import islice
+from contextlib import contextmanager, suppress
+from itertools import count, islice
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
 
 from nnkit.backends.cpu import threads
-from nnkit.backends.cpu.pages import SHARED, SMALL, reserve, window_on
 from nnkit.checkpoint.blocks import Block, Blockwise, fill, whole
 from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.files import reporting
 
 _Map: TypeAlias = Callable[..., Iterator[Any]]
 
-_PIECE = SHARED  # bytes that one thread reads at a time
+SMALL = 1 << 17  # bytes; smaller tensors share their memory and their read with their neighbours
+_PIECE = 1 << 22  # bytes that one thread reads at a time
 _MOST_THREADS = 8  # more only wait for memory
+_page_offsets = count(0, 21 * 64)  # arrays that a kernel walks together should not start alike
 
 
 class _Run(NamedTuple):
@@ -50,7 +52,7 @@ def read_all(tensors: Mapping[str, Blockwise]) -> dict[str, Block]:
     arrays: dict[str, Any] = dict.fromkeys(tensors)
     with _workers(size) as each:
         _read_runs(runs, tensors, each, arrays)
-        empties = [np.ndarray(x.array_shape, x.dtype, reserve(x.nbytes)) for x in large.values()]
+        empties = [np.ndarray(x.array_shape, x.dtype, _allocate(x.nbytes)) for x in large.values()]
         arrays.update(zip(large, each(fill, empties, map(others.pop, large)), strict=True))
     arrays.update(zip(others, map(whole, others.values()), strict=True))
     return arrays
@@ -65,7 +67,7 @@ def _runs(file: File, starts: dict[str, int], tensors: Mapping[str, Blockwise]) 
         if not (is_small and start == end < limit) or (start - first) % form.itemsize:
             if names:
                 yield _Run(file, first, end, names)
-            names, first, limit = [], start, start + SHARED - SMALL if is_small else 0
+            names, first, limit = [], start, start + _PIECE - SMALL if is_small else 0
         names.append(name)
         end = start + form.nbytes
     yield _Run(file, first, end, names)
@@ -81,7 +83,8 @@ def _read_runs(
         file.read_into(piece, offset)
         return piece
 
-    memories = [reserve(run.end - run.start) for run in runs]
+    # All memory is reserved first, so that neighbouring tensors can share huge pages.
+    memories = [_allocate(run.end - run.start) for run in runs]
     views = [memoryview(memory).cast("B") for memory in memories]
     jobs = [
         (run.file, view[at : at + _PIECE], run.start + at)
@@ -101,6 +104,20 @@ def _read_runs(
             if checksum not in (None, checksum_of(form.label + piece[at : at + form.nbytes])):
                 raise file.mismatch(own_name)
             arrays[name] = np.ndarray(form.array_shape, form.dtype, memory, at)
+
+
+def _allocate(size: int) -> Any:
+    if size < SMALL:
+        return _on(np.empty(size, np.uint8))
+    offset = next(_page_offsets) % mmap.PAGESIZE
+    memory = mmap.mmap(-1, size + offset, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # faulting small pages in costs more than the read
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return _on(memory, offset)
+
+
+def _on(memory: Any, offset: int = 0) -> Any:
+    return (ctypes.c_char * (len(memory) - offset)).from_buffer(memory, offset)
 
 
 @contextmanager
@@ -133,7 +150,7 @@ def map_all(tensors: Mapping[str, Blockwise]) -> dict[str, Block]:
         with reporting("map", file.path):
             if os.fstat(file.descriptor).st_size < file.size:
                 raise file.damaged("it is cut short")
-            memory = window_on(mmap.mmap(file.descriptor, file.size, access=mmap.ACCESS_COPY))
+            memory = _on(mmap.mmap(file.descriptor, file.size, access=mmap.ACCESS_COPY))
         view, taken = memoryview(memory).cast("B"), 0
         for start, name, entry in sorted(entries):
             form = entry.form

@@ -1,23 +1,21 @@
 """Changes a tensor's dtype as its blocks pass, and turns quantized tensors back into floats."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
-from nnkit.backends.cpu import pages
 from nnkit.backends.cpu.arrays import quiet
 from nnkit.backends.cpu.large import kernels_allowed
 from nnkit.checkpoint.blocks import Block, Blockwise, Computed, beside, whole
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.forms import form_of
 from nnkit.errors import PrecisionError
-from nnkit.graph.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, is_floating, is_half
+from nnkit.graph.dtypes import FLOAT16, FLOAT32, DType, is_floating, is_half
 
 # Loading the compiler takes as long as NumPy needs for about this many float16 elements. NumPy is
 # fast enough at bfloat16 that a kernel gains nothing beside the reading and writing.
 KERNELS_WIN_FROM = 1 << 26
 _FEW = 1 << 13  # NumPy casts as many in the time of one native call
-MANY = 1 << 19  # elements, from which a whole model in memory is cast natively
 
 
 def cast(tensor: Blockwise, dtype_name: str, name: str, total: int = 0) -> Blockwise:
@@ -34,23 +32,15 @@ def cast(tensor: Blockwise, dtype_name: str, name: str, total: int = 0) -> Block
     def blocks() -> Iterator[Block]:
         for block in tensor.blocks():
             if natively:
-                yield from _cast_natively([name], [block], [np.empty(block.shape, form.dtype)])
+                yield from cast_natively([name], [block], [np.empty(block.shape, form.dtype)])
             else:
                 yield cast_block(block, form.dtype, name)
 
     return Computed(form, blocks)
 
 
-def cast_all(arrays: Mapping[str, Block], dtype: DType) -> list[Block]:
-    """`cast_block` of contiguous floating arrays, which all have one dtype."""
-    sources = list(arrays.values())
-    rounds_twice = is_half(dtype) and sources[0].dtype == FLOAT64
-    if rounds_twice or sum(x.size for x in sources) < MANY or not kernels_allowed():
-        return [cast_block(array, dtype, name) for name, array in arrays.items()]
-    return _cast_natively(list(arrays), sources, pages.empties_like(sources, dtype))
-
-
-def _cast_natively(names: list[str], sources: list[Block], results: list[Block]) -> list[Block]:
+def cast_natively(names: list[str], sources: list[Block], results: list[Block]) -> list[Block]:
+    """`cast_block` of each source, in one pass where `recast` serves."""
     from nnkit.backends.cpu.recast import recast  # brings in LLVM
 
     for at in recast(sources, results):  # an overflow, or a NaN that NumPy gives other bits

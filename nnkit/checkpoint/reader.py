@@ -6,7 +6,6 @@ from typing import Self
 
 import numpy as np
 
-from nnkit.backends.cpu.pages import SMALL
 from nnkit.checkpoint import bulk, paths
 from nnkit.checkpoint.blocks import Block, as_bytes
 from nnkit.checkpoint.collector import collector_paused
@@ -106,7 +105,7 @@ class Checkpoint(Mapping[str, Block]):
 
     def __getitem__(self, name: str) -> Block:
         _, form, file, start, _, view = entry = self.entries[name]
-        if form.nbytes >= SMALL or form.packed or view or type(file) is not File:
+        if form.nbytes >= bulk.SMALL or form.packed or view or type(file) is not File:
             return self.read([name])[name]
         array = np.empty(form.shape, form.dtype)
         file.read_into(data := as_bytes(array), start)

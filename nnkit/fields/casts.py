@@ -1,5 +1,6 @@
-"""A short cut for casting small arrays, where a checked cast in tensor ops is all overhead."""
+"""Checked casts of NumPy arrays, which in tensor ops would take several passes and many calls."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -7,9 +8,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.backends.cpu.arrays import quiet
-from nnkit.graph.dtypes import DType, is_floating, is_supported
+from nnkit.backends.cpu.large import kernels_allowed
+from nnkit.backends.cpu.workspace import allocator_for
+from nnkit.checkpoint.casting import cast_block, cast_natively
+from nnkit.graph.dtypes import FLOAT64, DType, is_floating, is_half, is_supported
 
 _SMALL = 8192  # elements
+MANY = 1 << 21  # elements in all; NumPy casts fewer before a kernel has been loaded
+
+
+def cast_all(arrays: Mapping[str, NDArray[Any]], dtype: DType) -> list[NDArray[Any]]:
+    """NumPy's casts of contiguous arrays that share a floating dtype.
+
+    Raises `PrecisionError`, with the array's name, if a finite value would overflow.
+    """
+    sources = list(arrays.values())
+    rounds_twice = is_half(dtype) and sources[0].dtype == FLOAT64
+    if sum(source.size for source in sources) >= MANY and kernels_allowed() and not rounds_twice:
+        results = [allocator_for(x.size * dtype.itemsize)(x.shape, dtype) for x in sources]
+        return cast_natively(list(arrays), sources, results)
+    return [
+        cast_block(array, dtype, name) if (quick := cast_if_safe(array, dtype)) is None else quick
+        for name, array in arrays.items()
+    ]
 
 
 def cast_if_safe(array: NDArray[Any], dtype: DType) -> NDArray[Any] | None:

@@ -103,12 +103,13 @@ class Module(Stateful):
         visitors.save(self, path, only, **options)
 
     def load(self, path: PathLike, only: Patterns | None = None, **options: Any) -> Self:
-        visitors.load(self, path, only, **options)
+        """It returns no report, so even a `dry_run` raises if the file does not fit."""
+        visitors.load(self, path, only, **options).require_ok()
         return self
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         return visitors.state_dict(self)
 
     def load_state_dict(self, arrays: Mapping[str, Any], **options: Any) -> Self:
-        visitors.load_state_dict(self, arrays, **options)
+        visitors.load_state_dict(self, arrays, **options).require_ok()
         return self

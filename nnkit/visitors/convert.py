@@ -1,5 +1,6 @@
 """Converts a tree's dtype and device."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import TypeAlias, TypedDict, TypeVar
 
@@ -9,9 +10,10 @@ from nnkit.autograd.conversion import parse_targets
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import narrow
 from nnkit.errors import ArgumentError, DTypeError
-from nnkit.fields.casts import cast_if_safe
+from nnkit.fields.casts import cast_all
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import DType, DTypeLike, is_floating
+from nnkit.visitors.changes import Changes
 from nnkit.visitors.members import Tree, members
 from nnkit.visitors.names import selected
 from nnkit.visitors.visitor import Visitor
@@ -31,23 +33,35 @@ class Conversion(TypedDict, total=False):
 
 
 class Convert(Visitor):
+    """Fields that stay on the CPU are cast together after the visit, which is much faster."""
+
     visits_absent = True
 
     def __init__(self, usual: Target, by_name: Mapping[str, Target]) -> None:
         self.usual, self.by_name = usual, by_name
+        self._waiting: dict[tuple[DType, DType], dict[str, Field]] = defaultdict(dict)
 
-    def visit_tensor(self, name: str, tensor: Field) -> Tensor:
+    def visit_tensor(self, name: str, tensor: Field) -> Tensor | None:
         data, (wanted, device) = tensor._data, self.by_name.get(name, self.usual)
         dtype = data.dtype
         if wanted is not None and is_floating(dtype):
             dtype = tensor.admitted(wanted)
-        if type(data) is np.ndarray and dtype is not data.dtype and device in (None, "cpu"):
-            array = cast_if_safe(data, dtype)
-            if array is not None:
-                return Tensor(array)
+        if type(data) is np.ndarray and dtype is not data.dtype:
+            if device not in (None, "cpu"):
+                return Tensor(*cast_all({name: data}, dtype)).to(device=device)
+            self._waiting[data.dtype, dtype][name] = tensor
+            return None
         if tensor.is_empty:
             return tensor.placeholder(dtype, device)
         return narrow(tensor, dtype, repr(name)).to(device=device)
+
+    def changes(self, tree: Tree, *others: Tree) -> Changes:
+        changes = super().changes(tree, *others)
+        for (_, dtype), fields in self._waiting.items():
+            arrays = cast_all({name: field._data for name, field in fields.items()}, dtype)
+            for (name, field), array in zip(fields.items(), arrays, strict=True):
+                changes.set_tensor(field, Tensor(array), name)
+        return changes
 
 
 def convert(

@@ -360,3 +360,13 @@ def test_a_save_refuses_a_compiled_function_and_metadata_that_is_no_mapping(path
     with pytest.raises(errors.DTypeError, match="expected metadata such as"):
         model.save(path, metadata=["note"])
     assert not path.exists()
+
+
+def test_a_dry_run_through_a_module_raises_for_a_misfit(path):
+    nn.Linear(2, 3).build(0).save(path)
+    assert nn.Linear(2, 3).load(path, dry_run=True).weight.is_empty
+    with pytest.raises(errors.CheckpointError, match="'bias' has shape") as caught:
+        nn.Linear(2, 4).load(path, dry_run=True)
+    assert list(caught.value.report.mismatched) == ["weight", "bias"]
+    with pytest.raises(errors.CheckpointError, match="missing"):
+        nn.Linear(2, 4).load_state_dict({}, dry_run=True)
