@@ -219,7 +219,7 @@ def inspecting(folder: Path, rounds: int) -> Iterator[Row]:
     ]
     nn.checkpoint.write(path := folder / "header.safetensors", dict.fromkeys(names, blank))
     compileall.compile_dir(Path(nn.__file__).parent, quiet=1)  # as an installation does
-    commands = ["-m", "_nnkit_command", "inspect", path], ["-c", "import numpy"]
+    commands = ["-m", "nnkit.cli", "inspect", path], ["-c", "import numpy"]
     times = [
         [timed(subprocess.check_output, [sys.executable, *command])[0] for command in commands]
         for _ in range(4 * rounds)

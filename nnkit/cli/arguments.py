@@ -1,6 +1,6 @@
 """The command line. Each option has the name of the argument that it becomes."""
 
-from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,14 +10,6 @@ _EXIT_CODES = (
     "Exit codes: 0 done; 1 the checkpoints differ, or verification failed; 2 wrong arguments; "
     "3 a checkpoint was refused; 4 a file could not be read or written."
 )
-
-
-class _Version(Action):
-    """Looks the version up only when it is asked for, since that imports the whole package."""
-
-    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
-        print("nnkit", nnkit.__version__)
-        parser.exit()
 
 
 def _rule(text: str) -> tuple[str, str]:
@@ -139,9 +131,7 @@ def parse(argv: Sequence[str] | None) -> dict[str, Any]:
     top = ArgumentParser(
         "nnkit", description="Inspects and converts checkpoints.", epilog=_EXIT_CODES
     )
-    top.add_argument(
-        "--version", action=_Version, nargs=0, default=SUPPRESS, help="show the version and exit"
-    )
+    top.add_argument("--version", action="version", version=f"nnkit {nnkit.__version__}")
     top.add_argument("--json", **(as_json := _switch("print the result, or the error, as JSON")))
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (purpose, arguments) in _COMMANDS.items():

@@ -2,6 +2,7 @@
 
 from nnkit.autograd.ops.creation import one_hot
 from nnkit.autograd.ops.elementary import sigmoid, tanh
+from nnkit.functional import random as random
 from nnkit.functional.activations import (
     clipped_relu,
     elu,

@@ -48,7 +48,7 @@ class Convert(Visitor):
             dtype = tensor.admitted(wanted)
         if type(data) is np.ndarray and dtype is not data.dtype:
             if device not in (None, "cpu"):
-                return Tensor(*cast_all({name: data}, dtype)).to(device=device)
+                return Tensor(cast_all({name: data}, dtype)[0]).to(device=device)
             self._waiting[data.dtype, dtype][name] = tensor
             return None
         if tensor.is_empty:

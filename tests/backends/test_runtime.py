@@ -38,7 +38,7 @@ def python(code, **variables):
 
 
 def test_importing_nnkit_loads_no_heavy_library():
-    loaded = python("import sys, nnkit; print(*sys.modules)")
+    loaded = python("import sys; from nnkit import *; print(*sys.modules)")
     assert not {"numba", "llvmlite", "scipy", "cupy", "ml_dtypes", "rich"} & set(loaded)
 
 

@@ -19,7 +19,7 @@ from nnkit.cli.main import main
 from tests.checkpoint.samples import GRID, flip, torch_zip, view, written
 from tests.helpers import Classifier, tied_pair
 
-COMMAND = [sys.executable, Path(__file__).parents[2] / "_nnkit_command.py"]
+COMMAND = [sys.executable, "-m", "nnkit.cli"]
 
 
 @pytest.fixture
@@ -154,9 +154,9 @@ def test_a_file_cannot_put_control_codes_on_the_terminal(line, run):
     assert text.replace("\n", "").isprintable()
 
 
-def test_inspect_imports_little_and_other_uses_import_the_rest(tmp_path):
+def test_inspect_imports_little(tmp_path):
     checkpoint.write(tmp_path / "x", {"x": nn.ones(2, "bfloat16")})
-    command = [COMMAND[0], "-X", "importtime", COMMAND[1], "inspect", tmp_path / "x"]
+    command = [COMMAND[0], "-X", "importtime", *COMMAND[1:], "inspect", tmp_path / "x"]
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
     done = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
     assert "bfloat16" in done.stdout

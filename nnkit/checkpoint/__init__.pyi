@@ -1,0 +1,10 @@
+from .reader import Checkpoint as Checkpoint
+from .reader import open as open
+from .reader import read as read
+from .tools.average import average as average
+from .tools.convert import convert as convert
+from .tools.diff import diff as diff
+from .tools.inspect import inspect as inspect
+from .tools.quantize import quantize as quantize
+from .tools.verify import verify as verify
+from .writer import write as write
