@@ -1,0 +1,77 @@
+"""Finds a model's folder, here or on the Hugging Face Hub, and reads and writes its JSON files."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from nnkit.checkpoint.files import Draft, PathLike, reporting
+from nnkit.errors import CheckpointError, FileError, MissingFileError
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_LARGEST_JSON = 32 << 20
+
+
+class Source:
+    """A folder, or else a model on the Hub, whose files are fetched as they are asked for."""
+
+    def __init__(self, name_or_folder: PathLike, revision: str | None) -> None:
+        self._name, self._revision = os.fspath(name_or_folder), revision
+        self._is_local = os.path.isdir(self._name)
+        could_be_name = isinstance(name_or_folder, str) and _HUB_NAME.fullmatch(self._name)
+        if not self._is_local and (not could_be_name or os.path.exists(self._name)):
+            raise MissingFileError(
+                f"expected a folder with a config.json, or a name on the Hub such as "
+                f"'distilbert/distilgpt2'; {self._name!r} is neither"
+            )
+
+    def settings(self) -> Path:
+        return self._fetch("config.json", "generation_config.json")
+
+    def weights(self) -> Path:
+        folder = self._fetch("model.safetensors", "model.safetensors.index.json", "model-*-of-*")
+        if not any(folder.glob("model*.safetensors")):
+            self._fetch("pytorch_model*.bin", "pytorch_model.bin.index.json")
+        return folder
+
+    def _fetch(self, *patterns: str) -> Path:
+        if self._is_local:
+            return Path(self._name)
+        try:
+            from huggingface_hub import snapshot_download
+        except ImportError as error:
+            raise MissingFileError(
+                f"{self._name!r} is no folder, and fetching it from the Hub needs huggingface_hub; "
+                'install the extra with pip install ".[hub]" in a clone of nnkit'
+            ) from error
+        try:
+            folder = snapshot_download(
+                self._name, revision=self._revision, allow_patterns=list(patterns)
+            )
+        except Exception as error:  # its errors, and its HTTP client's, share no other base
+            raise FileError(
+                f"{self._name!r} is no folder, and the Hub did not give it: {error}"
+            ) from error
+        self._revision = Path(folder).name  # the commit, so that all files come from the same one
+        return Path(folder)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reporting("read", path), open(path, "rb") as file:
+        text = file.read(_LARGEST_JSON + 1)
+    if len(text) > _LARGEST_JSON:
+        raise CheckpointError(f"{path} is larger than the limit of {_LARGEST_JSON >> 20} MiB")
+    try:
+        settings = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(settings, dict):
+        raise CheckpointError(f"expected a JSON object in {path}, got {type(settings).__name__}")
+    return settings
+
+
+def write_text(path: Path, text: str) -> None:
+    with reporting("write", path), Draft(path) as draft:
+        draft.file.write(text.encode())
+        draft.publish()
