@@ -114,10 +114,10 @@ def _start(*arguments: str) -> tuple[float, int]:
     command, began = [sys.executable, "-m", runtimes.__name__, *arguments], time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         process.stdout.readline()
-        seconds, peak = time.perf_counter() - began, process.stdout.readline()
+        seconds, status = time.perf_counter() - began, process.stdout.read()
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
-    return seconds, int(peak)
+    return seconds, int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def starting(name: str, generation: tuple[str, ...], rounds: int) -> Iterator[Row]:

@@ -1,15 +1,14 @@
 """The pretrained models in nnkit and in its peers, each in its best ordinary form.
 
 Each function gives a step from NumPy inputs to a NumPy result, and imports only its own library.
-As a program, this loads one model, runs it once, and prints a line and then its peak memory.
+As a program, this loads one model, runs it once, and prints a line and then its memory's status.
 """
 
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
-
-from benchmarks.race import _peak_bytes
 
 PROMPT = np.arange(1000, 1016)[None]
 
@@ -87,4 +86,4 @@ if __name__ == "__main__":
     else:
         output = globals()[function](folder)(PROMPT, np.ones_like(PROMPT))
     print(output.shape, flush=True)
-    print(_peak_bytes())
+    print(Path("/proc/self/status").read_text())

@@ -28,8 +28,8 @@ def prepare(photo: Image.Image, recipe: dict) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photo", nargs="?", help="by default, a flower that scikit-learn ships")
-    path = parser.parse_args().photo or files("sklearn.datasets.images") / "flower.jpg"
+    parser.add_argument("photo", nargs="?", help="by default, a palace that scikit-learn ships")
+    path = parser.parse_args().photo or files("sklearn.datasets.images") / "china.jpg"
 
     model = nn.models.from_pretrained(MODEL)
     with Image.open(path) as photo:

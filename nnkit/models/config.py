@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
 from nnkit.errors import ArgumentError
 
-_MOST_LAYERS, _LARGEST_SIZE = 1000, 2**24
+_MOST_LAYERS, _LARGEST = 1000, 2**32
 
 # What transformers has written, over the years, into the config of every architecture.
 _BOOKKEEPING = """
@@ -39,11 +39,13 @@ class Config:
                 expected = setting.type.__name__ if type(setting.type) is type else setting.type
                 expected = str(expected).replace("typing.Literal", "one of ")
                 raise ArgumentError(f"expected {name} to be {expected}, got {value!r}")
-            most = _MOST_LAYERS if "layer" in name else _LARGEST_SIZE
-            is_size = _has_type(1, setting.type) and not _has_type(0.5, setting.type)
-            for size in value if isinstance(value, tuple) else [value] if is_size else []:
-                if size is not None and not name.endswith("_id") and not 1 <= size <= most:
-                    raise ArgumentError(f"expected {name} from 1 to {most}, got {value}")
+            if name.endswith("_id"):
+                continue
+            least = 0 if _has_type(0.5, setting.type) else 1
+            most = _MOST_LAYERS if "layer" in name else _LARGEST
+            for number in value if isinstance(value, tuple) else [value]:
+                if _has_type(number, float) and not least <= number <= most:
+                    raise ArgumentError(f"expected {name} from {least} to {most}, got {value}")
 
     @classmethod
     def from_json(cls, settings: Mapping[str, Any]) -> Self:
@@ -52,7 +54,7 @@ class Config:
         notes = {name: value for name, value in settings.items() if name not in own}
         fixed = {"pruned_heads": {}, "is_encoder_decoder": False, **cls.fixed}
         for name, value in fixed.items():
-            if notes.get(name) not in (value, None):
+            if (notes.get(name, value) or None) != (value or None):  # null means off
                 raise ArgumentError(f"{name}={notes[name]!r} is not implemented, only {value!r}")
         if unknown := sorted(notes.keys() - {*fixed, *cls.idle.split(), *_BOOKKEEPING.split()}):
             raise ArgumentError(

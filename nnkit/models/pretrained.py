@@ -60,16 +60,23 @@ class Pretrained(nn.Module, Generic[C]):
         write_text(folder / "config.json", text)
 
     def _require_described_by(self, config: C) -> None:
+        declared = type(self)(config)
         try:
-            scalars = list(nn.walk(self, type(self)(config), of=nn.Scalar))
+            scalars = list(nn.walk(self, declared, of=nn.Scalar))
         except StructureError as error:
             fix = "use save() for a model of your own"
             if any(nn.walk(self, of=nn.LoRA)):
                 fix = "merge its adapters first: nn.visitors.replace(model, nn.LoRA, nn.LoRA.merge)"
             raise StructureError(f"the model no longer fits its config; {fix}. {error}") from error
-        for name, value, declared in scalars:
-            if value != declared:
+        ours, theirs = (_layer_types(model) for model in (self, declared))
+        layers = [(name, ours.get(name), theirs.get(name)) for name in ours | theirs]
+        for name, found, expected in [*scalars, *layers]:
+            if found != expected:
                 raise StructureError(
-                    f"{name} is {value}, but the config gives {declared}; assign a config that "
+                    f"{name} is {found}, but the config gives {expected}; assign a config that "
                     "agrees, or use save()"
                 )
+
+
+def _layer_types(model: nn.Module) -> dict[str, str]:
+    return {name: type(layer).__name__ for name, layer in nn.walk(model, of=nn.Module)}

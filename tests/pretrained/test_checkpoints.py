@@ -42,7 +42,8 @@ def test_language_models(name, tmp_path):
 
     ours.save_pretrained(tmp_path)
     again = load_strictly(transformers.AutoModelForCausalLM, tmp_path)
-    assert torch.equal(again(ids[:1]).logits, expected)
+    torch.testing.assert_close(again.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    assert_matches(ours(ids[:1].numpy()), again(ids[:1]).logits)
 
 
 def test_sixteen_bits_stay_so_and_err_no_more_than_in_transformers():

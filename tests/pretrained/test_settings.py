@@ -76,7 +76,8 @@ def test_outputs_gradients_and_the_way_back(architecture, settings, tmp_path):
 
     ours.save_pretrained(tmp_path / "ours", max_shard_size="20KB")
     again = load_strictly(type(theirs), tmp_path / "ours")
-    assert torch.equal(again(IDS, **inputs)[0][:, :13], expected)
+    torch.testing.assert_close(again.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    assert_matches(found, again(IDS, **inputs)[0][:, :13], 1e-5)
 
 
 @pytest.mark.parametrize("architecture", ["BertForMaskedLM", "BertForPreTraining"])
