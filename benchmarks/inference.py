@@ -38,6 +38,7 @@ class Inputs(NamedTuple):
     """Takes the place of a training workload in a race."""
 
     arrays: tuple[np.ndarray, ...]
+    dtype: str = "float32"  # for the tolerance of the comparison
 
     def weights(self) -> dict:
         return {}
