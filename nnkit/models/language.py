@@ -1,19 +1,23 @@
 """`LanguageModel`: logits and generation, for any stack of causal layers."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 import nnkit as nn
+from nnkit.checkpoint.files import PathLike
 from nnkit.errors import ArgumentError, OutOfRangeError
 from nnkit.functional.arguments import require_counts
 from nnkit.models.config import Config
 from nnkit.models.decoding import Decoders, decode
+from nnkit.models.folders import read_json, write_text
 from nnkit.models.parts import Data, start_normally, token_ids, visible_tokens
 from nnkit.models.pretrained import Pretrained
 from nnkit.models.sampling import Sampler
@@ -59,6 +63,13 @@ class LanguageModel(Pretrained[C]):
     def current_config(self) -> C:
         is_tied = self.lm_head.weight is self.embedding.weight  # merging an adapter unties it
         return replace(self.config, tie_word_embeddings=is_tied)
+
+    def save_pretrained(self, folder: PathLike, max_shard_size: int | str | None = None) -> None:
+        path = Path(folder, "generation_config.json")  # an old one would override the config
+        old = read_json(path) if path.exists() else None
+        super().save_pretrained(folder, max_shard_size)
+        if old is not None:
+            write_text(path, json.dumps(old | {"eos_token_id": self.config.eos_token_id}, indent=2))
 
     def forward(self, ids: Data, attention_mask: Data | None = None) -> nn.Tensor:
         """Logits `(batch, length, vocabulary)` for token ids `(batch, length)`.

@@ -113,6 +113,8 @@ def test_ignored_and_kept_settings(tmp_path):
     from_pretrained(tmp_path, ignore=["made_with"]).save_pretrained(tmp_path / "again")
     config = from_pretrained(tmp_path / "again").config
     assert (config.eos_token_id, config.notes["use_cache"]) == ((3, 4), False)
+    tiny("Llama", eos_token_id=5).save_pretrained(tmp_path)
+    assert from_pretrained(tmp_path).config.eos_token_id == 5
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
