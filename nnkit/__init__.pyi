@@ -3,6 +3,7 @@
 from . import checkpoint as checkpoint
 from . import errors as errors
 from . import functional as functional
+from . import models as models
 from . import optim as optim
 from . import train as train
 from . import visitors as visitors

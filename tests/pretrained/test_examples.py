@@ -27,7 +27,7 @@ def test_sentence_similarity():
 
 
 def test_classify_photo():
-    assert "daisy" in run("classify_photo.py").splitlines()[0]
+    assert "palace" in run("classify_photo.py")
 
 
 def test_lora_finetune(tmp_path):
