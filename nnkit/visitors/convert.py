@@ -46,7 +46,7 @@ class Convert(Visitor):
         dtype = data.dtype
         if wanted is not None and is_floating(dtype):
             dtype = tensor.admitted(wanted)
-        if type(data) is np.ndarray and dtype is not data.dtype:
+        if type(data) is np.ndarray and dtype != data.dtype:
             if device not in (None, "cpu"):
                 return Tensor(cast_all({name: data}, dtype)[0]).to(device=device)
             self._waiting[data.dtype, dtype][name] = tensor
