@@ -26,7 +26,7 @@ def hoist_views(graph: Graph) -> Graph:
         node
         for node in set(readers) - stored_anyway(graph)
         if node.kind is Kind.ELEMENTWISE and node.primitive is not primitives.copy
-        if demand[node] <= node.size
+        if node.size > 1 and demand[node] <= node.size
     }
 
     hoisted, either = {}, cheap | read_once
@@ -46,7 +46,7 @@ def hoist_views(graph: Graph) -> Graph:
 def _through(views: Sequence[Node], node: Node, movable: set[Node], depth: int) -> Node | None:
     """`node` as seen through the views. None if some operand would have to be copied for it."""
     shape = views[0].operands[0].shape
-    if node.size == 1:
+    if node.size == 1:  # an operand, which broadcasts
         return Node(primitives.reshape, node, shape=())
     if node in movable and node.shape == shape and depth:
         operands = [_through(views, x, movable, depth - 1) for x in node.operands]

@@ -117,6 +117,7 @@ class Graph(NamedTuple):
                 images[node] = images[aliases[node]]
             else:
                 images[node] = rule(node.on(images[operand] for operand in node.operands))
+            assert (images[node].shape, images[node].dtype) == (node.shape, node.dtype), node
             place(images[node])
         outputs = [images[node] for node in self.outputs]
         writes = {target: images[node] for target, node in self.writes.items()}

@@ -159,6 +159,21 @@ def test_a_view_moves_ahead_only_of_work_that_it_does_not_repeat():
     assert steps_of(overlapping, (4, 4)) == ["exp", "multiply"]
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x.sum() * 2).reshape(1, 1, 1) + x,
+        lambda x: (x[:1].exp()[None] + x).sum(0),
+        lambda x: nn.concatenate([(x.max() + 1)[None], x]),
+    ],
+)
+def test_a_view_of_one_element_keeps_its_axes(function):
+    x = nn.tensor([1.0, 2.0, 3.0])
+    compiled, eager = nn.compile(function)(x), function(x)
+    assert compiled.shape == eager.shape
+    assert_close(compiled, eager)
+
+
 @pytest.mark.parametrize(("first", "times"), [(lambda x: x + 2, 2), (nn.exp, 1)])
 def test_a_cheap_value_is_computed_where_it_is_needed(first, times):
     def twice(x):
