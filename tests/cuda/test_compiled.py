@@ -1,5 +1,7 @@
 """`nn.compile` on a GPU. With the stand-in, each kernel is compiled by NVRTC and run under g++."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -65,6 +67,21 @@ def test_reductions_that_span_threads_and_blocks(shape, cuda):
     x = nn.tensor(np.random.default_rng(0).uniform(0.09, 0.11, shape), "float32")
     for ours, theirs in zip(nn.compile(reduced)(x.to(cuda)), reduced(x), strict=True):
         assert_close(ours, theirs, 1e-6, 0)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int64"])
+def test_integers_are_scattered_in_a_dtype_that_cupy_adds(dtype, fake_cuda, monkeypatch):
+    add = sys.modules["cupy"].add
+
+    def strictly(result, *rest, at=add.at):
+        assert result.dtype.name in ("int32", "uint32", "uint64", "float16", "float32", "float64")
+        at(result, *rest)
+
+    monkeypatch.setattr(add, "at", strictly)
+    values = np.array([100, -3, 100, 100]).astype(dtype)
+    operands = nn.zeros(2, dtype, fake_cuda), [0, 1, 0, 0], nn.tensor(values, device=fake_cuda)
+    for scatter in (nn.scatter_add, nn.compile(nn.scatter_add)):
+        assert_equal(scatter(*operands), np.array([300, -3]).astype(dtype))
 
 
 @pytest.mark.parametrize("seed", range(20))

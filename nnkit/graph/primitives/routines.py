@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from nnkit.graph.dtypes import FLOAT32, FLOAT64, INT64
+from nnkit.graph.dtypes import FLOAT32, FLOAT64, INT64, UINT64
 from nnkit.graph.primitives.base import (
     Array,
     BasicKey,
@@ -54,9 +54,10 @@ def _take(xp: Any, x: Array, indices: Array) -> Array:
 
 def _scatter_add(xp: Any, x: Array, indices: Array, size: int) -> Array:
     """The adjoint of `take`."""
-    result = xp.zeros((x.shape[0], size, x.shape[2]), x.dtype)
-    xp.add.at(result, _lines(xp, indices), x)
-    return result
+    total = UINT64 if x.dtype.kind in "iu" else x.dtype  # CuPy adds few others, and all wrap alike
+    result = xp.zeros((x.shape[0], size, x.shape[2]), total)
+    xp.add.at(result, _lines(xp, indices), x.astype(total, copy=False))
+    return result.astype(x.dtype, copy=False)
 
 
 def _put(xp: Any, x: Array, indices: Array, values: Array) -> Array:
