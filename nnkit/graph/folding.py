@@ -5,12 +5,13 @@ patches are multiplied without being stored. The right one may be a weight in 16
 """
 
 from collections import Counter
+from functools import reduce
 from itertools import accumulate
 from operator import mul
 
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import FLOAT32, is_half
-from nnkit.graph.layouts import is_view
+from nnkit.graph.layouts import is_view, views_on_base
 from nnkit.graph.nodes import Graph, Node, marker
 from nnkit.graph.primitives import Kind
 
@@ -36,11 +37,11 @@ def fold_products(graph: Graph) -> Graph:
 
 
 def _before_widening(y: Node) -> Node:
-    if y.kind is Kind.VIEW:
-        narrow = _before_widening(y.operands[0])
-        return y if narrow is y.operands[0] else y.on([narrow])
-    is_widened = y.primitive is primitives.cast and y.dtype == FLOAT32
-    return y.operands[0] if is_widened and is_half(y.operands[0].dtype) else y
+    base, views = views_on_base(y)
+    is_widened = base.primitive is primitives.cast and base.dtype == FLOAT32
+    if not (is_widened and is_half(base.operands[0].dtype)):
+        return y
+    return reduce(lambda narrow, view: view.on([narrow]), views, base.operands[0])
 
 
 def _unfolded(x: Node) -> tuple[Node, dict[str, int]]:

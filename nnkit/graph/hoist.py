@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 
 from nnkit.graph import primitives
 from nnkit.graph.cheap import cheap_nodes, stored_anyway
-from nnkit.graph.layouts import base_of, is_view
+from nnkit.graph.layouts import base_of, is_view, views_on_base
 from nnkit.graph.nodes import Graph, Node
 from nnkit.graph.primitives import Kind
 
@@ -31,30 +32,32 @@ def hoist_views(graph: Graph) -> Graph:
 
     hoisted, either = {}, cheap | read_once
     for view in read_views:
-        views, base = [view], view.operands[0]
-        while base.kind is Kind.VIEW:
-            views, base = [base, *views], base.operands[0]
+        base, views = views_on_base(view)
         if all(each.primitive in _MOVABLE for each in views):
             # Loads across memory are slow, so a transpose must not come to have more of them.
             crosses = any(each.primitive is primitives.transpose for each in views)
             movable = cheap if crosses else either
-            if base in movable and (moved := _through(views, base, movable, _DEEPEST)):
+            if base in movable and (moved := _through(views, base, movable)):
                 hoisted[view] = moved
     return graph.replaced(hoisted)
 
 
-def _through(views: Sequence[Node], node: Node, movable: set[Node], depth: int) -> Node | None:
-    """`node` as seen through the views. None if some operand would have to be copied for it."""
-    shape = views[0].operands[0].shape
-    if node.size == 1:  # an operand, which broadcasts
-        return Node(primitives.reshape, node, shape=())
-    if node in movable and node.shape == shape and depth:
-        operands = [_through(views, x, movable, depth - 1) for x in node.operands]
-        moved = None if None in operands else node.on(x for x in operands if x)
-        if moved is not None and moved.shape == views[-1].shape:
-            return moved
-    if node.shape != shape:
-        node = Node(primitives.broadcast_to, node, shape=shape)
-    for view in views:
-        node = view.on([node])
-    return node if is_view(node) else None
+def _through(views: Sequence[Node], base: Node, movable: set[Node]) -> Node | None:
+    """`base` as seen through the views. None if some operand would have to be copied for it."""
+
+    @cache  # the paths to a shared operand double with each level
+    def seen(node: Node, depth: int) -> Node | None:
+        if node.size == 1:  # an operand, which broadcasts
+            return Node(primitives.reshape, node, shape=())
+        if node in movable and node.shape == base.shape and depth:
+            operands = [seen(x, depth - 1) for x in node.operands]
+            moved = None if None in operands else node.on(x for x in operands if x)
+            if moved is not None and moved.shape == views[-1].shape:
+                return moved
+        if node.shape != base.shape:
+            node = Node(primitives.broadcast_to, node, shape=base.shape)
+        for view in views:
+            node = view.on([node])
+        return node if is_view(node) else None
+
+    return seen(base, _DEEPEST)

@@ -64,16 +64,22 @@ def base_of(node: Node) -> Node:
     return node
 
 
-def layout_of(node: Node) -> Layout:
+def views_on_base(node: Node) -> tuple[Node, list[Node]]:
+    """Its base, and the views that lead from there to it."""
     views = []
     while node.kind is Kind.VIEW:
         views.append(node)
         node = node.operands[0]
+    return node, views[::-1]
+
+
+def layout_of(node: Node) -> Layout:
+    node, views = views_on_base(node)
     strides = [1] * len(node.shape)
     for axis in reversed(range(len(strides) - 1)):
         strides[axis] = strides[axis + 1] * node.shape[axis + 1]
     layout = Layout(node, 0, node.shape, node.params.get("strides") or tuple(strides))
-    for view in reversed(views):
+    for view in views:
         layout = layout.viewed(view.primitive, **view.params)
     return layout
 

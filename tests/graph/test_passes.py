@@ -5,6 +5,7 @@ import pytest
 
 import nnkit as nn
 from nnkit import functional as F
+from nnkit.graph.hoist import hoist_views
 from nnkit.graph.layouts import NotAView, layout_of
 from nnkit.graph.loops import loops_over
 from nnkit.graph.orders import follow_memory_order
@@ -172,6 +173,25 @@ def test_a_view_of_one_element_keeps_its_axes(function):
     compiled, eager = nn.compile(function)(x), function(x)
     assert compiled.shape == eager.shape
     assert_close(compiled, eager)
+
+
+def test_a_shared_operand_is_moved_once_however_many_paths_lead_to_it():
+    def squared(x):
+        for _ in range(12):
+            x = x * x
+        return x.reshape(-1).sin()
+
+    graph = graph_of(squared, (4, 4))
+    assert len(hoist_views(graph).nodes) == len(graph.nodes)
+
+
+def test_a_product_reads_through_any_number_of_views():
+    def shortened(x, y):
+        for _ in range(1200):
+            y = y[1:]
+        return x @ y
+
+    assert steps_of(shortened, (4, 4), (1204, 4)) == ["matmul"]
 
 
 @pytest.mark.parametrize(("first", "times"), [(lambda x: x + 2, 2), (nn.exp, 1)])
