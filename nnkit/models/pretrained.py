@@ -15,6 +15,9 @@ from nnkit.models.folders import write_text
 C = TypeVar("C", bound=Config)
 Arrays = dict[str, NDArray[Any]]
 
+_FOR_TRAINING = {"training", "statistics_frozen", "p", "dropout", "momentum"}
+_FOR_TRAINING |= {"padding_idx", "sparse", "scale_grad_by_freq"}  # of an embedding's gradient
+
 
 class Pretrained(nn.Module, Generic[C]):
     """Fields have the names that the architecture's own library gives them. A subclass overrides
@@ -68,7 +71,7 @@ class Pretrained(nn.Module, Generic[C]):
             if any(nn.walk(self, of=nn.LoRA)):
                 fix = "merge its adapters first: nn.visitors.replace(model, nn.LoRA, nn.LoRA.merge)"
             raise StructureError(f"the model no longer fits its config; {fix}. {error}") from error
-        ours, theirs = (_layer_types(model) for model in (self, declared))
+        ours, theirs = (_layers(model) for model in (self, declared))
         layers = [(name, ours.get(name), theirs.get(name)) for name in ours | theirs]
         for name, found, expected in [*scalars, *layers]:
             if found != expected:
@@ -78,5 +81,12 @@ class Pretrained(nn.Module, Generic[C]):
                 )
 
 
-def _layer_types(model: nn.Module) -> dict[str, str]:
-    return {name: type(layer).__name__ for name, layer in nn.walk(model, of=nn.Module)}
+def _layers(model: nn.Module) -> dict[str, object]:
+    """The type of each layer, and its settings that change the results, such as a stride."""
+    found: dict[str, object] = {}
+    for name, layer in nn.walk(model, of=nn.Module):
+        found[name] = type(layer).__name__
+        for key, value in vars(layer).items() if layer is not model else ():
+            if isinstance(value, int | float | str | tuple) and key not in _FOR_TRAINING:
+                found[f"{name}.{key}"] = value
+    return found

@@ -183,6 +183,20 @@ def test_a_change_that_the_config_would_lose_is_refused(tmp_path):
     model.model.layers[0].mlp.act_fn = nn.ReLU()
     with pytest.raises(errors.StructureError, match="act_fn"):
         model.save_pretrained(tmp_path)
+    model = nn.visitors.replace(tiny("GPT2"), nn.GELU, lambda _: nn.GELU())
+    with pytest.raises(errors.StructureError, match=r"act\.approximate"):
+        model.save_pretrained(tmp_path)
+    model = tiny("ResNet")
+    model.conv1 = nn.Conv2d(3, 64, 7, stride=1, padding=3, bias=False).build()
+    with pytest.raises(errors.StructureError, match=r"conv1\.stride"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_settings_for_training_may_differ_from_the_config(tmp_path):
+    model = nn.visitors.replace(tiny("Bert"), nn.Dropout, lambda _: nn.Dropout(0.5))
+    model.train().freeze("embeddings").save_pretrained(tmp_path)
+    assert_equal(from_pretrained(tmp_path)(IDS), model.eval()(IDS))
 
 
 @pytest.fixture
