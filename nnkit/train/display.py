@@ -17,8 +17,8 @@ _REDRAW_SECONDS = 0.5
 class Display:
     """It draws between steps: a thread of its own would fight them for the GIL."""
 
-    def __init__(self, run: Run, epochs: int, steps: int) -> None:
-        self._run, self._epochs = run, epochs
+    def __init__(self, run: Run, epochs: int, steps: int, changes: list[str]) -> None:
+        self._run, self._epochs, self._changes = run, epochs, changes
         console = Console(stderr=True)
         self._bar = Progress(
             TextColumn("{task.description}"),
@@ -37,7 +37,8 @@ class Display:
 
     def __enter__(self) -> Self:
         if self._run.step:
-            self._say(f"resumed at step {self._run.step}")
+            changed = f", with a change in {' and '.join(self._changes)}" if self._changes else ""
+            self._say(f"resumed at step {self._run.step}{changed}")
         self._bar.start()
         return self
 

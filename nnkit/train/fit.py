@@ -11,8 +11,9 @@ from nnkit.fields.tensors import Parameter
 from nnkit.functional.arguments import require_choice, require_counts
 from nnkit.graph.dtypes import FLOAT16
 from nnkit.jit.compiled import Compiled
+from nnkit.modules.module import Module
 from nnkit.optim.optimizer import Optimizer
-from nnkit.train import identity, signals
+from nnkit.train import identity, settings, signals
 from nnkit.train.batches import Batches
 from nnkit.train.evaluation import Evaluation, Metrics, require_batches
 from nnkit.train.folder import Folder
@@ -63,7 +64,8 @@ def fit(
     `folder` gets the best weights, the history with a record each `log_every` steps, and the last
     `keep` checkpoints, `state` included. One is written after each epoch, `save_every` steps or ten
     minutes, and on Ctrl-C or SIGTERM. The same call resumes from it, bit for bit. Raises
-    `CheckpointError` if it holds a run of another model or on other data.
+    `CheckpointError` if it holds a run of another model or on other data, or a finished one with
+    another loss or other settings.
     """
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
     _require_kinds(optimizers, loss, callback, loss_scale)
@@ -87,24 +89,31 @@ def fit(
     stored_members(tree)  # raises now, not after an epoch, for what cannot be saved
     judged = model if ema is None else ema.model
     validate = None if validation is None else Evaluation(judged, validation, figures, compile)
-    files = _folder(folder, keep, tree, optimizers, validation)
+    files = None
+    if folder is not None or world().size > 1:
+        ours = _identity(tree, optimizers, validation)
+        if folder is not None and world().rank == 0:
+            chosen = settings.of_model(model, loss, metrics, goal) | settings.of_optimizers(
+                optimizers
+            )
+            files = Folder(folder, ours, chosen | settings.of_steps(batches, accumulate, ema), keep)
 
     run, wrap = Run(goal, ema, loss_scale), Compiled if compile else lambda function: function
     steps = Steps(model, optimizers, loss, ema, loss_scale, batches.samples, wrap)
-    settings = epochs, accumulate, patience, log_every, save_every
-    loop = Loop(run, tree, optimizers[0], batches, steps, validate, files, callback, *settings)
+    counts = epochs, accumulate, patience, log_every, save_every
+    loop = Loop(run, tree, optimizers, batches, steps, validate, files, callback, *counts)
     with ExitStack() as stack:
         caught = [] if folder is None else stack.enter_context(signals.deferred())
         if files is not None:
             stack.enter_context(files.claimed())
-        if not getattr(model, "training", True):  # otherwise, parts in eval mode are meant so
+        if _is_in_eval_mode(model):  # otherwise, parts in eval mode are meant so
             stack.enter_context(train_mode(model))
-        loop.start()
+        changes = loop.start()
         show = None
         if progress and world().rank == 0:
             from nnkit.train.display import Display  # brings in rich
 
-            show = stack.enter_context(Display(run, epochs, loop.total_steps())).update
+            show = stack.enter_context(Display(run, epochs, loop.total_steps(), changes)).update
         loop.train(caught, show)
     return run
 
@@ -154,18 +163,17 @@ def _goal(names: list[str], minimize: str | None, maximize: str | None) -> str:
     return f"{direction} {name}"
 
 
-def _folder(
-    path: PathLike | None,
-    keep: int,
-    tree: dict[str, Tree],
-    optimizers: list[Optimizer],
-    validation: Batches | None,
-) -> Folder | None:
-    """Rank 0's. Raises if the ranks are to share out data of which they have different copies."""
-    ranks = world()
-    if path is None and ranks.size == 1:
-        return None
-    ours = identity.of_model(tree["model"])
+def _is_in_eval_mode(model: Tree) -> bool:
+    """A container of modules is, if all of them are."""
+    modules = [model] if isinstance(model, Module) else [x for _, x in walk(model, of=Module)]
+    return not any(module.training for module in modules)
+
+
+def _identity(
+    tree: dict[str, Tree], optimizers: list[Optimizer], validation: Batches | None
+) -> identity.Identity:
+    """Raises if the ranks are to share out data of which they have different copies."""
+    ranks, ours = world(), identity.of_model(tree["model"])
     ours["the optimizer"] = ", ".join(type(x).__name__ for x in optimizers)
     ours |= {name: "present" for name, part in tree.items() if part is not None and name != "model"}
     for role, batches in {"training": tree["data"], "validation": validation}.items():
@@ -177,4 +185,4 @@ def _folder(
                 f"rank {ranks.rank} has other data than rank 0: {odd}; give every rank all of it, "
                 "or pass shard=False to Batches"
             )
-    return Folder(path, ours, keep) if path is not None and ranks.rank == 0 else None
+    return ours

@@ -19,14 +19,18 @@ from nnkit.visitors.save import save
 
 Record: TypeAlias = dict[str, Any]
 
-_IDENTITY = "run"  # in a checkpoint's metadata
+_IDENTITY, _SETTINGS, _EPOCH = "run", "settings", "epoch"  # in the metadata of checkpoints
 _RECORD = '{"step": '  # how each line of the history starts
 _STEP = re.compile(r"step-(\d+)\.safetensors")
 
 
 class Folder:
-    def __init__(self, path: PathLike, identity: Identity, keep: int) -> None:
+    """A run has one `identity`, but its `settings` may change on the way."""
+
+    def __init__(self, path: PathLike, identity: Identity, settings: Identity, keep: int) -> None:
         self.path, self._identity, self._keep = Path(path), identity, keep
+        self._settings = settings
+        self._earlier: list[Identity] = []  # all that have trained here, with the latest last
         self._best, self._history = self.path / "best.safetensors", self.path / "history.jsonl"
         self._metadata = {_IDENTITY: json.dumps(identity)}
 
@@ -52,10 +56,15 @@ class Folder:
         problem = None
         for path in witnesses:
             with _advising(path), checkpoint.open(path) as file:
-                theirs = file.metadata.get(_IDENTITY)
+                metadata = file.metadata
             problem = f"fit did not write {path.name}"
-            if theirs is not None:
-                problem = difference(self._identity, json.loads(theirs))
+            if _IDENTITY in metadata:
+                problem = difference(self._identity, json.loads(metadata[_IDENTITY]))
+            if (
+                not problem and metadata.get(_EPOCH, "1") != "1"
+            ):  # the first precedes any checkpoint
+                problem = f"its checkpoints are gone, and a new start would overwrite {path.name}"
+            self._earlier = json.loads(metadata.get(_SETTINGS, "[]"))
         if not witnesses and not _RECORD.startswith(self._lines()[0][: len(_RECORD)]):
             problem = f"fit did not write {self._history.name}"
         if problem:
@@ -63,10 +72,32 @@ class Folder:
                 f"{self.path} holds another run: {problem}; give this run a folder of its own"
             )
 
-    def resume(self, tree: Tree) -> None:
+    def changes(self) -> list[str]:
+        """The settings that differ from those of the last checkpoint."""
+        latest = self._earlier[-1] if self._earlier else self._settings
+        return [name for name, value in self._settings.items() if latest.get(name) != value]
+
+    def require_same_settings(self) -> None:
+        """For a call with no step left. Any stage of a program that trains in stages passes."""
+        if self._earlier and self._settings not in self._earlier:
+            raise CheckpointError(
+                f"{self.path} holds another run: it is finished, and differs in "
+                f"{' and '.join(self.changes())}; give this run a folder of its own, or pass "
+                "epochs=0 to load that one"
+            )
+
+    def resume(self, tree: Tree, only: str | None = None) -> None:
         for path in self._checkpoints()[-1:]:
             with _advising(path):
-                load(tree, path)
+                load(tree, path, only)
+
+    def load_best(self, model: Tree) -> int:
+        """Returns the epoch of those weights, or 0 if there are none."""
+        if not self._best.exists():
+            return 0
+        load(model, self._best)
+        with checkpoint.open(self._best) as file:
+            return int(file.metadata.get(_EPOCH, 0))
 
     def _lines(self) -> list[str]:
         exists = self._history.exists()
@@ -92,13 +123,15 @@ class Folder:
         with reporting("write", self._history), open(self._history, "ab") as file:
             file.write(f"{json.dumps(plain)}\n".encode())
 
-    def save_best(self, model: Tree) -> None:
-        save(model, self._best, metadata=self._metadata)
+    def save_best(self, model: Tree, epoch: int) -> None:
+        save(model, self._best, metadata=self._metadata | {_EPOCH: str(epoch)})
 
     def save(self, tree: Tree, step: int) -> None:
         with reporting("write", self._history), open(self._history, "ab") as file:
             os.fsync(file.fileno())  # the checkpoint counts on its records
-        save(tree, self.path / f"step-{step:08}.safetensors", metadata=self._metadata)
+        settings = [*(x for x in self._earlier if x != self._settings), self._settings]
+        metadata = self._metadata | {_SETTINGS: json.dumps(settings)}
+        save(tree, self.path / f"step-{step:08}.safetensors", metadata=metadata)
         with reporting("tidy", self.path):
             for old in self._checkpoints()[: -self._keep]:
                 old.unlink()

@@ -11,7 +11,7 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.fields.stateful import Stateful
 from nnkit.graph.primitives import Array
 from nnkit.train.batches import Batches
-from nnkit.train.sources import Source
+from nnkit.train.sources import Source, as_sources
 from nnkit.visitors.members import Tree
 from nnkit.visitors.walk import walk
 
@@ -20,7 +20,7 @@ Identity: TypeAlias = dict[str, str]
 RANDOM = "random"  # stands for a column that differs from one reading to the next
 _MOST_BYTES, _PIECE_BYTES = 1 << 30, 1 << 20
 _MOST_ITEMS, _MOST_LISTED = 256, 16_384  # of a data set, and of a list
-_MODES = ("training", "statistics_frozen")
+MODES = ("training", "statistics_frozen")
 
 
 def of_model(model: Tree) -> Identity:
@@ -29,7 +29,7 @@ def of_model(model: Tree) -> Identity:
     for name, module in walk({"model": model}, of=Stateful):
         found[name] = type(module).__name__
         for key, value in {**vars(module), **module._initial_scalars}.items():
-            if _is_setting(value) and key not in _MODES and not key.startswith("_"):
+            if _is_setting(value) and key not in MODES and not key.startswith("_"):
                 found[f"{name}.{key}"] = repr(value)
     for name, field in walk({"model": model}):
         if field.persistent and not field.lazy:
@@ -48,6 +48,11 @@ def of_data(batches: Batches, role: str) -> Identity:
     found[f"the {role} order"] = f"shuffled by seed {batches.seed}" if batches.shuffle else "plain"
     digests = [digest for source in batches._sources for digest in _digests(source)]
     return found | {f"the hash of {role} column {n}": x for n, x in enumerate(digests)}
+
+
+def of_array(array: Array | Tensor) -> str:
+    rows = array if array.ndim else array[None]
+    return _digests(as_sources([rows])[0])[0] if array.size else ""
 
 
 def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:

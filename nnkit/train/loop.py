@@ -1,5 +1,6 @@
 """The loop of `fit`: what happens at each step, at an epoch's end, and when the run is saved."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -12,6 +13,7 @@ import numpy as np
 from nnkit.autograd.streams import RandomStream
 from nnkit.fields.tensors import Buffer
 from nnkit.optim.optimizer import Optimizer
+from nnkit.train import settings
 from nnkit.train.batches import Batches
 from nnkit.train.evaluation import Evaluation
 from nnkit.train.folder import Folder, Record
@@ -33,7 +35,7 @@ class Loop:
 
     run: Run
     tree: dict[str, Tree]
-    optimizer: Optimizer
+    optimizers: list[Optimizer]
     batches: Batches
     steps: Steps
     validate: Evaluation | None
@@ -45,18 +47,47 @@ class Loop:
     log_every: int
     save_every: int | None
 
-    def start(self) -> None:
-        """Resumes from the folder, and brings all ranks to rank 0's state."""
+    def start(self) -> list[str]:
+        """Resumes, and brings all ranks to rank 0's state. Returns the settings that changed."""
         for _, stream in walk(self.tree, of=RandomStream):  # or the first save would
             stream.ensure_started()
-        tree, history = {**self.tree, "run": self.run._as_state()}, []
-        if self.folder is not None:
-            self.folder.resume(tree)
-            history = self.folder.rewind_history(tree["run"].records)
-        self.run._restore(broadcast(tree)["run"])
-        self.run.history = world().share(history, "the history")
+        run, folder, saved = self.run, self.folder, {"run": self.run._as_state()}
+        changes, history = [], []
+        if folder is not None:
+            folder.resume(saved, only="run")
+            run._restore(saved["run"])
+            if self.epochs and self._is_finished():
+                folder.require_same_settings()
+            else:
+                changes = folder.changes()
+            history = folder.rewind_history(saved["run"].records)
+        run._restore(broadcast(saved)["run"])
+        run.history, changes = world().share((history, changes), "the history")
+        if self.epochs and not settings.OF_THE_BEST.isdisjoint(changes):
+            self._judge_best_again()
+        with settings.keeping_new_rates(self.optimizers, settings.RATE in changes):
+            if folder is not None:
+                folder.resume(self.tree | saved)
+        broadcast(self.tree)
+        is_past = (run.epoch, self.batches.position) > (self.epochs, 0)
+        settings.note_replay(self.optimizers, is_past)
         if not self.batches.remaining:
             self.batches._next_epoch()
+        return changes
+
+    def _judge_best_again(self) -> None:
+        """Its figure may now mean something else. Only one of validation can be measured anew."""
+        run, judged = self.run, self._judged()
+        run.best, run.best_epoch = math.nan, run.epoch
+        if self.validate is not None and run._figure != "loss":
+            epoch = 0 if self.folder is None else self.folder.load_best(judged)
+            if epoch := world().share(epoch, "the best epoch"):
+                broadcast(judged)
+                if run._improves(self.validate()):
+                    run.best_epoch = epoch
+
+    def _judged(self) -> Tree:
+        return self.run.ema.model if self.run.ema else self.tree["model"]
 
     def total_steps(self) -> int:
         first, others = (
@@ -66,13 +97,14 @@ class Loop:
 
     def train(self, signals: list[int], show: Callable[[float], None] | None) -> None:
         run, self._saved_at = self.run, time.monotonic()
-        while run.epoch < self.epochs and not (run._is_stopping or self._is_stale()):
+        while not (run._is_stopping or self._is_finished()):
             with closing(iter(self.batches)) as batches:
                 self._train_epoch(batches, signals, show)
         world().meet("the end of fit")  # no rank may end the job while rank 0 saves
 
-    def _is_stale(self) -> bool:
-        return self.patience is not None and self.run.epoch - self.run.best_epoch >= self.patience
+    def _is_finished(self) -> bool:
+        run = self.run
+        return run.epoch >= self.epochs or run.epoch - run.best_epoch >= (self.patience or math.inf)
 
     def _train_epoch(
         self, batches: Iterator[Batch], signals: list[int], show: Callable[[float], None] | None
@@ -82,7 +114,7 @@ class Loop:
         for left in range(self.batches.remaining, 0, -accumulate):
             ends_epoch, is_logged = left <= accumulate, (run.step + 1) % self.log_every == 0
             if ends_epoch or is_logged:  # now, since a schedule may end with this step
-                self._rate = self.optimizer.lr
+                self._rate = self.optimizers[0].lr
             if accumulate == 1:
                 losses, samples = steps.on_one(next(batches))
             else:
@@ -133,14 +165,14 @@ class Loop:
         record = {"step": run.step, "epoch": run.epoch, "loss": run._take_mean("epoch")}
         run.metrics = self._record(record | (self.validate() if self.validate else {}))
         if run._improves(run.metrics) and self.folder is not None:
-            self.folder.save_best(run.ema.model if run.ema else self.tree["model"])
+            self.folder.save_best(self._judged(), run.epoch)
 
     def _record(self, record: Record) -> Record:
         record["lr"] = self._rate
         if self.run.loss_scale is not None:
             record["loss_scale"] = float(self.run.loss_scale.value)
-        if self.optimizer.skipped:
-            record["skipped"] = self.optimizer.skipped
+        if self.optimizers[0].skipped:
+            record["skipped"] = self.optimizers[0].skipped
         self.run.history.append(record)
         if self.folder is not None:
             self.folder.append(record)

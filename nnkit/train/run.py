@@ -8,7 +8,7 @@ from nnkit.train.folder import Record
 from nnkit.train.scaling import LossScale
 from nnkit.visitors.ema import EMA
 
-_SAVED = ("step", "epoch", "best", "best_epoch", "_goal")
+_SAVED = ("step", "epoch", "best", "best_epoch")
 _MEANS = ("recent", "epoch")
 
 
@@ -26,7 +26,8 @@ class Run:
         self.metrics: Record | None = None
         self.history: list[Record] = []
         self.ema, self.loss_scale = ema, loss_scale
-        self._goal, self._is_stopping = goal, False
+        self._direction, _, self._figure = goal.partition(" ")
+        self._is_stopping = False
         self._means = {name: [0.0, 0] for name in _MEANS}  # the sum of losses, and of samples
 
     def stop(self) -> None:
@@ -49,9 +50,8 @@ class Run:
 
     def _improves(self, record: Record) -> bool:
         """Notes the record of an epoch as the best, if it is."""
-        direction, _, name = self._goal.partition(" ")
-        value = record[name]
-        is_no_better = value <= self.best if direction == "maximize" else value >= self.best
+        value = record[self._figure]
+        is_no_better = value <= self.best if self._direction == "maximize" else value >= self.best
         if is_no_better or not math.isfinite(value):
             return False
         self.best, self.best_epoch = value, self.epoch
@@ -61,14 +61,13 @@ class Run:
     # functions check all their guards.
 
     def _as_state(self) -> State:
-        values = {name.lstrip("_"): getattr(self, name) for name in _SAVED}
+        values = {name: getattr(self, name) for name in _SAVED}
         for name, (losses, samples) in self._means.items():
             values |= {f"{name}_losses": losses, f"{name}_samples": samples}
         return State(**values, records=len(self.history))
 
     def _restore(self, state: State) -> None:
-        self.step, self.epoch, self.best_epoch = state.step, state.epoch, state.epoch
-        if state.goal == self._goal:  # another figure's best means nothing
-            self.best, self.best_epoch = state.best, state.best_epoch
+        for name in _SAVED:
+            setattr(self, name, getattr(state, name))
         for name in _MEANS:
             self._means[name] = [getattr(state, f"{name}_{x}") for x in ("losses", "samples")]

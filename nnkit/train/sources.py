@@ -1,6 +1,7 @@
 """Reads rows by position from arrays, sparse matrices, pandas objects and data sets."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from numbers import Real
 from typing import Any, TypeAlias
@@ -72,10 +73,14 @@ def _as_source(data: Any) -> Source:
 
 def _numbers_of(table: Any) -> Array:
     values = np.asarray(table.to_numpy())
-    is_mixed = values.dtype == object and values.ndim == 2
-    if is_mixed and all(getattr(dtype, "kind", "O") in "biuf" for dtype in table.dtypes):
-        return table.to_numpy(np.float64, na_value=np.nan)  # such as bools beside floats
-    return values
+    if values.dtype != object:
+        return values
+    kinds = {getattr(x, "kind", "O") for x in (table.dtypes if values.ndim == 2 else [table.dtype])}
+    if "f" not in kinds or "O" in kinds:
+        with suppress(ValueError):  # rows of unequal lengths
+            if (unboxed := np.array(values.tolist())).dtype.kind in "biuf":
+                return unboxed  # such as nullable integers, or a column of vectors
+    return table.to_numpy(np.float64, na_value=np.nan) if kinds <= set("biuf") else values
 
 
 def _take_rows(array: Any, positions: Array) -> Batch:

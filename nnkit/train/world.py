@@ -1,6 +1,7 @@
 """The processes of a job. Without an MPI launcher there is one, and MPI is never imported."""
 
 import atexit
+import faulthandler
 import os
 from contextlib import suppress
 from functools import cache
@@ -17,6 +18,7 @@ from nnkit.launcher import launched_ranks
 T = TypeVar("T")
 
 _LEAVING = "the end of the program"
+_JOIN_SECONDS = 600
 
 
 class World:
@@ -60,7 +62,7 @@ class World:
 
     def _join(self, launched: int) -> None:
         try:
-            from mpi4py import MPI
+            MPI = _wait_for_the_other_ranks_to_start()
             from mpi4py.util.pkl5 import Intracomm  # pickles of over 2 GB
         except (ImportError, RuntimeError) as error:
             raise DeviceError(
@@ -80,11 +82,21 @@ class World:
         _share_cores(machine)
 
     def _leave(self, process: int) -> None:
-        """No hook sees `sys.exit`, so this tells any rank that still waits for this one."""
+        """Tells any rank that still waits for this one."""
         while os.getpid() == process and not self._mpi.Is_finalized():
             with suppress(StructureError):
                 self.meet(_LEAVING)
                 break
+
+
+def _wait_for_the_other_ranks_to_start() -> Any:
+    """One may have left already. The wait holds the GIL, so only faulthandler can cut it short."""
+    faulthandler.dump_traceback_later(_JOIN_SECONDS, exit=True, file=2)
+    try:
+        from mpi4py import MPI
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    return MPI
 
 
 def _out_of_step(purposes: list[str]) -> StructureError:

@@ -5,13 +5,14 @@ import os
 import pickle
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
 import nnkit as nn
-from nnkit.train import Batches, parallel, world
+from nnkit.train import Batches, World, parallel, world
 from tests.cuda import stand_in
 from tests.train.runs import data, everything, fit, loss, network
 
@@ -132,6 +133,10 @@ def with_all_state(folder, callback=lambda run: None):
     return model.state_dict(), run.history
 
 
+def shifted(shift):
+    return lambda *given: loss(*given) + shift
+
+
 def succeed(folder):
     from threadpoolctl import threadpool_info
 
@@ -142,12 +147,20 @@ def succeed(folder):
     found["whole"] = with_all_state(folder / f"whole-{world().rank}")
     for _ in range(6):  # rank 1 alone asks to stop
         found["parts"] = with_all_state(folder / "parts", lambda run: world().rank and run.stop())
+    for n in (0, 9):  # rank 0 alone sees that the loss has changed
+        found["changed"] = fitted(folder=folder / "changed", epochs=1 + bool(n), loss=shifted(n))
     (folder / f"rank-{world().rank}").write_bytes(pickle.dumps(found))
 
 
 def fail(folder, how):
-    if how == "before joining" and os.environ.get("PMI_RANK", "1") == "1":
-        raise KeyError("planted")
+    with suppress(SystemExit):  # one that is caught is no failure
+        sys.exit(4)
+    if how == "leave before joining":
+        sys.modules[World.__module__]._JOIN_SECONDS = 1
+    if how.endswith("before joining") and os.environ.get("PMI_RANK", "1") == "1":
+        if how == "before joining":
+            raise KeyError("planted")
+        sys.exit("planted" if how.startswith("exit") else 0)
     is_odd = world().rank == 1
 
     def callback(run):

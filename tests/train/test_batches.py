@@ -44,6 +44,7 @@ KINDS = {
     "lists": lambda _: TABLE.tolist(),
     "data frame": lambda _: pd.DataFrame(TABLE, index=LABELS),
     "nullable frame": lambda _: pd.DataFrame(TABLE, index=LABELS).astype({0: "Int64"}),
+    "column of rows": lambda _: pd.Series(list(TABLE), index=[0] * len(TABLE)),
     "sparse batch": lambda _: nn.SparseBatch.from_scipy(scipy.sparse.csr_array(TABLE)),
     "sparse matrix": lambda _: scipy.sparse.coo_array(TABLE),
     "data set": lambda _: DataSet(TABLE.__getitem__),

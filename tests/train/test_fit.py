@@ -88,7 +88,7 @@ def test_the_ema_moves_once_a_step(plain):
 def test_early_stopping_and_the_files_that_are_kept(goal, sign, tmp_path, plain):
     scores, weights = [math.nan, 3, 1, 1, 2, 0], []
 
-    def run_once():
+    def run_once(weights):
         model = network().build(seed=0)
         return fit(
             model,
@@ -102,7 +102,7 @@ def test_early_stopping_and_the_files_that_are_kept(goal, sign, tmp_path, plain)
             **{goal: "score"},
         )[1]
 
-    for run in (run_once(), run_once()):
+    for run in (run_once(weights), run_once([])):
         assert (run.epoch, run.best_epoch, run.best) == (5, 3, sign)
         assert math.isnan(run.history[0]["score"])
     assert fingerprint(network().load(tmp_path / "best.safetensors")) == weights[2]
@@ -133,10 +133,12 @@ def test_a_long_epoch_is_saved_by_the_clock(tmp_path, monkeypatch, plain):
 
 
 @pytest.mark.parametrize("is_whole", [True, False])
-def test_only_a_model_that_is_all_in_eval_mode_is_switched(is_whole, plain):
+@pytest.mark.parametrize("hold", [lambda model: model, lambda model: {"net": model}])
+def test_only_a_model_that_is_all_in_eval_mode_is_switched(is_whole, hold, plain):
     model, seen = network(nn.Dropout()).build(), set()
     (model if is_whole else model[1]).eval()
-    fit(model, validation=held_out(), callback=lambda _: seen.add(model[1].training))
+    options = {"validation": held_out(), "callback": lambda _: seen.add(model[1].training)}
+    fit(hold(model), loss=lambda _, x, y: loss(model, x, y), **options)
     assert seen == {is_whole}
     assert not model[1].training
 

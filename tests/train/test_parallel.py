@@ -14,7 +14,7 @@ import pytest
 import nnkit as nn
 from nnkit import errors
 from tests.helpers import assert_close
-from tests.train.ranks import TRAININGS, fitted
+from tests.train.ranks import TRAININGS, fitted, shifted
 from tests.train.runs import files
 
 needs_mpi = pytest.mark.skipif(not find_spec("mpi4py"), reason="needs the mpi extra")
@@ -85,6 +85,13 @@ def test_ranks_resume_exactly_and_one_writes(found, folder):
 
 
 @needs_mpi
+def test_ranks_go_on_with_another_loss(found, tmp_path, plain):
+    fitted(folder=tmp_path, epochs=1, loss=shifted(0))
+    for training in found("changed"):
+        assert_same_training(training, fitted(folder=tmp_path, loss=shifted(9)), 1e-5)
+
+
+@needs_mpi
 def test_ranks_share_the_cores(found):
     first, second = found("threads")
     assert max(first) + max(second) <= max(os.cpu_count(), 2)
@@ -96,6 +103,8 @@ def test_ranks_share_the_cores(found):
     [
         ("raise", ["Rank 1 failed", "KeyError: 'planted'"]),
         ("before joining", ["A rank failed", "KeyError: 'planted'"]),
+        ("exit before joining", ["A rank failed", "sys.exit('planted')"]),
+        ("leave before joining", ["Timeout", "wait_for_the_other_ranks_to_start"]),
         ("exit", ["rank 1 at the end of the program"]),
         ("model", ["out of step in the broadcast of a tree", "rank 1 at 'model.1.eps'"]),
         ("data", ["rank 1 has other data than rank 0"]),

@@ -4,12 +4,15 @@ import json
 import signal
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import nnkit as nn
 from nnkit import errors
+from nnkit import functional as F
 from tests.helpers import fingerprint
 from tests.train.runs import data, everything, files, fit, loss, network
 
@@ -117,6 +120,142 @@ def test_another_run_is_refused(change, message, only_best, tmp_path, plain):
     with pytest.raises(errors.CheckpointError, match=f"holds another run: .*{message}"):
         fit(folder=tmp_path, **options)
     assert (files(tmp_path), fingerprint(options["model"])) == before
+
+
+SMOOTHING = 0.0
+
+
+def smoothed(model, x, y):
+    return F.cross_entropy(model(x), y, label_smoothing=SMOOTHING)
+
+
+def weighted(weight):
+    return lambda model, x, y: F.cross_entropy(model(x), y, weight=weight)
+
+
+class Net(nn.Module):
+    def __init__(self, activation=F.relu):
+        self.first, self.second, self.activation = nn.Linear(4, 8), nn.Linear(8, 3), activation
+
+    def forward(self, x):
+        return self.second(self.activation(self.first(x)))
+
+
+def trial(folder, model=None, sgd=(), **options):
+    model = (model or Net()).build(seed=0)
+    optimizer = nn.optim.SGD(model, **{"lr": 0.1} | dict(sgd))
+    options = {"validation": batches_of(*data(8, seed=1)), "ema": 0.5} | options
+    return fit(model, optimizer=optimizer, folder=folder, **options)[1]
+
+
+@pytest.mark.parametrize(
+    ("make", "values", "message"),
+    [
+        (lambda x: {"sgd": {"lr": x}}, [0.1, 0.2], "the learning rate"),
+        (lambda x: {"sgd": {"lr": nn.optim.schedules.cosine(0.1, x)}}, [6, 7], "the learning rate"),
+        (lambda x: {"sgd": {"lr": lambda step: x}}, [0.1, 0.2], "the learning rate"),
+        (lambda x: {"sgd": {"weight_decay": x}}, [0, 0.1], "the optimizer's settings"),
+        (lambda x: {"sgd": {"groups": {"*.bias": {"lr": x}}}}, [0, 1], "the optimizer's settings"),
+        (lambda x: {"loss": x}, [loss, smoothed], "the loss"),
+        (lambda x: {"loss": weighted(np.array([1.0, 1, x]))}, [1, 2], "the loss"),
+        (
+            lambda x: {"loss": lambda m, a, b: loss(m, x(a), b)},
+            [nn.LeakyReLU(0.1), nn.LeakyReLU(0.2)],
+            "the loss",
+        ),
+        (lambda x: {"model": Net(x)}, [F.relu, F.gelu], "the model's code"),
+        (lambda x: {"model": Net().freeze(x)}, ["first", "second"], "the frozen parameters"),
+        (lambda x: {"batches": batches_of(*data(), batch_size=x)}, [4, 5], "the batch size"),
+        (lambda x: {"accumulate": x}, [1, 2], "the batch size"),
+        (lambda x: {"ema": x}, [0.5, 0.9], "the EMA's decay"),
+        (lambda x: {"metrics": {"score": x}}, [loss, nn.train.accuracy], "the metrics"),
+        (lambda x: {"minimize": x}, ["loss", "validation_loss"], "the goal"),
+    ],
+)
+def test_a_finished_run_is_no_answer_for_other_settings(make, values, message, tmp_path, plain):
+    first, second = values
+    history = trial(tmp_path, epochs=1, **make(first)).history
+    options = {"model": Net()} | make(second)
+    before = files(tmp_path), fingerprint(options["model"].build(seed=0))
+    with pytest.raises(errors.CheckpointError, match=f"finished, and differs in {message};"):
+        trial(tmp_path, epochs=1, **options)
+    assert (files(tmp_path), fingerprint(options["model"])) == before
+    assert trial(tmp_path, epochs=1, **make(first)).history == history
+    assert trial(tmp_path, epochs=0, **make(second)).history == history
+    assert trial(tmp_path, epochs=2, **make(second)).epoch == 2
+
+
+def test_a_loss_is_known_by_its_code_and_what_that_reads(tmp_path, monkeypatch, plain):
+    def written(text):
+        names = {"smoothed": smoothed, "options": Namespace(factor=2, epochs=len(text))}
+        exec(f"def loss(model, x, y):{text}", names)
+        return names["loss"]
+
+    text = "return smoothed(model, x, y) * options.factor"
+    trial(tmp_path, loss=written(text))
+    trial(
+        tmp_path, loss=written(f"\n\n  'Explained.'\n  {text}  # and moved"), callback=pytest.fail
+    )
+    with pytest.raises(errors.CheckpointError, match="the loss"):
+        trial(tmp_path, loss=written(text.replace("*", "/")))
+    monkeypatch.setitem(globals(), "SMOOTHING", 0.1)
+    with pytest.raises(errors.CheckpointError, match="the loss"):
+        trial(tmp_path, loss=written(text))
+
+
+@pytest.mark.parametrize(("lr", "best_epoch"), [(0.1, 2), (50, 1)])
+def test_the_best_epoch_is_judged_by_the_new_loss(lr, best_epoch, tmp_path, capsys, plain):
+    trial(tmp_path, epochs=1)
+    run = trial(tmp_path, sgd={"lr": lr}, loss=lambda *given: loss(*given) + 9, progress=True)
+    assert "resumed at step 6, with a change in the loss" in capsys.readouterr().err
+    assert run.best_epoch == best_epoch
+    best = Net().load(tmp_path / "best.safetensors")
+    assert run.best == pytest.approx(float(loss(best, *data(8, seed=1))) + 9)
+
+
+def test_a_program_of_stages_resumes_and_keeps_the_rates_that_it_sets(tmp_path, plain):
+    def program(name, last=None):
+        def callback(run):
+            if run.step == last:
+                raise TimeoutError
+
+        model = Net().build(seed=0).freeze("first")
+        optimizer = nn.optim.SGD(model, lr=0.4)
+        options = {"folder": tmp_path / name, "callback": callback, "save_every": 1}
+        for epochs in (1, 2, 3):
+            _, run = fit(model, None, epochs, optimizer, **options)
+            model.unfreeze()
+            optimizer.lr /= 2
+        return [record["lr"] for record in run.history]
+
+    for last in (3, 7, 9, 13, 15):
+        with pytest.raises(TimeoutError):
+            program("parts", last)
+    assert program("whole") == program("parts") == program("parts") == [0.4, 0.2, 0.1]
+    assert files(tmp_path / "parts") == files(tmp_path / "whole")
+
+
+def test_a_new_rate_in_the_program_replaces_one_that_was_assigned(tmp_path, plain):
+    for epochs, lr in [(1, 0.1), (2, 0.1), (3, 0.3)]:
+        model = network().build(seed=0)
+        optimizer = nn.optim.SGD(model, lr=lr)
+
+        def cut(run, optimizer=optimizer):
+            if run.step == 6:
+                optimizer.lr = 0.01
+
+        _, run = fit(model, None, epochs, optimizer, folder=tmp_path, callback=cut)
+    assert [record["lr"] for record in run.history] == [0.1, 0.01, 0.3]
+
+
+def test_the_best_weights_outlive_the_checkpoints(tmp_path, plain):
+    fit(folder=tmp_path)
+    for path in tmp_path.glob("step-*"):
+        path.unlink()
+    before = files(tmp_path)
+    with pytest.raises(errors.CheckpointError, match="checkpoints are gone"):
+        fit(folder=tmp_path)
+    assert files(tmp_path) == before
 
 
 def test_a_data_set_that_augments_is_known_by_its_labels(tmp_path, plain):
