@@ -3,7 +3,7 @@ import pytest
 
 import nnkit as nn
 from nnkit import errors
-from tests.backends.test_cuda import cuda, install  # noqa: F401 (fixtures)
+from tests.cuda.conftest import cuda, fake_cuda, install  # noqa: F401 (fixtures)
 from tests.helpers import Holder, assert_equal, fingerprint
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import nnkit as nn
 from tests.autograd.op_table import weighted
-from tests.backends.test_cuda import cuda, install  # noqa: F401 (fixtures)
+from tests.cuda.conftest import cuda, fake_cuda, install  # noqa: F401 (fixtures)
 from tests.helpers import as_array, assert_close, assert_equal, fingerprint
 from tests.modules.layer_table import ROWS, differentiated, leaves
 

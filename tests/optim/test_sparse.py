@@ -10,7 +10,7 @@ import nnkit as nn
 from nnkit import errors
 from nnkit.autograd.rows import Rows
 from nnkit.optim import SGD, Adam, AdamW
-from tests.backends.test_cuda import cuda, install  # noqa: F401 (fixtures)
+from tests.cuda.conftest import cuda, fake_cuda, install  # noqa: F401 (fixtures)
 from tests.helpers import Holder, assert_close, assert_equal, fingerprint
 
 IDS = np.array([[7, 2, 7, 0], [2, 7, 4, 0]])  # repeats, padding and the last row
