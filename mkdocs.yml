@@ -1,0 +1,75 @@
+site_name: nnkit
+use_directory_urls: false  # so that the pages also work as files
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+nav:
+  - Home: index.md
+  - Manual:
+      - pytorch.md
+      - tensors.md
+      - gradients.md
+      - modules.md
+      - layers.md
+      - visitors.md
+      - optimizers.md
+      - checkpoints.md
+      - command.md
+      - compile.md
+      - devices.md
+      - training.md
+      - parallel.md
+      - models.md
+      - performance.md
+  - Reference:
+      - reference/tensors.md
+      - reference/modules.md
+      - reference/layers.md
+      - reference/functional.md
+      - reference/init.md
+      - reference/random.md
+      - reference/optim.md
+      - reference/optim.schedules.md
+      - reference/visitors.md
+      - reference/checkpoint.md
+      - reference/train.md
+      - reference/models.md
+      - reference/errors.md
+  - Project:
+      - architecture.md
+      - CONTRIBUTING.md
+      - CHANGELOG.md
+
+hooks: [docs/site/pages.py]
+exclude_docs: /site/
+not_in_nav: /examples/
+watch: [README.md, examples, nnkit]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/site/assigned.py]
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_signature_annotations: true
+            show_source: false
