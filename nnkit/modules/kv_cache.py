@@ -1,12 +1,14 @@
 """`KVCache`: the keys and values that one attention layer has seen while decoding."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from numpy.typing import NDArray
 
 from nnkit.autograd.conversion import cast
 from nnkit.autograd.dispatch import check
-from nnkit.autograd.modes import untraced
+from nnkit.autograd.modes import modes, untraced
 from nnkit.autograd.operands import TensorLike, as_floating
 from nnkit.autograd.ops.creation import arange
 from nnkit.autograd.ops.gathering import put_rows
@@ -98,6 +100,19 @@ class KVCache(Module):
 
         length = self.length.detach()
         check((length >= 0) & (length + count <= capacity), failure, length)
+
+
+@contextmanager
+def rewound_on_error(caches: Iterable[KVCache | None]) -> Iterator[None]:
+    """A call that fails after storing its tokens would have them twice when it is tried again."""
+    # A trace that fails has stored nothing.
+    lengths = [(x, x.length.detach()) for x in caches if x is not None and modes.trace is None]
+    try:
+        yield
+    except BaseException:
+        for cache, length in lengths:
+            cache.length.assign(length.to(cache.length.device))
+        raise
 
 
 def _not_finite() -> PrecisionError:

@@ -11,7 +11,7 @@ from nnkit.functional import gelu, relu
 from nnkit.functional.arguments import require_choice
 from nnkit.modules.attention import MultiheadAttention
 from nnkit.modules.dropout import Dropout
-from nnkit.modules.kv_cache import KVCache
+from nnkit.modules.kv_cache import KVCache, rewound_on_error
 from nnkit.modules.linear import Linear
 from nnkit.modules.module import Module
 from nnkit.modules.normalization import LayerNorm
@@ -77,9 +77,8 @@ def _attending(
 
     def attend(x: Tensor) -> Tensor:
         source = x if memory is None else memory
-        return attention(x, source, source, padding, False, mask, is_causal=is_causal, cache=cache)[
-            0
-        ]
+        y, _ = attention(x, source, source, padding, False, mask, is_causal=is_causal, cache=cache)
+        return y
 
     return attend
 
@@ -100,8 +99,9 @@ class TransformerEncoderLayer(_Layer):
         cache: KVCache | None = None,
     ) -> Tensor:
         attend = _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal, cache)
-        x = self._residual(src, attend, self.norm1, self.dropout1)
-        return self._residual(x, self._feed_forward, self.norm2, self.dropout2)
+        with rewound_on_error([cache]):
+            x = self._residual(src, attend, self.norm1, self.dropout1)
+            return self._residual(x, self._feed_forward, self.norm2, self.dropout2)
 
 
 class TransformerDecoderLayer(_Layer):
@@ -131,6 +131,7 @@ class TransformerDecoderLayer(_Layer):
         other = _attending(
             self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal
         )
-        x = self._residual(tgt, own, self.norm1, self.dropout1)
-        x = self._residual(x, other, self.norm2, self.dropout2)
-        return self._residual(x, self._feed_forward, self.norm3, self.dropout3)
+        with rewound_on_error([cache]):
+            x = self._residual(tgt, own, self.norm1, self.dropout1)
+            x = self._residual(x, other, self.norm2, self.dropout2)
+            return self._residual(x, self._feed_forward, self.norm3, self.dropout3)

@@ -8,7 +8,7 @@ from nnkit.autograd.streams import RandomStream
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError
 from nnkit.functional.arguments import require_counts
-from nnkit.modules.kv_cache import KVCache
+from nnkit.modules.kv_cache import KVCache, rewound_on_error
 from nnkit.modules.module import Module
 from nnkit.modules.transformer import Mask
 from nnkit.visitors.visitor import Visitor
@@ -32,9 +32,10 @@ class _Stack(Module):
             isinstance(caches, KVCache) or not len(set(caches)) == len(caches) == len(self.layers)
         ):
             raise ArgumentError(f"expected a list of {len(self.layers)} KVCaches, one per layer")
-        for n, layer in enumerate(self.layers):
-            x = layer(x, *args, **kwargs, **({} if caches is None else {"cache": caches[n]}))
-        return x if self.norm is None else self.norm(x)
+        with rewound_on_error(caches or ()):
+            for n, layer in enumerate(self.layers):
+                x = layer(x, *args, **kwargs, **({} if caches is None else {"cache": caches[n]}))
+            return x if self.norm is None else self.norm(x)
 
 
 class TransformerEncoder(_Stack):

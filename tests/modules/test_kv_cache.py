@@ -78,3 +78,17 @@ def test_a_value_that_does_not_fit_stores_no_key(value, error):
     with pytest.raises(error):
         cache.append(tokens(1), value)
     assert fingerprint(cache) == before
+
+
+@pytest.mark.parametrize("depth", [None, 2])
+def test_a_call_that_fails_after_its_attention_keeps_no_token(depth, mode):
+    model = nn.TransformerDecoderLayer(4, 1, 4, dropout=0)
+    caches = [nn.KVCache(1, 1, 4, 4) for _ in range(depth or 1)]
+    option = {"caches": caches} if depth else {"cache": caches[0]}
+    if depth:
+        model = nn.TransformerDecoder(model, depth, norm=nn.LayerNorm(5))
+    model.build(0)
+    x, memory = nn.ones((1, 1, 4)), nn.ones((1, 1, 4 if depth else 5))
+    with pytest.raises(errors.ShapeError, match="norm" if depth else "multihead_attn"):
+        mode(lambda x: model(x, memory, **option))(x)
+    assert [int(cache.length) for cache in caches] == [0] * len(caches)
