@@ -6,8 +6,9 @@ is assigned once, whatever has changed in between.
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import ParamSpec, TypeVar
+from functools import partial, update_wrapper, wraps
+from types import FunctionType
+from typing import Any, ParamSpec, TypeVar
 
 from nnkit.autograd.base import Storage
 from nnkit.autograd.dispatch import redo
@@ -22,18 +23,25 @@ R = TypeVar("R")
 
 def recompute(function: Callable[P, R]) -> Callable[P, R]:
     """`function`, keeping only its inputs until the backward pass needs the rest."""
+    if not isinstance(function, FunctionType):  # a copy of the model follows a partial to its part
+        return update_wrapper(partial(_run, function), function, updated=())
 
-    @wraps(function, updated=())
+    @wraps(function, updated=())  # a function, since it may become a method
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        if not modes.recording or any(isinstance(x, _Segment) for x in modes.watchers):
-            return function(*args, **kwargs)
-        segment = _Segment()
-        with watched_by(*modes.watchers, segment):
-            result = function(*args, **kwargs)
-        segment.forget()
+        result: R = _run(function, *args, **kwargs)
         return result
 
     return wrapper
+
+
+def _run(function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    if not modes.recording or any(isinstance(x, _Segment) for x in modes.watchers):
+        return function(*args, **kwargs)
+    segment = _Segment()
+    with watched_by(*modes.watchers, segment):
+        result = function(*args, **kwargs)
+    segment.forget()
+    return result
 
 
 class _Segment(Watcher):

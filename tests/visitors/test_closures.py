@@ -25,7 +25,8 @@ def by_default(_, layer):
 WRAPPERS = {
     "a method": (lambda model, _: model.run, True, True),
     "a compiled method": (lambda model, _: nn.compile(model.run), True, True),
-    "a recomputed method": (lambda model, _: nn.recompute(model.run), False, True),
+    "a recomputed method": (lambda model, _: nn.recompute(model.run), True, True),
+    "a recomputed layer": (lambda _, layer: nn.recompute(layer), True, False),
     "a lambda over the model": (lambda model, _: lambda x: model.layer(x), False, True),
     "a compiled layer": (lambda _, layer: nn.compile(layer), True, False),
     "the layer's forward": (lambda _, layer: layer.forward, True, False),
