@@ -15,6 +15,10 @@ _PATIENCE = 10  # seconds; the thread whose turn it is may be waiting for an imp
 
 def __getattr__(name: str) -> object:
     """One thread at a time, since two that enter a package together see it half imported."""
+    if name not in __all__:
+        from nnkit.errors import hints, spellings
+
+        hints.refuse_name(__name__, spellings.PACKAGE, name)
     has_turn = _turn.acquire(timeout=_PATIENCE)
     try:
         return _find(name)

@@ -22,7 +22,7 @@ from nnkit.autograd.ops import (
     repeating,
     shapes,
 )
-from nnkit.errors import DTypeError
+from nnkit.errors import DTypeError, hints, spellings
 
 
 def _reflected(
@@ -36,6 +36,8 @@ def _is_incomparable(value: object) -> bool:
     return value is None or isinstance(value, str)
 
 
+@hints.lacking(spellings.TENSOR)
+@hints.lacking(spellings.TENSOR_SLOTS, reserved=True)
 class Tensor(TensorBase):
     """An array that no operation changes, and that can record gradients. See `nn.tensor`."""
 
@@ -180,6 +182,13 @@ class Tensor(TensorBase):
         raise DTypeError(
             "tensors are values and cannot be changed in place; write "
             "t = t.index_assign(key, values), or field.assign(field.index_assign(key, values))"
+        )
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], *_: object, **__: object) -> NoReturn:
+        raise DTypeError(
+            f"PyTorch's {function.__name__} was given an nnkit tensor; use nnkit's own layer or "
+            "function, or pass torch.from_numpy(t.numpy())"
         )
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nnkit.errors import ArgumentError, ShapeError
+from nnkit.errors import ArgumentError, ShapeError, hints, spellings
 from nnkit.functional.arguments import require_choice
 from nnkit.graph.primitives import Shape
 
@@ -181,3 +182,7 @@ def _require_matrix(rule: str, shape: Shape) -> None:
 
 zeros = Constant(False)  # every dtype holds a bool exactly
 ones = Constant(True)
+
+
+if not TYPE_CHECKING:
+    __getattr__ = partial(hints.refuse_name, __name__, spellings.INIT)

@@ -12,7 +12,7 @@ from nnkit.autograd import edits
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.variable import Variable
 from nnkit.checkpoint.manifest import ScalarValue
-from nnkit.errors import StructureError
+from nnkit.errors import StructureError, hints
 from nnkit.fields.construction import construction
 from nnkit.fields.scalars import Scalar
 
@@ -38,6 +38,9 @@ class StatefulType(ABCMeta):
             try:
                 instance.__init__(*args, **kwargs)
                 instance._finish()
+            except TypeError as error:
+                hints.explain(error)
+                raise
             finally:
                 unfinished.discard(id(instance))
             return instance
@@ -67,7 +70,7 @@ class Stateful(metaclass=StatefulType):
         if vars(cls).get("__slots__"):
             raise StructureError(f"{cls.__name__} has __slots__, where no visitor looks; drop them")
         for name, value in visible.items():
-            if type(value) is FunctionType:  # most are, and every layer's import would pay
+            if type(value) in (FunctionType, hints.Absent):  # most are, and each import would pay
                 continue
             if holds_state(value) or isinstance(value, TensorBase):
                 raise StructureError(

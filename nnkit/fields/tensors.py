@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any, ClassVar, Self, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Self, overload
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.streams import derive_key
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
-from nnkit.errors import DTypeError, EmptyFieldError
+from nnkit.errors import DTypeError, EmptyFieldError, StructureError, hints
 from nnkit.fields.casts import cast_if_safe
 from nnkit.fields.construction import construction
 from nnkit.fields.generators import run_rule
@@ -35,6 +35,7 @@ class Field(Variable):
     is_sparse_part = False  # values that mean nothing apart from their indices
     resets = 0  # lets an optimizer see that its state for this field is out of date
 
+    @hints.checks_omission
     def __init__(
         self,
         shape: Ints,
@@ -72,6 +73,18 @@ class Field(Variable):
         super().assign(value)
         if construction.ids and not self.lazy and modes.trace is None:
             self.rule = Constant(self.numpy())
+
+    if not TYPE_CHECKING:
+
+        def __iadd__(self, value):
+            """Python would bind the name to a new tensor, and the field would silently stay."""
+            raise StructureError(
+                f"an operator such as -= cannot change a {type(self).__name__}; write "
+                "field.assign(field - value) to change it, or x = x - value for a new tensor"
+            )
+
+        __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = __iadd__
+        __imatmul__ = __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = __iadd__
 
     @property
     def averages(self) -> bool:
@@ -153,6 +166,7 @@ class Buffer(Field):
     files, until its owner assigns to it; `reset` empties it again.
     """
 
+    @hints.checks_omission
     def __init__(
         self,
         shape: Ints,

@@ -1,7 +1,11 @@
 """Stateless layers and losses, written in tensor ops. Usually imported as `F`."""
 
+from functools import partial
+from typing import TYPE_CHECKING
+
 from nnkit.autograd.ops.creation import one_hot
 from nnkit.autograd.ops.elementary import sigmoid, tanh
+from nnkit.errors import hints, spellings
 from nnkit.functional import random as random
 from nnkit.functional.activations import (
     clipped_relu,
@@ -137,3 +141,7 @@ __all__ = [
     "squared_clipped_relu",
     "tanh",
 ]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = partial(hints.refuse_name, __name__, spellings.FUNCTIONAL)

@@ -4,7 +4,7 @@
 """
 
 import math
-from typing import Literal
+from typing import Literal, Never
 
 from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.fusing import from_result, fused
@@ -13,7 +13,7 @@ from nnkit.autograd.ops import arithmetic
 from nnkit.autograd.ops.elementary import log1p_exp
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
-from nnkit.errors import ArgumentError, ShapeError
+from nnkit.errors import ArgumentError, ShapeError, hints
 
 
 def relu(x: TensorLike, inplace: bool = False) -> Tensor:
@@ -133,15 +133,19 @@ def mish(x: TensorLike, inplace: bool = False) -> Tensor:
 
 
 @fused
-def glu(x: TensorLike, axis: int = -1) -> Tensor:
+def glu(x: TensorLike, axis: int = -1, **unknown: Never) -> Tensor:
     """The first half of `x` along `axis`, times the sigmoid of the second."""
+    if unknown:
+        hints.refuse_keywords("glu", unknown)
     x = as_floating(x)
     value, gate = widen(x).split(sections=2, axis=axis)
     return cast(value * gate.sigmoid(), x.dtype)
 
 
-def softmax(x: TensorLike, axis: int = -1) -> Tensor:
+def softmax(x: TensorLike, axis: int = -1, **unknown: Never) -> Tensor:
     """Probabilities in proportion to `exp(x)` along `axis`."""
+    if unknown:
+        hints.refuse_keywords("softmax", unknown)
     return from_result("softmax", _softmax, softmax_gradient, as_floating(x), axis)
 
 
@@ -157,8 +161,10 @@ def softmax_gradient(g: Tensor, out: Tensor, axis: int) -> Tensor:
     return out * (g - (g * out).sum(axis, keepdims=True))
 
 
-def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
+def log_softmax(x: TensorLike, axis: int = -1, **unknown: Never) -> Tensor:
     """The logarithm of `softmax`, finite even where that rounds to zero."""
+    if unknown:
+        hints.refuse_keywords("log_softmax", unknown)
     return from_result("log_softmax", _log_softmax, _log_softmax_gradient, as_floating(x), axis)
 
 

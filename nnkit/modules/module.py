@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from nnkit import visitors
 from nnkit.autograd.modes import Caller, called_from, modes
 from nnkit.checkpoint.files import PathLike
-from nnkit.errors import Error, StructureError
+from nnkit.errors import Error, StructureError, hints, spellings
 from nnkit.fields.construction import construction
 from nnkit.fields.stateful import Stateful
 from nnkit.graph.dtypes import DTypeLike
@@ -26,6 +26,7 @@ class _HasForward(Caller, Protocol[P, R]):
     def forward(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
 
+@hints.lacking(spellings.MODULE)
 class Module(Stateful):
     """Assign fields and modules in `__init__`, alone or in plain containers, and write `forward`.
 
@@ -56,6 +57,9 @@ class Module(Stateful):
         except Error as error:
             error.subject = self if error.subject is None else error.subject
             self._locate(error)
+            raise
+        except TypeError as error:
+            hints.explain(error)
             raise
 
     def _locate(self, error: Error) -> None:
@@ -104,12 +108,14 @@ class Module(Stateful):
 
     def load(self, path: PathLike, only: Patterns | None = None, **options: Any) -> Self:
         """It returns no report, so even a `dry_run` raises if the file does not fit."""
-        visitors.load(self, path, only, **options).require_ok()
+        with hints.explained():
+            visitors.load(self, path, only, **options).require_ok()
         return self
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         return visitors.state_dict(self)
 
     def load_state_dict(self, arrays: Mapping[str, Any], **options: Any) -> Self:
-        visitors.load_state_dict(self, arrays, **options).require_ok()
+        with hints.explained():
+            visitors.load_state_dict(self, arrays, **options).require_ok()
         return self

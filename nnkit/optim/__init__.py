@@ -1,5 +1,9 @@
 """Update rules, schedules, and the optimizer that applies them to a tree."""
 
+from functools import partial
+from typing import TYPE_CHECKING
+
+from nnkit.errors import hints, spellings
 from nnkit.optim import schedules
 from nnkit.optim.adagrad import Adagrad
 from nnkit.optim.adam import Adam, AdamW, RAdam
@@ -23,3 +27,7 @@ __all__ = [
     "Rule",
     "schedules",
 ]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = partial(hints.refuse_name, __name__, spellings.OPTIM)

@@ -7,8 +7,8 @@ from typing import Any, Literal, TypedDict, Unpack
 from nnkit.autograd import edits
 from nnkit.autograd.dispatch import after_call
 from nnkit.autograd.gradients import Gradients
-from nnkit.errors import ArgumentError, DTypeError, StructureError
-from nnkit.fields.stateful import Stateful
+from nnkit.errors import ArgumentError, DTypeError, StructureError, hints, spellings
+from nnkit.fields.stateful import Stateful, holds_state
 from nnkit.functional.arguments import require_choice
 from nnkit.optim import native, staged
 from nnkit.optim.binding import Binding, search, searching
@@ -34,6 +34,7 @@ class Options(SharedSettings, total=False):
     on_nonfinite: Literal["raise", "skip"]
 
 
+@hints.lacking(spellings.OPTIMIZER)
 class Optimizer(Stateful):
     """Trains the parameters of `tree` by `rule`, following moves, casts, loads and freezing.
 
@@ -65,6 +66,7 @@ class Optimizer(Stateful):
                 f"{type(self).__name__} has no option {min(unknown)!r}; beside its own settings, "
                 f"it takes {', '.join(sorted(Options.__optional_keys__))}"
             )
+        _refuse_parameter_groups(tree)
         parameters, _ = search(tree, self)
         if not parameters:
             raise ArgumentError("expected a model to optimize, got a tree with no parameters")
@@ -96,6 +98,7 @@ class Optimizer(Stateful):
         """The trainable parameters that had no gradient in the last step."""
         return list(self._binding.unused)
 
+    @hints.checks_omission
     def step(self, grads: Gradients, *, skip_nonfinite: bool = False) -> None:
         """Updates every trainable parameter that has a gradient, or raises and changes nothing.
 
@@ -137,3 +140,17 @@ class Optimizer(Stateful):
 
     def _fixed(self) -> list[str]:
         return ["groups", "lr_scale", *self._grouping.default.recipe.setting_names()]
+
+
+def _refuse_parameter_groups(tree: Tree) -> None:
+    """PyTorch's groups are a valid tree, whose settings would silently be passed over."""
+    for group in tree if isinstance(tree, list | tuple) else [tree]:
+        if (
+            isinstance(group, dict)
+            and "params" in group
+            and not all(map(holds_state, group.values()))
+        ):
+            raise ArgumentError(
+                "a group's settings do not go beside its parameters; pass the whole model, and "
+                'name its parts, as in groups={"head": {"lr": 0.1}}'
+            )
