@@ -58,7 +58,7 @@ _OPS = _table(
         "t": "write t.T",
         "movedim": "write t.moveaxis(source, destination)",
         "numel nelement": "write t.size",
-        "clone": "drop the call: no operation changes a tensor; field.detach() keeps a field's value",
+        "clone": "drop the call, since tensors never change; detach() keeps a field's value",
         "chunk": "write t.split(sections=count, axis=axis)",
         "unbind": "write tuple(t.moveaxis(axis, 0))",
         "narrow": "slice it, as in t[:, start : start + length]",
