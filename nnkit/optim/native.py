@@ -26,7 +26,7 @@ from nnkit.graph.primitives import Array, Shape
 from nnkit.optim.binding import Bound, Job
 from nnkit.optim.clock import Clock
 from nnkit.optim.recipe import Recipe
-from nnkit.optim.update import NORM_EPSILON, measured, nonfinite_error, update
+from nnkit.optim.update import NORM_EPSILON, huge_scale, measured, nonfinite_error, update
 
 Layout: TypeAlias = tuple[Shape, DType, Shape]
 Run: TypeAlias = Callable[[list[Array]], list[Array]]
@@ -68,6 +68,8 @@ def step(jobs: Sequence[Job], clock: Clock, clip_norm: float | None, may_skip: b
             raise nonfinite_error([bound.name for bound, _ in jobs], *measures)
         clock.skipped._data, work = np.array(clock.skipped._data.item() + 1), []
     scale = 1.0 if clip_norm is None else min(clip_norm / (math.sqrt(total) + NORM_EPSILON), 1.0)
+    if clip_norm is not None and math.isinf(total):
+        scale = huge_scale([Tensor(arrays[0]) for _, _, arrays in work], clip_norm, "cpu").item()
 
     counts = []
     for bound, passes, arrays in work:

@@ -8,11 +8,12 @@ from nnkit.autograd.conversion import move
 from nnkit.autograd.dispatch import check
 from nnkit.autograd.modes import no_grad
 from nnkit.autograd.ops.arithmetic import minimum
-from nnkit.autograd.ops.logic import isnan
+from nnkit.autograd.ops.logic import isinf, isnan, where
 from nnkit.autograd.rows import Rows
+from nnkit.graph.dtypes import FLOAT64
 from nnkit.optim.binding import Job
 from nnkit.optim.clock import Clock
-from nnkit.optim.update import NORM_EPSILON, Write, measured, nonfinite_error, update
+from nnkit.optim.update import NORM_EPSILON, Write, huge_scale, measured, nonfinite_error, update
 
 
 @no_grad()
@@ -22,6 +23,8 @@ def step(jobs: Sequence[Job], clock: Clock, clip_norm: float | None, may_skip: b
     measures = [move(measured(x, clip_norm is not None), clock.steps.device) for x in values]
     total = reduce(operator.add, measures)
     scale = None if clip_norm is None else minimum(clip_norm / (total.sqrt() + NORM_EPSILON), 1)
+    if clip_norm is not None and scale is not None and any(x.dtype == FLOAT64 for x in values):
+        scale = where(isinf(total), huge_scale(values, clip_norm, total.device), scale)
     accepted = ~isnan(total)
     if not may_skip:
         check(accepted, partial(nonfinite_error, [bound.name for bound, _ in jobs]), *measures)

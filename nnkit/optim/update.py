@@ -1,11 +1,14 @@
 """One parameter's update, in tensor ops. Every way of taking a step runs this."""
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
-from nnkit.autograd.conversion import cast, widen
+from nnkit.autograd.conversion import cast, move, widen
 from nnkit.autograd.gradients import Stored, sum_of_squares
+from nnkit.autograd.ops.arithmetic import maximum, minimum
 from nnkit.autograd.ops.gathering import take_rows
 from nnkit.autograd.ops.logic import isfinite, where
 from nnkit.autograd.rows import Rows
@@ -17,6 +20,8 @@ from nnkit.optim.recipe import Recipe
 from nnkit.visitors.names import abridged
 
 NORM_EPSILON = 1e-6  # joins the norm that `clip_norm` is divided by
+_SHRINK = 2.0**-600  # brings the square of any float64 within range
+_LEAST_FACTOR = 2.0**-100  # a smaller scale is applied in two parts, each of which fits float32
 
 
 class Write(NamedTuple):
@@ -37,6 +42,12 @@ def measured(gradient: Tensor, for_clipping: bool) -> Tensor:
     """NaN unless the gradient is finite. Otherwise its squared norm, or 0 if that is not needed."""
     size = sum_of_squares(gradient) if for_clipping else 0.0
     return cast(where(isfinite(gradient).all(), size, math.nan), FLOAT64)
+
+
+def huge_scale(gradients: Sequence[Tensor], clip_norm: float, device: str) -> Tensor:
+    """What clips float64 gradients whose squared norm overflows."""
+    sizes = (move(sum_of_squares(cast(x, FLOAT64) * _SHRINK), device) for x in gradients)
+    return minimum(clip_norm / reduce(operator.add, sizes).sqrt() * _SHRINK, 1)
 
 
 def nonfinite_error(names: Iterable[str], *measures: float) -> NonFiniteError:
@@ -101,7 +112,8 @@ def _advanced(
         weight = where(master.to(parameter.dtype) == parameter, master, weight)
     gradient = gradient.to(weight.dtype)
     if scale is not None:
-        gradient = gradient * scale.to(weight.dtype)
+        factor = maximum(scale, _LEAST_FACTOR)
+        gradient = gradient * factor.to(weight.dtype) * (scale / factor).to(weight.dtype)
     weight, new_state = recipe.update(weight, gradient, state, lr.to(weight.dtype), step)
     return [
         x.detach() for x in (weight, *(new_state[key] for key in state), *[weight] * len(masters))

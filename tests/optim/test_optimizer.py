@@ -77,10 +77,15 @@ def test_a_float16_weight_cannot_overflow_silently(mode):
     assert fingerprint([model, optimizer]) == before
 
 
-def test_clipping_huge_gradients(mode):
-    model = weights(w=np.zeros(100))
-    mode(pusher(model, SGD(model, 1.0, clip_norm=1.0)))(1e20)
-    assert_close(model.w, np.full(100, -0.1))
+@pytest.mark.parametrize(
+    ("dtype", "sizes"), [("float32", [1e20, 3e38]), ("float64", [1, 1e153, 1e200, 1e308])]
+)
+def test_clipping_huge_gradients(dtype, sizes, mode):
+    model = weights(a=np.zeros(64), b=np.zeros(36)).to(dtype)
+    step = mode(SGD(model, 1e6, clip_norm=1e-6).step)
+    for count, size in enumerate(sizes, 1):
+        step(nn.Gradients((x, np.full(x.shape, size, dtype)) for x in (model.a, model.b)))
+        assert_close(nn.concatenate([model.a, model.b]), np.full(100, -0.1 * count))
 
 
 def test_groups(mode):
