@@ -110,7 +110,10 @@ def _allocate(size: int) -> Any:
     if size < SMALL:
         return _on(np.empty(size, np.uint8))
     offset = next(_page_offsets) % mmap.PAGESIZE
-    memory = mmap.mmap(-1, size + offset, access=mmap.ACCESS_COPY)
+    try:
+        memory = mmap.mmap(-1, size + offset, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"there is no room to read {size:,} more bytes of tensors") from error
     with suppress(AttributeError, OSError):  # faulting small pages in costs more than the read
         memory.madvise(mmap.MADV_HUGEPAGE)
     return _on(memory, offset)

@@ -48,7 +48,7 @@ class Contents(NamedTuple):
         )
 
     def renamed(self, rules: Mapping[str, str]) -> "Contents":
-        new_names, ties = renaming(rules, self.names()), self.manifest.ties or {}
+        new_names, ties = renaming(rules, self.names(), strict=True), self.manifest.ties or {}
         claims: dict[str, str] = {}
         for old, new in new_names.items():
             if ties.get(rival := claims.setdefault(new, old), rival) != ties.get(old, old):

@@ -29,29 +29,46 @@ def picked(patterns: Patterns, names: Sequence[str]) -> set[str]:
     chosen: set[str] = set()
     for pattern in as_patterns(patterns):
         if not (found := matching(pattern, names)):
-            raise ArgumentError(
-                f"the pattern {pattern!r} matches nothing; the names are {abridged(names)}"
-            )
+            raise _unmatched(pattern, names)
         chosen.update(found)
     return chosen
 
 
-def renaming(rules: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
-    """What each name becomes when every regular expression in turn is replaced."""
+def _unmatched(pattern: str, names: Sequence[str]) -> ArgumentError:
+    return ArgumentError(
+        f"the pattern {pattern!r} matches nothing; the names are {abridged(names)}"
+    )
+
+
+def renaming(
+    rules: Mapping[str, str], names: Iterable[str], strict: bool = False
+) -> dict[str, str]:
+    """What each name becomes when every regular expression in turn is replaced.
+
+    If `strict`, one that matches no name raises.
+    """
     if not isinstance(rules, Mapping):
         raise ArgumentError(f'expected rename={{"old": "new"}}, got {rules!r}')
     renamed = {name: name for name in names}
     for expression, replacement in rules.items():
         try:
-            replace = re.compile(expression).sub
-            renamed = {old: replace(replacement, new) for old, new in renamed.items()}
+            pattern, before = re.compile(expression), list(renamed.values())
+            renamed = {old: pattern.sub(replacement, new) for old, new in renamed.items()}
         except (re.error, IndexError, TypeError) as error:
             raise ArgumentError(f"cannot rename by {expression!r}: {error}") from None
+        if strict and not any(map(pattern.search, before)):
+            raise _unmatched(expression, before)
     return renamed
 
 
 def collision(first: str, second: str, name: str) -> CheckpointError:
     return CheckpointError(f"rename turns both {first!r} and {second!r} into {name!r}")
+
+
+def unknown_key(key: str, names: Iterable[str]) -> ArgumentError:
+    listed = abridged(list(dict.fromkeys(x.partition(".")[0] for x in names if "." in x)))
+    others = f"the keys are {listed}" if listed else "the file has no parts"
+    return ArgumentError(f"no tensors lie under the key {key!r}; {others}")
 
 
 def abridged(names: Sequence[str], most: int = 20) -> str:

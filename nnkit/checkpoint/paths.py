@@ -45,6 +45,12 @@ def _find_in(folder: str) -> str:
     return path if os.path.isdir(path) else find(path)
 
 
+def format_for(path: str) -> str:
+    """The format that a save to `path` writes."""
+    suffix = "" if names_folder(path) else os.path.splitext(path.removesuffix(INDEX))[1].lower()
+    return "npz" if suffix == ".npz" else "pytorch" if suffix in PYTORCH else "safetensors"
+
+
 def destination(path: str) -> tuple[str, str]:
     """The single file and the index that a save to `path` may write, of which one remains."""
     single = os.path.join(path, DEFAULT) if names_folder(path) else path.removesuffix(INDEX)

@@ -1,8 +1,10 @@
 """Opens a checkpoint of any format as a lazy mapping from names to arrays."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Self
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Self, cast
 
 import numpy as np
 
@@ -16,7 +18,8 @@ from nnkit.checkpoint.formats import detect, shards
 from nnkit.checkpoint.formats.headers import ReplacedError
 from nnkit.checkpoint.formats.listing import Listing
 from nnkit.checkpoint.manifest import Manifest
-from nnkit.errors import CheckpointError, MissingFileError
+from nnkit.checkpoint.names import unknown_key
+from nnkit.errors import ArgumentError, CheckpointError, MissingFileError
 
 _ATTEMPTS = 20  # at opening a checkpoint that other processes keep saving over
 
@@ -25,8 +28,8 @@ class Checkpoint(Mapping[str, Block]):
     """A lazy mapping from names to arrays. Each lookup reads, verifies and returns a new array.
 
     It keeps its files open, so saving over the path does not change what it reads. `entries` has
-    each tensor's `form`, and its `blocks()`. For a nested PyTorch file, `key` is the part that was
-    chosen, and `left_out` names the rest.
+    each tensor's `form`, and its `blocks()`. `key` is the part of the file that was chosen, if
+    any, and `left_out` names the rest.
     """
 
     @collector_paused()
@@ -38,6 +41,8 @@ class Checkpoint(Mapping[str, Block]):
             self.format, self.entries, self.metadata = listing[:3]
             self.key, self.left_out, self.is_flat = listing[4:]
             self.manifest = self._reconciled(listing.manifest)
+            if key and not self.key:
+                self._narrow(key)
         except BaseException:
             self.close()
             raise
@@ -85,6 +90,19 @@ class Checkpoint(Mapping[str, Block]):
             return further not in entries and (stored in entries or stored in values)
 
         return manifest._replace(ties=dict(tie for tie in ties.items() if holds(*tie)))
+
+    def _narrow(self, key: str) -> None:
+        """In a file that does not nest, a part is the names that start with its key."""
+        contents, prefix = self.contents, f"{key}."
+        names, scales = contents.names(), {*(self.manifest.scales or {}).values()}
+        if not any(name.startswith(prefix) for name in names):
+            raise unknown_key(key, names)
+        rest = dict.fromkeys(x for x in names if not x.startswith(prefix) and x not in scales)
+        part = contents.without(rest).renamed({f"^{re.escape(prefix)}": ""})
+        self.entries, self.manifest = cast(dict[str, Entry], part.tensors), part.manifest
+        depth = prefix.count(".")
+        self.left_out = list(dict.fromkeys(".".join(x.split(".")[:depth]) for x in rest))
+        self.key, self.is_flat = key, False
 
     @property
     def contents(self) -> Contents:
@@ -150,11 +168,29 @@ def _scales(scale: Entry | None, tensor: Entry | None) -> bool:
 def open(path: PathLike, verify: bool = True, *, key: str | None = None) -> Checkpoint:
     """Opens safetensors, `.npz` or PyTorch weights, given as a file, an index or a folder.
 
-    `key` chooses a part of a nested PyTorch file: None finds the model, and "" takes everything.
-    Other formats are flat, and ignore it. Raises `CheckpointError` if the file is cut short or
-    malformed. Nothing in it is executed.
+    `key` chooses a part, such as the "model" of a run, and "" takes everything. None finds the
+    model in a nested PyTorch file, and takes all of any other. Raises `CheckpointError` if the file
+    is cut short or malformed. Nothing in it is executed.
     """
     return Checkpoint(path, verify, key)
+
+
+@contextmanager
+def open_each(
+    sources: Sequence[PathLike], verify: bool, key: str | None
+) -> Iterator[list[Checkpoint]]:
+    """Some may be just what `key` chooses from the others, as a model's file is beside its run."""
+    files, keyless = [], 0
+    with ExitStack() as stack:
+        for path in sources:
+            try:
+                files.append(stack.enter_context(Checkpoint(path, verify, key)))
+            except ArgumentError:
+                files.append(stack.enter_context(Checkpoint(path, verify)))
+                keyless += 1
+                if not files[-1].is_flat or keyless == len(sources):
+                    raise
+        yield files
 
 
 def read(

@@ -54,10 +54,9 @@ def store(path: PathLike, contents: Contents, max_shard_size: Size | None = None
     contents = contents._replace(metadata={"format": "pt", **contents.metadata})
     single, index = paths.destination(path)
     is_folder, is_index = paths.names_folder(path), path.endswith(paths.INDEX)
-    suffix = "" if is_folder else os.path.splitext(path.removesuffix(paths.INDEX))[1].lower()
-    parts = []
+    kind, parts = paths.format_for(path), []
     if max_shard_size is not None or is_index:
-        if suffix in (".npz", *paths.PYTORCH):
+        if kind != "safetensors":
             raise ArgumentError(f"only safetensors is sharded; {path} needs another suffix")
         parts = shards.split(contents, _bytes_in(max_shard_size))
     with reporting("write", path), making(path) if is_folder else nullcontext():
@@ -65,23 +64,23 @@ def store(path: PathLike, contents: Contents, max_shard_size: Size | None = None
             shards.write(index, single, contents, parts)
             return
         with Draft(single, like=index) as draft:
-            _write_single(draft.file, contents, suffix)
+            _write_single(draft.file, contents, kind)
             draft.publish()
         shards.remove(index)
 
 
-def _write_single(file: BinaryIO, contents: Contents, suffix: str) -> None:
-    if suffix not in (".npz", *paths.PYTORCH):
+def _write_single(file: BinaryIO, contents: Contents, kind: str) -> None:
+    if kind == "safetensors":
         safetensors.write(file, contents)
         return
     for name, tensor in contents.tensors.items():
         if tensor.form.packed:
             raise CheckpointError(
-                f"a {suffix} file cannot hold {name!r:.200}, a {tensor.form}; use safetensors"
+                f"the {kind} format cannot hold {name!r:.200}, a {tensor.form}; use safetensors"
             )
     from nnkit.checkpoint.formats import npz, pytorch_writer  # zipfile is slow to import
 
-    (npz if suffix == ".npz" else pytorch_writer).write(file, contents)
+    (npz if kind == "npz" else pytorch_writer).write(file, contents)
 
 
 def _require_strings(contents: Contents) -> None:

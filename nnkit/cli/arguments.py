@@ -39,13 +39,18 @@ def _patterns(purpose: str) -> dict[str, Any]:
     return {"action": "append", "metavar": "PATTERN", "help": f"{purpose}; may be repeated"}
 
 
+def _rules(place: str) -> dict[str, Any]:
+    purpose = f"replace a regular expression in {place}"
+    return {**_patterns(purpose), "type": _rule, "metavar": "OLD=NEW"}
+
+
 def _switch(purpose: str) -> dict[str, Any]:
     return {"action": "store_true", "help": purpose}
 
 
 _SOURCE = {"metavar": "SRC", "help": "a file, an index of shards, or a folder"}
 _READING: dict[str, dict[str, Any]] = {
-    "--key": {"help": 'the part of a nested PyTorch file to read, or "" for all of it'},
+    "--key": {"help": 'the part to read, such as the model of a run, or "" for all'},
     "--no-verify": {"action": "store_false", "dest": "verify", "help": "ignore checksums"},
 }
 _TARGET = {"metavar": "DST", "help": "a .safetensors, .npz or .pt file, or a folder; may be a SRC"}
@@ -68,12 +73,7 @@ _COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
             "target": _TARGET,
             "--dtype": _DTYPE,
             "--keep": _patterns("leave these tensors' dtype as it is"),
-            "--rename": {
-                "action": "append",
-                "type": _rule,
-                "metavar": "OLD=NEW",
-                "help": "replace a regular expression in every name; may be repeated",
-            },
+            "--rename": _rules("every name"),
             "--drop": _patterns("leave these names out"),
             "--expand-ties": _switch("store a tied tensor under each of its names"),
             "--dequantize": _switch("turn what `nnkit quantize` made back into floats"),
@@ -107,6 +107,7 @@ _COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
         {
             "first": {**_SOURCE, "metavar": "A"},
             "second": {"metavar": "B", "help": "likewise, in any format"},
+            "--rename": _rules("the names of A"),
             "--rtol": {"type": float, "help": "the difference to allow, relative to A"},
             "--atol": {"type": float, "help": "the absolute difference to allow"},
             **_READING,

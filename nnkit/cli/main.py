@@ -1,5 +1,7 @@
 """Runs one tool, prints its result or its error, and gives the exit code."""
 
+from __future__ import annotations
+
 import json
 import math
 import os
@@ -7,19 +9,23 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import nnkit.checkpoint
-from nnkit.checkpoint.tools.progress import Progress
 from nnkit.cli import arguments, reports
 from nnkit.cli.text import printable
 from nnkit.errors import ArgumentError, CheckpointError, DTypeError, Error
+
+if TYPE_CHECKING:
+    from nnkit.checkpoint.tools.progress import Progress
 
 DIFFERENT, USAGE, REFUSED, FILE_SYSTEM = 1, 2, 3, 4
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = arguments.parse(argv)
+    if "numpy" not in sys.modules:  # no tool needs BLAS, which reserves 40 MB for each core
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     command, as_json = options.pop("command"), options.pop("json")
     positional = [options.pop("target"), options.pop("sources")] if command == "average" else []
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts are deleted

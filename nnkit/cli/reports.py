@@ -65,6 +65,8 @@ def diff(found: Difference) -> list[str]:
     ]
     retyped = _grouped({name: f"{x} in A, {y} in B" for name, (x, y) in found.retyped.items()})
     verdict = "the values are the same" if found.equal else counted(len(rows), "difference")
+    if found.only_in_first and found.only_in_second:
+        verdict += "; to compare tensors under other names, pass --rename or --key"
     return [*columns(rows, "<<"), *retyped, *_listed("not compared", found.left_out), verdict]
 
 

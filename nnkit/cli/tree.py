@@ -1,13 +1,17 @@
 """Draws a checkpoint's names as a tree, with what is known of each beside it."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 from itertools import groupby
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from nnkit.checkpoint.tools.inspect import Description
-from nnkit.checkpoint.tools.statistics import Statistics
 from nnkit.cli.text import columns, size
+
+if TYPE_CHECKING:
+    from nnkit.checkpoint.tools.inspect import Description
+    from nnkit.checkpoint.tools.statistics import Statistics
 
 _Item: TypeAlias = tuple[list[str], int, list[str]]  # the parts of a name, its bytes, its cells
 

@@ -11,13 +11,14 @@ from nnkit.checkpoint.files import PathLike
 from nnkit.errors import ArgumentError, DTypeError
 from nnkit.fields.stateful import StatefulType
 from nnkit.fields.tensors import Field
+from nnkit.visitors.advice import explain
 from nnkit.visitors.build import Build
 from nnkit.visitors.changes import Changes
 from nnkit.visitors.match import Match, Transform
 from nnkit.visitors.members import Member, Tree, stored_members
 from nnkit.visitors.names import Patterns, as_patterns, matching, restricted, selected
 from nnkit.visitors.offer import Offer
-from nnkit.visitors.report import LoadReport, explain
+from nnkit.visitors.report import LoadReport
 
 __all__ = ["LoadReport", "load", "load_state_dict"]
 
@@ -43,6 +44,7 @@ def load(
     regular expressions to replacements, applied in order to the file's names. Members that match
     `skip` keep their values, or are built if empty. Names in the file that the tree lacks must
     match `allow_unexpected`. `transform` maps patterns of fields to functions of the stored array.
+    `key` reads one part of the file, such as the "model" of a run.
     With `mmap`, fields use the file's pages until they are written to; the file never changes.
     A `dry_run` makes every check and changes nothing, and reports misfits instead of raising.
     """
@@ -102,14 +104,13 @@ def load_state_dict(
     report = match.report
     spare = report.unexpected = matching(only or "*", offer.unclaimed(match.claimed))
     allowed = {*matching(allow_unexpected, spare), *matching(skip, spare)}
-    refused = [x for x in spare if x not in allowed and offer.kind_of(offer.names[x]) != "stream"]
+    refused = match.refuse([name for name in spare if name not in allowed])
     if dry_run:
         match.check()
     elif not (report.missing or report.mismatched or refused):
         match.read(mmap)
     if report.missing or report.mismatched or refused:
-        own = {name for member in everything for name in member.names}
-        report.problem = explain(report, refused, offer, own)
+        report.problem = explain(report, refused, offer, everything)
     if dry_run:
         return report
     report.require_ok()

@@ -47,6 +47,7 @@ class Match:
         self._sources: dict[str, Blockwise] = {}
         self._to_cast: list[str] = []
         self._owners: set[str] | None = None
+        self._unoffered_streams: list[str] = []
 
     def take_plainly(self, field: Field, name: str) -> bool:
         """A short cut for the usual case: an untied field, offered just as it is declared."""
@@ -97,6 +98,22 @@ class Match:
             self.changes.set_tensor(item, item.placeholder(), name)
         else:
             self.unfilled.append(member)
+            if isinstance(item, RandomStream):
+                self._unoffered_streams.append(name)
+
+    def refuse(self, spare: Sequence[str]) -> list[str]:
+        """Those of the file's `spare` names that must not be passed over.
+
+        Random layers may come and go. But if one went and another came in a run that resumes, it
+        was renamed, and a new stream would make a different run.
+        """
+        offer = self.offer
+        others = [name for name in spare if offer.kind_of(offer.names[name]) != "stream"]
+        resumes = self._unoffered_streams and any(x.lazy for x in self._fields.values())
+        if not resumes or len(others) == len(spare):
+            return others
+        self.report.missing += self._unoffered_streams
+        return list(spare)
 
     def _is_required(self, member: Member) -> bool:
         if isinstance(member.item, RandomStream):  # adding a dropout layer invalidates no weights

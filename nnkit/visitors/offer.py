@@ -14,6 +14,7 @@ from nnkit.checkpoint.casting import dequantized
 from nnkit.checkpoint.manifest import Manifest
 from nnkit.checkpoint.names import collision, renaming
 from nnkit.checkpoint.transfers import from_device
+from nnkit.graph.primitives import Shape
 
 
 class Offer:
@@ -30,6 +31,7 @@ class Offer:
         stored = [*self.tensors, *self.scalars, *self.streams]
         self.names = dict(zip(stored, stored, strict=True))
         self.names.update(manifest.ties or {})
+        self.is_renamed = bool(rename)
         if rename:
             original, self.names = self.names, {}
             for old, new in renaming(rename, original).items():
@@ -40,6 +42,11 @@ class Offer:
         return (
             "tensor" if stored in self.tensors else "scalar" if stored in self.scalars else "stream"
         )
+
+    def shapes(self) -> dict[str, Shape | None]:
+        """For each name; None for what is no tensor."""
+        things = {name: self.tensors.get(stored) for name, stored in self.names.items()}
+        return {name: getattr(getattr(x, "form", x), "shape", None) for name, x in things.items()}
 
     def unclaimed(self, claimed: set[str]) -> list[str]:
         """One name for each thing that nothing asked for. A scale goes with its tensor."""

@@ -154,3 +154,28 @@ def test_a_diff_says_which_parts_of_a_nested_file_it_left_out(tmp_path):
     ]
     assert checkpoint.diff(*paths) == Difference([], [], left_out=["ema"])
     assert list(checkpoint.diff(*paths, key="").changed) == ["ema.w"]
+
+
+def test_diff_takes_a_rename_and_a_key(files):
+    run, model, other = files({"net.module.w": GRID, "ema.w": GRID + 1}, {"w": GRID}, {"w": -GRID})
+    assert checkpoint.diff(run, model, key="net", rename={r"^module\.": ""}).equal
+    assert list(checkpoint.diff(model, run, key="ema").changed) == ["w"]
+    with pytest.raises(errors.ArgumentError, match="no tensors lie under the key 'ema'"):
+        checkpoint.diff(model, other, key="ema")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_mean_is_not_rounded_to_the_dtype_of_its_sources(dtype, files, tmp_path):
+    sources = files(*({"x": np.array([x], ml_dtypes.bfloat16)} for x in (1, 1 + 2**-7)))
+    checkpoint.average(tmp_path / "mean", sources, dtype=dtype)
+    assert_identical(checkpoint.read(tmp_path / "mean"), {"x": np.array([1 + 2**-8], dtype)})
+
+
+def test_a_forgotten_target_costs_no_checkpoint(files, tmp_path):
+    sources = files(*({"x": GRID + n} for n in range(3)))
+    with pytest.raises(errors.ArgumentError, match="name the target first"):
+        checkpoint.average(*sources)
+    assert_identical(checkpoint.read(sources[0]), {"x": GRID})
+    for count, mean in [(2, 0.5), (3, 1)]:  # an earlier average may be replaced
+        checkpoint.average(tmp_path / "mean", sources[:count])
+        assert_identical(checkpoint.read(tmp_path / "mean"), {"x": GRID + mean})

@@ -252,3 +252,27 @@ def test_an_infinity_is_kept_or_refused(source, target):
     assert checkpoint.diff(source, target).equal
     with pytest.raises(errors.PrecisionError, match="'mask' holds -inf, which does not fit"):
         checkpoint.convert(source, target, "float8_e4m3fn")
+
+
+@pytest.mark.parametrize(
+    ("saved", "name", "options", "message"),
+    [
+        ("a.pt", "a.pth.tar", {}, "would turn it into safetensors"),
+        ("a.npz", "weights", {}, "would turn it into safetensors"),
+        ("a.safetensors", "a.bin", {}, "would turn it into pytorch"),
+        ("a.safetensors", "a.safetensors", {"key": "model"}, "would lose 'ema'"),
+        ("a.index.json", "a.index.json", {"key": "model"}, "would lose 'ema'"),
+        ("a.safetensors", "a.safetensors", {"rename": {"^module": ""}}, "matches nothing"),
+    ],
+)
+def test_what_converting_in_place_would_spoil_is_refused(saved, name, options, message, tmp_path):
+    path = written(tmp_path / saved, {"model.w": GRID, "ema.w": GRID}).rename(tmp_path / name)
+    before = path.read_bytes()
+    with pytest.raises(nn.Error, match=message):
+        checkpoint.convert(path, path, "float16", **options)
+    assert path.read_bytes() == before
+
+
+def test_a_target_is_not_named_like_a_format_that_it_lacks(source, tmp_path):
+    with pytest.raises(errors.ArgumentError, match="does not write the format"):
+        checkpoint.convert(written(source, {"w": GRID}), tmp_path / "model.onnx")

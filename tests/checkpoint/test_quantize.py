@@ -113,3 +113,11 @@ def test_what_cannot_be_quantized_is_refused(arrays, options, message, source, t
     with pytest.raises(nn.Error, match=message):
         checkpoint.quantize(written(source, arrays), target, **options)
     assert not target.exists()
+
+
+def test_a_part_takes_its_scales_along(tmp_path):
+    model = nn.Linear(8, 8).build(0)
+    nn.save({"first": model, "model": model, "ema": nn.Linear(8, 8).build(1)}, tmp_path / "run")
+    checkpoint.quantize(tmp_path / "run", tmp_path / "run")
+    checkpoint.convert(tmp_path / "run", tmp_path / "model", key="model")
+    assert abs(nn.Linear(8, 8).load(tmp_path / "model").weight - model.weight).max() < 2e-3

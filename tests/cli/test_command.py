@@ -20,6 +20,7 @@ from tests.checkpoint.samples import GRID, flip, torch_zip, view, written
 from tests.helpers import Classifier, tied_pair
 
 COMMAND = [sys.executable, "-m", "nnkit.cli"]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -185,3 +186,14 @@ def test_a_terminal_gets_a_bar_and_a_closed_pipe_no_traceback(tmp_path):
     os.close(pipe)
     assert b"100%" in shown
     assert b"Traceback" not in shown
+
+
+def test_the_command_reserves_no_memory_for_blas_threads(run, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
+    program = (
+        "import sys, threadpoolctl, nnkit.cli.main as cli; cli.main(['verify', sys.argv[1]]); "
+        "pools = threadpoolctl.ThreadpoolController().select(internal_api='openblas').info(); "
+        "print(*(pool['num_threads'] for pool in pools))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program, Path("a").resolve()], cwd=ROOT)
+    assert set(output.splitlines()[-1].split()) <= {b"1"}

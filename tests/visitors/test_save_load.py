@@ -1,3 +1,4 @@
+import ast
 import math
 import re
 import subprocess
@@ -371,3 +372,50 @@ def test_a_dry_run_through_a_module_raises_for_a_misfit(path):
     assert list(caught.value.report.mismatched) == ["weight", "bias"]
     with pytest.raises(errors.CheckpointError, match="missing"):
         nn.Linear(2, 4).load_state_dict({}, dry_run=True)
+
+
+def run_of(**layers):
+    model = Holder(**layers)
+    return {"model": model, "optimizer": nn.optim.Adam(model)}
+
+
+def test_the_rename_that_is_suggested_for_a_run_carries_the_optimizer_along(path):
+    nn.save(nn.visitors.build(run_of(table=nn.Embedding(9, 2), top=nn.Linear(2, 1)), 0), path)
+    run = run_of(scorer=nn.Linear(2, 1), ids=nn.Embedding(9, 2))
+    for rename in ({}, {r"^model\.table": "model.ids", r"^model\.top": "model.scorer"}):
+        advice = nn.load(run, path, rename=rename, dry_run=True).problem.splitlines()[-1]
+        rename |= ast.literal_eval(re.search("{.*}", advice)[0])
+        report = nn.load(run, path, rename=rename)
+        assert "optimizer.state.ids.weight.exp_avg" in report.loaded
+        assert not report.skipped
+
+
+def test_no_rename_is_suggested_that_could_swap_two_tensors(path):
+    Holder(users=nn.Embedding(9, 2), items=nn.Embedding(9, 2)).build(0).save(path)
+    model = Holder(left=nn.Embedding(9, 2), right=nn.Embedding(9, 2))
+    assert "rename={" not in nn.load(model, path, dry_run=True).problem
+
+
+def test_a_run_does_not_resume_with_a_new_stream_for_a_renamed_layer(path):
+    old = nn.visitors.build(run_of(top=nn.Linear(2, 1), drop=nn.Dropout()), 0)
+    nn.save(old, path)
+    new = run_of(top=nn.Linear(2, 1), noise=nn.Dropout())
+    with pytest.raises(errors.CheckpointError, match=r"missing: 'model\.noise\.stream'"):
+        nn.load(new, path)
+    assert nn.load(new["model"], path, key="model").unexpected == ["drop.stream"]  # just weights
+    assert nn.load(run_of(top=nn.Linear(2, 1)), path).ok
+    nn.load(new, path, rename={"drop": "noise"})
+    assert new["model"].noise.stream.tolist() == old["model"].drop.stream.tolist()
+
+
+@pytest.mark.parametrize("name", ["run.safetensors", "run.npz", "run.pt", "run.index.json"])
+def test_a_key_reads_one_part_of_any_format(name, tmp_path):
+    model, path = Holder(pair=tied_pair(), net=Classifier()).build(0), tmp_path / name
+    model.net.temperature = 0.5
+    nn.save({"first": model.pair.encoder, "model": model, "run": nn.State(epoch=2)}, path)
+    fresh = Holder(pair=tied_pair(), net=Classifier())
+    assert_refused(fresh, path, "pass key='model'")
+    assert_refused(fresh.net, path, r"pass key='model\.net'")
+    assert fingerprint(fresh.load(path, key="model")) == fingerprint(model)
+    with pytest.raises(errors.ArgumentError, match=r"under the key 'ema'; the keys are .*'model'"):
+        fresh.load(path, key="ema")

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from nnkit.checkpoint.names import abridged
-from nnkit.errors import ArgumentError
+from nnkit.checkpoint.names import unknown_key
 
 MOST_DEPTH, MOST_VALUES, MOST_NAME_BYTES = 32, 250_000, 1 << 25
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net")
@@ -29,8 +28,7 @@ def choose(root: object, kind: type, key: str | None) -> Choice:
         if ".".join(path).startswith(prefix)
     }
     if key and not tensors:
-        keys = list(dict.fromkeys(path[0] for path in paths if len(path) > 1))
-        raise ArgumentError(f"no tensors lie under the key {key!r}; the keys are {abridged(keys)}")
+        raise unknown_key(key, map(".".join, paths))
     values, depth = {}, prefix.count(".")
     left_out: dict[str, None] = {}
     for path, value in leaves.items():

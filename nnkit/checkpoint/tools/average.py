@@ -3,26 +3,28 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from nnkit.checkpoint.blocks import Block, Blockwise, Computed
-from nnkit.checkpoint.casting import as_floats
+from nnkit.checkpoint.casting import as_floats, cast
 from nnkit.checkpoint.comparing import are_comparable, are_equal
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.forms import Form, form_of
 from nnkit.checkpoint.names import abridged
-from nnkit.checkpoint.reader import Checkpoint
+from nnkit.checkpoint.reader import Checkpoint, open_each
 from nnkit.checkpoint.tools.output import Written, deliver
 from nnkit.checkpoint.tools.precision import floating_name, with_dtype
 from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.checkpoint.writer import Size
-from nnkit.errors import ArgumentError, CheckpointError
+from nnkit.errors import ArgumentError, CheckpointError, Error
 from nnkit.graph.dtypes import FLOAT64, DTypeLike
+
+_MARK = "average_of"  # in the metadata of a result: how many sources it had
 
 
 @dataclass
@@ -48,7 +50,8 @@ def average(
 
     `weights` are scaled to a sum of 1. Raises `CheckpointError` unless the sources have the same
     names and shapes, and agree on every tensor, other than a counter or a sparse buffer, that
-    cannot be averaged.
+    cannot be averaged. An existing `target` with the sources' names is replaced only if it is one
+    of them, or an average itself.
     """
     paths = [
         x for each in sources for x in ([each] if isinstance(each, str | os.PathLike) else each)
@@ -57,8 +60,8 @@ def average(
         raise ArgumentError("expected the target, and then two or more checkpoints to average")
     shares = _shares([1.0] * len(paths) if weights is None else weights, len(paths))
     dtype_name = None if dtype is None else floating_name(dtype)
-    with ExitStack() as stack:
-        files = [stack.enter_context(Checkpoint(path, verify, key)) for path in paths]
+    with open_each(paths, verify, key) as files:
+        _refuse_forgotten_target(target, files)
         sides = _aligned([as_floats(file.contents) for file in files], files)
         tensors, averaged, from_first = {}, [], _differing_scalars(sides)
         sparse = _sparse_parts(sides[0])
@@ -67,8 +70,7 @@ def average(
             tensors[name] = tensor
             # float8 and integers may be quantized, and then a mean would ignore their scales.
             if name not in sparse and all(x.form.is_floating and x.form.bits > 8 for x in versions):
-                form = _widest([version.form for version in versions])
-                tensors[name] = Computed(form, partial(_mean, versions, shares, form))
+                tensors[name] = _mean(versions, shares, _widest([x.form for x in versions]))
                 averaged.append(name)
             elif not all(are_equal(tensor, other) for other in versions):
                 if tensor.form.size > 1 and name not in sparse:
@@ -77,10 +79,28 @@ def average(
                         "the sources; drop it from them first"
                     )
                 from_first.append(name)
-        contents, _, _ = with_dtype(sides[0].replacing(tensors), dtype_name)
-        contents = contents.replacing(Meter(progress).watch(contents.tensors))
+        contents, recast, _ = with_dtype(sides[0].replacing(tensors), dtype_name)
+        tensors = dict(contents.tensors)
+        for name in {*recast}.intersection(averaged):  # not by way of the sources' narrower dtype
+            versions, form = [side.tensors[name] for side in sides], tensors[name].form
+            tensors[name] = cast(_mean(versions, shares, "float64"), form.dtype_name, name)
+        metadata = {**contents.metadata, _MARK: str(len(files))}
+        contents = Contents(Meter(progress).watch(tensors), metadata, contents.manifest)
         written = deliver(files, target, contents, max_shard_size, dtype_name)
     return Average(**vars(written), averaged=averaged, from_first=from_first)
+
+
+def _refuse_forgotten_target(target: PathLike, files: list[Checkpoint]) -> None:
+    """`nnkit average *.safetensors` would replace the first with the mean of the others."""
+    is_sibling = False
+    with suppress(Error), Checkpoint(target, key=files[0].key or None) as old:
+        is_source = any(os.path.samefile(old.files[0].path, x.files[0].path) for x in files)
+        is_sibling = not is_source and _MARK not in old.metadata and old.keys() == files[0].keys()
+    if is_sibling:
+        raise ArgumentError(
+            f"{os.fspath(target)} would be replaced, but it looks like one more checkpoint to "
+            "average; name the target first, or delete that one if it is meant"
+        )
 
 
 def _shares(weights: Sequence[float], count: int) -> list[float]:
@@ -124,13 +144,17 @@ def _differing_scalars(sides: list[Contents]) -> list[str]:
     ]
 
 
-def _widest(forms: list[Form]) -> Form:
+def _widest(forms: list[Form]) -> str:
     names = {form.dtype_name for form in forms}
-    name = min(names) if len(names) == 1 else "float64" if "float64" in names else "float32"
-    return form_of(name, forms[0].shape)
+    return min(names) if len(names) == 1 else "float64" if "float64" in names else "float32"
 
 
-def _mean(versions: list[Blockwise], shares: list[float], form: Form) -> Iterator[Block]:
+def _mean(versions: list[Blockwise], shares: list[float], dtype_name: str) -> Blockwise:
+    form = form_of(dtype_name, versions[0].form.shape)
+    return Computed(form, partial(_mean_blocks, versions, shares, form))
+
+
+def _mean_blocks(versions: list[Blockwise], shares: list[float], form: Form) -> Iterator[Block]:
     counted = [(x.blocks(), share) for x, share in zip(versions, shares, strict=True) if share]
 
     @np.errstate(all="ignore")
@@ -138,6 +162,6 @@ def _mean(versions: list[Blockwise], shares: list[float], form: Form) -> Iterato
         total = np.multiply(first, counted[0][1], out=np.empty(first.shape), dtype=FLOAT64)
         for blocks, share in counted[1:]:
             total += np.multiply(next(blocks), share, dtype=FLOAT64)
-        return total.astype(form.dtype)
+        return total.astype(form.dtype, copy=False)
 
     return map(combined, counted[0][0])

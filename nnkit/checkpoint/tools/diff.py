@@ -1,5 +1,6 @@
 """Compares two checkpoints by name, whatever their formats."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.comparing import are_comparable, unequal, unlike_blocks, widened
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
-from nnkit.checkpoint.reader import Checkpoint
+from nnkit.checkpoint.reader import open_each
 from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.errors import ArgumentError
 
@@ -28,7 +29,7 @@ class Change:
 class Difference:
     """Names that only one side has; tensors whose shapes are `mismatched`, whose dtypes differ
     (`retyped`) or whose values `changed`; and the `scalars` and random streams that differ.
-    The parts of a nested file that are `left_out` were not compared."""
+    The parts of a file that are `left_out` were not compared."""
 
     only_in_first: list[str]
     only_in_second: list[str]
@@ -49,6 +50,7 @@ def diff(
     first: PathLike,
     second: PathLike,
     *,
+    rename: Mapping[str, str] | None = None,
     rtol: float = 0.0,
     atol: float = 0.0,
     key: str | None = None,
@@ -57,13 +59,15 @@ def diff(
 ) -> Difference:
     """Floats differ if they lie more than `atol + rtol * abs(first)` apart. NaN equals NaN.
 
-    Quantized tensors count by the values that they stand for, and tied ones under all their names.
+    `rename` maps regular expressions to replacements in the names of `first`. Quantized tensors
+    count by the values that they stand for, and tied ones under all their names.
     Scalars are compared if both files record them.
     """
     if not (rtol >= 0 and atol >= 0):
         raise ArgumentError(f"expected tolerances of 0 or more, got rtol={rtol} and atol={atol}")
-    with Checkpoint(first, verify, key) as one, Checkpoint(second, verify, key) as other:
-        ours, theirs = (as_floats(file.contents).untied() for file in (one, other))
+    with open_each([first, second], verify, key) as (one, other):
+        ours = as_floats(one.contents).renamed(rename or {}).untied()
+        theirs = as_floats(other.contents).untied()
         x, y = ours.tensors, theirs.tensors
         found = Difference(sorted(x.keys() - y.keys()), sorted(y.keys() - x.keys()))
         found.left_out = list(dict.fromkeys([*one.left_out, *other.left_out]))

@@ -13,10 +13,13 @@ from nnkit.checkpoint.files import Draft, PathLike, making, reporting
 from nnkit.checkpoint.names import abridged
 from nnkit.checkpoint.reader import Checkpoint
 from nnkit.checkpoint.writer import Size, store
-from nnkit.errors import CheckpointError
+from nnkit.errors import ArgumentError, CheckpointError
 
 _COMPANIONS = tuple(
     ".json .txt .model .spm .vocab .bpe .codes .tiktoken .jinja .yaml .yml .md .py LICENSE".split()
+)
+_OTHER_FORMATS = tuple(
+    ".ckpt .gguf .h5 .hdf5 .keras .msgpack .npy .onnx .pb .pickle .pkl .tar .tflite".split()
 )
 
 
@@ -55,6 +58,11 @@ def deliver(
             if any(os.path.exists(paths.find(os.path.join(folder, x))) for x in paths.PREFERRED):
                 path = os.path.join(folder, paths.DEFAULT)  # or that one would hide the result
         _refuse_loss(sources, path)
+        if path.lower().endswith(_OTHER_FORMATS):
+            raise ArgumentError(
+                f"nnkit does not write the format that the name {path} promises; end it in "
+                ".safetensors, .npz or .pt"
+            )
         drafts = []
         if is_folder and os.path.isdir(source.path):
             in_place = os.path.samefile(source.path, folder)
@@ -74,13 +82,19 @@ def deliver(
 
 
 def _refuse_loss(sources: Sequence[Checkpoint], path: str) -> None:
-    single, _ = paths.destination(path)  # which shards of that name replace too
+    replaced = list(filter(os.path.exists, paths.destination(path)))
     for source in sources:
-        is_replaced = os.path.exists(single) and os.path.samefile(source.files[0].path, single)
-        if is_replaced and not source.is_flat:
+        if not any(os.path.samefile(source.files[0].path, old) for old in replaced):
+            continue
+        if not source.is_flat:
             raise CheckpointError(
                 f"{source.path} holds more than was read, and writing over it would lose "
                 f"{abridged(source.left_out) or 'its structure'}; choose another target"
+            )
+        if not source.format.startswith(written := paths.format_for(path)):
+            raise CheckpointError(
+                f"{source.path} is in the format {source.format}, and writing over it would turn "
+                f"it into {written}; choose another target"
             )
 
 

@@ -154,6 +154,7 @@ def _rounded(
 ) -> Iterator[Block]:
     """Fills in `loss` as the blocks pass."""
     limits, errors, values = np.iinfo(integer), 0.0, 0.0
+    unit = float(scale.max())  # keeps the squares within range
     for block, part in beside(tensor, scale):
         exact = quiet.run(block.astype, FLOAT64).reshape(block.shape or 1)
         steps = quiet.run(np.multiply, exact, factor) if factor else exact / part
@@ -163,7 +164,6 @@ def _rounded(
             raise _unfit(name, exact[~fits][0], integer)
         error = np.abs(quiet.run(np.multiply, rounded, part, dtype=part.dtype) - exact)
         loss.max_error = max(loss.max_error, float(error.max(initial=0)))
-        unit = float(scale.max())  # keeps the squares within range
         errors += float(quiet.run(np.square, error / unit).sum())
         values += float(quiet.run(np.square, exact / unit).sum())
         loss.relative_error = math.sqrt(errors / values) if values else 0.0
