@@ -1,0 +1,11 @@
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`python -m pytest` stays light."""
+    named = [
+        Path(config.invocation_params.dir, x.partition("::")[0]).resolve() for x in config.args
+    ]
+    return None if any(path.is_relative_to(HERE) for path in named) else True
