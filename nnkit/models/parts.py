@@ -6,7 +6,8 @@ from typing import Any, Literal, TypeAlias
 
 import nnkit as nn
 from nnkit import functional as F
-from nnkit.errors import DTypeError, OutOfRangeError, ShapeError
+from nnkit.autograd.dispatch import check
+from nnkit.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 
 Data: TypeAlias = Any  # a tensor, an array or nested lists
 Activation: TypeAlias = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu", "swish"]
@@ -91,4 +92,16 @@ def per_token(name: str, given: Data, ids: nn.Tensor) -> nn.Tensor:
 
 
 def visible_tokens(attention_mask: Data | None, ids: nn.Tensor) -> nn.Tensor | None:
-    return None if attention_mask is None else per_token("attention_mask", attention_mask, ids) > 0
+    if attention_mask is None:
+        return None
+    mask = per_token("attention_mask", attention_mask, ids)
+    if mask.is_floating:
+        check((mask >= 0).all(), _additive_mask)
+    return mask > 0
+
+
+def _additive_mask() -> ArgumentError:
+    return ArgumentError(
+        "expected attention_mask to be 1 at tokens and 0 at padding, but it has negative values; "
+        "for a mask that is added to scores, pass mask == 0"
+    )

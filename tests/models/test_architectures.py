@@ -88,3 +88,11 @@ def test_llama3_scaling_slows_only_the_slow_pairs():
     found = frequencies(6, 125.0, scaling | {"low_freq_factor": 1, "high_freq_factor": 4})
     kept = (100 * 0.2 / (2 * np.pi) - 1) / 3
     assert found == pytest.approx([1, 0.2 * (kept + (1 - kept) / 8), 0.04 / 8])
+
+
+@pytest.mark.parametrize("name", ["GPT2", "Llama", "Bert"])
+def test_a_mask_that_is_meant_to_be_added_is_refused(name):
+    model, mask = tiny(name), np.arange(6) >= np.array([[0], [4]])
+    assert model(IDS, mask.astype(float)).tolist() == model(IDS, mask).tolist()
+    with pytest.raises(nn.Error, match="mask == 0"):
+        model(IDS, np.where(mask, 0, -1e4))
