@@ -57,6 +57,8 @@ def _parts(value: Any) -> Iterator[object]:
     elif isinstance(value, np.ndarray | Tensor):
         with suppress(Error):  # a traced tensor that was logged has no values
             yield None if getattr(value, "is_mutable", False) else of_array(value)
+    elif hasattr(type(value), "to_numpy"):  # pandas
+        yield value.to_numpy()
     elif isinstance(value, MethodType):
         yield from _call_parts(value.__func__, value.__self__)
     elif isinstance(value, partial):

@@ -8,6 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import nnkit as nn
@@ -158,6 +159,7 @@ def trial(folder, model=None, sgd=(), **options):
         (lambda x: {"sgd": {"groups": {"*.bias": {"lr": x}}}}, [0, 1], "the optimizer's settings"),
         (lambda x: {"loss": x}, [loss, smoothed], "the loss"),
         (lambda x: {"loss": weighted(np.array([1.0, 1, x]))}, [1, 2], "the loss"),
+        (lambda x: {"loss": weighted(pd.Series([1.0, 1, x]))}, [1, 2], "the loss"),
         (
             lambda x: {"loss": lambda m, a, b: loss(m, x(a), b)},
             [nn.LeakyReLU(0.1), nn.LeakyReLU(0.2)],
