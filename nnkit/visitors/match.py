@@ -23,6 +23,8 @@ from nnkit.visitors.report import LoadReport
 
 Transform: TypeAlias = Callable[[Any], Any]
 
+_BATCH_COUNT = "num_batches_tracked"  # which the batch norms of many published weights lack
+
 
 class _MisfitError(Exception):
     pass
@@ -90,6 +92,8 @@ class Match:
                 self._take(item, name, found)
             except (DTypeError, OverflowError, _MisfitError) as error:
                 self.report.mismatched[name] = str(error)
+        elif name.endswith(_BATCH_COUNT) and not self.offer.has_scalars:
+            self.skip(member)
         elif getattr(item, "persistent", True) and self._is_required(member):
             self.report.missing.append(name)
         elif isinstance(item, Field) and item.lazy:

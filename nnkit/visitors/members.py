@@ -5,6 +5,7 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from nnkit.errors import StructureError
+from nnkit.fields.stateful import holds_state
 from nnkit.visitors.traversal import BARE, Observer, ScalarSlot, Tree, paths
 
 __all__ = [
@@ -46,13 +47,20 @@ def stored_members(tree: Tree) -> list[Member]:
     """`members`, for a file: a plain value beside the modules would seem saved, and not be."""
 
     def refuse_loose(name: str, value: object, in_module: bool) -> None:
-        if not (in_module or value is None or callable(value) or isinstance(value, BARE)):
+        if not (in_module or value is None or _is_function(value) or isinstance(value, BARE)):
             raise StructureError(
                 f"{name!r} is a plain {type(value).__name__}, which is neither saved nor loaded; "
-                "keep numbers and strings in an nn.State, and arrays in an nn.Buffer"
+                "keep numbers and strings in an nn.State, arrays in an nn.Buffer, and layers in "
+                "an nn.Module"
             )
 
     return list(grouped(*paths(tree, refuse_loose, settings=False)))
+
+
+def _is_function(value: object) -> bool:
+    """Unlike a model that is no `Module`, such as one of PyTorch's, which is callable too."""
+    own = {} if hasattr(value, "__wrapped__") else getattr(value, "__dict__", {})
+    return callable(value) and not hasattr(value, "state_dict") and not holds_state(own)
 
 
 def grouped(names: list[str], items: list[Any]) -> Iterator[Member]:

@@ -419,3 +419,24 @@ def test_a_key_reads_one_part_of_any_format(name, tmp_path):
     assert fingerprint(fresh.load(path, key="model")) == fingerprint(model)
     with pytest.raises(errors.ArgumentError, match=r"under the key 'ema'; the keys are .*'model'"):
         fresh.load(path, key="ema")
+
+
+def test_a_batch_norm_from_before_the_count_of_batches_loads(path):
+    state = nn.BatchNorm1d(2).build().state_dict() | {"running_mean": np.ones(2, "float32")}
+    del state["num_batches_tracked"]
+    nn.checkpoint.write(path, state)
+    assert nn.load(norm := nn.BatchNorm1d(2), path).skipped == ["num_batches_tracked"]
+    assert (norm.running_mean.tolist(), int(norm.num_batches_tracked)) == ([1, 1], 0)
+
+
+def test_a_callable_that_holds_weights_is_not_passed_over(path):
+    class Unregistered:
+        def __call__(self, x):
+            return x
+
+    layer, hiding, foreign = nn.Linear(2, 2).build(0), Unregistered(), Unregistered()
+    hiding.layer, foreign.state_dict = nn.Linear(2, 2), dict
+    nn.save({"layer": layer, "fast": nn.compile(layer), "f": Unregistered(), "g": len}, path)
+    for model in (hiding, foreign):
+        with pytest.raises(errors.StructureError, match="'model' is a plain Unregistered"):
+            nn.save({"model": model, "layer": layer}, path)

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from nnkit.checkpoint.blocks import Block, Blockwise, Computed
+from nnkit.checkpoint.blocks import BLOCK, Block, Blockwise, Computed
 from nnkit.checkpoint.casting import as_floats, cast
 from nnkit.checkpoint.comparing import are_comparable, are_equal
 from nnkit.checkpoint.contents import Contents
@@ -156,12 +156,14 @@ def _mean(versions: list[Blockwise], shares: list[float], dtype_name: str) -> Bl
 
 def _mean_blocks(versions: list[Blockwise], shares: list[float], form: Form) -> Iterator[Block]:
     counted = [(x.blocks(), share) for x, share in zip(versions, shares, strict=True) if share]
+    scratch = np.empty(min(form.size, BLOCK))  # new ones would be paged in for each block
 
     @np.errstate(all="ignore")
     def combined(first: Block) -> Block:
         total = np.multiply(first, counted[0][1], out=np.empty(first.shape), dtype=FLOAT64)
+        term = scratch[: first.size].reshape(first.shape)
         for blocks, share in counted[1:]:
-            total += np.multiply(next(blocks), share, dtype=FLOAT64)
+            total += np.multiply(next(blocks), share, out=term, dtype=FLOAT64)
         return total.astype(form.dtype, copy=False)
 
     return map(combined, counted[0][0])
