@@ -2,32 +2,22 @@
 
 import argparse
 import fnmatch
-import multiprocessing
 import statistics
-import time
-import timeit
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 from rich.console import Console
-from rich.progress import track
 from rich.table import Table
 
+from benchmarks.turns import in_turns, seconds
 from tests.autograd.op_table import ROWS, as_leaves, upstream_for
 
 SIZES = {"small": {"m": 8, "n": 16, "k": 12}, "large": {"m": 1000, "n": 1024, "k": 768}}
 
 
-def seconds(call: Callable) -> float:
-    once = min(timeit.repeat(call, number=1, repeat=3))
-    number = max(1, int(0.005 / once))
-    return min(timeit.repeat(call, number=number, repeat=5)) / number
-
-
-def time_nnkit(number: int, arrays: list[np.ndarray]) -> tuple[float, float]:
+def time_nnkit(number: int, size: str) -> tuple[float, float]:
     import nnkit as nn
 
+    arrays = ROWS[number].operands(SIZES[size])
     function, operands = ROWS[number].ours, as_leaves(arrays, "float32")
     result, wrt = function(*operands), [x for x in operands if x.requires_grad]
     upstream = nn.tensor(upstream_for(result.shape), result.dtype) if result.requires_grad else None
@@ -37,9 +27,10 @@ def time_nnkit(number: int, arrays: list[np.ndarray]) -> tuple[float, float]:
     return forward, seconds(lambda: nn.grad(function(*operands), wrt, upstream=upstream))
 
 
-def time_torch(number: int, arrays: list[np.ndarray]) -> tuple[float, float]:
+def time_torch(number: int, size: str) -> tuple[float, float]:
     import torch
 
+    arrays = ROWS[number].operands(SIZES[size])
     function, operands = ROWS[number].theirs, [torch.tensor(x) for x in arrays]
     operands = [x.float().requires_grad_() if x.is_floating_point() else x for x in operands]
     result, wrt = function(*operands), [x for x in operands if x.requires_grad]
@@ -48,10 +39,6 @@ def time_torch(number: int, arrays: list[np.ndarray]) -> tuple[float, float]:
     if not result.requires_grad:
         return forward, forward
     return forward, seconds(lambda: torch.autograd.grad(function(*operands), wrt, upstream))
-
-
-def measure(timer: Callable, numbers: list[int], size: str) -> np.ndarray:
-    return np.array([timer(number, ROWS[number].operands(SIZES[size])) for number in numbers])
 
 
 def report(size: str, names: list[str], ours: np.ndarray, theirs: np.ndarray) -> None:
@@ -79,18 +66,10 @@ def main() -> None:
         for n, row in enumerate(ROWS)
         if any(fnmatch.fnmatch(row.name, x) for x in options.patterns)
     ]
-
-    # Each library has its own process, and they take turns: thread pools in one process fight.
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn) as first, ProcessPoolExecutor(1, spawn) as second:
+    with in_turns(time_nnkit, time_torch, options.rounds) as measure:
         for size in options.sizes:
-            rounds = []
-            for _ in track(range(options.rounds), size, transient=True):
-                for home, timer in ((first, time_nnkit), (second, time_torch)):
-                    time.sleep(0.25)
-                    rounds.append(home.submit(measure, timer, numbers, size).result())
-            best = (np.min(rounds[side::2], axis=0) for side in (0, 1))
-            report(size, [ROWS[number].name for number in numbers], *best)
+            times = measure([(number, size) for number in numbers])
+            report(size, [ROWS[number].name for number in numbers], *times)
 
 
 if __name__ == "__main__":
