@@ -1,4 +1,4 @@
-"""Times each kind of layer beside PyTorch eager, at three sizes that no workload has."""
+"""Times each kind of layer beside PyTorch eager, at sizes that no workload has."""
 
 import argparse
 import fnmatch
@@ -20,7 +20,12 @@ class Size(NamedTuple):
     width: int
 
 
-SIZES = {"small": Size(3, 6, 11, 24), "large": Size(12, 40, 38, 200), "x10": Size(120, 40, 38, 200)}
+SIZES = {
+    "small": Size(3, 6, 11, 24),
+    "medium": Size(6, 14, 18, 88),
+    "large": Size(12, 40, 38, 200),
+    "x10": Size(120, 40, 38, 200),
+}
 WAYS = "eager", "compiled", "inference, eager", "inference, compiled"
 WORDS = 5000
 
@@ -31,7 +36,11 @@ def layers_of(size: Size) -> dict[str, tuple]:
     signals, images = (n, c, side * side), (n, c, side, side)
     volumes, rows, tokens = (n, c, *[side // 3] * 3), (n, width), (n, 2 * side, width)
     ids = np.random.default_rng(0).integers(0, WORDS, tokens[:2])
-    block = {"dim_feedforward": 3 * width, "batch_first": True}
+    attention = layer("MultiheadAttention", width, 4, batch_first=True)
+    encoder, decoder = (
+        layer(f"Transformer{kind}Layer", width, 4, 3 * width, batch_first=True)
+        for kind in ("Encoder", "Decoder")
+    )
     return {
         "Linear": (layer("Linear", width, 3 * width), tokens),
         "Embedding": (layer("Embedding", WORDS, width), ids),
@@ -68,10 +77,10 @@ def layers_of(size: Size) -> dict[str, tuple]:
         "RNN": (layer("RNN", width, width, batch_first=True), tokens),
         "GRU": (layer("GRU", width, width, batch_first=True), tokens),
         "LSTM": (layer("LSTM", width, width, 2, batch_first=True, bidirectional=True), tokens),
-        "MultiheadAttention": (layer("MultiheadAttention", width, 4, batch_first=True), *[tokens] * 3),
-        "TransformerEncoderLayer": (layer("TransformerEncoderLayer", width, 4, **block), tokens),
-        "TransformerDecoderLayer": (layer("TransformerDecoderLayer", width, 4, **block), *[tokens] * 2),
-    }  # fmt: skip
+        "MultiheadAttention": (attention, tokens, tokens, tokens),
+        "TransformerEncoderLayer": (encoder, tokens),
+        "TransformerDecoderLayer": (decoder, tokens, tokens),
+    }
 
 
 def _case(name: str, size: str, nn, tensor) -> tuple:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.engine import history, propagate
 from nnkit.autograd.modes import modes, recording
-from nnkit.autograd.native import Plain, run_natively
+from nnkit.autograd.native import Plain
 from nnkit.autograd.operands import from_plain
 from nnkit.autograd.records import Record, source_of
 from nnkit.autograd.views import reshape_to, spread_to
@@ -103,31 +104,23 @@ class Composite:
 
         return y, pull
 
-    def _gradients(self, wanted: Sequence[int], gradient: Tensor, *given: Any) -> list[Tensor]:
+    def gradients(self, wanted: Sequence[int], gradient: Tensor, *given: Any) -> list[Tensor]:
         return self.differentiable(wanted, given, modes.recording)[1](gradient)
 
-    def _operands(self, record: Record) -> list[Any]:
+    def operands(self, record: Record) -> list[Any]:
         return self.arguments([record.operand(n) for n in range(len(self._places))])
 
     def pull(self, record: Record, gradient: Tensor, wanted: Sequence[int]) -> list[Tensor]:
-        return self._gradients(wanted, gradient, *self._operands(record))
+        return self.gradients(wanted, gradient, *self.operands(record))
 
-    def pull_natively(
-        self, record: Record, gradient: Tensor, wanted: Sequence[int]
-    ) -> list[Tensor]:
-        identity = (self.function, self.names, *wanted)
-        arguments = [gradient, *self._operands(record)]
-        function = partial(self._gradients, wanted)
-        results = (
-            None if modes.recording else run_natively(function, identity, arguments, checked=True)
-        )
-        return function(*arguments) if results is None else results
+
+def is_plain_pull(gradient: Tensor) -> bool:
+    """Whether nothing needs to see the single ops of a step of the backward pass."""
+    return type(gradient._data) is np.ndarray and not modes.recording and modes.trace is None
 
 
 def gradients_of(
     function: Callable[..., Tensor], wanted: Sequence[int], gradient: Tensor, *operands: Tensor
 ) -> list[Tensor]:
     """Runs `function` again, and pulls its result's gradient back to the `wanted` operands."""
-    return Composite(lambda *xs: function(*xs), (), operands)._gradients(
-        wanted, gradient, *operands
-    )
+    return Composite(lambda *xs: function(*xs), (), operands).gradients(wanted, gradient, *operands)

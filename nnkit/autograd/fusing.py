@@ -7,7 +7,7 @@ the same call has come often enough to pay for tracing it.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import wraps
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 import numpy as np
@@ -16,12 +16,14 @@ from nnkit.autograd.base import TensorBase
 from nnkit.autograd.composite import Composite, isolated
 from nnkit.autograd.dispatch import attach
 from nnkit.autograd.modes import modes
-from nnkit.autograd.native import SIMPLE_SETTINGS, Plain, run_natively, setting_key
+from nnkit.autograd.native import SIMPLE_SETTINGS, Plain, setting_key
 from nnkit.autograd.operands import as_plain
-from nnkit.autograd.records import FunctionRecord, Record, edges_of
-from nnkit.autograd.scripting import Script, make_script
-from nnkit.backends.cpu.arrays import quiet
-from nnkit.backends.cpu.large import LARGE
+from nnkit.autograd.planned import Planned, make_plans
+from nnkit.autograd.records import Record
+from nnkit.autograd.scripting import Script, ScriptTrace, make_script
+from nnkit.autograd.tracing import Untraceable
+from nnkit.backends.cpu import large
+from nnkit.backends.cpu.large import kernels_allowed
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -29,94 +31,92 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 
 CALLS_BEFORE_SCRIPTING = 16
-_MOST_REMEMBERED = 1024
+_MOST_REMEMBERED = 512
 
 
 def fused(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """For a pure function that reads no tensor's value, and calls `as_tensor` on what is plain."""
-    return _wrapped(function, _run_large)
+    return _wrapped(function, "fused")
+
+
+def heavy(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """`fused` for an op on windows or channels: NumPy is so slow there that kernels pay early."""
+    return _wrapped(function, "heavy")
 
 
 def scripted(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
-    """`fused` on small tensors only: for an op of one pass, whose gradient is a view."""
-    return _wrapped(function, isolated)
+    """`fused` with no kernels of its own: for an op of one pass, whose gradient is a view."""
+    return _wrapped(function, "scripted")
 
 
-def _wrapped(
-    function: Callable[P, Tensor], run_large: Callable[..., Tensor]
-) -> Callable[P, Tensor]:
-    known: dict[object, Script | int | None] = {}  # a script, the calls so far, or None for never
+PLANNED_FROM = {"fused": large.FUSED, "heavy": large.HEAVY, "scripted": float("inf")}
+
+
+def _wrapped(function: Callable[P, Tensor], kind: str) -> Callable[P, Tensor]:
+    known: dict[object, Planned | Script | int | None] = {}  # or the calls so far, or never
 
     @wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Tensor:
         arguments = (*args, *kwargs.values()) if kwargs else args
+        limit = PLANNED_FROM[kind]
+        if modes.trace is not None or modes.watchers:
+            if type(modes.trace) is ScriptTrace and any(_size(x) >= limit for x in arguments):
+                raise Untraceable("a part of it takes kernels")
+            return isolated(function, args, kwargs)
         key: Any = [modes.recording, *kwargs]
-        tensors, arrays = [], []
+        tensors, arrays, is_large = [], [], False
         for argument in arguments:
-            kind = type(argument)
-            if kind in SIMPLE_SETTINGS:
-                key += kind, argument
+            if type(argument) in SIMPLE_SETTINGS:
+                key += type(argument), argument
                 continue
-            if kind is np.ndarray and argument.dtype.isnative:
-                argument = Plain(argument)
+            if type(argument) is np.ndarray:
+                argument = Plain(_kept(argument))
             data = getattr(argument, "_data", None)
-            if type(data) is not np.ndarray or not isinstance(argument, TensorBase):
-                setting = setting_key(argument)
-                if setting is None:
-                    break
-                key.append(setting)
-            elif data.size >= LARGE:
-                return run_large(function, args, kwargs)
-            else:
-                key += data.shape, data.dtype, argument.is_plain or argument._tracked + 2
+            if type(data) is np.ndarray and isinstance(argument, TensorBase):
+                key += data.shape, data.strides, data.dtype
+                key.append(argument.is_plain or argument._tracked + 2)
                 tensors.append(argument)
-                arrays.append(data.copy() if argument.is_plain else data)
-        else:
-            if modes.trace is None and not modes.watchers:
-                script = known.get(key := tuple(key), 0)
-                if type(script) is Script:
-                    return _run_script(script, tensors, arrays)
-                if script == CALLS_BEFORE_SCRIPTING:
-                    known[key] = None  # unless it can be made
-                    known[key] = make_script(function, args, kwargs)
-                elif type(script) is int:
-                    if len(known) >= _MOST_REMEMBERED:
-                        known.clear()
-                    known[key] = script + 1
-        return isolated(function, args, kwargs)
+                arrays.append(data)
+                is_large |= data.size >= limit
+            elif setting := setting_key(argument):
+                key.append(setting)
+            else:
+                return isolated(function, args, kwargs)
+        if is_large and not kernels_allowed():
+            return isolated(function, args, kwargs)
+        key.append(is_large)
+
+        way = known.get(key := tuple(key), 0)
+        if type(way) is int:
+            if len(known) >= _MOST_REMEMBERED:
+                known.clear()
+            if not is_large and way < CALLS_BEFORE_SCRIPTING:
+                known[key] = way + 1
+                return isolated(function, args, kwargs)
+            given = _with_tensors(arguments, tensors)
+            composite = Composite(function, tuple(kwargs), given)
+            make = make_plans if is_large else make_script
+            way = known[key] = make(composite, given) if kernels_allowed() else None
+        if way is None:
+            return isolated(function, args, kwargs)
+        return way.run(tensors, arrays)  # type: ignore[union-attr]
 
     return wrapper
 
 
-def _run_script(script: Script, tensors: Sequence[TensorBase], arrays: list[Any]) -> Tensor:
-    results = quiet.run(script.run, *arrays)
-    data = np.asarray(results[0])
-    if len(results) == 1:
-        return TensorBase.wrap(data)
-    pull = partial(script.pull, results[1])
-    composite = script.composite
-    record = FunctionRecord(composite.name, composite.redo, pull, edges_of(tensors), arrays, None)
-    return TensorBase.wrap(data, record)
+def _size(argument: object) -> int:
+    return argument.size if isinstance(argument, TensorBase | np.ndarray) else 0
 
 
-def _run_large(
-    function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]
-) -> Tensor:
-    """The backward pass keeps only the arguments, and computes what it needs from them again."""
-    given = [*args, *kwargs.values()]
-    tracked = modes.recording and any(getattr(x, "_tracked", False) for x in given)
-    arguments = [
-        Plain(as_plain(x).astype(x.dtype.newbyteorder("="), copy=tracked or not x.flags.aligned))
-        if type(x) is np.ndarray
-        else x
-        for x in given
-    ]
-    composite = Composite(function, tuple(kwargs), arguments)
-    results = run_natively(composite.forward, (function, composite.names), arguments)
-    if results is None:
-        return isolated(function, args, kwargs)
-    tensors = [x for x in arguments if isinstance(x, TensorBase)]
-    return attach(composite.name, composite.redo, composite.pull_natively, tensors, results[0])
+def _kept(array: Any) -> Any:
+    """The array as a kernel can read it, and as a backward pass will still find it."""
+    copy = modes.recording or array.size < large.LARGE or not array.flags.aligned
+    return as_plain(array).astype(array.dtype.newbyteorder("="), copy=copy)
+
+
+def _with_tensors(arguments: Sequence[Any], tensors: Sequence[TensorBase]) -> list[Any]:
+    following = iter(tensors)
+    return [next(following) if isinstance(x, TensorBase | np.ndarray) else x for x in arguments]
 
 
 def from_result(

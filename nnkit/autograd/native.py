@@ -14,7 +14,8 @@ from nnkit.autograd.tracing import Trace
 from nnkit.backends.cpu import large
 from nnkit.backends.cpu.arrays import quiet
 from nnkit.backends.cpu.script import is_small, script
-from nnkit.graph.nodes import CHECK
+from nnkit.errors import Error
+from nnkit.graph.nodes import CHECK, Graph
 from nnkit.graph.primitives import Kind
 
 if TYPE_CHECKING:
@@ -44,15 +45,12 @@ def setting_key(setting: object) -> object:
 
 
 def run_natively(
-    function: Callable[..., Sequence[Tensor]],
-    identity: object,
-    arguments: Sequence[Any],
-    checked: bool = False,
+    function: Callable[..., Sequence[Tensor]], identity: object, arguments: Sequence[Any]
 ) -> list[Tensor] | None:
     """The results of `function(*arguments)`, unrecorded; or None if it should just be called.
 
     Functions with the same `identity` must do the same. They may read no tensor's value, and take
-    only tensors and small settings. With `checked`, their checks are known to pass.
+    only tensors and small settings.
     """
     if modes.trace is not None or modes.watchers or not large.kernels_allowed():
         return None
@@ -66,7 +64,7 @@ def run_natively(
             outline.append(key)
         else:
             return None
-    request = large.Keyed((identity, *outline), (function, arguments, checked))
+    request = large.Keyed((identity, *outline), (function, arguments))
     run = _runner(request)
     request.value = None  # the cache may have kept the request
     return None if run is None else [TensorBase.wrap(np.asarray(array)) for array in run(arrays)]
@@ -74,7 +72,19 @@ def run_natively(
 
 @lru_cache(large.MOST_PLANS)
 def _runner(request: large.Keyed) -> Callable[[list[Any]], list[Any]] | None:
-    function, arguments, checked = request.value
+    graph, failures = traced(*request.value)
+    if not computes(graph):
+        return None
+    if not is_small(graph):
+        return large.pure_plan(graph, failures).run
+    on_numpy = script(graph, failures)
+    return lambda arrays: quiet.run(on_numpy, *arrays)
+
+
+def traced(
+    function: Callable[..., Sequence[Tensor]], arguments: Sequence[Any], checked: bool = False
+) -> tuple[Graph, list[Callable[..., Error]]]:
+    """The graph, and the errors of its checks. With `checked`, those are known to pass."""
     trace = Trace()
 
     def stand_in(argument: Any) -> Any:
@@ -87,9 +97,9 @@ def _runner(request: large.Keyed) -> Callable[[list[Any]], list[Any]] | None:
         graph = trace.graph([trace.read(x) for x in function(*map(stand_in, arguments))])
     if checked:
         graph = graph._replace(nodes=[x for x in graph.nodes if x.primitive is not CHECK]).pruned()
-    if all(node.kind in (Kind.SOURCE, Kind.VIEW) for node in graph.nodes):
-        return None  # a plan would copy what costs nothing
-    if not is_small(graph):
-        return large.pure_plan(graph, trace.failures).run
-    on_numpy = script(graph, trace.failures)
-    return lambda arrays: quiet.run(on_numpy, *arrays)
+    return graph, trace.failures
+
+
+def computes(graph: Graph) -> bool:
+    """If it only takes views, a plan would copy what costs nothing."""
+    return any(node.kind not in (Kind.SOURCE, Kind.VIEW) for node in graph.nodes)

@@ -22,15 +22,13 @@ from nnkit.autograd.ops.products import product
 from nnkit.autograd.ops.shapes import flatten
 from nnkit.autograd.records import Record
 from nnkit.autograd.views import copied
-from nnkit.backends.cpu.large import LARGE
+from nnkit.backends.cpu.large import HEAVY
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
 States: TypeAlias = tuple["Tensor", ...]
 Cell: TypeAlias = Callable[..., States]
-
-_WORTH_A_LOOP = LARGE // 8
 
 
 def state_history(
@@ -46,7 +44,7 @@ def state_history(
     `steps` holds the projected inputs and, unless all steps count, a mask of those that do.
     """
     layer, operands = _Layer(cell, len(first)), [weight, *biases, *first, *steps]
-    worthwhile = steps[0].size >= (_WORTH_A_LOOP if modes.trace is None else 1)
+    worthwhile = steps[0].size >= (HEAVY if modes.trace is None else 1)
     results = None
     if worthwhile and projection is None:
         results = natively(partial(_Layer.forward, layer), *operands)

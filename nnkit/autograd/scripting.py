@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nnkit.autograd.base import TensorBase
-from nnkit.autograd.composite import Composite
+from nnkit.autograd.composite import Composite, is_plain_pull
 from nnkit.autograd.modes import modes, recording, tracing
-from nnkit.autograd.native import Plain
-from nnkit.autograd.records import Record
+from nnkit.autograd.records import FunctionRecord, Record, edges_of
 from nnkit.autograd.tracing import Trace, Untraceable
 from nnkit.backends.cpu.arrays import quiet
-from nnkit.backends.cpu.large import kernels_allowed
 from nnkit.backends.cpu.script import is_small, script
 from nnkit.graph.nodes import INPUT, Node
 
@@ -23,32 +22,43 @@ if TYPE_CHECKING:
 
 
 class Script:
-    """`run(*arrays)` gives the result and, if it records, a function for the gradients."""
+    """`function(*arrays)` gives the result and, if it records, a function for the gradients."""
 
-    __slots__ = ("composite", "run", "tracked")
+    __slots__ = ("_composite", "_function", "_tracked")
 
-    def __init__(self, composite: Composite, run: Callable[..., Any], tracked: list[int]) -> None:
-        self.composite, self.run, self.tracked = composite, run, tracked
+    def __init__(
+        self, composite: Composite, function: Callable[..., Any], tracked: list[int]
+    ) -> None:
+        self._composite, self._function, self._tracked = composite, function, tracked
 
-    def pull(
+    def run(self, tensors: Sequence[TensorBase], arrays: list[Any]) -> Tensor:
+        results = quiet.run(self._function, *arrays)
+        data = np.asarray(results[0])
+        if len(results) == 1:
+            return TensorBase.wrap(data)
+        pull, composite = partial(self._pull, results[1]), self._composite
+        edges = edges_of(tensors)
+        record = FunctionRecord(composite.name, composite.redo, pull, edges, arrays, None)
+        return TensorBase.wrap(data, record)
+
+    def _pull(
         self, backward: Callable[..., Any], record: Record, gradient: Tensor, wanted: Sequence[int]
     ) -> list[Tensor]:
-        if modes.recording or type(gradient._data) is not np.ndarray or modes.trace is not None:
-            return self.composite.pull(record, gradient, wanted)
+        if not is_plain_pull(gradient):
+            return self._composite.pull(record, gradient, wanted)
         arrays, shares = quiet.run(backward, gradient._data), []
         for position in wanted:
-            shares.append(TensorBase.wrap(np.asarray(arrays[self.tracked.index(position)])))
+            shares.append(TensorBase.wrap(np.asarray(arrays[self._tracked.index(position)])))
         return shares
 
 
-def make_script(
-    function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]
-) -> Script | None:
+class ScriptTrace(Trace):
+    """A composite op that would take its kernels ends it."""
+
+
+def make_script(composite: Composite, given: Sequence[Any]) -> Script | None:
     """None if op by op would not run wholly on NumPy, since the script must give the same bits."""
-    if not kernels_allowed():
-        return None
-    given = [Plain(x) if type(x) is np.ndarray else x for x in (*args, *kwargs.values())]
-    composite, trace = Composite(function, tuple(kwargs), given), Trace()
+    trace = ScriptTrace()
     tensors = [x for x in given if isinstance(x, TensorBase)]
     tracked = [n for n, x in enumerate(tensors) if x._tracked and modes.recording]
 

@@ -12,7 +12,7 @@ from nnkit.autograd.dispatch import attach
 from nnkit.autograd.loops import each, natively
 from nnkit.autograd.modes import modes
 from nnkit.autograd.records import Record
-from nnkit.backends.cpu.large import LARGE
+from nnkit.backends.cpu.large import FUSED
 from nnkit.graph.primitives import Shape
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def matrix_by_matrix(
     identity = function.func, function.args[0]
     results = None
     # A trace goes by one matrix alone, so that a new batch size needs no other kernel.
-    is_worthwhile = prod(work) >= LARGE // 4 if modes.trace is None else prod(work[-2:]) >= 1024
+    is_worthwhile = prod(work) >= FUSED if modes.trace is None else prod(work[-2:]) >= 1024
     if is_worthwhile and all(x.size for x in operands):
         results = natively(partial(_forward, *identity), *operands)
     if results is None:

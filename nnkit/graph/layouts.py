@@ -74,14 +74,21 @@ def views_on_base(node: Node) -> tuple[Node, list[Node]]:
 
 
 def layout_of(node: Node) -> Layout:
-    node, views = views_on_base(node)
+    views = []
+    while node.kind is Kind.VIEW and node.layout is None:
+        views.append(node)
+        node = node.operands[0]
+    layout: Layout = node.layout or _own_layout(node)
+    for view in reversed(views):
+        layout = view.layout = layout.viewed(view.primitive, **view.params)
+    return layout
+
+
+def _own_layout(node: Node) -> Layout:
     strides = [1] * len(node.shape)
     for axis in reversed(range(len(strides) - 1)):
         strides[axis] = strides[axis + 1] * node.shape[axis + 1]
-    layout = Layout(node, 0, node.shape, node.params.get("strides") or tuple(strides))
-    for view in views:
-        layout = layout.viewed(view.primitive, **view.params)
-    return layout
+    return Layout(node, 0, node.shape, node.params.get("strides") or tuple(strides))
 
 
 def is_view(node: Node) -> bool:

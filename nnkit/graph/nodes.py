@@ -31,20 +31,24 @@ CHECK = marker("check", Kind.ROUTINE, lambda *operands, number, pending: ((), BO
 class Node:
     """One application of a primitive. It stands in for an array while a function is traced."""
 
-    __slots__ = ("device", "dtype", "operands", "params", "primitive", "shape")
+    __slots__ = (
+        "device",
+        "dtype",
+        "kind",
+        "layout",
+        "operands",
+        "params",
+        "primitive",
+        "shape",
+        "size",
+    )
 
     def __init__(self, primitive: Primitive, *operands: "Node", **params: Any) -> None:
         self.primitive, self.operands, self.params = primitive, operands, params
         self.shape, self.dtype = primitive.infer(*operands, **params)
         self.device = "cpu"  # as the traced program sees it; no pass looks at this
-
-    @property
-    def kind(self) -> Kind:
-        return self.primitive.kind
-
-    @property
-    def size(self) -> int:
-        return prod(self.shape)
+        self.kind, self.size = primitive.kind, prod(self.shape)
+        self.layout: Any = None  # of a view, once `layout_of` has worked it out
 
     @property
     def nbytes(self) -> int:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from nnkit.graph import primitives
-from nnkit.graph.layouts import NotAView, layout_of
+from nnkit.graph.layouts import NotAView, base_of, is_view, layout_of
 from nnkit.graph.nodes import Graph, Node
 from nnkit.graph.primitives import Axes, BasicKey, Kind
 
@@ -19,9 +19,24 @@ def follow_memory_order(graph: Graph) -> Graph:
 
 def outputs_as_they_lie(graph: Graph) -> tuple[Graph, list[tuple[int, Axes]]]:
     """Leaves the last transposes to the caller: each output's position, and its axes."""
-    turned = {n: x for n, x in enumerate(graph.outputs) if x.primitive is primitives.transpose}
-    outputs = [x.operands[0] if n in turned else x for n, x in enumerate(graph.outputs)]
-    return graph._replace(outputs=outputs), [(n, x.params["axes"]) for n, x in turned.items()]
+    nodes, outputs, orders = list(graph.nodes), list(graph.outputs), []
+    for position, output in enumerate(graph.outputs):
+        if output.kind is Kind.VIEW and (order := _order_that_fills(output)):
+            shape = tuple(output.shape[axis] for axis in order)
+            outputs[position] = Node(primitives.reshape, base_of(output), shape=shape)
+            nodes.append(outputs[position])
+            if order != (axes := tuple(sorted(order))):
+                orders.append((position, tuple(map(order.index, axes))))
+    return graph._replace(nodes=nodes, outputs=outputs).pruned(), orders
+
+
+def _order_that_fills(view: Node) -> Axes | None:
+    """The order of its axes in which it is the whole of a computed node, if there is one."""
+    order, base = _commonest_order([view], len(view.shape)), base_of(view)
+    if view.size != base.size or base.kind is Kind.SOURCE or not is_view(view):
+        return None
+    is_whole = layout_of(view).viewed(primitives.transpose, axes=order).is_contiguous()
+    return order if is_whole else None
 
 
 def transposed(node: Node, axes: Sequence[int]) -> Node:
@@ -66,7 +81,8 @@ def _commonest_order(operands: Sequence[Node], ndim: int) -> Axes:
             continue
         long = [axis for axis, size in enumerate(operand.shape) if size > 1]
         if all(strides[axis] for axis in long):  # a broadcast lies in no order
-            by_stride = iter(sorted(long, key=lambda axis: -abs(strides[axis])))
+            # Windows overlap, so two axes may tie; vectors are best filled along the longer.
+            by_stride = iter(sorted(long, key=lambda n: (-abs(strides[n]), operand.shape[n])))
             order = tuple(next(by_stride) if axis in long else axis for axis in range(ndim))
             votes[order] += operand.size
     return votes.most_common(1)[0][0]

@@ -207,7 +207,8 @@ def everything_is_large(monkeypatch):
     """Sends even these operands to the kernels that eager ops use on large tensors."""
 
     def enable():
-        monkeypatch.setattr(fusing, "LARGE", 2)
+        monkeypatch.setitem(fusing.PLANNED_FROM, "fused", 2)
+        monkeypatch.setitem(fusing.PLANNED_FROM, "heavy", 2)
         for op in OPS:
             if op.large_from < float("inf"):
                 monkeypatch.setattr(op, "large_from", 2)

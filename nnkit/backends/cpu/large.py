@@ -18,12 +18,14 @@ from nnkit.graph.primitives import Array, Kind, Primitive, Shape
 if TYPE_CHECKING:
     from nnkit.backends.cpu.plan import Plan
 
-LARGE = 1 << 17  # elements; below this, NumPy ends before a kernel has paid for its compilation
+# The elements from which kernels repay the milliseconds that each new shape takes to plan.
+LARGE = 1 << 17  # for one primitive
+FUSED = LARGE // 8  # for several passes, or a primitive that takes NumPy long for each element
+HEAVY = LARGE // 128  # for windows, channels and loops
 MOST_PLANS = 2048
 WORKSPACE = Workspace()
-# These take NumPy long for each element. A product would also start its second pool.
-_HEAVY = (
-    primitives.matmul,
+_SLOW_IN_NUMPY = (
+    primitives.matmul,  # which would also start a second pool of threads
     primitives.sparse_matmul,
     primitives.sparse_outer,
     primitives.scatter_add,
@@ -36,7 +38,7 @@ def large_from(primitive: Primitive) -> float:
         return 0
     if primitive.kind is Kind.VIEW or primitive is primitives.argsort:
         return float("inf")
-    return LARGE // 8 if primitive in _HEAVY else LARGE
+    return FUSED if primitive in _SLOW_IN_NUMPY else LARGE
 
 
 def kernels_allowed() -> bool:

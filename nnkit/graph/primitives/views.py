@@ -11,7 +11,7 @@ from nnkit.graph.primitives.base import Array, Inferred, Kind, Primitive, Shaped
 
 def _view(name: str, run: Callable[..., Array]) -> Primitive:
     def infer(x: Shaped, **params: Any) -> Inferred:
-        weightless = np.broadcast_to(False, x.shape)
+        weightless = np.ndarray(x.shape, bool, b"\0", 0, (0,) * len(x.shape))
         return run(np, weightless, **params).shape, x.dtype
 
     return Primitive(name, Kind.VIEW, run, infer)

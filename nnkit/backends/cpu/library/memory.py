@@ -26,6 +26,7 @@ from nnkit.backends.cpu.target import BAND, LANES, has_feature
 
 __all__ = ["address", "is_false", "is_shared", "zeros"]
 
+_LOOK_AHEAD = 4096  # bytes
 POINTER = ir.PointerType()
 ARRAY_DATA = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
 
@@ -166,6 +167,14 @@ def emit_prefetch(builder: Builder, dtype: str, address: Value, position: Value)
     to_read_data_and_keep = map(LANE_INDEX, (0, 2, 1))
     pointer = pointer_to(builder, dtype, address, position)
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *to_read_data_and_keep)
+
+
+def emit_stream(
+    builder: Builder, dtype: str, address: Value, position: Value, count: Value
+) -> Lanes:
+    """A load that also asks for what lies further on."""
+    emit_prefetch(builder, dtype, builder.add(address, INDEX(_LOOK_AHEAD)), position)
+    return emit_load(builder, dtype, address, position, count)
 
 
 def emit_is_false(builder: Builder, address: Value) -> Value:
