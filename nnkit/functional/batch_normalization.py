@@ -1,7 +1,7 @@
 """Batch normalization, and the update of its running statistics."""
 
 from nnkit.autograd.conversion import cast, widen
-from nnkit.autograd.fusing import fused
+from nnkit.autograd.fusing import fused, heavy
 from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor
 from nnkit.autograd.ops.joining import stack
 from nnkit.autograd.ops.logic import where
@@ -18,7 +18,6 @@ from nnkit.functional.normalization import (
     standardized,
     with_channel_affine,
 )
-from nnkit.graph.dtypes import DType
 
 
 def batch_norm(
@@ -63,13 +62,13 @@ def _batch_axes(x: Tensor) -> tuple[int, ...]:
     return (0, *range(2, x.ndim))
 
 
-@fused
+@heavy
 def _by_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     y = standardized(widen(x), _batch_axes(x), eps)
     return cast(channel_affine(y, weight, bias), x.dtype)
 
 
-@fused
+@heavy
 def _by_statistics(
     x: Tensor,
     mean: TensorLike,
@@ -96,23 +95,30 @@ def _track(
         share = 1 / cast(count + 1, widen(mean).dtype)
     else:
         raise ArgumentError("momentum=None averages over all batches; pass num_batches_tracked")
-    batch = _statistics(x, variance.dtype)
-    finite = batch.isfinite().all()
-    moved = _moved(mean, batch[0], finite, share), _moved(variance, batch[1], finite, share)
+    moved = _moved(x, mean, variance, share)
     mean.assign(moved[0])
     variance.assign(moved[1])
     if count is not None:
-        count.assign(count + finite)
+        count.assign(_counted(count, moved))
 
 
-@fused
-def _statistics(x: Tensor, dtype: DType) -> Tensor:
-    """Each channel's mean and unbiased variance. A compiled step shares the sums of `_by_batch`."""
-    mean, _, variance = moments(widen(x), _batch_axes(x))
+@heavy
+def _moved(x: Tensor, mean: Tensor, variance: Tensor, share: Tensor | float) -> Tensor:
+    """The next running mean and unbiased variance, and a row of ones if they moved at all.
+
+    A compiled step shares the sums of `_by_batch`.
+    """
+    center, _, spread = moments(widen(x), _batch_axes(x))
     count = x.size // x.shape[1]
-    return cast(stack([mean.flatten(), variance.flatten() * (count / (count - 1))]), dtype)
+    batch = [cast(v.flatten(), variance.dtype) for v in (center, spread * (count / (count - 1)))]
+    finite = (batch[0].isfinite() & batch[1].isfinite()).all()
+    rows = [
+        where(finite, old * (1 - share) + new * share, old)
+        for old, new in zip((mean, variance), batch, strict=True)
+    ]
+    return stack([*rows, finite.broadcast_to(mean.shape)])
 
 
 @fused
-def _moved(running: Tensor, batch: Tensor, finite: Tensor, share: Tensor | float) -> Tensor:
-    return where(finite, running * (1 - share) + batch * share, running)
+def _counted(count: Tensor, moved: Tensor) -> Tensor:
+    return count + moved[2].all()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from nnkit.autograd.conversion import widen
-from nnkit.autograd.fusing import fused
+from nnkit.autograd.fusing import heavy
 from nnkit.autograd.operands import TensorLike, as_floating, unify
 from nnkit.autograd.ops.correlation import correlate, spread
 from nnkit.autograd.ops.shapes import Ints, flatten
@@ -72,7 +72,7 @@ def _convolution(axes: int) -> Convolution:
         return _in_groups(convolve, x, weight, bias, groups, axes, reads=2)
 
     convolution.__name__ = convolution.__qualname__ = f"conv{axes}d"
-    return fused(convolution)
+    return heavy(convolution)
 
 
 def _transposed(axes: int) -> TransposedConvolution:
@@ -103,7 +103,7 @@ def _transposed(axes: int) -> TransposedConvolution:
         return _in_groups(convolve, x, weight, bias, groups, axes, reads=1)
 
     transposed.__name__ = transposed.__qualname__ = f"conv_transpose{axes}d"
-    return fused(transposed)
+    return heavy(transposed)
 
 
 def _total_padding(

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias, get_args
 from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.dispatch import attach, check
 from nnkit.autograd.fusing import fused
+from nnkit.autograd.modes import modes
 from nnkit.autograd.operands import TensorLike, as_floating, as_tensor
 from nnkit.autograd.ops.bounds import checked_indices
 from nnkit.autograd.ops.creation import blank, ones, positions_in, zeros
@@ -16,6 +17,7 @@ from nnkit.autograd.records import Record
 from nnkit.autograd.rows import Rows
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
+from nnkit.autograd.views import reshape_to
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.arguments import require_choice
 from nnkit.graph.dtypes import INT64
@@ -40,14 +42,17 @@ def embedding(
     that were read. Raises `OutOfRangeError` for an index that is negative or too large.
     """
     weight = _as_table(weight)
-    indices = _as_indices(input, weight)
-    flat, (height, width) = indices.reshape(indices.size), weight.shape
+    indices, (height, width) = as_tensor(input, like=weight), weight.shape
     padding = padding_row(padding_idx, height)
-    if max_norm is not None and flat.size:
-        weight = _renormed(weight, flat, max_norm, norm_type)
+    if max_norm is not None and indices.size:
+        weight = _renormed(weight, _as_indices(indices, weight).flatten(), max_norm, norm_type)
+    if not (modes.recording and weight.requires_grad):
+        return _picked(weight, indices)
+    indices = indices.detach()
 
     def pull(record: Record, gradient: Tensor, wanted: object) -> list[Any]:
-        values = gradient.reshape(flat.size, width)
+        flat = reshape_to(cast(indices, INT64), (indices.size,))
+        values = reshape_to(gradient, (flat.size, width))
         if scale_grad_by_freq:
             values = values / _counts(flat, height)[flat]
         rows = Rows(flat, values, height)
@@ -144,7 +149,7 @@ def _as_offsets(given: TensorLike, indices: Tensor) -> Tensor:
 
 @fused
 def _picked(table: Tensor, indices: Tensor) -> Tensor:
-    rows = take_rows(table[None], indices.reshape(indices.size))
+    rows = take_rows(table[None], _as_indices(indices, table).flatten())
     return rows.reshape(*indices.shape, table.shape[1])
 
 

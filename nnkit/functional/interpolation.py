@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.autograd.conversion import cast, snapshot, widen
-from nnkit.autograd.fusing import fused
+from nnkit.autograd.fusing import heavy
 from nnkit.autograd.operands import TensorLike, as_floating, as_tensor
 from nnkit.autograd.ops.gathering import take_rows
 from nnkit.autograd.ops.repeating import repeat
@@ -25,7 +25,7 @@ _NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}  # where in an output cell its
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
 
-@fused
+@heavy
 def interpolate(
     x: TensorLike,
     size: Ints | None = None,

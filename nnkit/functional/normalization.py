@@ -7,7 +7,7 @@ import numpy as np
 
 from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.dispatch import attach
-from nnkit.autograd.fusing import fused
+from nnkit.autograd.fusing import fused, heavy
 from nnkit.autograd.operands import TensorLike, as_floating, unify
 from nnkit.autograd.ops.shapes import Ints, as_shape
 from nnkit.autograd.records import Record
@@ -51,7 +51,7 @@ def rms_norm(
     return cast(affine(rescaled(wide, mean_square, eps), weight, None), x.dtype)
 
 
-@fused
+@heavy
 def group_norm(
     x: TensorLike,
     num_groups: int,

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.autograd.conversion import widen
-from nnkit.autograd.fusing import fused
+from nnkit.autograd.fusing import heavy
 from nnkit.autograd.operands import TensorLike, as_floating
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.reductions import first_max
@@ -35,7 +35,7 @@ def _for_each_rank(
             return channels_first(pool(channels_last(x, axes), *args, **kwargs), like=x)
 
         pooled.__name__ = pooled.__qualname__ = f"{pool.__name__.lstrip('_')}{axes}d"
-        return fused(pooled)
+        return heavy(pooled)
 
     return [for_rank(axes) for axes in (1, 2, 3)]
 

@@ -12,7 +12,7 @@ from nnkit.backends.cpu.tasks import Task, shared_out
 from nnkit.backends.nests import Nest, NestWriter
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import is_floating
-from nnkit.graph.nodes import INPUT, Node
+from nnkit.graph.nodes import Node
 from nnkit.graph.primitives import LONGEST_FLOAT32_CHAIN, Kind
 
 _WORTH_A_THREAD = 1 << 14  # vector instructions, roughly
@@ -116,15 +116,10 @@ class _Writer(NestWriter):
         if first := self._first_counted(node):
             return f"count_from({first}, {step})"
         source = f"{node.dtype}, {self._pointer(node)}, {self._position(node)}"
-        load = "stream" if self._is_streamed(node) else "load"
+        is_read_once = all(self._stride(node, loop) for loop in range(len(self.loops)))
+        load = "stream" if is_read_once else "load"
         by_step = {"0": f"splat({source})", "1": f"{load}({source}, count)"}
         return by_step.get(step, f"gather({source}, {step}, count)")
-
-    def _is_streamed(self, node: Node) -> bool:
-        """Whether it is like a matrix times a vector, which mostly waits for memory."""
-        is_whole = all(self._stride(node, loop) for loop in range(len(self.loops)))
-        only_reduces = self.last in self.reduced and self.swept.isdisjoint(self.stores)
-        return is_whole and only_reduces and self.loads[node].base.primitive is INPUT
 
     def _write(self, node: Node) -> None:
         step = self._step(node, self.last)

@@ -7,7 +7,9 @@ from nnkit.backends.cpu.arrays import on_numpy
 from nnkit.backends.cpu.large import large_from
 from nnkit.backends.cpu.source import Source
 from nnkit.graph import primitives
-from nnkit.graph.nodes import CHECK, CONSTANT, INPUT, Graph, Node
+from nnkit.graph.layouts import base_of
+from nnkit.graph.nodes import CHECK, CONSTANT, INPUT, Graph, Node, evaluate
+from nnkit.graph.primitives import Array
 
 
 def is_small(graph: Graph) -> bool:
@@ -30,11 +32,15 @@ def script(
     early = set(first.nodes)
     now: list[str] = []
     later: list[str] = []
+    fixed: dict[Node, Array] = {}
+    fresh = {*map(base_of, graph.outputs)}  # the caller may write to these, through DLPack
     for node in graph.nodes:
         operands = [names[operand] for operand in node.operands]
         lines = now if node in early else later
-        if node.primitive is CONSTANT:
-            names[node] = source.name(node.params["value"])
+        is_fixed = node.primitive not in (INPUT, CHECK) and all(x in fixed for x in node.operands)
+        if node.primitive is CONSTANT or (is_fixed and node not in fresh):
+            fixed[node] = evaluate(node, fixed)
+            names[node] = source.name(fixed[node])
         elif node.primitive is CHECK:
             failure = source.name(failures[node.params["number"]])
             lines.append(f"if not {operands[0]}: raise {failure}({', '.join(operands[1:])})")

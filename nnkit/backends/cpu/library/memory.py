@@ -172,7 +172,7 @@ def emit_prefetch(builder: Builder, dtype: str, address: Value, position: Value)
 def emit_stream(
     builder: Builder, dtype: str, address: Value, position: Value, count: Value
 ) -> Lanes:
-    """A load that also asks for what lies further on."""
+    """A load that also asks for what lies a page on, where the processor would not look."""
     emit_prefetch(builder, dtype, builder.add(address, INDEX(_LOOK_AHEAD)), position)
     return emit_load(builder, dtype, address, position, count)
 
