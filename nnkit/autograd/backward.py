@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Never, overload
 
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.conversion import cast, snapshot
@@ -16,18 +16,22 @@ from nnkit.autograd.ops.joining import stack
 from nnkit.autograd.records import Record, source_of
 from nnkit.autograd.rows import Rows
 from nnkit.autograd.views import reshape_to
-from nnkit.errors import GradientError, ShapeError
+from nnkit.errors import GradientError, ShapeError, hints
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
 
-def backward(loss: Tensor, into: Gradients | None = None, retain_graph: bool = False) -> Gradients:
+def backward(
+    loss: Tensor, into: Gradients | None = None, retain_graph: bool = False, **unknown: Never
+) -> Gradients:
     """The gradients of a one-element tensor, for each tensor it was made from that requires one.
 
     With `into`, they are added to that store, which is returned. The graph is freed on the way
     unless `retain_graph` is set.
     """
+    if unknown:
+        hints.refuse_keywords("backward", unknown)
     upstream = _upstream_of(loss, None)
     records, leaves = history(loss)
     rows: dict[int, list[Rows]] = {}
@@ -64,12 +68,15 @@ def grad(
     create_graph: bool = False,
     retain_graph: bool = False,
     upstream: TensorLike | None = None,
+    **unknown: Never,
 ) -> Tensor | list[Tensor]:
     """The gradient of `y` for one tensor, or a list of them for a list. No others are computed.
 
     `y` has one element, unless `upstream` gives a gradient for each of its own. The result is zero
     where `y` does not depend on the tensor. With `create_graph` it can be differentiated again.
     """
+    if unknown:
+        hints.refuse_keywords("grad", unknown)
     tensors = [wrt] if isinstance(wrt, TensorBase) else list(wrt)
     wanted = []
     for tensor in tensors:

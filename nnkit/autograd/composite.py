@@ -14,6 +14,7 @@ from nnkit.autograd.native import Plain
 from nnkit.autograd.operands import from_plain
 from nnkit.autograd.records import Record, source_of
 from nnkit.autograd.views import reshape_to, spread_to
+from nnkit.errors import hints
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -36,9 +37,8 @@ def isolated(
     function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Tensor:
     """Calls `function`, op by op."""
-    if not modes.recording:
-        return function(*args, **kwargs)
-    return _call(function, _aliased([*args, *kwargs.values()]), kwargs)
+    arguments = [*args, *kwargs.values()]
+    return _call(function, _aliased(arguments) if modes.recording else arguments, kwargs)
 
 
 def _call(
@@ -46,7 +46,12 @@ def _call(
 ) -> Tensor:
     """Passes the last of `arguments` by `names`, and the others by position."""
     split = len(arguments) - len(names)
-    return function(*arguments[:split], **dict(zip(names, arguments[split:], strict=True)))
+    named = dict(zip(names, arguments[split:], strict=True)) if names else {}
+    try:
+        return function(*arguments[:split], **named)
+    except TypeError as error:
+        hints.explain(error)
+        raise
 
 
 def _own(setting: Any) -> Any:

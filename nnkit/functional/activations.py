@@ -133,10 +133,8 @@ def mish(x: TensorLike, inplace: bool = False) -> Tensor:
 
 
 @fused
-def glu(x: TensorLike, axis: int = -1, **unknown: Never) -> Tensor:
+def glu(x: TensorLike, axis: int = -1) -> Tensor:
     """The first half of `x` along `axis`, times the sigmoid of the second."""
-    if unknown:
-        hints.refuse_keywords("glu", unknown)
     x = as_floating(x)
     value, gate = widen(x).split(sections=2, axis=axis)
     return cast(value * gate.sigmoid(), x.dtype)

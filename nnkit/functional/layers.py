@@ -1,7 +1,6 @@
 """The formulas of the layers, with their state as arguments."""
 
 from collections.abc import Sequence
-from typing import Never
 
 from nnkit.autograd.conversion import cast, snapshot, widen
 from nnkit.autograd.dispatch import check
@@ -13,7 +12,7 @@ from nnkit.autograd.ops.products import product
 from nnkit.autograd.ops.shapes import broadcast_to
 from nnkit.autograd.streams import RandomStream, random_bits, rng
 from nnkit.autograd.tensor import Tensor
-from nnkit.errors import ArgumentError, ShapeError, hints
+from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.arguments import require_probability
 from nnkit.graph.primitives import broadcast_shapes
 
@@ -61,24 +60,16 @@ def dropped_by(bits: Tensor, x: Tensor, p: float) -> Tensor:
 
 
 @fused
-def normalize(
-    x: TensorLike, p: float = 2, axis: int = 1, eps: float = 1e-12, **unknown: Never
-) -> Tensor:
+def normalize(x: TensorLike, p: float = 2, axis: int = 1, eps: float = 1e-12) -> Tensor:
     """`x` divided by its norm along `axis`, or by `eps` if that is larger."""
-    if unknown:
-        hints.refuse_keywords("normalize", unknown)
     x = as_floating(x)
     wide = widen(x)
     return cast(wide / wide.norm(p, axis, keepdims=True).clip(eps), x.dtype)
 
 
 @fused
-def cosine_similarity(
-    x: TensorLike, y: TensorLike, axis: int = 1, eps: float = 1e-8, **unknown: Never
-) -> Tensor:
+def cosine_similarity(x: TensorLike, y: TensorLike, axis: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along `axis`. The other axes broadcast."""
-    if unknown:
-        hints.refuse_keywords("cosine_similarity", unknown)
     x, y = unify(x, y)
     shape = broadcast_shapes(x.shape, y.shape)
     first, second = (normalize(widen(broadcast_to(z, shape)), 2, axis, eps) for z in (x, y))

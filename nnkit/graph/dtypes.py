@@ -30,7 +30,12 @@ def as_dtype(spec: DTypeLike) -> DType:
     # Strings must be exact: "float" is 64 bits wide in NumPy and 32 in PyTorch.
     name = np.dtype(spec).name if isinstance(spec, np.dtype | type) else spec
     if name not in NAMES:
-        raise DTypeError(f"expected a dtype among {', '.join(NAMES)}; got {name!r}")
+        advice = (
+            "a shape is one tuple, as in zeros((2, 3))"
+            if isinstance(name, int)
+            else 'write a dtype or a device as a string, such as "float32" or "cpu"'
+        )
+        raise DTypeError(f"expected a dtype among {', '.join(NAMES)}; got {name!r}: {advice}")
     return dtype_named(name)
 
 

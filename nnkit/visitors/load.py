@@ -1,14 +1,15 @@
 """Puts state into a tree. Everything is read and checked before anything changes."""
 
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Never
 
 from nnkit import checkpoint
 from nnkit.autograd import edits
 from nnkit.autograd.modes import no_grad
 from nnkit.checkpoint.collector import collector_paused
 from nnkit.checkpoint.files import PathLike
-from nnkit.errors import ArgumentError, DTypeError
+from nnkit.errors import ArgumentError, DTypeError, hints
 from nnkit.fields.stateful import StatefulType
 from nnkit.fields.tensors import Field
 from nnkit.visitors.advice import explain
@@ -23,6 +24,7 @@ from nnkit.visitors.report import LoadReport
 __all__ = ["LoadReport", "load", "load_state_dict"]
 
 
+@hints.checks_omission
 def load(
     tree: Tree,
     path: PathLike,
@@ -36,6 +38,7 @@ def load(
     dry_run: bool = False,
     key: str | None = None,
     verify: bool = True,
+    **unknown: Never,
 ) -> LoadReport:
     """Loads whatever `nn.checkpoint.open` takes, casting to each field's dtype. The tree may be
     empty. Raises `CheckpointError`, and changes nothing, if anything is amiss.
@@ -48,6 +51,12 @@ def load(
     With `mmap`, fields use the file's pages until they are written to; the file never changes.
     A `dry_run` makes every check and changes nothing, and reports misfits instead of raising.
     """
+    if unknown:
+        hints.refuse_keywords("load", unknown)
+    if isinstance(tree, str | os.PathLike):
+        raise DTypeError(
+            "write model.load(path) or nn.load(tree, path); nn.checkpoint.read(path) gives arrays"
+        )
     with checkpoint.open(path, verify, key=key) as file:
         return load_state_dict(
             tree,

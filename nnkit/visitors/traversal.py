@@ -112,10 +112,20 @@ def children(value: object, name: str) -> Iterable[tuple[Any, object]]:
         return value.items()
     if isinstance(value, Stateful):
         return value._members()
-    if isinstance(value, BARE) or hasattr(value, "__cuda_array_interface__"):
+    if (
+        isinstance(value, BARE)
+        or hasattr(value, "__dlpack__")
+        or hasattr(value, "__cuda_array_interface__")
+    ):
         raise StructureError(
             f"{name or 'the tree'!r} is a bare {type(value).__name__}, which would never be saved, "
-            "moved or trained; wrap it in nn.Parameter.of or nn.Buffer.of"
+            "moved or trained; wrap it in nn.Parameter.of or nn.Buffer.of, or "
+            "in place of a state_dict pass the model itself"
+        )
+    if hasattr(type(value), "named_parameters"):
+        raise StructureError(
+            f"{name!r} is PyTorch's {type(value).__name__}, which would never be saved, moved or "
+            "trained; use nnkit's layer"
         )
     if holds_state(value):
         raise StructureError(

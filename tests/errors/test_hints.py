@@ -50,6 +50,21 @@ HABITS = {
     "x.zero_()": "compute a new one",
     "x[0] = 1": "t = t.index_assign(key, values)",
     "x.requires_grad_()": "t.requires_grad = True",
+    "x.sum(dim=1)": "write axis=",
+    "x.argmax(dim=1)": "write axis=",
+    "nn.mean(nn.ones((512, 512)), 1, keepdim=True)": "write keepdims=",
+    "x.std(unbiased=True)": "ddof=1",
+    "x.topk(1, dim=1)": "write axis=",
+    "x.squeeze(dim=0)": "write axis=",
+    "x.flatten(start_dim=1)": "start_axis=",
+    "x.triu(diagonal=1)": "write k=",
+    "nn.stack([x, x], dim=1)": "write axis=",
+    "nn.zeros(2, 3)": "zeros((2, 3))",
+    "nn.ones(2, requires_grad=True)": "set .requires_grad",
+    "model(x).sum().backward(create_graph=True)": "nn.grad(",
+    "nn.grad(model(x), model.bias, grad_outputs=x)": "upstream=",
+    "nn.load('model.pt')": "model.load(path)",
+    "nn.load('model.pt', map_location='cpu')": "model.to(device).load(path)",
     "F.softmax(x, dim=1)": "write axis=",
     "F.log_softmax(x, dim=1)": "write axis=",
     "F.normalize(x, dim=1)": "write axis=",
@@ -164,3 +179,8 @@ def test_another_type_error_gets_no_note():
     with pytest.raises(TypeError, match="not callable") as caught:
         nn.Sequential(lambda x: x.ndim())(nn.ones(1))
     assert not hasattr(caught.value, "__notes__")
+
+
+def test_saving_a_state_dict_says_to_save_the_model(tmp_path):
+    with pytest.raises(nn.Error, match="pass the model itself"):
+        nn.save(nn.Linear(2, 2).build(0).state_dict(), tmp_path / "model.pt")

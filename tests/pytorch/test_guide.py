@@ -50,3 +50,11 @@ def test_their_functions_say_that_our_tensors_are_not_theirs():
             function(x)
     assert (torch.ones(3) + x).tolist() == [[2, 2, 2]] * 2
     assert torch.from_dlpack(x).tolist() == x.tolist()
+
+
+@pytest.mark.parametrize("theirs", [torch.ones(2), torch.nn.Linear(2, 2)])
+def test_their_state_in_our_module_is_refused(theirs):
+    model = nn.Linear(2, 2)
+    model.extra = theirs
+    with pytest.raises(nn.Error, match=r"'extra'.*never be saved"):
+        model.build(0)

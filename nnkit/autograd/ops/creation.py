@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 from math import ceil
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Never
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from nnkit.autograd.ops.bounds import checked_indices
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.shapes import Ints, as_shape, broadcast_to
 from nnkit.autograd.views import copied, reshape_to, spread_to
-from nnkit.errors import ArgumentError
+from nnkit.errors import ArgumentError, hints
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import (
     BOOL,
@@ -84,11 +84,19 @@ def positions_in(x: Tensor) -> Tensor:
     return reshape_to(arange(x.size, device=x.device), x.shape)
 
 
-def zeros(shape: Ints, dtype: DTypeLike = "float32", device: str | None = None) -> Tensor:
+def zeros(
+    shape: Ints, dtype: DTypeLike = "float32", device: str | None = None, **unknown: Never
+) -> Tensor:
+    if unknown:
+        hints.refuse_keywords("zeros", unknown)
     return full(shape, 0, dtype, device)
 
 
-def ones(shape: Ints, dtype: DTypeLike = "float32", device: str | None = None) -> Tensor:
+def ones(
+    shape: Ints, dtype: DTypeLike = "float32", device: str | None = None, **unknown: Never
+) -> Tensor:
+    if unknown:
+        hints.refuse_keywords("ones", unknown)
     return full(shape, 1, dtype, device)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise, product
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Never
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_tensor, from_plain, unify
 from nnkit.autograd.ops.shapes import Ints, as_axes, as_ints, as_shape, broadcast_to, flatten
 from nnkit.autograd.views import along, assemble, reshape_to, subarray
-from nnkit.errors import ArgumentError, ShapeError
+from nnkit.errors import ArgumentError, ShapeError, hints
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -21,8 +21,10 @@ if TYPE_CHECKING:
 PadMode = Literal["constant", "reflect", "replicate", "circular", "edge", "wrap"]
 
 
-def concatenate(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
+def concatenate(tensors: Iterable[TensorLike], axis: int = 0, **unknown: Never) -> Tensor:
     """Joins tensors along an axis that they already have."""
+    if unknown:
+        hints.refuse_keywords("concatenate", unknown)
     pieces = _unify_some(tensors)
     (axis,) = as_axes(axis, pieces[0].ndim)
     before, after = pieces[0].shape[:axis], pieces[0].shape[axis + 1 :]
@@ -37,8 +39,10 @@ def concatenate(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
     return assemble((*before, end, *after), pieces, keys)
 
 
-def stack(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
+def stack(tensors: Iterable[TensorLike], axis: int = 0, **unknown: Never) -> Tensor:
     """Joins tensors of one shape along a new axis."""
+    if unknown:
+        hints.refuse_keywords("stack", unknown)
     pieces = _unify_some(tensors)
     shape = pieces[0].shape
     (axis,) = as_axes(axis, len(shape) + 1)
@@ -64,8 +68,11 @@ def split(
     size: Ints | None = None,
     sections: int | None = None,
     axis: int = 0,
+    **unknown: Never,
 ) -> list[Tensor]:
     """Cuts into that many equal `sections`; or into parts of one `size`, or of each in a list."""
+    if unknown:
+        hints.refuse_keywords("split", unknown)
     if ambiguous is not None or (size is None) == (sections is None):
         raise ArgumentError(
             "split(x, 2) gives two parts in NumPy and parts of two in PyTorch; "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Never
 
 from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.dispatch import apply
@@ -15,7 +15,7 @@ from nnkit.autograd.ops.reductions import accumulating
 from nnkit.autograd.ops.shapes import as_axes, flatten, flip, swapaxes
 from nnkit.autograd.records import Op
 from nnkit.autograd.views import reshape_to
-from nnkit.errors import ShapeError
+from nnkit.errors import ShapeError, hints
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import FLOAT32, INT64
 
@@ -75,21 +75,27 @@ def by_packed_keys(keys: Tensor, count: int, bits: int) -> Tensor:
     return apply(_smallest, keys, count=count) & (1 << bits) - 1
 
 
-def argsort(x: TensorLike, axis: int = -1, descending: bool = False) -> Tensor:
+def argsort(x: TensorLike, axis: int = -1, descending: bool = False, **unknown: Never) -> Tensor:
     """The positions that sort `x`. Equal elements keep their order, and NaN is the largest."""
+    if unknown:
+        hints.refuse_keywords("argsort", unknown)
     x = as_tensor(x)
     (axis,) = as_axes(axis, x.ndim)
     return _order(x, axis, x.shape[axis], descending)
 
 
-def sort(x: TensorLike, axis: int = -1, descending: bool = False) -> Tensor:
+def sort(x: TensorLike, axis: int = -1, descending: bool = False, **unknown: Never) -> Tensor:
     """The sorted values. `argsort` gives their positions."""
+    if unknown:
+        hints.refuse_keywords("sort", unknown)
     x = as_tensor(x)
     return take_checked(x, argsort(x, axis, descending), axis % x.ndim)
 
 
-def topk(x: TensorLike, k: int, axis: int = -1, largest: bool = True) -> TopK:
+def topk(x: TensorLike, k: int, axis: int = -1, largest: bool = True, **unknown: Never) -> TopK:
     """The `k` largest or smallest elements, the most extreme first, and their positions."""
+    if unknown:
+        hints.refuse_keywords("topk", unknown)
     x = as_tensor(x)
     (axis,) = as_axes(axis, x.ndim)
     if not 0 <= k <= x.shape[axis]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Never, TypeAlias
 
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.operands import TensorLike, as_tensor
 from nnkit.autograd.records import Op
 from nnkit.autograd.views import reshape_to, spread_to
-from nnkit.errors import ArgumentError, ShapeError
+from nnkit.errors import ArgumentError, ShapeError, hints
 from nnkit.graph import primitives
 from nnkit.graph.primitives import Axes, Shape
 
@@ -72,8 +72,10 @@ def reshape(x: TensorLike, *shape: Ints) -> Tensor:
     return reshape_to(x, sizes)
 
 
-def flatten(x: TensorLike, start_axis: int = 0, end_axis: int = -1) -> Tensor:
+def flatten(x: TensorLike, start_axis: int = 0, end_axis: int = -1, **unknown: Never) -> Tensor:
     """Merges the axes from `start_axis` to `end_axis`, both included, into one."""
+    if unknown:
+        hints.refuse_keywords("flatten", unknown)
     x = as_tensor(x)
     shape = x.shape or (1,)
     (start,), (end,) = as_axes(start_axis, len(shape)), as_axes(end_axis, len(shape))
@@ -82,8 +84,10 @@ def flatten(x: TensorLike, start_axis: int = 0, end_axis: int = -1) -> Tensor:
     return reshape_to(x, (*shape[:start], prod(shape[start : end + 1]), *shape[end + 1 :]))
 
 
-def squeeze(x: TensorLike, axis: Ints | None = None) -> Tensor:
+def squeeze(x: TensorLike, axis: Ints | None = None, **unknown: Never) -> Tensor:
     """Removes the given axes of size 1, or all of them."""
+    if unknown:
+        hints.refuse_keywords("squeeze", unknown)
     x = as_tensor(x)
     ones = [position for position, size in enumerate(x.shape) if size == 1]
     axes = ones if axis is None else as_axes(axis, x.ndim)
@@ -154,8 +158,10 @@ def moveaxis(x: TensorLike, source: Ints, destination: Ints) -> Tensor:
     return apply(_transpose, x, axes=tuple(order))
 
 
-def flip(x: TensorLike, axis: Ints | None = None) -> Tensor:
+def flip(x: TensorLike, axis: Ints | None = None, **unknown: Never) -> Tensor:
     """Reverses the order of the elements along the given axes, or along all."""
+    if unknown:
+        hints.refuse_keywords("flip", unknown)
     x = as_tensor(x)
     axes = range(x.ndim) if axis is None else as_axes(axis, x.ndim)
     key = *[slice(None, None, -1 if n in axes else 1) for n in range(x.ndim)], ...
