@@ -173,6 +173,16 @@ class StandIn(ModuleType):
 
     RawKernel = emulation.RawKernel
 
+    def floor_divide(self, x, y):
+        """Of floats, CuPy rounds the quotient first, so its `1 // 0.1` is 10."""
+        is_float = x.dtype.kind == "f"
+        return self.floor(self.divide(x, y)) if is_float else self.__getattr__("floor_divide")(x, y)
+
+    def remainder(self, x, y):
+        if x.dtype.kind != "f":
+            return self.__getattr__("remainder")(x, y)
+        return x - self.floor_divide(x, y) * y
+
     def empty(self, shape, dtype):
         """Full of garbage, as memory from a pool is."""
         values = np.empty(shape, dtype)

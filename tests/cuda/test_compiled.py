@@ -1,6 +1,7 @@
 """`nn.compile` on a GPU. With the stand-in, each kernel is compiled by NVRTC and run under g++."""
 
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import nnkit as nn
 from nnkit import errors
 from nnkit import functional as F
+from nnkit.train import parallel
 from tests.autograd.op_table import ROWS
 from tests.cuda import stand_in
 from tests.helpers import Classifier, assert_close, assert_equal, batch, fingerprint, training_step
@@ -166,3 +168,15 @@ def test_two_gpus_in_one_function_run_uncompiled(fake_cuda):
     second = nn.compile(lambda x: x + 1)
     assert second(nn.ones(2, device="cuda:1")).device == "cuda:1"
     assert "on cuda:1" in second.explain()
+
+
+def test_a_failed_step_sends_nothing_to_other_ranks(fake_cuda, monkeypatch):
+    sent = []
+    monkeypatch.setattr(parallel, "world", lambda: SimpleNamespace(size=2))
+    monkeypatch.setattr(parallel, "sum_on_gpu", lambda _, x, purpose: sent.append(purpose) or x)
+    table = nn.tensor([1.0, 2.0], device=fake_cuda)
+    step = nn.compile(lambda index: nn.train.average_value(table[index], 1))
+    assert step(np.array([1])).tolist() == [2]
+    with pytest.raises(IndexError):
+        step(np.array([2]))
+    assert len(sent) == 1

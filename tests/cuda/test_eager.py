@@ -107,3 +107,10 @@ def test_dlpack_stays_on_the_device(cuda):
     x = nn.tensor([1.0, 2.0], "bfloat16", cuda)
     twin = nn.from_dlpack(x)
     assert (twin.device, twin.dtype, twin.tolist()) == (cuda, x.dtype, [1, 2])
+
+
+@pytest.mark.parametrize("divide", [lambda x, y: x // y, lambda x, y: x % y])
+def test_floats_are_divided_as_on_the_host(divide, cuda):
+    values = np.float32([1, 0.1, -0.1, 1e9, -7, 3, 0, np.inf])
+    x, y = nn.tensor(values[:, None]), nn.tensor(values)
+    np.testing.assert_array_equal(divide(x.to(cuda), y.to(cuda)).numpy(), divide(x, y).numpy())

@@ -41,6 +41,9 @@ class Cuda:
             if primitive.kind is not Kind.VIEW:
                 # CuPy's bfloat16 functions are incomplete, and some return a wider dtype.
                 arrays = [x.astype(FLOAT32) if is_bfloat16(x.dtype) else x for x in arrays]
+            if primitive.name in ("floor_divide", "remainder") and arrays[0].dtype.kind == "f":
+                quotient, rest = _divide_floats(self.cupy, *arrays)
+                return (rest if primitive.name == "remainder" else quotient).astype(dtype)
             return primitive.run(self.cupy, *arrays, **params).astype(dtype, copy=False)
 
     def upload(self, array: Array) -> Array:
@@ -83,6 +86,15 @@ class Cuda:
     def adopt(self, producer: object) -> Array:
         with self.current():
             return self.cupy.from_dlpack(producer)
+
+
+def _divide_floats(xp: Any, x: Array, y: Array) -> tuple[Array, Array]:
+    """As NumPy does. CuPy floors a rounded quotient, so its `1 // 0.1` is 10."""
+    rest = xp.fmod(x, y)
+    is_over = xp.multiply(xp.sign(rest), xp.sign(y)) < 0
+    quotient = xp.rint(xp.divide(x - rest, y))
+    quotient = xp.where(xp.equal(y, 0), xp.divide(x, y), xp.where(is_over, quotient - 1, quotient))
+    return quotient, xp.where(is_over, rest + y, rest)
 
 
 def _empty_pinned(size: int, dtype: str) -> Array:

@@ -1,7 +1,8 @@
 """Turns a step into kernel launches, and calls of CuPy for the routines.
 
 After a failed check the kernels do nothing, while CuPy's calls go on. Those write only to the arena
-and to outputs, and an index that is out of range wraps around there, so they do no harm.
+and to outputs, and an index that is out of range wraps around there, so they do no harm. Only
+a sum over ranks would leave this process, so it waits to see that the checks have held.
 """
 
 from collections.abc import Callable, Sequence
@@ -46,7 +47,9 @@ def actions_of(step: Step, memory: Memory) -> list[Action]:
         start = launch_of(Nest.laying(node.operands[0], node, (...,)))
         actions = [start, Call(_put, [node, *node.operands[1:]])]
     else:
-        routine = _multiply if node.primitive is primitives.matmul else _by_definition
+        routine = {"matmul": _multiply, "all_reduce": _send}.get(
+            node.primitive.name, _by_definition
+        )
         return [Call(partial(routine, node), [node, *node.operands])]
     return actions[1:] if memory.is_patched_in_place(node) else actions
 
@@ -62,6 +65,11 @@ def _multiply(node: Node, gpu: Cuda, failure: Array, result: Array, x: Array, y:
 
 def _by_definition(node: Node, gpu: Cuda, failure: Array, result: Array, *operands: Array) -> None:
     _as_bits(result)[...] = _as_bits(gpu.run(node.primitive, operands, node.params))
+
+
+def _send(node: Node, gpu: Cuda, failure: Array, *arrays: Array) -> None:
+    if not failure.get():
+        _by_definition(node, gpu, failure, *arrays)
 
 
 def _put(gpu: Cuda, failure: Array, result: Array, indices: Array, rows: Array) -> None:
