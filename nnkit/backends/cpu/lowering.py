@@ -7,7 +7,7 @@ from nnkit.backends.cpu.codegen import loop_tasks
 from nnkit.backends.cpu.loops import each_tasks, results_of, scan_tasks
 from nnkit.backends.cpu.products import product_tasks
 from nnkit.backends.cpu.target import LANES, sparse_stretch
-from nnkit.backends.cpu.tasks import Nested, Task, calling, shared_out
+from nnkit.backends.cpu.tasks import Nested, Scratch, Task, calling, shared_out
 from nnkit.backends.nests import Nest, assembling
 from nnkit.graph import primitives
 from nnkit.graph.bodies import EACH, SCAN
@@ -110,7 +110,9 @@ def _sparse(node: Node, threads: int) -> list[Task]:
     strides = [*layout_of(indices).strides, *layout_of(values).strides]
     sizes = [(dense if gathers else node).shape[0], samples, count, width, *strides]
     units = samples if gathers else -(-width // sparse_stretch())
-    return _rows(node, node.operands, sizes, units, indices.size * width, threads)
+    tasks = _rows(node, node.operands, sizes, units, indices.size * width, threads)
+    size = 0 if gathers else node.shape[0] * min(width, sparse_stretch()) * node.dtype.itemsize
+    return [x._replace(block=[*x.block, Scratch(part, size)]) for part, x in enumerate(tasks)]
 
 
 def _nested(body: Graph) -> Nested:
@@ -148,5 +150,5 @@ _ROUTINES: dict[Primitive, Callable[[Node, int], Stages]] = {
     primitives.cumsum: _cumsum,
     primitives.smallest: _smallest,
     primitives.sparse_matmul: lambda node, threads: [_sparse(node, threads)],
-    primitives.sparse_outer: lambda node, threads: [_zeroed(node, threads), _sparse(node, threads)],
+    primitives.sparse_outer: lambda node, threads: [_sparse(node, threads)],
 }

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from numba.core import cgutils
 
-from nnkit.backends.cpu.library.lanes import INDEX, Builder, Lanes, Value
+from nnkit.backends.cpu.library.lanes import INDEX, Builder, Lanes, Value, least
 from nnkit.backends.cpu.library.lifting import lifted, native
 from nnkit.backends.cpu.library.memory import (
     emit_address,
@@ -16,6 +16,8 @@ from nnkit.backends.cpu.library.memory import (
     emit_splat,
     emit_store,
     emit_word,
+    emit_zeros,
+    size_of,
     word,
 )
 from nnkit.backends.cpu.target import LANES, sparse_stretch
@@ -23,6 +25,7 @@ from nnkit.backends.cpu.target import LANES, sparse_stretch
 __all__ = ["sparse_matmul", "sparse_outer"]
 
 _FEATURES, _SAMPLES, _COUNT, _WIDTH, _INDEX_STRIDES, _VALUE_STRIDES = 8, 9, 10, 11, 12, 14
+_TOTALS = 16  # of the adjoint: scratch memory for a stretch of every row
 _STRETCH = sparse_stretch()
 
 
@@ -43,6 +46,7 @@ class _Stretch:
             emit_address(builder, arrays, block, INDEX(n)) for n in range(0, 8, 2)
         )
         self.width, self.features = self._word(_WIDTH), self._word(_FEATURES)
+        self.scratch_width = least(builder, self.width, INDEX(_STRETCH))
         self.columns = [builder.add(column, INDEX(n)) for n in range(0, _STRETCH, LANES)]
 
     def _word(self, position: int) -> Value:
@@ -58,6 +62,14 @@ class _Stretch:
     def store(self, vectors: list[Lanes], row: Value) -> None:
         for vector, place in zip(vectors, self._places(row), strict=True):
             emit_store(vector, self.result, *place)
+
+    def totals(self, scratch: Value, row: Value) -> list[tuple[Value, Value, Value]]:
+        """The address, position and count of each vector of a row, in scratch memory."""
+        builder, start = self.builder, self.builder.mul(row, self.scratch_width)
+        return [
+            (scratch, builder.add(start, INDEX(n * LANES)), builder.sub(self.width, column))
+            for n, column in enumerate(self.columns)
+        ]
 
     @contextmanager
     def entries(self) -> Iterator[tuple[Value, Lanes]]:
@@ -95,10 +107,26 @@ def _scatter(
 ) -> None:
     stretch = _Stretch(builder, dtype, block, arrays, sample, column)
     terms = stretch.load(stretch.dense, sample)
+    scratch = emit_address(builder, arrays, block, INDEX(_TOTALS))
     with stretch.entries() as (index, value):
-        stretch.store(
-            list(map(value.multiply_add, terms, stretch.load(stretch.result, index))), index
-        )
+        for term, place in zip(terms, stretch.totals(scratch, index), strict=True):
+            emit_store(value.multiply_add(term, emit_load(builder, dtype, *place)), *place)
+
+
+@lifted
+def _hand_over(
+    builder: Builder, dtype: str, block: Value, arrays: Value, row: Value, column: Value
+) -> None:
+    stretch = _Stretch(builder, dtype, block, arrays, row, column)
+    places = stretch.totals(emit_address(builder, arrays, block, INDEX(_TOTALS)), row)
+    stretch.store([emit_load(builder, dtype, *place) for place in places], row)
+
+
+@lifted
+def _clear(builder: Builder, dtype: str, block: Value, arrays: Value) -> None:
+    stretch = _Stretch(builder, dtype, block, arrays, INDEX(0), INDEX(0))
+    size = builder.mul(builder.mul(stretch.features, stretch.scratch_width), INDEX(size_of(dtype)))
+    emit_zeros(builder, emit_address(builder, arrays, block, INDEX(_TOTALS)), size)
 
 
 @native
@@ -112,8 +140,14 @@ def sparse_matmul(dtype: str, block: int, arrays: int, first: int, last: int) ->
 
 @native
 def sparse_outer(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
-    """A unit of work is a stretch of the columns of the zeroed result."""
+    """A unit of work is a stretch of the columns.
+
+    It is summed apart: in the result, threads would fetch each other's lines from the same rows.
+    """
     for column in range(first * _STRETCH, last * _STRETCH, _STRETCH):
+        _clear(dtype, block, arrays)
         for sample in range(word(block, _SAMPLES)):
             _scatter(dtype, block, arrays, sample, column)
+        for row in range(word(block, _FEATURES)):
+            _hand_over(dtype, block, arrays, row, column)
     return 0
