@@ -1,4 +1,4 @@
-"""Times `optimizer.step` beside PyTorch's, and training that updates only a table's touched rows."""
+"""Times `optimizer.step` beside PyTorch's, and updates of only the touched rows of a table."""
 
 import numpy as np
 from rich.console import Console

@@ -46,7 +46,7 @@ def test_no_public_op_lacks_a_row():
         name
         for home in (nn, nn.functional, nn.random, nn.Tensor)
         for name in getattr(home, "__all__", vars(home))
-        if inspect.isfunction(getattr(home, name)) and not name.startswith("_")
+        if inspect.isfunction(getattr(home, name, None)) and not name.startswith("_")
     }
     public = {name for name in public if not name.endswith(("1d", "3d"))}  # one code for each rank
     assert public - not_ops - {row.name.split()[0] for row in ROWS} == set()
