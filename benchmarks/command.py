@@ -4,6 +4,8 @@ import argparse
 import subprocess
 import sys
 import timeit
+from functools import partial
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -39,7 +41,8 @@ def seconds(folder: str, rounds: int, *arguments: str) -> float:
         done = subprocess.run([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL)
         assert done.returncode == ("diff" in arguments), arguments
 
-    return min(timeit.repeat(run, number=1, repeat=rounds))
+    remove_output = partial(Path(folder, "c.safetensors").unlink, missing_ok=True)
+    return min(timeit.repeat(run, remove_output, number=1, repeat=rounds))
 
 
 def main() -> None:
