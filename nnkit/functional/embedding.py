@@ -15,12 +15,13 @@ from nnkit.autograd.ops.joining import concatenate
 from nnkit.autograd.ops.logic import isnan, where
 from nnkit.autograd.records import Record
 from nnkit.autograd.rows import Rows
+from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
 from nnkit.autograd.views import reshape_to
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.arguments import require_choice
-from nnkit.graph.dtypes import INT64
+from nnkit.graph.dtypes import INT64, is_half
 
 BagMode: TypeAlias = Literal["sum", "mean", "max"]
 BAG_MODES = get_args(BagMode)
@@ -95,6 +96,11 @@ def embedding_bag(
             "expected a matrix with a bag in each row, or a vector with offsets; "
             f"got shape {indices.shape} and {'no ' if offsets is None else ''}offsets"
         )
+    padding = padding_row(padding_idx, len(weight))
+    is_plain_sum = mode != "max" and offsets is None and per_sample_weights is None
+    is_only_read = max_norm is None and not (modes.recording and weight.requires_grad)
+    if is_plain_sum and is_only_read and not is_half(weight.dtype):
+        return _summed(weight, indices, padding, mode)
     rows = embedding(indices, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     if per_sample_weights is not None:
         factors = as_tensor(per_sample_weights, like=weight)
@@ -105,7 +111,6 @@ def embedding_bag(
                 f"expected per_sample_weights of shape {indices.shape}, got {factors.shape}"
             )
         rows = widen(rows) * factors[..., None]
-    padding = padding_row(padding_idx, len(weight))
     present = indices != (-1 if padding is None else padding)
     if offsets is None:
         return cast(_pooled_evenly(rows, present, mode), weight.dtype)
@@ -170,6 +175,14 @@ def _renormed(table: Tensor, indices: Tensor, max_norm: float, norm_type: float)
         table.assign(shortened)
         return table
     return attach("max_norm", None, lambda _, gradient, __: [gradient], [table], shortened)
+
+
+@fused
+def _summed(table: Tensor, indices: Tensor, padding: int | None, mode: BagMode) -> Tensor:
+    """Without a gradient to keep as rows, they are added as they are read."""
+    features = indices if padding is None else where(indices == padding, -1, indices)
+    total = SparseBatch(features, len(table)) @ table
+    return total / (features >= 0).sum(1, keepdims=True).clip(1) if mode == "mean" else total
 
 
 @fused

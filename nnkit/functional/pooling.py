@@ -105,39 +105,50 @@ def _divisor(counts: Sequence[NDArray[Any]]) -> TensorLike:
     return float(sizes.max()) if sizes.min() == sizes.max() else sizes
 
 
-def _regions(x: Tensor, output_size: OutputSize) -> tuple[Tensor, list[NDArray[Any]]]:
-    """Windows that cover `x`, and their lengths along each axis. A short one repeats its end."""
+def _counts(x: Tensor, output_size: OutputSize) -> tuple[int, ...]:
     space = x.shape[1:-1]
     given = output_size if isinstance(output_size, Sequence) else [output_size] * len(space)
     if len(given) != len(space):
         raise ArgumentError(f"expected an output size for {len(space)} axes, got {output_size}")
     wanted = [length if n is None else n for n, length in zip(given, space, strict=True)]
-    pairs = list(zip(per_axis("output_size", wanted, len(space)), space, strict=True))
-    if not any(length % count for count, length in pairs):
-        slides = [Slide(count, length // count, length // count) for count, length in pairs]
-        return windows(x, slides), [np.array([slide.size]) for slide in slides]
-    lengths = []
-    for axis, (count, length) in enumerate(pairs):
-        edges = np.arange(count + 1) * length
-        starts, stops = edges[:-1] // count, -(-edges[1:] // count)
-        lengths.append(stops - starts)
-        picks = np.minimum(starts[:, None] + np.arange(lengths[-1].max()), stops[:, None] - 1)
-        x = x[(*[slice(None)] * (2 * axis + 1), picks)]
-    return x, lengths
+    return per_axis("output_size", wanted, len(space))
+
+
+def _regions(x: Tensor, axis: int, count: int) -> tuple[Tensor, NDArray[Any]]:
+    """Splits an axis into regions that cover it, and gives their lengths. A short one repeats its
+    end."""
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    edges = np.arange(count + 1) * length
+    starts, stops = edges[:-1] // count, -(-edges[1:] // count)
+    if length % count == 0:
+        return x.reshape(*before, count, length // count, *after), stops - starts
+    picks = np.minimum(starts[:, None] + np.arange(max(stops - starts)), stops[:, None] - 1)
+    return x[(*[slice(None)] * axis, picks)], stops - starts
 
 
 def _adaptive_max_pool(x: Tensor, output_size: OutputSize) -> Tensor:
     """The largest of each of `output_size` even regions. None keeps an axis's size."""
-    return first_max(_regions(x, output_size)[0], _taps(x))
+    regions = x
+    for axis, count in enumerate(_counts(x, output_size)):
+        regions, _ = _regions(regions, 2 * axis + 1, count)
+    return first_max(regions, _taps(x))
 
 
 def _adaptive_avg_pool(x: Tensor, output_size: OutputSize) -> Tensor:
     """The mean of each of `output_size` even regions. None keeps an axis's size."""
-    regions, lengths = _regions(widen(x), output_size)
-    if any(each.min() < each.max() for each in lengths):
-        inside = [np.arange(each.max()) < each[:, None] for each in lengths]
-        regions = where(reduce(np.logical_and.outer, inside)[..., None], regions, 0)
-    return regions.sum(_taps(x)) / _divisor(lengths)
+    totals, lengths = widen(x), []
+    waiting: list[int] = []
+    for axis, count in enumerate(_counts(x, output_size), 1):
+        at = axis + len(waiting)
+        totals, sizes = _regions(totals, at, count)
+        lengths.append(sizes)
+        if x.shape[axis] % count:  # these were copied, so the next axis should have less to copy
+            inside = np.arange(sizes.max()) < sizes[:, None]
+            inside = inside.reshape(*inside.shape, *[1] * (totals.ndim - at - 2))
+            totals = where(inside, totals, 0).sum(at + 1)
+        else:
+            waiting.append(at + 1)
+    return totals.sum(waiting) / _divisor(lengths)
 
 
 max_pool1d, max_pool2d, max_pool3d = _for_each_rank(_max_pool)

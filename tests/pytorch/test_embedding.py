@@ -42,3 +42,5 @@ def test_outputs_gradients_and_weights_match(name, settings, inputs, mode):
     assert_close(output, expected.detach())
     assert_close(grads[ours.weight], theirs.weight.grad.to_dense())
     assert_close(ours.weight, theirs.weight.detach())
+    with nn.no_grad():
+        assert_close(mode(ours)(*inputs), expected.detach())
