@@ -9,6 +9,7 @@ theme:
 nav:
   - Home: index.md
   - Manual:
+      - tutorial.md
       - pytorch.md
       - tensors.md
       - gradients.md

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -30,6 +31,12 @@ def _refuse_skip(report, config):
 def _kernel_cache(tmp_path_factory):
     """Keeps the tests out of the user's own cache, unless one is chosen."""
     os.environ.setdefault("NNKIT_CACHE", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c():
+    """A shell starts a background job with Ctrl-C ignored, and some tests send it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["eager", "compiled"])
