@@ -37,13 +37,19 @@ def _advice(
         outer = f"{offer.file.key}." if offer.file.key else ""
         choices = " or ".join(f"{outer + key!r:.200}" for key in keys)
         return f"The file holds more than this; to read one part, pass key={choices}"
+    spare = [name for name in offered if name not in own]
+    if {*map(_unnumbered, missing)} & {*map(_unnumbered, spare)}:
+        return (
+            "The layers are numbered differently, so a name that fits may be another layer's too; "
+            "pass rename= with a rule for each that moved"
+        )
     # An optimizer may start afresh, so its state is not missing when its names are out of date.
     wanted = missing or [x.name for x in members if getattr(x.item, "lazy", False)]
     if rules := _guess_renames([name for name in wanted if name not in offered], offered, own):
         if offer.is_renamed:
             return f"Some names still differ; add {rules!r} to the end of rename="
         return f"The names differ by a prefix; pass rename={rules!r}"
-    if near := _near_names(missing, [name for name in offered if name not in own]):
+    if near := _near_names(missing, spare):
         return f"The file has {near}; if those are meant, pass rename="
     if missing and offer.file is not None and offer.file.key and offer.file.left_out:
         return (
@@ -55,6 +61,10 @@ def _advice(
     else:
         advice = "To ignore these, pass their patterns as allow_unexpected="
     return f"If fields were renamed, pass rename=. {advice}" if wanted and refused else advice
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
 
 
 def _parts_with(missing: Sequence[str], offered: Shapes) -> list[str]:
@@ -115,7 +125,9 @@ def _rules_for(lacking: Sequence[str], offered: Shapes, own: Shapes) -> Iterator
                 old, new = other.split("."), name.split(".")
                 while old and new and old[-1] == new[-1]:
                     del old[-1], new[-1]
-                likeness[tuple(old), tuple(new)] = shape == own[name], name.count(".") - len(new)
+                if not (old and new and old[-1].isdigit() and new[-1].isdigit()):
+                    rank = shape == own[name], name.count(".") - len(new)
+                    likeness[tuple(old), tuple(new)] = rank
     for before, after in sorted(likeness, key=likeness.__getitem__, reverse=True)[:_MOST_TRIALS]:
         yield _rule("^", before, after)
         while before and after and before[0] == after[0]:

@@ -394,6 +394,9 @@ def test_no_rename_is_suggested_that_could_swap_two_tensors(path):
     Holder(users=nn.Embedding(9, 2), items=nn.Embedding(9, 2)).build(0).save(path)
     model = Holder(left=nn.Embedding(9, 2), right=nn.Embedding(9, 2))
     assert "rename={" not in nn.load(model, path, dry_run=True).problem
+    first, second, third = (nn.Linear(2, 2) for _ in range(3))
+    nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), third).build(0).save(path)
+    assert_refused(nn.Sequential(first, second, third), path, "numbered differently")  # not 4 to 1
 
 
 def test_a_run_does_not_resume_with_a_new_stream_for_a_renamed_layer(path):
