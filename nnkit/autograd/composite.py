@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nnkit.autograd.base import TensorBase
+from nnkit.autograd.arguments import Plain
+from nnkit.autograd.base import Storage, TensorBase
 from nnkit.autograd.engine import history, propagate
-from nnkit.autograd.modes import modes, recording
-from nnkit.autograd.native import Plain
+from nnkit.autograd.modes import modes, recording, tracing
 from nnkit.autograd.operands import from_plain
-from nnkit.autograd.records import Record, source_of
+from nnkit.autograd.records import FunctionRecord, Pull, Record, source_of
+from nnkit.autograd.tracing import Trace, Untraceable
 from nnkit.autograd.views import reshape_to, spread_to
+from nnkit.backends.cpu.large import input_like
 from nnkit.errors import hints
 
 if TYPE_CHECKING:
@@ -33,18 +35,18 @@ def _aliased(arguments: Sequence[Any]) -> list[Any]:
     return aliases[::-1]
 
 
-def isolated(
-    function: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+def op_by_op(
+    function: Callable[..., Tensor], arguments: Sequence[Any], names: Collection[str]
 ) -> Tensor:
-    """Calls `function`, op by op."""
-    arguments = [*args, *kwargs.values()]
-    return _call(function, _aliased(arguments) if modes.recording else arguments, kwargs)
+    """Passes the last of `arguments` by `names`, and the others by position."""
+    if modes.recording:
+        arguments = _aliased(arguments)
+    return _call(function, arguments, names)
 
 
 def _call(
     function: Callable[..., Tensor], arguments: Sequence[Any], names: Collection[str]
 ) -> Tensor:
-    """Passes the last of `arguments` by `names`, and the others by position."""
     split = len(arguments) - len(names)
     named = dict(zip(names, arguments[split:], strict=True)) if names else {}
     try:
@@ -59,64 +61,97 @@ def _own(setting: Any) -> Any:
     return type(setting)(map(_own, setting)) if type(setting) in (list, tuple) else setting
 
 
-class _Place(NamedTuple):
-    is_plain: bool
-
-
 class Composite:
     """It keeps the settings. The tensors are for a record to hold, and to release."""
 
     def __init__(
         self, function: Callable[..., Tensor], names: tuple[str, ...], arguments: Sequence[Any]
     ) -> None:
-        self.function, self.name, self.names = function, function.__name__, names
-        self._template = [
-            _Place(x.is_plain) if isinstance(x, TensorBase) else _own(x) for x in arguments
-        ]
-        self._places = [n for n, x in enumerate(arguments) if isinstance(x, TensorBase)]
+        self._function, self._names = function, names
+        # For the place of each tensor among the arguments, whether it is a NumPy array.
+        self._is_plain = {
+            place: getattr(x, "is_plain", True)
+            for place, x in enumerate(arguments)
+            if isinstance(x, TensorBase | np.ndarray)
+        }
+        self._settings = [None if n in self._is_plain else _own(x) for n, x in enumerate(arguments)]
 
-    def forward(self, *arguments: Any) -> list[Tensor]:
-        return [_call(self.function, arguments, self.names)]
+    def call(self, tensors: Sequence[TensorBase]) -> Tensor:
+        arguments = list(self._settings)
+        for (place, is_plain), tensor in zip(self._is_plain.items(), tensors, strict=True):
+            arguments[place] = Plain(tensor._data) if is_plain else tensor
+        return _call(self._function, arguments, self._names)
 
-    def arguments(self, tensors: Sequence[TensorBase]) -> list[Any]:
-        arguments = list(self._template)
-        for place, tensor in zip(self._places, tensors, strict=True):
-            arguments[place] = Plain(tensor._data) if arguments[place].is_plain else tensor
-        return arguments
+    def traced(self, trace: Trace, tensors: Sequence[TensorBase]) -> Differentiable | None:
+        """The call on stand-ins, or None if only op by op can give its result or its error."""
+        tracked = [n for n, x in enumerate(tensors) if x._tracked and modes.recording]
+        stand_ins = [TensorBase.wrap(trace.argument(input_like(x._data))) for x in tensors]
+        try:
+            with tracing(trace):
+                return Differentiable(self, tracked, stand_ins, create_graph=False)
+        except (Exception, Untraceable):  # as when an array or a tensor is used as a setting
+            return None
 
-    def redo(self, *tensors: Tensor) -> Tensor:
-        return self.forward(*self.arguments(tensors))[0]
+    def as_one_step(
+        self,
+        result: Storage,
+        pull: Pull,
+        tensors: Sequence[TensorBase],
+        arrays: Sequence[Storage],
+        reached: Sequence[int],
+    ) -> Tensor:
+        """Records a result whose gradient reaches the tensors at those positions."""
+        edges = []
+        for position in reached:
+            array = arrays[position]
+            edges.append((position, source_of(tensors[position]), array.shape, array.dtype))
+        record = FunctionRecord(self._function.__name__, None, pull, edges, arrays, None)
+        return TensorBase.wrap(result, record)
 
-    def differentiable(
-        self, wanted: Sequence[int], given: Sequence[Any], create_graph: bool
-    ) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
-        """The result, and a function from its gradient to those of the `wanted` tensors."""
-        arguments, places = list(given), [self._places[n] for n in wanted]
-        for place in () if create_graph else places:
-            arguments[place] = TensorBase.wrap(given[place]._data, Record())
-        with recording(True):
-            arguments = _aliased(arguments)
-            (y,) = self.forward(*arguments)
-
-        def pull(gradient: Tensor) -> list[Tensor]:
-            inputs = [arguments[place] for place in places]
-            keys = [id(source_of(x)) for x in inputs]
-            found = propagate(y, gradient, history(y)[0], keys, create_graph, create_graph)
-            return [
-                found[key] if key in found else spread_to(from_plain(0, x.dtype, x.device), x.shape)
-                for key, x in zip(keys, inputs, strict=True)
-            ]
-
-        return y, pull
-
-    def gradients(self, wanted: Sequence[int], gradient: Tensor, *given: Any) -> list[Tensor]:
-        return self.differentiable(wanted, given, modes.recording)[1](gradient)
-
-    def operands(self, record: Record) -> list[Any]:
-        return self.arguments([record.operand(n) for n in range(len(self._places))])
+    def gradients(self, wanted: Sequence[int], gradient: Tensor, *tensors: Tensor) -> list[Tensor]:
+        return Differentiable(self, wanted, tensors, modes.recording).pull(gradient, wanted)
 
     def pull(self, record: Record, gradient: Tensor, wanted: Sequence[int]) -> list[Tensor]:
-        return self.gradients(wanted, gradient, *self.operands(record))
+        return self.gradients(wanted, gradient, *record.all_operands())
+
+
+class Differentiable:
+    """A call, op by op, that is differentiated apart from the backward pass around it."""
+
+    def __init__(
+        self,
+        composite: Composite,
+        wanted: Sequence[int],
+        tensors: Sequence[Tensor],
+        create_graph: bool,
+    ) -> None:
+        self._wanted, self._create_graph = wanted, create_graph
+        self._starts = list(tensors)
+        for position in () if create_graph else wanted:
+            self._starts[position] = TensorBase.wrap(tensors[position]._data)
+            self._starts[position]._tracked = True
+        with recording(bool(wanted)):
+            self._aliases = _aliased(self._starts)
+            self.result = composite.call(self._aliases)
+
+    def reached(self) -> list[int]:
+        """The positions of the tensors that get a gradient, in the order that a search finds them.
+
+        Any other must get none, not zeros: an optimizer would decay it.
+        """
+        positions = {id(self._starts[position]): position for position in self._wanted}
+        leaves = history(self.result)[1] if self.result._tracked else []
+        return [positions[id(leaf)] for leaf in leaves]
+
+    def pull(self, gradient: Tensor, positions: Sequence[int]) -> list[Tensor]:
+        """The gradients of some of the wanted tensors, given that of the result."""
+        y, inputs = self.result, [self._aliases[position] for position in positions]
+        keys, keeps = [id(source_of(x)) for x in inputs], self._create_graph
+        found = propagate(y, gradient, history(y)[0], keys, keeps, keeps)
+        return [
+            found[key] if key in found else spread_to(from_plain(0, x.dtype, x.device), x.shape)
+            for key, x in zip(keys, inputs, strict=True)
+        ]
 
 
 def is_plain_pull(gradient: Tensor) -> bool:
@@ -128,4 +163,4 @@ def gradients_of(
     function: Callable[..., Tensor], wanted: Sequence[int], gradient: Tensor, *operands: Tensor
 ) -> list[Tensor]:
     """Runs `function` again, and pulls its result's gradient back to the `wanted` operands."""
-    return Composite(lambda *xs: function(*xs), (), operands).gradients(wanted, gradient, *operands)
+    return Composite(function, (), operands).gradients(wanted, gradient, *operands)

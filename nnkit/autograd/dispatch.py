@@ -9,7 +9,7 @@ import numpy as np
 
 from nnkit.autograd.base import Storage, TensorBase
 from nnkit.autograd.modes import modes, recording, watched_by
-from nnkit.autograd.records import FunctionRecord, Op, OpRecord, Record, edges_of
+from nnkit.autograd.records import FunctionRecord, Op, OpRecord, Pull, Record, edges_of
 from nnkit.backends.cpu.arrays import CPU
 from nnkit.backends.cpu.large import LARGE, LARGE_CPU
 from nnkit.backends.devices import Device, common_device, device_named
@@ -56,7 +56,7 @@ def apply(op: Op, *operands: TensorBase, **params: Any) -> Tensor:
 def attach(
     name: str,
     forward: Callable[..., Tensor] | None,
-    backward: Callable[[Record, Tensor, Sequence[int]], Sequence[Tensor]],
+    backward: Pull,
     operands: Sequence[TensorBase],
     result: Tensor,
 ) -> Tensor:

@@ -64,6 +64,7 @@ def propagate(
             if id(edge[1]) in useful:
                 edges.append(edge)
         if edges:
+            edges.sort()  # by position: a tensor that is passed twice sums alike, however it ran
             useful.add(id(record))
             steps.append((record, edges))
 

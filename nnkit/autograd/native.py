@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nnkit.autograd.arguments import describe
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.modes import modes, recording, tracing
 from nnkit.autograd.tracing import Trace
@@ -21,28 +22,6 @@ from nnkit.graph.primitives import Kind
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
-SIMPLE_SETTINGS = frozenset({type(None), bool, int, str})
-
-
-class Plain(TensorBase):
-    """A NumPy array among the arguments, which has yet to take its dtype from a tensor."""
-
-    __slots__ = ()
-    is_plain = True
-
-
-def setting_key(setting: object) -> object:
-    """Equal for settings that act alike; None for what is no small, plain value."""
-    kind = type(setting)
-    if kind in SIMPLE_SETTINGS or isinstance(setting, np.dtype):
-        return kind, setting
-    if kind is float or isinstance(setting, np.generic):
-        return kind, setting or str(setting)  # the sign of a zero counts
-    if isinstance(setting, tuple | list) and len(setting) <= 16:
-        items = tuple(map(setting_key, setting))
-        return None if None in items else (kind, items)
-    return None
-
 
 def run_natively(
     function: Callable[..., Sequence[Tensor]], identity: object, arguments: Sequence[Any]
@@ -54,17 +33,12 @@ def run_natively(
     """
     if modes.trace is not None or modes.watchers or not large.kernels_allowed():
         return None
-    arrays = []
-    outline: list[object] = []
-    for argument in arguments:
-        if isinstance(argument, TensorBase) and type(argument._data) is np.ndarray:
-            arrays.append(argument._data)
-            outline.append((argument.is_plain, *large.layout_key(argument._data)))
-        elif key := setting_key(argument):
-            outline.append(key)
-        else:
-            return None
-    request = large.Keyed((identity, *outline), (function, arguments))
+    call = describe(arguments, [identity])
+    if call is None:
+        return None
+    key, tensors, arrays = call
+    assert not any(x.is_plain for x in tensors)
+    request = large.Keyed(key, (function, arguments))
     run = _runner(request)
     request.value = None  # the cache may have kept the request
     return None if run is None else [TensorBase.wrap(np.asarray(array)) for array in run(arrays)]
@@ -90,8 +64,7 @@ def traced(
     def stand_in(argument: Any) -> Any:
         if not isinstance(argument, TensorBase):
             return argument
-        node = trace.argument(large.input_for(*large.layout_key(argument._data)))
-        return Plain(node) if argument.is_plain else TensorBase.wrap(node)
+        return TensorBase.wrap(trace.argument(large.input_like(argument._data)))
 
     with tracing(trace), recording(False):
         graph = trace.graph([trace.read(x) for x in function(*map(stand_in, arguments))])

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.composite import Composite, is_plain_pull
-from nnkit.autograd.modes import modes
 from nnkit.autograd.native import computes, traced
-from nnkit.autograd.records import FunctionRecord, Record, edges_of
+from nnkit.autograd.records import Record
+from nnkit.autograd.tracing import Trace
 from nnkit.backends.cpu.large import layout_key, pure_plan
-from nnkit.graph.dtypes import is_floating
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -22,19 +21,17 @@ if TYPE_CHECKING:
 class Planned:
     """For arguments of one layout."""
 
-    __slots__ = ("_backward", "_composite", "_forward", "_records")
+    __slots__ = ("_backward", "_composite", "_forward", "_reached")
 
-    def __init__(self, composite: Composite, forward: Plan, records: bool) -> None:
-        self._composite, self._forward, self._records = composite, forward, records
+    def __init__(self, composite: Composite, forward: Plan, reached: list[int]) -> None:
+        self._composite, self._forward, self._reached = composite, forward, reached
         self._backward: dict[object, Plan | None] = {}
 
     def run(self, tensors: Sequence[TensorBase], arrays: list[Any]) -> Tensor:
-        if not self._records:
+        if not self._reached:
             return TensorBase.wrap(self._forward.run(arrays)[0])
-        (data,), composite = self._forward.run(arrays.copy()), self._composite
-        edges = edges_of(tensors)
-        record = FunctionRecord(composite.name, composite.redo, self._pull, edges, arrays, None)
-        return TensorBase.wrap(data, record)
+        (data,) = self._forward.run(arrays.copy())
+        return self._composite.as_one_step(data, self._pull, tensors, arrays, self._reached)
 
     def _pull(self, record: Record, gradient: Tensor, wanted: Sequence[int]) -> list[Tensor]:
         plan = self._plan_for(record, gradient, wanted) if is_plain_pull(gradient) else None
@@ -45,17 +42,18 @@ class Planned:
     def _plan_for(self, record: Record, gradient: Tensor, wanted: Sequence[int]) -> Plan | None:
         key = *wanted, layout_key(gradient._data)
         if key not in self._backward:
-            composite = self._composite
-            arguments = [gradient, *composite.operands(record)]
-            graph, _ = traced(partial(composite.gradients, wanted), arguments, checked=True)
+            backward = partial(self._composite.gradients, wanted)
+            graph, _ = traced(backward, [gradient, *record.all_operands()], checked=True)
             self._backward[key] = pure_plan(graph) if computes(graph) else None
         return self._backward[key]
 
 
-def make_plans(composite: Composite, arguments: Sequence[Any]) -> Planned | None:
-    graph, failures = traced(composite.forward, arguments)
+def make_plans(composite: Composite, tensors: Sequence[TensorBase]) -> Planned | None:
+    trace = Trace()
+    call = composite.traced(trace, tensors)
+    if call is None:
+        return None
+    graph = trace.graph([trace.read(call.result)])
     if not computes(graph):
         return None
-    tracked = modes.recording and any(getattr(x, "_tracked", False) for x in arguments)
-    records = tracked and is_floating(graph.outputs[0].dtype)
-    return Planned(composite, pure_plan(graph, failures), records)
+    return Planned(composite, pure_plan(graph, trace.failures), call.reached())

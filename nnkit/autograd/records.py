@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 Share: TypeAlias = "Tensor | Patch | Rows"  # what one step adds to an operand's gradient
 Rule: TypeAlias = Callable[..., Share]
 Edge: TypeAlias = tuple[int, Source, Shape, DType]  # an operand that wants a gradient
+# From a record, its result's gradient and some positions, the gradients of the operands there.
+Pull: TypeAlias = Callable[["Record", "Tensor", Sequence[int]], Sequence[Share]]
 
 _OPERANDS = {"x": 0, "y": 1, "z": 2}
 _clock = count()
@@ -86,6 +88,9 @@ class Record:
                 return TensorBase.wrap(self.operands[position], edge[1])
         return TensorBase.wrap(self.operands[position])
 
+    def all_operands(self) -> list[Tensor]:
+        return [self.operand(position) for position in range(len(self.operands))]
+
     def release(self) -> None:
         self.edges = self.operands = ()
         self.result = self.restore = None
@@ -140,7 +145,7 @@ class OpRecord(Record):
 
 
 class FunctionRecord(Record):
-    """A step that is no primitive. `backward(record, gradient, positions)` gives its gradients.
+    """A step that is no primitive.
 
     `forward(*operands)` gives its result again, and is None if that might then be another.
     """
@@ -151,7 +156,7 @@ class FunctionRecord(Record):
         self,
         name: str,
         forward: Callable[..., Tensor] | None,
-        backward: Callable[[Record, Tensor, Sequence[int]], Sequence[Share]],
+        backward: Pull,
         edges: Sequence[Edge],
         operands: Sequence[Storage],
         result: Storage,

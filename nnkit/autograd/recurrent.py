@@ -93,7 +93,7 @@ class _Layer(NamedTuple):
         return [stack(history), from_hidden]
 
     def pull(self, record: Record, g: Tensor, wanted: Sequence[int]) -> Sequence[Tensor]:
-        *operands, from_hidden = map(record.operand, range(len(record.operands)))
+        *operands, from_hidden = record.all_operands()
         if not modes.recording:
             backward = partial(_Layer.backward, self, tuple(wanted))
             shares = natively(backward, g, g.wrap(record.result), from_hidden, *operands)

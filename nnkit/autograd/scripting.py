@@ -10,8 +10,8 @@ import numpy as np
 
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.composite import Composite, is_plain_pull
-from nnkit.autograd.modes import modes, recording, tracing
-from nnkit.autograd.records import FunctionRecord, Record, edges_of
+from nnkit.autograd.modes import tracing
+from nnkit.autograd.records import Record
 from nnkit.autograd.tracing import Trace, Untraceable
 from nnkit.backends.cpu.arrays import quiet
 from nnkit.backends.cpu.script import is_small, script
@@ -24,22 +24,20 @@ if TYPE_CHECKING:
 class Script:
     """`function(*arrays)` gives the result and, if it records, a function for the gradients."""
 
-    __slots__ = ("_composite", "_function", "_tracked")
+    __slots__ = ("_composite", "_function", "_reached")
 
     def __init__(
-        self, composite: Composite, function: Callable[..., Any], tracked: list[int]
+        self, composite: Composite, function: Callable[..., Any], reached: list[int]
     ) -> None:
-        self._composite, self._function, self._tracked = composite, function, tracked
+        self._composite, self._function, self._reached = composite, function, reached
 
     def run(self, tensors: Sequence[TensorBase], arrays: list[Any]) -> Tensor:
         results = quiet.run(self._function, *arrays)
         data = np.asarray(results[0])
-        if len(results) == 1:
+        if not self._reached:
             return TensorBase.wrap(data)
-        pull, composite = partial(self._pull, results[1]), self._composite
-        edges = edges_of(tensors)
-        record = FunctionRecord(composite.name, composite.redo, pull, edges, arrays, None)
-        return TensorBase.wrap(data, record)
+        pull = partial(self._pull, results[1])
+        return self._composite.as_one_step(data, pull, tensors, arrays, self._reached)
 
     def _pull(
         self, backward: Callable[..., Any], record: Record, gradient: Tensor, wanted: Sequence[int]
@@ -48,7 +46,7 @@ class Script:
             return self._composite.pull(record, gradient, wanted)
         arrays, shares = quiet.run(backward, gradient._data), []
         for position in wanted:
-            shares.append(TensorBase.wrap(np.asarray(arrays[self._tracked.index(position)])))
+            shares.append(TensorBase.wrap(np.asarray(arrays[self._reached.index(position)])))
         return shares
 
 
@@ -56,25 +54,21 @@ class ScriptTrace(Trace):
     """A composite op that would take its kernels ends it."""
 
 
-def make_script(composite: Composite, given: Sequence[Any]) -> Script | None:
+def make_script(composite: Composite, tensors: Sequence[TensorBase]) -> Script | None:
     """None if op by op would not run wholly on NumPy, since the script must give the same bits."""
     trace = ScriptTrace()
-    tensors = [x for x in given if isinstance(x, TensorBase)]
-    tracked = [n for n, x in enumerate(tensors) if x._tracked and modes.recording]
-
-    def stand_in(like: TensorBase) -> Tensor:
-        return TensorBase.wrap(trace.argument(Node(INPUT, shape=like.shape, dtype=like.dtype)))
-
-    try:
-        with tracing(trace), recording(False):
-            arguments = composite.arguments([stand_in(x) for x in tensors])
-            y, pull = composite.differentiable(tracked, arguments, create_graph=False)
-            upstream = stand_in(y) if y._tracked else None
-            results = [y] if upstream is None else [y, *pull(upstream)]
-            graph = trace.graph([trace.read(x) for x in results])
-    except Untraceable:
+    call = composite.traced(trace, tensors)
+    if call is None:
         return None
+    results, reached, upstream = [call.result], call.reached(), None
+    if reached:
+        upstream = trace.argument(Node(INPUT, shape=call.result.shape, dtype=call.result.dtype))
+        try:
+            with tracing(trace):
+                results += call.pull(TensorBase.wrap(upstream), reached)
+        except Untraceable:
+            return None
+    graph = trace.graph([trace.read(x) for x in results])
     if not is_small(graph):
         return None
-    seed = None if upstream is None else upstream._data
-    return Script(composite, script(graph, trace.failures, seed), tracked)
+    return Script(composite, script(graph, trace.failures, upstream), reached)

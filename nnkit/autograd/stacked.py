@@ -37,7 +37,7 @@ def matrix_by_matrix(
         return function(*operands)
 
     def pull(record: Record, gradient: Tensor, wanted: Sequence[int]) -> Sequence[Tensor]:
-        given = [gradient, *map(record.operand, range(count))]
+        given = [gradient, *record.all_operands()]
         backward = partial(_backward, tuple(wanted), *identity)
         shares = None if modes.recording else natively(backward, *given)
         return gradients_of(function, wanted, *given) if shares is None else shares
@@ -45,7 +45,6 @@ def matrix_by_matrix(
     def redo(*operands: Tensor) -> Tensor:
         return matrix_by_matrix(name, function, operands, work)
 
-    count = len(operands)
     return attach(name, redo, pull, operands, results[0])
 
 

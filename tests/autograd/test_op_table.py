@@ -27,7 +27,7 @@ def for_rows(rows):
     return pytest.mark.parametrize("row", rows, ids=lambda row: row.name)
 
 
-OPS = [x for x in gc.get_objects() if type(x) is Op]
+OPS = [x for x in gc.get_objects() if type(x) in (Op, fusing.CompositeOp)]
 DIFFERENTIABLE = [x for x in ROWS if x.true_gradient and x.ours(*x.tensors()).requires_grad]
 
 
@@ -207,11 +207,11 @@ def everything_is_large(monkeypatch):
     """Sends even these operands to the kernels that eager ops use on large tensors."""
 
     def enable():
-        monkeypatch.setitem(fusing.PLANNED_FROM, "fused", 2)
-        monkeypatch.setitem(fusing.PLANNED_FROM, "heavy", 2)
         for op in OPS:
             if op.large_from < float("inf"):
                 monkeypatch.setattr(op, "large_from", 2)
+            if type(op) is fusing.CompositeOp:
+                monkeypatch.setattr(op, "ways", {})
 
     return enable
 

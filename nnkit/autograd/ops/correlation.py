@@ -31,7 +31,7 @@ def correlate(x: Tensor, weight: Tensor, slides: Slides) -> Tensor:
         return _weighted(windows(x, slides), weight)
 
     def pull(record: Record, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
-        x, weight = record.operand(0), record.operand(1)
+        x, weight = record.all_operands()
         return [
             _weight_gradient(x, g, slides) if n else spread(g, weight, slides, x.shape[1:-2])
             for n in wanted

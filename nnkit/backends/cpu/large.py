@@ -50,6 +50,10 @@ def layout_key(array: Array) -> tuple[Shape, DType, Shape]:
     return array.shape, array.dtype, array.strides
 
 
+def input_like(array: Array) -> Node:
+    return input_for(*layout_key(array))
+
+
 def input_for(shape: Shape, dtype: DType, strides: Shape) -> Node:
     steps = tuple(stride // dtype.itemsize for stride in strides)
     return Node(INPUT, shape=shape, dtype=dtype, strides=steps)
