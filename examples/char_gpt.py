@@ -8,6 +8,7 @@ import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import charset_normalizer
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -55,14 +56,15 @@ def sample(model: GPT, window: np.ndarray, length: int, temperature: float = 0.7
 def read_text(path: Path | None) -> str:
     if path is None:
         return "\n".join(dict.fromkeys(topics.values()))
-    with path.open("rb") as file:
-        is_utf16 = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
-    return path.read_text("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    text = charset_normalizer.from_path(path).best()
+    if text is None:
+        raise SystemExit(f"{path} is not a text file")
+    return str(text).replace("\r\n", "\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, nargs="?", help="a file of UTF-8 or UTF-16")
+    parser.add_argument("text", type=Path, nargs="?", help="a text file")
     parser.add_argument("--folder", type=Path, default=Path("runs/char-gpt"))
     sizes = {"epochs": 8, "context": 128, "width": 128, "depth": 4, "sample": 500}
     for name, default in sizes.items():
