@@ -92,3 +92,4 @@ def seed(value: int) -> None:
 
 
 rng = RandomStream()
+"""The stream that a draw uses unless it is given another."""

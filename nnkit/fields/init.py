@@ -181,7 +181,9 @@ def _require_matrix(rule: str, shape: Shape) -> None:
 
 
 zeros = Constant(False)  # every dtype holds a bool exactly
+"""Resets every element to 0."""
 ones = Constant(True)
+"""Resets every element to 1."""
 
 
 if not TYPE_CHECKING:

@@ -23,6 +23,7 @@ def relu(x: TensorLike, inplace: bool = False) -> Tensor:
 
 @fused
 def leaky_relu(x: TensorLike, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """`x` where it is positive, and `x * negative_slope` elsewhere."""
     x = as_floating(x)
     return where(x > 0, x, x * negative_slope)
 
@@ -79,6 +80,7 @@ def softplus(x: TensorLike, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
 @fused
 def log_sigmoid(x: TensorLike) -> Tensor:
+    """`log(sigmoid(x))`, without overflow."""
     return -log1p_exp(-as_floating(x))
 
 
@@ -91,10 +93,12 @@ def clipped_relu(x: TensorLike, ceiling: float = 1.0) -> Tensor:
 
 @fused
 def squared_clipped_relu(x: TensorLike, ceiling: float = 1.0) -> Tensor:
+    """The square of `x` clipped to between 0 and `ceiling`."""
     return clipped_relu(x, ceiling).square()
 
 
 def relu6(x: TensorLike, inplace: bool = False) -> Tensor:
+    """`x` clipped to between 0 and 6."""
     return clipped_relu(x, 6)
 
 

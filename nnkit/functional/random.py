@@ -54,6 +54,7 @@ def normal(
     dtype: DTypeLike = "float32",
     device: str | None = None,
 ) -> Tensor:
+    """Draws from a normal distribution."""
     dtype = _floating(dtype)
     if not std >= 0:
         raise ArgumentError(f"expected a standard deviation from 0, got {std}")

@@ -17,6 +17,8 @@ _CLASSIFIER = "BertForSequenceClassification"
 
 @dataclass(frozen=True, kw_only=True)
 class BertConfig(Config):
+    """The settings of a `Bert`, named as in transformers' `config.json`."""
+
     vocab_size: int = 30522
     hidden_size: int = 768
     intermediate_size: int = 3072

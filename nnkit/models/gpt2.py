@@ -17,6 +17,8 @@ _TRANSPOSED = "*.c_*.weight"  # files store these as (in, out)
 
 @dataclass(frozen=True, kw_only=True)
 class GPT2Config(LanguageConfig):
+    """The settings of a `GPT2`, named as in transformers' `config.json`."""
+
     vocab_size: int = 50257
     n_positions: int = 1024
     n_embd: int = 768

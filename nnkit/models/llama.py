@@ -17,6 +17,8 @@ Rotate = Callable[[nn.Tensor], nn.Tensor]
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaConfig(LanguageConfig):
+    """The settings of a `Llama`, named as in transformers' `config.json`."""
+
     vocab_size: int = 32000
     hidden_size: int = 4096
     intermediate_size: int = 11008

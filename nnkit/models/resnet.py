@@ -16,6 +16,8 @@ _MODEL_ARGS = "in_chans", "layers", "channels"  # timm keeps these apart
 
 @dataclass(frozen=True, kw_only=True)
 class ResNetConfig(Config):
+    """The settings of a `ResNet`, named as in timm's `config.json`."""
+
     architecture: Literal[
         "resnet18", "resnet34", "resnet26", "resnet50", "resnet101", "resnet152"
     ] = "resnet18"

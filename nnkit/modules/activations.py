@@ -21,51 +21,71 @@ class _TakesInplace(Module):
 
 
 class ReLU(_TakesInplace):
+    """`F.relu` as a layer."""
+
     def forward(self, x: TensorLike) -> Tensor:
         return F.relu(x)
 
 
 class ReLU6(_TakesInplace):
+    """`F.relu6` as a layer."""
+
     def forward(self, x: TensorLike) -> Tensor:
         return F.relu6(x)
 
 
 class SiLU(_TakesInplace):
+    """`F.silu` as a layer."""
+
     def forward(self, x: TensorLike) -> Tensor:
         return F.silu(x)
 
 
 class Mish(_TakesInplace):
+    """`F.mish` as a layer."""
+
     def forward(self, x: TensorLike) -> Tensor:
         return F.mish(x)
 
 
 class Hardsigmoid(_TakesInplace):
+    """`F.hardsigmoid` as a layer."""
+
     def forward(self, x: TensorLike) -> Tensor:
         return F.hardsigmoid(x)
 
 
 class Hardswish(_TakesInplace):
+    """`F.hardswish` as a layer."""
+
     def forward(self, x: TensorLike) -> Tensor:
         return F.hardswish(x)
 
 
 class Tanh(Module):
+    """`F.tanh` as a layer."""
+
     def forward(self, x: TensorLike) -> Tensor:
         return F.tanh(x)
 
 
 class Sigmoid(Module):
+    """`F.sigmoid` as a layer."""
+
     def forward(self, x: TensorLike) -> Tensor:
         return F.sigmoid(x)
 
 
 class LogSigmoid(Module):
+    """`F.log_sigmoid` as a layer."""
+
     def forward(self, x: TensorLike) -> Tensor:
         return F.log_sigmoid(x)
 
 
 class LeakyReLU(Module):
+    """`F.leaky_relu` as a layer."""
+
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope = negative_slope
 
@@ -74,6 +94,8 @@ class LeakyReLU(Module):
 
 
 class PReLU(Module):
+    """`F.prelu` with one learned slope, or one for each channel."""
+
     def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
         self.weight = Parameter((num_parameters,), Constant(init))
 
@@ -82,6 +104,8 @@ class PReLU(Module):
 
 
 class ELU(Module):
+    """`F.elu` as a layer."""
+
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha = alpha
 
@@ -90,6 +114,8 @@ class ELU(Module):
 
 
 class GELU(Module):
+    """`F.gelu` as a layer."""
+
     def __init__(self, approximate: Literal["none", "tanh"] = "none") -> None:
         require_choice("approximate", approximate, ["none", "tanh"])
         self.approximate = approximate
@@ -99,6 +125,8 @@ class GELU(Module):
 
 
 class Softplus(Module):
+    """`F.softplus` as a layer."""
+
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         self.beta, self.threshold = beta, threshold
 
@@ -107,6 +135,8 @@ class Softplus(Module):
 
 
 class Hardtanh(Module):
+    """`F.hardtanh` as a layer."""
+
     def __init__(
         self,
         min_val: float = -1.0,
@@ -124,6 +154,8 @@ class Hardtanh(Module):
 
 
 class GLU(Module):
+    """`F.glu` as a layer."""
+
     def __init__(self, dim: int = -1) -> None:
         self.dim = dim
 
@@ -139,10 +171,14 @@ class _AlongAxis(Module):
 
 
 class Softmax(_AlongAxis):
+    """`F.softmax` along `dim`, which must be given."""
+
     def forward(self, x: TensorLike) -> Tensor:
         return F.softmax(x, self.dim)
 
 
 class LogSoftmax(_AlongAxis):
+    """`F.log_softmax` along `dim`, which must be given."""
+
     def forward(self, x: TensorLike) -> Tensor:
         return F.log_softmax(x, self.dim)

@@ -29,11 +29,13 @@ __all__ = [
 ]
 
 Schedule: TypeAlias = Callable[[int], float]
+"""Gives the rate for a count of steps."""
 _Curve: TypeAlias = Callable[[float], float]  # rises from 0 at 0 to 1 at 1
 _Knot: TypeAlias = tuple[float, float]  # a step, and the rate there
 
 
 def constant(rate: float) -> Schedule:
+    """The same rate at every step."""
     return partial(_through, _straight, [(0, require_range("the rate", rate))])
 
 

@@ -96,14 +96,17 @@ def floating_pair(x: TensorLike, y: TensorLike) -> tuple[TensorLike, TensorLike]
 
 
 def add(x: TensorLike, y: TensorLike) -> Tensor:
+    """`x + y`, broadcast."""
     return _arithmetic(_add, x, y)
 
 
 def subtract(x: TensorLike, y: TensorLike) -> Tensor:
+    """`x - y`, broadcast."""
     return _arithmetic(_subtract, x, y)
 
 
 def multiply(x: TensorLike, y: TensorLike) -> Tensor:
+    """`x * y`, broadcast."""
     return _arithmetic(_multiply, x, y)
 
 
@@ -143,11 +146,13 @@ def _by_squaring(x: Tensor, exponent: int) -> Tensor:
 
 
 def square(x: TensorLike) -> Tensor:
+    """`x * x`."""
     x = as_tensor(x)
     return apply(_multiply, x, x)
 
 
 def reciprocal(x: TensorLike) -> Tensor:
+    """`1 / x`, as floats."""
     return divide(1, as_floating(x))
 
 
@@ -182,10 +187,12 @@ def relu(x: TensorLike) -> Tensor:
 
 
 def negative(x: TensorLike) -> Tensor:
+    """`-x`."""
     return apply(_negative, _refuse_bool(_negative, as_tensor(x)))
 
 
 def abs(x: TensorLike) -> Tensor:
+    """The magnitude of each element."""
     return apply(_absolute, as_tensor(x))
 
 
@@ -199,14 +206,17 @@ def _rounded(op: Op, x: Tensor) -> Tensor:
 
 
 def floor(x: TensorLike) -> Tensor:
+    """Each element rounded down."""
     return _rounded(_floor, as_tensor(x))
 
 
 def ceil(x: TensorLike) -> Tensor:
+    """Each element rounded up."""
     return _rounded(_ceil, as_tensor(x))
 
 
 def trunc(x: TensorLike) -> Tensor:
+    """Each element rounded toward zero."""
     return _rounded(_trunc, as_tensor(x))
 
 

@@ -62,6 +62,7 @@ def tensor(
 def full(
     shape: Ints, value: float, dtype: DTypeLike | None = None, device: str | None = None
 ) -> Tensor:
+    """A tensor of `shape` with `value` in every place."""
     if dtype is None or not isinstance(value, int | float):
         return broadcast_to(tensor(value, dtype, device), shape)
     return spread_to(from_plain(value, as_dtype(dtype), device or "cpu"), as_shape(shape))
@@ -87,6 +88,7 @@ def positions_in(x: Tensor) -> Tensor:
 def zeros(
     shape: Ints, dtype: DTypeLike = "float32", device: str | None = None, **unknown: Never
 ) -> Tensor:
+    """Zeros. The sizes go in one tuple, as in `zeros((2, 3))`."""
     if unknown:
         hints.refuse_keywords("zeros", unknown)
     return full(shape, 0, dtype, device)
@@ -95,17 +97,20 @@ def zeros(
 def ones(
     shape: Ints, dtype: DTypeLike = "float32", device: str | None = None, **unknown: Never
 ) -> Tensor:
+    """Ones. The sizes go in one tuple, as in `ones((2, 3))`."""
     if unknown:
         hints.refuse_keywords("ones", unknown)
     return full(shape, 1, dtype, device)
 
 
 def zeros_like(x: TensorLike) -> Tensor:
+    """Zeros in the shape, dtype and device of `x`."""
     x = as_tensor(x)
     return zeros(x.shape, x.dtype, x.device)
 
 
 def ones_like(x: TensorLike) -> Tensor:
+    """Ones in the shape, dtype and device of `x`."""
     x = as_tensor(x)
     return ones(x.shape, x.dtype, x.device)
 
@@ -132,6 +137,7 @@ def arange(
 
 
 def full_like(x: TensorLike, value: float) -> Tensor:
+    """`value` in the shape, dtype and device of `x`."""
     x = as_tensor(x)
     return full(x.shape, value, x.dtype, x.device)
 

@@ -81,11 +81,13 @@ def rsqrt(x: TensorLike) -> Tensor:
 
 @fused
 def log2(x: TensorLike) -> Tensor:
+    """The logarithm of each element to base 2."""
     return log(x) / math.log(2)
 
 
 @fused
 def log10(x: TensorLike) -> Tensor:
+    """The logarithm of each element to base 10."""
     return log(x) / math.log(10)
 
 

@@ -45,39 +45,48 @@ def where(condition: TensorLike, x: TensorLike, y: TensorLike) -> Tensor:
 
 
 def less(x: TensorLike, y: TensorLike) -> Tensor:
+    """`x < y` for each element, as bools."""
     return apply(_less, *pair(x, y))
 
 
 def less_equal(x: TensorLike, y: TensorLike) -> Tensor:
+    """`x <= y` for each element, as bools."""
     return apply(_less_equal, *pair(x, y))
 
 
 def greater(x: TensorLike, y: TensorLike) -> Tensor:
+    """`x > y` for each element, as bools."""
     return apply(_less, *pair(y, x))
 
 
 def greater_equal(x: TensorLike, y: TensorLike) -> Tensor:
+    """`x >= y` for each element, as bools."""
     return apply(_less_equal, *pair(y, x))
 
 
 def equal(x: TensorLike, y: TensorLike) -> Tensor:
+    """`x == y` for each element, as bools."""
     return apply(_equal, *pair(x, y))
 
 
 def not_equal(x: TensorLike, y: TensorLike) -> Tensor:
+    """`x != y` for each element, as bools."""
     return apply(_not_equal, *pair(x, y))
 
 
 def isfinite(x: TensorLike) -> Tensor:
+    """True where an element is neither infinite nor NaN."""
     return apply(_isfinite, as_floating(x))
 
 
 def isnan(x: TensorLike) -> Tensor:
+    """True where an element is NaN."""
     x = as_tensor(x)
     return apply(_not_equal, x, x)
 
 
 def isinf(x: TensorLike) -> Tensor:
+    """True where an element is infinite, of either sign."""
     return equal(abs(as_floating(x).detach()), inf)
 
 
@@ -125,16 +134,20 @@ def _truths(x: TensorLike, y: TensorLike) -> tuple[Tensor, Tensor]:
 
 
 def logical_and(x: TensorLike, y: TensorLike) -> Tensor:
+    """True where both are nonzero."""
     return apply(_and, *_truths(x, y))
 
 
 def logical_or(x: TensorLike, y: TensorLike) -> Tensor:
+    """True where either is nonzero."""
     return apply(_or, *_truths(x, y))
 
 
 def logical_xor(x: TensorLike, y: TensorLike) -> Tensor:
+    """True where just one is nonzero."""
     return apply(_xor, *_truths(x, y))
 
 
 def logical_not(x: TensorLike) -> Tensor:
+    """True where `x` is zero."""
     return apply(_invert, cast(as_tensor(x), BOOL))

@@ -127,6 +127,7 @@ def prod(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Ten
 
 @scripted
 def mean(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
+    """The mean along `axis`, or of all elements, as floats."""
     x = as_floating(x)
     axes = _axes(x, axis)
     return cast(_reduce(_sum, widen(x), axes, keepdims) / _count(x, axes), x.dtype)
@@ -215,12 +216,14 @@ def min(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tens
 
 @fused
 def any(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
+    """Whether some element along `axis` is nonzero; false of no elements."""
     x = cast(as_tensor(x), BOOL)
     return _reduce(_max, x, axis, keepdims) if x.size else sum(x, axis, keepdims) > 0
 
 
 @fused
 def all(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
+    """Whether every element along `axis` is nonzero; true of no elements."""
     x = cast(as_tensor(x), BOOL)
     return _reduce(_min, x, axis, keepdims) if x.size else sum(x, axis, keepdims) == 0
 

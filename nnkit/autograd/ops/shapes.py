@@ -128,6 +128,7 @@ def transpose(x: TensorLike, *axes: Ints) -> Tensor:
 
 
 def swapaxes(x: TensorLike, first: int, second: int) -> Tensor:
+    """A view with two axes exchanged."""
     x = as_tensor(x)
     (first,), (second,) = as_axes(first, x.ndim), as_axes(second, x.ndim)
     order = list(range(x.ndim))
@@ -136,6 +137,7 @@ def swapaxes(x: TensorLike, first: int, second: int) -> Tensor:
 
 
 def broadcast_to(x: TensorLike, shape: Ints) -> Tensor:
+    """A view that repeats `x` along new leading axes and those of length 1."""
     x, sizes = as_tensor(x), as_shape(shape)
     own = x._data.shape
     if own and (

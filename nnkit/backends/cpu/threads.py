@@ -23,4 +23,5 @@ def set_num_threads(threads: int) -> None:
 
 
 def get_num_threads() -> int:
+    """How many threads a kernel may use."""
     return count
