@@ -75,6 +75,11 @@ def write_checkpoints(folder):
     nn.save({"module": layers(0)}, folder / "pytorch_model.bin")
     nn.save(layers(1), folder / "a.safetensors")
     nn.save(layers(2), folder / "b.safetensors")
+    (folder / "run").mkdir()
+    for step in (100, 200):
+        model = layers(step)
+        run = {"model": model, "optimizer": nn.optim.Adam(model)}
+        nn.save(run, folder / "run" / f"step-{step}.safetensors")
 
 
 def write_training(folder):
