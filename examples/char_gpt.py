@@ -5,6 +5,7 @@ reference documentation, by the Python Software Foundation.
 """
 
 import argparse
+import io
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -59,7 +60,7 @@ def read_text(path: Path | None) -> str:
     text = charset_normalizer.from_path(path).best()
     if text is None:
         raise SystemExit(f"{path} is not a text file")
-    return str(text).replace("\r\n", "\n")
+    return io.StringIO(str(text), newline=None).read()  # any line ending becomes "\n"
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import gzip
 import os
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -78,6 +79,14 @@ def test_fashion_mnist(served, tmp_path):
     assert output.count("downloading") == 1
     assert float(re.search(r"test accuracy: ([\d.]+)% of 100 ", output)[1]) > 50
     assert (tmp_path / "run" / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_char_gpt_reads_a_text_however_it_was_saved(tmp_path, encoding, newline):
+    text = "Un café,\ns'il vous plaît.\n" * 5
+    (tmp_path / "text").write_text(text, encoding, newline=newline)
+    assert runpy.run_path(EXAMPLES / "char_gpt.py")["read_text"](tmp_path / "text") == text
 
 
 def test_char_gpt_is_killed_and_writes_the_same_sample(tmp_path):
