@@ -20,12 +20,12 @@ class Difference(NamedTuple):
     largest: float | None = None
 
 
-def diff(first: Tree, second: Tree, tolerance: float = 0.0) -> dict[str, Difference]:
+def diff(a: Tree, b: Tree, tolerance: float = 0.0) -> dict[str, Difference]:
     """The tensors and scalars that differ, by name; empty if none does. The trees may be any two.
 
     Elements count as equal within the absolute `tolerance`, and NaN equals NaN.
     """
-    ours, theirs = _by_name(first), _by_name(second)
+    ours, theirs = _by_name(a), _by_name(b)
     differences, compared = {}, set()
     for name in {**ours, **theirs}:
         if name not in ours or name not in theirs:

@@ -52,14 +52,14 @@ def copy_into(source: Tree, target: T) -> T:
     return CopyInto().apply(target, source)
 
 
-def swap(first: Tree, second: Tree) -> None:
+def swap(a: Tree, b: Tree) -> None:
     """Exchanges the state of two trees, or raises as `copy_into` does.
 
     Values keep their dtypes and devices, so that a second swap undoes the first exactly.
     """
-    both = Take().changes(first, second), Take().changes(second, first)
-    places = _places(first)
-    for identity, name in _places(second).items():
+    both = Take().changes(a, b), Take().changes(b, a)
+    places = _places(a)
+    for identity, name in _places(b).items():
         if places.get(identity, name) != name:
             raise StructureError(
                 f"{places[identity]!r} in one tree is {name!r} in the other; it cannot be swapped"
