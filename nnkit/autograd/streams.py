@@ -92,4 +92,4 @@ def seed(value: int) -> None:
 
 
 rng = RandomStream()
-"""The stream that a draw uses unless it is given another."""
+"""The stream of `nn.random` and unseeded builds, and the default one of `F.dropout`."""

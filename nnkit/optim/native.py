@@ -19,7 +19,14 @@ from nnkit.autograd.rows import Rows
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.tracing import Trace
 from nnkit.autograd.variable import Variable
-from nnkit.backends.cpu.large import MOST_PLANS, input_for, kernels_allowed, layout_key, pure_plan
+from nnkit.backends.cpu.large import (
+    MOST_PLANS,
+    input_for,
+    input_like,
+    kernels_allowed,
+    layout_key,
+    pure_plan,
+)
 from nnkit.graph.dtypes import FLOAT16, FLOAT64, DType
 from nnkit.graph.nodes import CHECK
 from nnkit.graph.primitives import Array, Shape
@@ -129,7 +136,7 @@ def _traced(
         values = Tensor(trace.argument(input_for(*layout)))
         gradient: Stored = values
         if is_rows:
-            indices = trace.argument(input_for(*layout_key(np.arange(layout[0][0]))))
+            indices = trace.argument(input_like(np.arange(layout[0][0])))
             gradient = Rows(Tensor(indices), values, types[1][0][0])
         lr, scale = Tensor(trace.argument(input_for((2,), FLOAT64, (FLOAT64.itemsize,))))
         fields = [Variable(np.broadcast_to(np.zeros((), dtype), shape)) for shape, dtype in types]
