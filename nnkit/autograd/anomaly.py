@@ -29,7 +29,7 @@ class _Detector(Watcher):
     def computed(self, name: str, operands: Sequence[Storage], result: Tensor) -> None:
         if isinstance(result._source, Record):
             _callers[result._source] = modes.callers
-        _forbid_new_nan(name, [Tensor(x) for x in operands], result, modes.callers)
+        _forbid_new_nan(name, [Tensor.wrap(x) for x in operands], result, modes.callers)
 
     def pulled(self, record: Record, upstream: Tensor, gradients: Sequence[Tensor]) -> None:
         for gradient in gradients:

@@ -40,7 +40,7 @@ def describe(
             key += type(argument), argument
             continue
         if type(argument) is np.ndarray and is_supported(argument.dtype):
-            argument = Plain(_kept(argument))
+            argument = Plain._holding(_kept(argument))
         data = getattr(argument, "_data", None)
         if type(data) is np.ndarray and isinstance(argument, TensorBase):
             key += data.shape, data.strides, data.dtype, argument.is_plain, argument._tracked

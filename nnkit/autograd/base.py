@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import prod
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,20 +31,33 @@ class Empty(NamedTuple):
     device: str
 
 
+class Wrap(Protocol):
+    """Makes a `Tensor` of storage that nothing else will change, with no copy and no check."""
+
+    def __call__(self, data: Storage, source: Source | None = None) -> Tensor: ...
+
+
 class TensorBase:
     """Storage, and where its gradient goes: to `_source`, or to itself if that is None."""
 
     __slots__ = ("__weakref__", "_data", "_source", "_tracked")
 
     # `Tensor` sets this, so that the operations it is made of can return one.
-    wrap: ClassVar[type[Tensor]]
+    wrap: ClassVar[Wrap]
     is_mutable: ClassVar[bool] = False
     is_plain: ClassVar[bool] = False
 
-    def __init__(self, data: Storage, source: Source | None = None) -> None:
-        self._data = data
-        self._source = source
-        self._tracked = source is not None
+    _data: Storage
+    _source: Source | None
+    _tracked: bool
+
+    @classmethod
+    def _holding(cls, data: Storage, source: Source | None = None) -> Self:
+        tensor = object.__new__(cls)
+        tensor._data = data
+        tensor._source = source
+        tensor._tracked = source is not None
+        return tensor
 
     @property
     def shape(self) -> Shape:

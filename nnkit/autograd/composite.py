@@ -79,7 +79,7 @@ class Composite:
     def call(self, tensors: Sequence[TensorBase]) -> Tensor:
         arguments = list(self._settings)
         for (place, is_plain), tensor in zip(self._is_plain.items(), tensors, strict=True):
-            arguments[place] = Plain(tensor._data) if is_plain else tensor
+            arguments[place] = Plain._holding(tensor._data) if is_plain else tensor
         return _call(self._function, arguments, self._names)
 
     def traced(self, trace: Trace, tensors: Sequence[TensorBase]) -> Differentiable | None:

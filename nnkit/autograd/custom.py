@@ -45,7 +45,7 @@ def custom_op(
 
         def pull(record: Record, gradient: Tensor, positions: Sequence[int]) -> list[Tensor]:
             operands = record.all_operands()
-            shares = backward(gradient, Tensor(record.result, record), *operands, **settings)
+            shares = backward(gradient, Tensor.wrap(record.result, record), *operands, **settings)
             shares = shares if isinstance(shares, tuple) else (shares,)
             if len(shares) != len(operands):
                 raise GradientError(

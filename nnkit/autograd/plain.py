@@ -66,7 +66,7 @@ def _as_numpy_would(name: str) -> Callable[..., Tensor]:
             x.detach().to(dtype=working) if isinstance(x, PlainTensor) else x for x in arguments
         ]
         result = method(*exact, **options)
-        return PlainTensor((result if dtype is None else cast(result, dtype))._data)
+        return PlainTensor._holding((result if dtype is None else cast(result, dtype))._data)
 
     return wrapper
 

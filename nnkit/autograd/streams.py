@@ -23,7 +23,7 @@ from nnkit.graph import primitives
 from nnkit.graph.dtypes import FLOAT64, INT64, UINT64, DType, working_dtype
 
 _splitmix = Op(primitives.splitmix)
-_ONE_DRAW = Tensor(np.array([0, 1], UINT64))
+_ONE_DRAW = Tensor.wrap(np.array([0, 1], UINT64))
 
 
 class RandomStream(Variable):

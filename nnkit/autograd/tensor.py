@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, Never, NoReturn
 
 from nnkit.autograd import backward, conversion, dlpack
 from nnkit.autograd.base import TensorBase
@@ -43,6 +43,12 @@ class Tensor(TensorBase):
 
     __slots__ = ()
     __array_priority__ = 1000  # makes `array * tensor` call `__rmul__`
+
+    def __init__(self, *arguments: Never, **options: Never) -> None:
+        raise DTypeError(
+            "nn.Tensor is only the type; write nn.tensor(data, dtype) for given values, "
+            "or nn.zeros(shape)"
+        )
 
     backward = backward.backward
     to = astype = conversion.to
@@ -164,7 +170,7 @@ class Tensor(TensorBase):
 
     def detach(self) -> Tensor:
         """The current values, with no gradient flowing back."""
-        return Tensor(read(self))
+        return Tensor.wrap(read(self))
 
     def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
         return NotImplemented if _is_incomparable(other) else logic.equal(self, other)
@@ -197,4 +203,4 @@ class Tensor(TensorBase):
         return twin
 
 
-TensorBase.wrap = Tensor
+TensorBase.wrap = Tensor._holding

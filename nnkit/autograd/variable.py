@@ -36,6 +36,9 @@ class Variable(Tensor):
 
     is_mutable = True
 
+    def __init__(self, data: Storage) -> None:
+        self._data, self._source, self._tracked = data, None, False
+
     def assign(self, value: TensorLike) -> None:
         """Replaces the value, keeping the shape, dtype and device. A number fills the field.
 
@@ -105,7 +108,7 @@ class Variable(Tensor):
     def placeholder(self, dtype: DType | None = None, device: str | None = None) -> Tensor:
         """A tensor with no value. A visitor returns it to leave this field empty."""
         dtype = self.dtype if dtype is None else dtype
-        return Tensor(Empty(self.shape, dtype, device or self.device))
+        return Tensor.wrap(Empty(self.shape, dtype, device or self.device))
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return copy.copy(self)  # the two share storage until either is written

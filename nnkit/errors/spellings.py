@@ -142,6 +142,14 @@ MODULE = _table(
     }
 )
 
+COMPILED = _table(
+    {
+        "train eval to parameters state_dict load_state_dict": (
+            "nn.compile gives a function; keep the model, and use it for everything but calls"
+        )
+    }
+)
+
 OPTIMIZER = _table(
     {
         "zero_grad": _NO_ZEROING,
@@ -220,6 +228,7 @@ KEYWORDS = _table(
         "start_dim end_dim": "write start_axis= and end_axis=",
         "unbiased correction": "write ddof=1 for the unbiased estimate; the default is 0",
         "diagonal": "write k=",
+        "p": "in a norm, write ord=",
         "device dtype": 'call .to("bfloat16") or .to("cuda") on the model or the tensor',
         "non_blocking": "drop it",
         "requires_grad": "set .requires_grad afterwards; state that never trains is an nn.Buffer",

@@ -119,7 +119,7 @@ class Field(Variable):
         if type(value) is np.ndarray and value.shape == own.shape and own.device == "cpu":
             array = cast_if_safe(value, own.dtype)
             if array is not None:
-                return Tensor(array)
+                return Tensor.wrap(array)
         return super()._fit(value, name)
 
     def _write(self, value: Tensor) -> None:

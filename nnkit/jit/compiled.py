@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from nnkit.autograd.modes import modes
 from nnkit.backends.cpu.locks import fork_safe_lock
 from nnkit.backends.cpu.workspace import Workspace
-from nnkit.errors import DTypeError
+from nnkit.errors import DTypeError, hints, spellings
 from nnkit.fields.stateful import Stateful
 from nnkit.jit.outline import KNOWN, Call, split
 from nnkit.jit.retraces import Retraces
@@ -27,6 +27,7 @@ _MOST_VARIANTS = 8  # for one kind of call
 _NOTHING_NAMED = split({}, [])
 
 
+@hints.lacking(spellings.COMPILED)
 class Compiled(Generic[P, R]):
     """A compiled function. `traces` counts how often it was traced."""
 

@@ -60,7 +60,7 @@ class Program(Owner):
             lines = [f"with {name(self._writing)}:", f"    {lines[0]}"]
         lines += [f"{name(action)}()" for action in trace.afterwards]
         if result[0] == TENSOR and result[4] != LEAF and self._recording.captured[0] is None:
-            return [*lines, f"return {name(Tensor)}(outputs[0], {name(_source(result))})"]
+            return [*lines, f"return {name(Tensor.wrap)}(outputs[0], {name(_source(result))})"]
         return [*lines, f"return {name(self._join)}(list(leaves), outputs)"]
 
     def _with_host_values(self, inputs: list[Array]) -> list[Array]:
@@ -111,6 +111,6 @@ def _source(part: Outline) -> Record | None:
 def _wrap(part: Outline, array: Array) -> Any:
     if part[0] == ARRAY:
         return array
-    result = Tensor(array, _source(part))
+    result = Tensor.wrap(array, _source(part))
     result._tracked |= part[4] == LEAF
     return result

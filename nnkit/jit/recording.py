@@ -47,9 +47,10 @@ def record(function: Callable[..., Any], call: Call) -> Recording:
             Node(INPUT, shape=part[1], dtype=as_plain(np.empty(0, part[2])).dtype)
         )
         if part[0] == ARRAY:
-            return PlainTensor(node)
+            return PlainTensor._holding(node)
         trace.placed(node, part[3])
-        argument = Tensor(node, Record(obstacle=_FROM_OUTSIDE) if part[4] == INTERIOR else None)
+        source = Record(obstacle=_FROM_OUTSIDE) if part[4] == INTERIOR else None
+        argument = Tensor.wrap(node, source)
         argument._tracked |= part[4] == LEAF
         return argument
 

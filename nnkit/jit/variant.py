@@ -87,7 +87,7 @@ def _run_uncompiled(function: Callable[..., Any], call: Call, leaves: list[Any])
     given = iter(leaves)
 
     def stand_in(part: Outline) -> Any:
-        return PlainTensor(tensor(next(given))._data) if part[0] == ARRAY else next(given)
+        return PlainTensor._holding(tensor(next(given))._data) if part[0] == ARRAY else next(given)
 
     arguments, options = call.arguments([], stand_in)
     return function(*arguments, **options)

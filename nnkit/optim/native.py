@@ -76,7 +76,8 @@ def step(jobs: Sequence[Job], clock: Clock, clip_norm: float | None, may_skip: b
         clock.skipped._data, work = np.array(clock.skipped._data.item() + 1), []
     scale = 1.0 if clip_norm is None else min(clip_norm / (math.sqrt(total) + NORM_EPSILON), 1.0)
     if clip_norm is not None and math.isinf(total):
-        scale = huge_scale([Tensor(arrays[0]) for _, _, arrays in work], clip_norm, "cpu").item()
+        values = [Tensor.wrap(arrays[0]) for _, _, arrays in work]
+        scale = huge_scale(values, clip_norm, "cpu").item()
 
     counts = []
     for bound, passes, arrays in work:
@@ -133,12 +134,12 @@ def _traced(
 
     trace = Trace()
     with tracing(trace), no_grad():
-        values = Tensor(trace.argument(input_for(*layout)))
+        values = Tensor.wrap(trace.argument(input_for(*layout)))
         gradient: Stored = values
         if is_rows:
             indices = trace.argument(input_like(np.arange(layout[0][0])))
-            gradient = Rows(Tensor(indices), values, types[1][0][0])
-        lr, scale = Tensor(trace.argument(input_for((2,), FLOAT64, (FLOAT64.itemsize,))))
+            gradient = Rows(Tensor.wrap(indices), values, types[1][0][0])
+        lr, scale = Tensor.wrap(trace.argument(input_for((2,), FLOAT64, (FLOAT64.itemsize,))))
         fields = [Variable(np.broadcast_to(np.zeros((), dtype), shape)) for shape, dtype in types]
         for field in fields:
             trace.read(field)  # which fixes the order of the inputs
@@ -158,5 +159,5 @@ def _traced(
 def _measuring(layout: Layout, clips: bool) -> Run:
     trace = Trace()
     with tracing(trace), no_grad():
-        measure = trace.read(measured(Tensor(trace.argument(input_for(*layout))), clips))
+        measure = trace.read(measured(Tensor.wrap(trace.argument(input_for(*layout))), clips))
     return pure_plan(trace.graph([measure])).run

@@ -96,7 +96,7 @@ class Batches(Stateful):
                 "saved with other data"
             )
         for position, batch in self._read(epoch, position):  # noqa: B020
-            self._position._write(Tensor(np.array(position, INT64)))
+            self._position._write(Tensor.wrap(np.array(position, INT64)))
             yield batch
             if self._position._data.item() != position or self._epoch._data.item() != epoch:
                 raise StructureError(

@@ -66,7 +66,7 @@ class Changes:
             )
         elif isinstance(field, Field) and field.admitted(value.dtype) != value.dtype:
             value = value.to(field.admitted(value.dtype))
-        value = Tensor(value._data) if value.is_empty else value.detach()
+        value = Tensor.wrap(value._data) if value.is_empty else value.detach()
         field._admit(value)
         return value
 
@@ -113,7 +113,7 @@ class Changes:
     def commit(self) -> Tree:
         """Returns the tree, which is a new object only if its root was replaced."""
         for field, value in zip(self._fields, self._values, strict=True):
-            field._write(Tensor(value))
+            field._write(Tensor.wrap(value))
         for item, flag, setting in self._flags:
             setattr(item, flag, setting)
         for (owner, key), scalar in self._scalars:

@@ -48,7 +48,7 @@ class Convert(Visitor):
             dtype = tensor.admitted(wanted)
         if type(data) is np.ndarray and dtype != data.dtype:
             if device not in (None, "cpu"):
-                return Tensor(cast_all({name: data}, dtype)[0]).to(device=device)
+                return Tensor.wrap(cast_all({name: data}, dtype)[0]).to(device=device)
             self._waiting[data.dtype, dtype][name] = tensor
             return None
         if tensor.is_empty:
@@ -60,7 +60,7 @@ class Convert(Visitor):
         for (_, dtype), fields in self._waiting.items():
             arrays = cast_all({name: field._data for name, field in fields.items()}, dtype)
             for (name, field), array in zip(fields.items(), arrays, strict=True):
-                changes.set_tensor(field, Tensor(array), name)
+                changes.set_tensor(field, Tensor.wrap(array), name)
         return changes
 
 

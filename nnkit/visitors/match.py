@@ -60,7 +60,7 @@ class Match:
         if type(given) is np.ndarray:
             if given.dtype is not own.dtype or given.shape != own.shape or own.device != "cpu":
                 return False
-            self._keep(field, Tensor(given.copy()), name)
+            self._keep(field, Tensor.wrap(given.copy()), name)
         elif type(given) is Entry and not given.form.packed:
             if given.form.dtype is not own.dtype or given.form.shape != own.shape:
                 return False
@@ -171,7 +171,7 @@ class Match:
             raise _MisfitError(f"{name!r} is {field.dtype} here, but {form.dtype_name} {verb}")
         if name in self.transforms:  # now, so that only one is ever held twice
             array = whole(cast(source, field.dtype.name, name))
-            self._keep(field, Tensor(array).to(field.device), name)
+            self._keep(field, Tensor.wrap(array).to(field.device), name)
         else:
             self._fields[name], self._sources[name] = field, source
             self._to_cast.append(name)
@@ -204,10 +204,10 @@ class Match:
         sources, fields = self._converted(), self._fields
         try:
             for name in [name for name, field in fields.items() if field._data.device != "cpu"]:
-                value = Tensor(to_gpu(sources.pop(name), fields[name].device))
+                value = Tensor.wrap(to_gpu(sources.pop(name), fields[name].device))
                 self._keep(fields[name], value, name)
             for name, array in (bulk.map_all if mmap else bulk.read_all)(sources).items():
-                self._keep(fields[name], Tensor(array), name)
+                self._keep(fields[name], Tensor.wrap(array), name)
         except PrecisionError:
             self.check()
             if not self.report.mismatched:

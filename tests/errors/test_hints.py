@@ -5,6 +5,7 @@ import re
 from collections import OrderedDict
 from operator import attrgetter
 
+import numpy as np
 import pytest
 
 import nnkit as nn
@@ -59,6 +60,11 @@ HABITS = {
     "x.flatten(start_dim=1)": "start_axis=",
     "x.triu(diagonal=1)": "write k=",
     "nn.stack([x, x], dim=1)": "write axis=",
+    "x.norm(p=2)": "write ord=",
+    "nn.Tensor([1.0, 2.0])": "nn.tensor(data, dtype)",
+    "nn.Tensor(np.ones(2))": "nn.tensor(data, dtype)",
+    "nn.Tensor(2, 3)": "nn.zeros(shape)",
+    "nn.compile(model).eval()": "keep the model",
     "nn.zeros(2, 3)": "zeros((2, 3))",
     "nn.ones(2, requires_grad=True)": "set .requires_grad",
     "model(x).sum().backward(create_graph=True)": "nn.grad(",
@@ -122,7 +128,8 @@ def test_a_habit_is_answered_and_changes_nothing(statement, mode, monkeypatch, t
     monkeypatch.chdir(tmp_path)
     model = nn.Linear(3, 2).build(0)
     deep = nn.Sequential(model, nn.Sequential(nn.Linear(5, 2))).build(0)
-    scope = {"nn": nn, "F": F, "model": model, "deep": deep, "optimizer": nn.optim.SGD(model)}
+    optimizer = nn.optim.SGD(model)
+    scope = {"nn": nn, "F": F, "np": np, "model": model, "deep": deep, "optimizer": optimizer}
     exec(f"def habit(x, labels):\n    {statement}", scope)
     before = fingerprint(model)
     with pytest.raises((nn.Error, AttributeError, TypeError), match=re.escape(HABITS[statement])):
@@ -155,6 +162,7 @@ def test_a_name_with_a_hint_is_still_absent():
         (model.weight, spellings.TENSOR | spellings.TENSOR_SLOTS),
         (model, spellings.MODULE),
         (nn.optim.SGD(model), spellings.OPTIMIZER),
+        (nn.compile(model), spellings.COMPILED),
         (nn, spellings.PACKAGE),
         (F, spellings.FUNCTIONAL),
         (nn.init, spellings.INIT),
