@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from nnkit.autograd.conversion import widen
 from nnkit.autograd.fusing import heavy
 from nnkit.autograd.operands import TensorLike, as_floating
+from nnkit.autograd.ops.joining import stack
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.reductions import first_max
 from nnkit.autograd.ops.shapes import Ints
@@ -21,6 +22,9 @@ from nnkit.functional.images import channels_first, channels_last, count_windows
 
 P = ParamSpec("P")
 OutputSize: TypeAlias = int | Sequence[int | None] | None
+
+# Slicing out a region copies nothing, but takes a step of its own: it pays for few, large ones.
+_MOST_SLICES, _SLICED_FROM = 8, 1024
 
 
 def _for_each_rank(
@@ -114,41 +118,44 @@ def _counts(x: Tensor, output_size: OutputSize) -> tuple[int, ...]:
     return per_axis("output_size", wanted, len(space))
 
 
-def _regions(x: Tensor, axis: int, count: int) -> tuple[Tensor, NDArray[Any]]:
-    """Splits an axis into regions that cover it, and gives their lengths. A short one repeats its
-    end."""
-    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+def _regions(length: int, count: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The starts and stops of `count` regions that cover an axis. Neighbours may overlap."""
     edges = np.arange(count + 1) * length
-    starts, stops = edges[:-1] // count, -(-edges[1:] // count)
+    return edges[:-1] // count, -(-edges[1:] // count)
+
+
+def _pooled_along(
+    x: Tensor, axis: int, count: int, pool: Callable[[Tensor, int], Tensor], neutral: float
+) -> Tensor:
+    """Pools each region of one axis. `neutral` fills up the short ones."""
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if length % count == 0:
-        return x.reshape(*before, count, length // count, *after), stops - starts
-    picks = np.minimum(starts[:, None] + np.arange(max(stops - starts)), stops[:, None] - 1)
-    return x[(*[slice(None)] * axis, picks)], stops - starts
+        return pool(x.reshape(*before, count, length // count, *after), axis + 1)
+    starts, stops = _regions(length, count)
+    leading = [slice(None)] * axis
+    if count <= _MOST_SLICES and x.size >= _SLICED_FROM:
+        return stack([pool(x[(*leading, at)], axis) for at in map(slice, starts, stops)], axis)
+    picks = starts[:, None] + np.arange(max(stops - starts))
+    inside = (picks < stops[:, None]).reshape(*picks.shape, *[1] * len(after))
+    return pool(where(inside, x[(*leading, picks.clip(max=length - 1))], neutral), axis + 1)
 
 
 def _adaptive_max_pool(x: Tensor, output_size: OutputSize) -> Tensor:
     """The largest of each of `output_size` even regions. None keeps an axis's size."""
-    regions = x
-    for axis, count in enumerate(_counts(x, output_size)):
-        regions, _ = _regions(regions, 2 * axis + 1, count)
-    return first_max(regions, _taps(x))
+    largest, counts = widen(x), _counts(x, output_size)
+    for axis in range(len(counts), 0, -1):  # so the first of a tie is first in row-major order
+        largest = _pooled_along(largest, axis, counts[axis - 1], first_max, -math.inf)
+    return largest
 
 
 def _adaptive_avg_pool(x: Tensor, output_size: OutputSize) -> Tensor:
     """The mean of each of `output_size` even regions. None keeps an axis's size."""
     totals, lengths = widen(x), []
-    waiting: list[int] = []
     for axis, count in enumerate(_counts(x, output_size), 1):
-        at = axis + len(waiting)
-        totals, sizes = _regions(totals, at, count)
-        lengths.append(sizes)
-        if x.shape[axis] % count:  # these were copied, so the next axis should have less to copy
-            inside = np.arange(sizes.max()) < sizes[:, None]
-            inside = inside.reshape(*inside.shape, *[1] * (totals.ndim - at - 2))
-            totals = where(inside, totals, 0).sum(at + 1)
-        else:
-            waiting.append(at + 1)
-    return totals.sum(waiting) / _divisor(lengths)
+        totals = _pooled_along(totals, axis, count, Tensor.sum, 0)
+        starts, stops = _regions(x.shape[axis], count)
+        lengths.append(stops - starts)
+    return totals / _divisor(lengths)
 
 
 max_pool1d, max_pool2d, max_pool3d = _for_each_rank(_max_pool)

@@ -63,7 +63,7 @@ def test_convolutions(seed, transposed, mode):
 @pytest.mark.parametrize("kind", ["max", "avg", "adaptive_max", "adaptive_avg"])
 def test_pools(seed, kind, mode):
     rng, axes, draw, space = geometry(seed)
-    options = {"output_size": draw(1, 5)}
+    options = {"output_size": draw(1, 5) if seed % 3 else draw(7, 13)}
     if "adaptive" not in kind:
         options = {"kernel_size": draw(2, 3), "padding": draw(0, 1), "ceil_mode": seed % 2 == 1}
         options |= {"stride": draw(1, 3)} if seed % 3 else {}
