@@ -124,10 +124,9 @@ def _regions(length: int, count: int) -> tuple[NDArray[Any], NDArray[Any]]:
     return edges[:-1] // count, -(-edges[1:] // count)
 
 
-def _pooled_along(
-    x: Tensor, axis: int, count: int, pool: Callable[[Tensor, int], Tensor], neutral: float
-) -> Tensor:
-    """Pools each region of one axis. `neutral` fills up the short ones."""
+def _pooled_along(x: Tensor, axis: int, count: int, adding: bool) -> Tensor:
+    """The sum, or else the first maximum, of each region of one axis."""
+    pool = Tensor.sum if adding else first_max
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if length % count == 0:
         return pool(x.reshape(*before, count, length // count, *after), axis + 1)
@@ -136,15 +135,18 @@ def _pooled_along(
     if count <= _MOST_SLICES and x.size >= _SLICED_FROM:
         return stack([pool(x[(*leading, at)], axis) for at in map(slice, starts, stops)], axis)
     picks = starts[:, None] + np.arange(max(stops - starts))
-    inside = (picks < stops[:, None]).reshape(*picks.shape, *[1] * len(after))
-    return pool(where(inside, x[(*leading, picks.clip(max=length - 1))], neutral), axis + 1)
+    regions = x[(*leading, np.minimum(picks, stops[:, None] - 1))]  # a short one repeats its end
+    if adding:
+        inside = (picks < stops[:, None]).reshape(*picks.shape, *[1] * len(after))
+        regions = where(inside, regions, 0)
+    return pool(regions, axis + 1)
 
 
 def _adaptive_max_pool(x: Tensor, output_size: OutputSize) -> Tensor:
     """The largest of each of `output_size` even regions. None keeps an axis's size."""
     largest, counts = widen(x), _counts(x, output_size)
     for axis in range(len(counts), 0, -1):  # so the first of a tie is first in row-major order
-        largest = _pooled_along(largest, axis, counts[axis - 1], first_max, -math.inf)
+        largest = _pooled_along(largest, axis, counts[axis - 1], adding=False)
     return largest
 
 
@@ -152,7 +154,7 @@ def _adaptive_avg_pool(x: Tensor, output_size: OutputSize) -> Tensor:
     """The mean of each of `output_size` even regions. None keeps an axis's size."""
     totals, lengths = widen(x), []
     for axis, count in enumerate(_counts(x, output_size), 1):
-        totals = _pooled_along(totals, axis, count, Tensor.sum, 0)
+        totals = _pooled_along(totals, axis, count, adding=True)
         starts, stops = _regions(x.shape[axis], count)
         lengths.append(stops - starts)
     return totals / _divisor(lengths)
