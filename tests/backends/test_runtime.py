@@ -29,6 +29,29 @@ if os.fork() == 0:
 os.wait()
 print(square(x).item())
 """
+# Before each kernel is linked, the only free page above 3 GB of mappings is made one page long.
+FAR_APART = """
+import ctypes, mmap, numpy as np, nnkit as nn
+from nnkit.backends.cpu import kernels
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_size_t
+def reserve(size):
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    return libc.mmap(None, ctypes.c_size_t(size), 0, flags, -1, ctypes.c_long(0))
+def scatter(*arguments, load=kernels._object_code):
+    code = load(*arguments)
+    page, gap = reserve(mmap.PAGESIZE), reserve(3 << 30)
+    while reserve(mmap.PAGESIZE) > gap:
+        pass
+    libc.munmap(ctypes.c_size_t(page), ctypes.c_size_t(mmap.PAGESIZE))
+    scattered.append(code)
+    return code
+kernels._object_code, scattered = scatter, []
+x = np.linspace(0, 1, 512, dtype="float32")
+for name in "exp", "tanh", "sin":
+    print(np.allclose(nn.compile(getattr(nn, name))(x), getattr(np, name)(x), atol=1e-6))
+print(len(scattered) >= 3)
+"""
 
 
 def python(code, **variables):
@@ -54,6 +77,11 @@ def test_a_warm_cache_needs_no_numba_and_a_damaged_one_heals(tmp_path):
 def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
     (tmp_path / "file").touch()
     assert python(DOUBLE, NNKIT_CACHE=tmp_path / "file" / "cache") == ["42", "True"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="arranges Linux's address space")
+def test_kernels_load_when_free_memory_lies_gigabytes_apart():
+    assert python(FAR_APART) == ["True"] * 4
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

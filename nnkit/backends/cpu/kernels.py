@@ -19,7 +19,6 @@ from llvmlite import binding
 
 from nnkit.backends.cpu.target import processor
 
-_ENTRY = "kernel"
 _CHECKSUM_BYTES = 16
 _addresses: dict[str, int] = {}
 _linking = threading.RLock()
@@ -35,9 +34,10 @@ def address_of(source: str) -> int:
     with _linking:
         if source not in _addresses:
             key = xxhash.xxh3_128_hexdigest(f"{_toolchain()}{source}".encode())
-            builder = binding.JITLibraryBuilder().add_object_img(_object_code(key, source))
-            library = builder.add_current_process().export_symbol(_ENTRY).link(_engine(), key)
-            _addresses[source] = immortal(library)[_ENTRY]
+            engine = _engine()
+            engine.add_object_file(binding.ObjectFileRef.from_data(_object_code(key, source)))
+            engine.finalize_object()
+            _addresses[source] = engine.get_function_address(_symbol(key))
         return _addresses[source]
 
 
@@ -53,7 +53,7 @@ def _object_code(key: str, source: str) -> bytes:
         stored = path.read_bytes()
         if stored[:_CHECKSUM_BYTES] == _checksum(key, stored[_CHECKSUM_BYTES:]):
             return stored[_CHECKSUM_BYTES:]
-    code = _compile(source)
+    code = _compile(source, _symbol(key))
     with suppress(OSError):  # without a cache, the next start is only slower
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.write_bytes(_checksum(key, code) + code)
@@ -64,12 +64,20 @@ def _checksum(key: str, code: bytes) -> bytes:
     return xxhash.xxh3_128_digest(key.encode() + code)
 
 
-def _compile(source: str) -> bytes:
+def _symbol(key: str) -> str:
+    return f"kernel_{key}"
+
+
+def _compile(source: str, symbol: str) -> bytes:
     from nnkit.backends.cpu.library import translate
 
     text, name = translate(source)
     module = binding.parse_assembly(text)
-    module.get_function(name).name = _ENTRY
+    # All kernels share one symbol table, and Numba's names repeat from process to process.
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name != name:
+            value.linkage = "internal"
+    module.get_function(name).name = symbol
     code: bytes = _machine().emit_object(module)
     return code
 
@@ -83,18 +91,26 @@ def _toolchain() -> str:
     return f"{library}{processor()}{binding.get_process_triple()}{binding.llvm_version_info}"
 
 
-@cache
-def _machine() -> Any:
+def _new_machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(*processor(), opt=3, reloc="pic", codemodel="small")
+    # MCJIT links ELF on Windows, which llvmlite emits only for its default code model.
+    reloc, model = ("static", "jitdefault") if os.name == "nt" else ("pic", "small")
+    return target.create_target_machine(*processor(), 3, reloc, model, jit=True)
+
+
+_machine = cache(_new_machine)
 
 
 @cache
 def _engine() -> Any:
-    _machine()
-    return immortal(binding.create_lljit_compiler())
+    """With llvmlite's memory manager, which puts a kernel's code and constants in one mapping.
+
+    LLVM's own maps them apart, and aborts the process if they land over 2 GB from each other.
+    """
+    empty = binding.parse_assembly("")
+    return immortal(binding.create_mcjit_compiler(empty, _new_machine(), use_lmm=True))
 
 
 def immortal(resource: Any) -> Any:
