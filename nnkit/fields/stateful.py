@@ -29,6 +29,10 @@ class StatefulType(ABCMeta):
         super().__setattr__(name, value)
         edits.note()
 
+    def __delattr__(cls, name: str) -> None:
+        super().__delattr__(name)
+        edits.note()
+
     if not TYPE_CHECKING:  # type checkers should see each class's own constructor
 
         def __call__(cls, *args, **kwargs):

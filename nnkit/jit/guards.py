@@ -1,17 +1,22 @@
 """Guards: quick tests that the Python state which a trace saw is still the same."""
 
+import gc
+import keyword
+import pickle
 from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import is_
-from types import MethodType
+from types import BuiltinMethodType, MethodType
 from typing import Any, TypeAlias
 
 import numpy as np
+import xxhash
 
 from nnkit.autograd import edits
 from nnkit.autograd.base import TensorBase
 from nnkit.backends.cpu.source import Source
 from nnkit.graph.nodes import digest
 from nnkit.graph.primitives import Array
+from nnkit.jit.reads import Access
 from nnkit.jit.values import same
 
 Guard: TypeAlias = Callable[[], str | None]  # gives the name of what changed, or None
@@ -20,20 +25,26 @@ MISSING = object()
 
 
 class Guards:
-    """`live` guards run on every call; `settled` ones only after a module or field was edited."""
+    """`live` guards run on every call; `settled` ones only after a module or field was edited.
+
+    `vars(module)` and `object.__setattr__` edit a module without saying so. To notice that, the
+    values in all of their `namespaces` are compared in one go.
+    """
 
     def __init__(self) -> None:
         self.live: list[Guard] = []
         self.settled: list[Guard] = []
-        self._vouched_for = edits.latest
+        self.namespaces: list[dict[str, object]] = []
+        self._vouched_for: object = None
+        self._values: list[object] = []
 
     def changed(self) -> str | None:
-        latest = edits.latest
-        if latest is not self._vouched_for:
+        latest, values = edits.latest, gc.get_referents(*self.namespaces)
+        if latest is not self._vouched_for or not _are_identical(values, self._values):
             for guard in self.settled:
                 if culprit := guard():
                     return culprit
-            self._vouched_for = latest
+            self._vouched_for, self._values = latest, values
         for guard in self.live:
             if culprit := guard():
                 return culprit
@@ -41,23 +52,28 @@ class Guards:
 
     def quick_test(self, source: Source) -> str:
         """An expression that may raise, and is true only if nothing has changed."""
-        tests = [f"{source.name(edits)}.latest is {source.name(self)}._vouched_for"]
+        name, guards = source.name, source.name(self)
+        tests = [f"{name(edits)}.latest is {guards}._vouched_for"]
+        if self.namespaces:
+            values = f"{name(gc.get_referents)}(*{name(tuple(self.namespaces))})"
+            tests.append(f"{values} == {guards}._values")
         for guard in self.live:
-            test = f"not {source.name(guard)}()"
-            if isinstance(guard, ValueGuard) and not isinstance(guard.expected, tuple | MethodType):
-                found = source.name(guard.start)
-                for get in guard.getters:
-                    found = f"{source.name(get)}({found})"
-                test = f"({found} is {source.name(guard.expected)} or {test})"
+            test = f"not {name(guard)}()"
+            if isinstance(guard, ValueGuard) and (inline := guard.inline(source)):
+                test = f"({inline} or {test})"
             tests.append(test)
         return " and ".join(tests)
+
+
+def _are_identical(values: Collection[object], expected: Collection[object]) -> bool:
+    return len(values) == len(expected) and all(map(is_, values, expected))
 
 
 def follow(start: Any, getters: Sequence[Getter]) -> Any:
     try:
         for get in getters:
             start = get(start)
-    except Exception:  # a user's property may raise anything, on a path that the trace never took
+    except Exception:  # a lookup in a user's object may raise anything
         return MISSING
     return start
 
@@ -72,58 +88,83 @@ class ValueGuard:
     def __call__(self) -> str | None:
         return None if same(follow(self.start, self.getters), self.expected) else self.label
 
+    def inline(self, source: Source) -> str | None:
+        """An expression that is true only if the guard holds, where one can save the call."""
+        if self.expected is MISSING or not _is_lasting(self):
+            return None
+        found = source.name(self.start)
+        for get in self.getters:
+            kind, key = (get.kind, get.key) if isinstance(get, Access) else ("call", "")
+            if kind == "attribute" and _is_identifier(key):
+                found = f"{found}.{key}"
+            elif kind == "item":
+                found = f"{found}[{source.name(key)}]"
+            else:
+                found = f"{source.name(len if kind == 'length' else get)}({found})"
+        return f"{found} {'==' if _is_compared(self) else 'is'} {source.name(self.expected)}"
+
+
+def _is_compared(guard: ValueGuard) -> bool:
+    """Each lookup makes a new method, and each count a new integer."""
+    is_method = isinstance(guard.expected, MethodType | BuiltinMethodType)
+    return is_method or guard.getters[-1] == Access("length")
+
+
+def _is_lasting(guard: ValueGuard) -> bool:
+    return _is_compared(guard) or follow(guard.start, guard.getters) is guard.expected
+
+
+def _is_identifier(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+
 
 def items_guard(label: str, items: Collection[object]) -> Guard:
     expected = tuple(items)
 
     def guard() -> str | None:
-        if len(items) == len(expected) and all(map(is_, items, expected)):
-            return None
-        return None if same(tuple(items), expected) else label
+        return None if _are_identical(items, expected) or same(tuple(items), expected) else label
 
     return guard
 
 
 def mapping_guard(label: str, current: Callable[[], Mapping[Any, object]], entry: str) -> Guard:
     """`entry` spells one entry, with {} for its key."""
-    expected = dict(current())
-    keys, values = list(expected), list(expected.values())
+    expected = dict(current().items())
+    keys, values = tuple(expected), list(expected.values())
 
     def guard() -> str | None:
         found = current()
-        if list(found) != keys:
+        if not (_are_identical(found, keys) or same(tuple(found), keys)):
             return label
         if not all(map(is_, found.values(), values)):
-            for key, value in expected.items():
-                if not same(found[key], value):
+            for (key, value), now in zip(expected.items(), found.values(), strict=False):
+                if not same(now, value):
                     return label + entry.format(key)
         return None
 
     return guard
 
 
-def array_guard(label: str, array: Array) -> Guard:
+def cache_guard(label: str, entries: dict[object, object]) -> Guard:
+    """Holds while a memoized function keeps the results that it has now. It may gain others."""
+    keys, values = list(entries), list(entries.values())
+    return lambda: None if all(map(is_, map(entries.get, keys), values)) else label
+
+
+def array_contents(array: Array) -> tuple[object, ...]:
     """NumPy computes on a captured array during the trace, so its contents are part of the plan."""
-
-    def describe(values: Array) -> tuple[object, ...]:
-        contents = tuple(values.flat) if values.dtype.hasobject else digest(values)
-        return values.shape, values.dtype, contents
-
-    return ValueGuard(label, array, [np.asarray, describe])
-
-
-def generator_guard(label: str, generator: Any) -> Guard:
-    """Holds while nothing is drawn from a generator of Python's or NumPy's."""
-
-    def state(generator: Any) -> str:
-        read = getattr(generator, "getstate", None) or getattr(generator, "get_state", None)
-        return repr(read() if read else generator.bit_generator.state)
-
-    return ValueGuard(f"the random state of {label}", generator, [state])
+    values = np.asarray(array)
+    return (
+        values.shape,
+        values.dtype,
+        tuple(values.flat) if values.dtype.hasobject else digest(values),
+    )
 
 
-def tensor_guard(label: str, tensor: TensorBase) -> Guard:
-    def describe(x: TensorBase) -> tuple[object, ...]:
-        return x.dtype, x.device, x.is_empty, x._tracked, getattr(x, "resets", 0)
+def pickled_contents(value: object) -> int:
+    """All that can be known of an object whose state lies in C."""
+    return xxhash.xxh3_128_intdigest(pickle.dumps(value))
 
-    return ValueGuard(label, tensor, [describe])
+
+def tensor_type(x: TensorBase) -> tuple[object, ...]:
+    return x.dtype, x.device, x.is_empty, x._tracked, getattr(x, "resets", 0)

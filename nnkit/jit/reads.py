@@ -1,104 +1,218 @@
-"""Finds, in a function's bytecode, the outside values that it reads."""
+"""Finds, in the bytecode that a function ran, the outside values that it read.
+
+Patterns only ever narrow a read. Where none matches, the whole value counts as read.
+"""
 
 import dis
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
 from functools import lru_cache
-from operator import attrgetter, itemgetter, methodcaller
+from itertools import takewhile
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
 
-class Access(NamedTuple):
+@dataclass(frozen=True)
+class Access:
     """One link of a chain, such as `.alpha` or `["alpha"]`."""
 
-    spelling: str  # with {} for what comes before
-    get: Callable[[Any], Any]
+    kind: Literal["attribute", "item", "get", "length", "any item"]
+    key: Any = None
+
+    def __call__(self, value: Any) -> Any:
+        if self.kind == "attribute":
+            return getattr(value, self.key)
+        if self.kind == "get":
+            return value.get(*self.key)
+        return len(value) if self.kind == "length" else value[self.key]
+
+    def spelled(self, owner: str) -> str:
+        if self.kind == "attribute":
+            return f"{owner}.{self.key}"
+        if self.kind == "get":
+            return f"{owner}.get({self.key[0]!r})"
+        return f"len({owner})" if self.kind == "length" else f"{owner}[{self.key!r}]"
 
 
 class Read(NamedTuple):
-    """A name, and the attributes and constant items that are then taken from it."""
+    """A name, and the attributes and items that are then taken from it.
 
+    The scope `"attribute"` is that of any object. If `only_writes`, the value at the end of the
+    chain is assigned to or counted up, and goes nowhere else.
+    """
+
+    scope: Literal["global", "local", "attribute", "import"]
     name: str
-    scope: Literal["global", "local", "import"]
+    line: int
     chain: tuple[Access, ...] = ()
+    only_writes: bool = False
 
 
-def attribute(name: str) -> Access:
-    return Access(f"{{}}.{name}", attrgetter(name))
-
-
-_LENGTH = Access("len({})", len)
-_IGNORED = ("EXTENDED_ARG", "PRECALL")
+ANY_NAME = "*"  # an attribute whose name is computed
+_REFLECTIVE = frozenset(
+    """
+    __dict__ __getattribute__ asdict astuple attrgetter dir getattr getattr_static getmembers
+    hasattr locals methodcaller vars
+    """.split()
+)
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
-_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_LOCALS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_VARIABLES = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK")
+
+
+def reads_of(code: CodeType, offsets: Set[int]) -> list[Read]:
+    """The reads of the instructions at `offsets`. With none given, those of all."""
+    return [read for at, read in _all_reads(code, id(code)) if not offsets or offsets & at]
 
 
 @lru_cache(maxsize=1024)
-def reads_of(code: CodeType) -> tuple[list[Read], set[str]]:
-    """The reads of `code` and of the functions inside it, and every attribute name they mention."""
-    instructions = [x for x in dis.get_instructions(code) if x.opname not in _IGNORED]
+def _all_reads(code: CodeType, identity: int) -> list[tuple[set[int], Read]]:
+    instructions: list[dis.Instruction] = []
+    offsets: list[set[int]] = [set()]  # a trace hook may report an instruction at its prefix
+    for instruction in dis.get_instructions(code):
+        offsets[-1].add(instruction.offset)
+        if instruction.opname not in ("EXTENDED_ARG", "PRECALL"):
+            instructions.append(instruction)
+            offsets.append(set())
     padded = instructions + instructions[-1:] * 4  # so that looking ahead needs no bounds
-    reads = [read for at in range(len(instructions)) for read in _reads_at(padded, at)]
-    mentioned = set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            inner_reads, inner_names = reads_of(constant)
-            reads += [
-                x for x in inner_reads if x.scope != "local" or x.name in constant.co_freevars
-            ]
-            mentioned |= inner_names
-    return reads, mentioned
+    return [
+        (offsets[at], read)
+        for at, instruction in enumerate(instructions)
+        for read in _reads_at(padded, at, _line_of(instruction) or code.co_firstlineno)
+    ]
 
 
-def _reads_at(code: list[dis.Instruction], at: int) -> Iterator[Read]:
+def _line_of(instruction: dis.Instruction) -> int | None:
+    return instruction.positions and instruction.positions.lineno
+
+
+def _reads_at(code: list[dis.Instruction], at: int, line: int) -> Iterator[Read]:
     opname, names = code[at].opname, code[at].argval
+    scope: Literal["global", "local", "attribute"]
     if opname == "IMPORT_NAME":
-        yield Read(names, "import")
-    is_global = opname in ("LOAD_GLOBAL", "LOAD_NAME")
-    if not (is_global or opname == "LOAD_DEREF" or "LOAD_FAST" in opname):
+        level, taken = code[at - 2].argval, code[at - 1].argval
+        for name in taken or ():
+            yield Read("import", "." * level + names, line, (Access("attribute", name),))
+        if not taken:  # `import a.b` gives `a`
+            yield Read("import", names.partition(".")[0], line)
+        return
+    if opname == "MATCH_CLASS":
+        yield Read("attribute", ANY_NAME, line)
+        return
+    if opname in _ATTRIBUTES or opname in _GLOBALS:
+        scope = "attribute" if opname in _ATTRIBUTES else "global"
+        if names in _REFLECTIVE:
+            yield _reflection(code, at, line)
+    elif opname in _LOCALS or "LOAD_FAST" in opname:
+        scope = "local"
+    else:
         return
     *others, name = names if isinstance(names, tuple) else (names,)  # newer Pythons pair them up
-    yield from (Read(other, "local") for other in others)
-
-    chain, after = [], at + 1
-    while link := _link(code[after : after + 4]):
-        chain.append(link[0])
-        after += link[1]
-    is_super = code[after].opname == "LOAD_SUPER_ATTR" and code[at - 1].argval == "__class__"
-    if is_super or _only_writes(name, code[after : after + 3]):
-        return
-    if code[at - 1].argval == "len" and code[after].opname == "CALL":
-        chain.append(_LENGTH)  # len(data) must not cost a look at all of the data
-    yield Read(name, "global" if is_global else "local", tuple(chain))
-
-
-def _link(code: list[dis.Instruction]) -> tuple[Access, int] | None:
-    """The access that these instructions start with, and how many of them it takes."""
-    first = code[0]
-    if first.opname in _CONSTANTS and (
-        code[1].opname == "BINARY_SUBSCR" or code[1].argrepr == "[]"
-    ):
-        return Access(f"{{}}[{first.argval!r}]", itemgetter(first.argval)), 2
-    if first.opname not in _ATTRIBUTES:
-        return None
-    for count in (1, 2) if first.argval == "get" else ():
-        given, call = code[1 : 1 + count], code[1 + count]
-        if all(x.opname in _CONSTANTS for x in given) and (call.opname, call.arg) == (
-            "CALL",
-            count,
-        ):
-            getter = methodcaller("get", *(x.argval for x in given))
-            return Access(f"{{}}.get({given[0].argval!r})", getter), 2 + count
-    return attribute(first.argval), 1
+    if opname.startswith("LOAD"):
+        for other in others:
+            yield Read(scope, other, line, *_rest_of_chain(code, at + 1, other, above=1))
+    if code[at + 1].opname == "LOAD_SUPER_ATTR" and code[at - 1].argval == "__class__":
+        return  # `super().name`, whose method is seen to run on this object
+    chain, only_writes = _rest_of_chain(code, at + 1, name)
+    is_measured = (code[at - 1].opname, code[at - 1].argval) == ("LOAD_GLOBAL", "len")
+    following = code[_end_of_chain(code, at + 1)]
+    if is_measured and (following.opname, following.arg) == ("CALL", 1):
+        chain += (Access("length"),)  # len(data) must not cost a look at all of the data
+    is_counted_up = scope == "attribute" and code[at - 1].opname == "COPY" and code[at - 1].arg == 1
+    yield Read(scope, name, line, chain, only_writes or (is_counted_up and _is_updated(code, at)))
 
 
-def _only_writes(name: str, code: list[dis.Instruction]) -> bool:
-    """Whether what was loaded is just updated, as a counter is: `n += 1`, `x.n += 1`, `x.n = 1`."""
-    first, second, third = code
-    if first.opname == "STORE_ATTR" or (first.opname == "COPY" and second.opname in _ATTRIBUTES):
-        return True
-    if first.opname not in _CONSTANTS:
-        return False
-    stores_name = third.opname in ("STORE_GLOBAL", "STORE_DEREF") and third.argval == name
-    stores_item = second.opname == "STORE_SUBSCR" or second.opname == third.opname == "COPY"
-    return stores_item or (second.opname == "BINARY_OP" and stores_name)
+def _reflection(code: list[dis.Instruction], at: int, line: int) -> Read:
+    """A lookup by a string. One in a global, as in `getattr(F, name)`, has that for its chain."""
+    if code[at].argval not in ("getattr", "hasattr") or code[at + 1].opname not in _VARIABLES:
+        return Read("attribute", ANY_NAME, line)
+    end = _end_of_chain(code, at + 2)
+    name, second, third = code[end : end + 3]
+    has_default = second.opname in (*_CONSTANTS, *_VARIABLES) and third.opname == "CALL"
+    if name.opname == "LOAD_CONST" and (second.opname == "CALL" or has_default):
+        return Read("attribute", name.argval, line)
+    is_global = code[at + 1].opname == "LOAD_GLOBAL" and end == at + 2
+    return Read("attribute", ANY_NAME, line, (Access("item", code[at + 1].argval),) * is_global)
+
+
+def _links(code: list[dis.Instruction], at: int) -> Iterator[tuple[Access, int]]:
+    """Each constant access from `at` on, and where it ends."""
+    while True:
+        first = code[at]
+        if first.opname in _CONSTANTS and _is_subscript(code[at + 1]):
+            access, at = Access("item", first.argval), at + 2
+        elif first.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            given = list(takewhile(lambda x: x.opname in _CONSTANTS, code[at + 1 : at + 3]))
+            call = code[at + 1 + len(given)]
+            if first.argval == "get" and given and (call.opname, call.arg) == ("CALL", len(given)):
+                access, at = Access("get", tuple(x.argval for x in given)), at + 2 + len(given)
+            else:
+                access, at = Access("attribute", first.argval), at + 1
+        else:
+            return
+        yield access, at
+
+
+def _end_of_chain(code: list[dis.Instruction], at: int) -> int:
+    return max((end for _, end in _links(code, at)), default=at)
+
+
+def _rest_of_chain(
+    code: list[dis.Instruction], at: int, name: str, above: int = 0
+) -> tuple[tuple[Access, ...], bool]:
+    """What becomes of a value that has `above` others over it on the stack at `at`."""
+    chain = () if above else tuple(access for access, _ in _links(code, at))
+    end = at if above else _end_of_chain(code, at)
+    if chain[-1:] == (Access("attribute", "setdefault"),):
+        user = _user_of(code, end, _stack_effect(code[end - 1]))
+        if user is not None and code[user].opname == "CALL" and code[user + 1].argval == "append":
+            return (*chain[:-1], Access("any item"), Access("attribute", "append")), False
+        return chain, False
+    user = _user_of(code, end, above)
+    if user is None:
+        return chain, False
+    first, second = code[user : user + 2]
+    if _is_subscript(first) and second.opname in _ATTRIBUTES:
+        return (*chain, Access("any item"), Access("attribute", second.argval)), False
+    if user == end and not above:  # `x.n = 1`, `x.n += 1`
+        is_update = (first.opname, first.arg) == ("COPY", 1) and _is_updated(code, user + 1)
+        return chain, first.opname == "STORE_ATTR" or is_update
+    if first.opname == "BINARY_OP":  # `n += 1`
+        is_stored = second.opname in ("STORE_GLOBAL", "STORE_DEREF") and second.argval == name
+        return chain, is_stored and not chain and first.argrepr.endswith("=")
+    is_update = (first.opname, first.arg) == (second.opname, second.arg) == ("COPY", 2)
+    return chain, first.opname == "STORE_SUBSCR" or is_update  # `x[key] = 1`, `x[key] += 1`
+
+
+def _is_updated(code: list[dis.Instruction], at: int) -> bool:
+    """Whether the attribute that is loaded at `at` is the left side of `x.n += ...`."""
+    user = _user_of(code, at + 1, 0) if code[at].opname == "LOAD_ATTR" else None
+    names = [] if user is None else [x.opname for x in code[user : user + 3]]
+    return names == ["BINARY_OP", "SWAP", "STORE_ATTR"]
+
+
+def _user_of(code: list[dis.Instruction], at: int, above: int) -> int | None:
+    """The first instruction to touch a value with `above` others over it. A jump gives None."""
+    for position, instruction in enumerate(code[at:], at):
+        if instruction.opcode in (*dis.hasjrel, *dis.hasjabs):
+            return None
+        if above == 0 and not instruction.opname.startswith((*_CONSTANTS, *_VARIABLES)):
+            return position
+        if instruction.opname in ("COPY", "SWAP") and (instruction.arg or 0) > above:
+            return position
+        above += _stack_effect(instruction)
+        if above <= 0:
+            return position
+    return None
+
+
+def _stack_effect(instruction: dis.Instruction) -> int:
+    if instruction.opname == "CALL":  # Python 3.11 counts most of it to PRECALL
+        return -1 - (instruction.arg or 0)
+    return dis.stack_effect(instruction.opcode, instruction.arg)
+
+
+def _is_subscript(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"

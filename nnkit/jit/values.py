@@ -2,9 +2,12 @@
 
 import enum
 from pathlib import PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
-from types import BuiltinMethodType, EllipsisType, MethodType, NoneType
+from types import BuiltinMethodType, EllipsisType, FunctionType, MethodType, ModuleType, NoneType
 
 import numpy as np
+
+from nnkit.autograd.base import TensorBase
+from nnkit.graph.nodes import digest
 
 # Exact types: a user's subclass may hold more than its `repr` shows.
 _PLAIN = frozenset(
@@ -16,7 +19,7 @@ _PLAIN = frozenset(
 def is_plain(value: object) -> bool:
     """Whether `value` cannot change, and is known by its type and its `repr`."""
     if isinstance(value, np.generic):
-        return type(value) is value.dtype.type
+        return type(value) is value.dtype.type is not np.void  # a record is a view
     return type(value) in _PLAIN or isinstance(value, enum.Enum | np.dtype)
 
 
@@ -31,6 +34,22 @@ def same(first: object, second: object) -> bool:
     if isinstance(first, MethodType | BuiltinMethodType):  # each lookup makes a new one
         return first == second
     return is_plain(first) and repr(first) == repr(second)
+
+
+def summary(value: object) -> object:
+    """What must be equal for two objects to play the same part in two traces, their insides apart.
+
+    A function may make an object anew on each call, and keep it.
+    """
+    if isinstance(value, tuple):
+        return tuple(map(summary, tuple.__iter__(value)))
+    if isinstance(value, TensorBase) and not value.is_mutable:
+        return digest(value._data) if type(value._data) is np.ndarray else None
+    if is_plain(value) or isinstance(value, TensorBase | type | ModuleType):
+        return Known(value)
+    if isinstance(value, int | float | str):  # a subclass
+        return type(value), value.__getnewargs__()
+    return Known(value.__code__) if isinstance(value, FunctionType) else type(value)
 
 
 class Known:

@@ -1,7 +1,8 @@
 """Traces a function for one kind of call, and finds the guards under which that trace holds."""
 
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from nnkit.autograd.tracing import Untraceable
 from nnkit.backends.cpu.large import kernels_allowed
 from nnkit.backends.cpu.workspace import Workspace
 from nnkit.errors import CompileError
-from nnkit.jit.captures import Captures
+from nnkit.jit.captures import Captures, first_change
+from nnkit.jit.coverage import Coverage, Site
 from nnkit.jit.guards import Guards
 from nnkit.jit.outline import ARRAY, KNOWN, PAIRS, SEQUENCE, Call, Outline, parts
 from nnkit.jit.program import Program
@@ -34,52 +36,71 @@ def make_variant(
         return Variant(
             Guards(), uncompiled, "not compiled, because NNKIT_JIT=0 or Python has no GIL"
         )
+    first = Coverage()
     try:
-        recording = _record_twice(function, call)
+        recording, guards = _record_until_steady(function, call, first)
     except Untraceable as reason:
-        guards = _captures(function, call, None).guards
+        guards = _captures(function, call, first, ()).guards
         return Variant(guards, uncompiled, f"not compiled, because {reason}")
-    guards = _captures(function, call, recording).guards
     program = Program(recording, workspace, writing)
     return Variant(guards, program.run, program.plan, shortcut(call, guards, program))
 
 
-def _record_twice(function: Callable[..., Any], call: Call) -> Recording:
-    """A function whose Python has effects that matter does something else the second time."""
-    first = record(function, call)
-    between = _captures(function, call, first)
-    second = record(function, call)
-    for guard in between.steady:
-        if culprit := guard():
-            raise CompileError(
-                f"the function changes {culprit}, which it also uses, but later calls run no "
-                "Python; change it outside and pass it as a tensor, or keep it in a Buffer"
+def _record_until_steady(
+    function: Callable[..., Any], call: Call, first: Coverage
+) -> tuple[Recording, Guards]:
+    """Python may be skipped only if running it again would change nothing that it reads.
+
+    The first trace may fill a cache, and so run other code than the second. Then a third decides.
+    """
+    if sys.gettrace() is not None:  # a debugger sees nothing of the traces below
+        record(function, call)
+    earlier = _observe(function, call, first)
+    for is_last in (False, True):
+        latest = _observe(function, call, Coverage())
+        error = latest.captures.refusal or first_change(earlier.captures, latest.captures)
+        if error and (is_last or earlier.instructions == latest.instructions):
+            raise error
+        if earlier.recording.signature() != latest.recording.signature():
+            raise error or CompileError(
+                "the function computed something else when it was traced again, but later calls "
+                "run no Python. It may treat its first call differently (do that part outside), "
+                "or return a new object (return a tuple or a dict)"
             )
-    if first.signature() != second.signature():
-        raise CompileError(
-            "the function computed something else when it was traced again, but later calls run "
-            "no Python. It may use np.random, a Python counter or the time (pass such values in "
-            "as tensors), or return a new object (return a tuple or a dict)"
-        )
-    return second
+        if not error:
+            break
+        earlier = latest
+    return latest.recording, latest.captures.guards
 
 
-def _captures(function: Callable[..., Any], call: Call, seen: Recording | None) -> Captures:
-    captures = Captures()
-    captures.own.adopt(function)
+class _Observed(NamedTuple):
+    recording: Recording
+    instructions: object
+    captures: Captures
+
+
+def _observe(function: Callable[..., Any], call: Call, coverage: Coverage) -> _Observed:
+    with coverage.measuring():
+        recording = record(function, call)
+    used = [*recording.trace.modules, *recording.trace.fields.values()]
+    return _Observed(recording, coverage.instructions(), _captures(function, call, coverage, used))
+
+
+def _captures(
+    function: Callable[..., Any], call: Call, coverage: Coverage, used: Iterable[object]
+) -> Captures:
+    captures = Captures(coverage)
+    first = next(iter(coverage.functions.values()), None)
+    site = first.site(first.code.co_firstlineno) if first else Site("<unknown>", 0)
     known = [part[1].value if part[0] == KNOWN else None for part in call.positional]
-    captures.call(type(function).__name__, function, known)
+    captures.call(getattr(function, "__name__", "the function"), function, known, site)
     for nested in (*(part for part in call.positional if part[0] != KNOWN), call.named):
         for path, part in parts(nested, "an argument"):
             if part[0] == KNOWN:
-                captures.escape(path, part[1].value)
+                captures.escape(path, part[1].value, site)
             elif part[0] in (SEQUENCE, PAIRS):  # its class may have attributes and methods
-                captures.escape(path, part[1])
-    captures.finish()
-    if seen is not None:  # whatever was reached in a way that no bytecode shows
-        for used in (*seen.trace.modules, *seen.trace.fields.values()):
-            captures.escape(f"a {type(used).__name__}", used)
-        captures.finish()
+                captures.escape(path, part[1], None)
+    captures.finish(used)
     return captures
 
 

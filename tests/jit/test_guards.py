@@ -3,7 +3,11 @@
 import dataclasses
 import functools
 import gc
+import itertools
+import random
+import signal
 import sys
+import time
 import types
 import weakref
 from pathlib import Path
@@ -13,6 +17,7 @@ import pytest
 
 import nnkit as nn
 from nnkit import errors
+from nnkit.autograd.tracing import Trace
 from tests.helpers import Classifier, Holder, assert_close, assert_equal, batch, training_step
 
 GAIN = 1.0
@@ -355,3 +360,91 @@ def test_equal_plain_values_share_a_trace(make):
     for _ in range(2):
         compiled(nn.ones(1), make("float32"))
     assert compiled.traces == 1
+
+
+def test_an_error_names_the_line_at_fault():
+    def function(x):
+        y = x * 2
+        return y * time.time()
+
+    line = function.__code__.co_firstlineno + 2
+    with pytest.raises(errors.CompileError, match=f"test_guards.py, line {line}: .* time.time"):
+        nn.compile(function)(nn.ones(1))
+
+
+def test_each_remedy_gives_the_plain_results(tmp_path):
+    def refusal(function):
+        with pytest.raises(errors.CompileError) as caught:
+            nn.compile(function)(nn.ones(()))
+        return str(caught.value)
+
+    counter, counts, path = itertools.count(), {"calls": 0}, tmp_path / "gain"
+    scaled = nn.compile(lambda x, gain: x * gain)
+    assert "take the item outside" in refusal(lambda x: x * next(counter))
+    assert np.diff([scaled(1, nn.tensor(next(counter))).item() for _ in range(3)]).tolist() == [
+        1,
+        1,
+    ]
+
+    path.write_text("2")
+    assert "pass the result as a tensor" in refusal(lambda x: x * int(path.read_text()))
+    for text in "23":
+        path.write_text(text)
+        assert scaled(1, nn.tensor(int(path.read_text()))).item() == int(text)
+
+    assert "in a Buffer" in refusal(lambda x: counts.update(calls=counts["calls"] + 1))
+    calls = nn.Buffer.of(0)
+    counting = nn.compile(lambda: calls.assign(calls + 1) or calls >= 2)
+    assert [counting().item() for _ in range(3)] == [False, True, True]
+
+    assert "draw with nn.random" in refusal(lambda x: x * (random.random() > 0.5))
+    draws = []
+    for wrap in (nn.compile, lambda function: function):
+        nn.seed(0)
+        draw = wrap(lambda: nn.random.uniform(()) > 0.5)
+        draws.append([draw().item() for _ in range(20)])
+    assert draws[0] == draws[1]
+    assert set(draws[0]) == {False, True}
+
+
+def test_a_signal_handler_is_no_part_of_the_function(monkeypatch):
+    def interrupted(trace, *arguments, add=Trace.add, **options):
+        signal.raise_signal(signal.SIGINT)
+        return add(trace, *arguments, **options)
+
+    # It stands for a moment inside nnkit, so it gets nnkit's name.
+    inside = types.FunctionType(interrupted.__code__, {"__name__": "nnkit", "signal": signal})
+    inside.__kwdefaults__ = interrupted.__kwdefaults__
+    monkeypatch.setattr(Trace, "add", inside)
+    times = []
+    previous = signal.signal(signal.SIGINT, lambda *_: times.append(time.time()))
+    try:
+        assert_equal(nn.compile(lambda x: x + 1)(nn.ones(1)), [2])
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert times
+
+
+def test_a_tracer_sees_the_function_and_stays_installed():
+    def function(x):
+        return x + 1
+
+    def tracer(frame, event, argument):
+        seen.append(frame.f_code)
+
+    seen, previous = [], sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        nn.compile(function)(nn.ones(1))
+        assert sys.gettrace() is tracer
+    finally:
+        sys.settrace(previous)
+    assert function.__code__ in seen
+
+
+def test_a_function_that_a_debugger_stops_in_runs_uncompiled(monkeypatch):
+    monkeypatch.setattr(sys, "breakpointhook", lambda: sys.settrace(None))
+    compiled = assert_follows(
+        lambda x: breakpoint() or x * GAIN, lambda: monkeypatch.setitem(globals(), "GAIN", 3.0)
+    )
+    assert "a debugger stopped in it" in compiled.explain()

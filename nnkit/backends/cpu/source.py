@@ -8,7 +8,7 @@ class Source:
     """Objects enter the code under generated names, so no text of the user's becomes code."""
 
     def __init__(self) -> None:
-        self._namespace: dict[str, Any] = {}
+        self._namespace: dict[str, Any] = {"__name__": __name__}
 
     def name(self, value: object) -> str:
         name = f"object{len(self._namespace)}"
