@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from nnkit.errors import ArgumentError, ShapeError, hints, spellings
 from nnkit.functional.arguments import require_choice
+from nnkit.graph.dtypes import DType, is_floating, values_within, working_dtype
 from nnkit.graph.primitives import Shape
 
 ResetRule: TypeAlias = Callable[["np.random.Generator", Shape], Any]
@@ -33,7 +34,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class Uniform:
-    """Uniform from `low` to `high`. With one argument, from minus that bound to plus it."""
+    """Uniform from `low` up to `high`. With one argument, from minus that bound to plus it."""
 
     low: float
     high: float | None = None
@@ -41,6 +42,13 @@ class Uniform:
     def __call__(self, rng: np.random.Generator, shape: Shape) -> NDArray[Any]:
         low, high = (-self.low, self.low) if self.high is None else (self.low, self.high)
         return np.asarray(rng.random(shape, np.float32) * (high - low) + low)
+
+    def held_within(self, values: NDArray[Any], dtype: DType) -> NDArray[Any]:
+        """Its draws, moved so that rounding to `dtype` neither reaches `high` nor passes `low`."""
+        if self.high is None or not is_floating(dtype) or np.ndim(self.high - self.low):
+            return values
+        wide = values.astype(working_dtype(dtype), copy=False)
+        return np.asarray(wide.clip(*values_within(self.low, self.high, dtype)))
 
 
 @dataclass(frozen=True)

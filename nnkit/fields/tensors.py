@@ -20,7 +20,7 @@ from nnkit.errors import DTypeError, EmptyFieldError, StructureError, hints
 from nnkit.fields.casts import cast_if_safe
 from nnkit.fields.construction import construction
 from nnkit.fields.generators import run_rule
-from nnkit.fields.init import Constant, ResetRule
+from nnkit.fields.init import Constant, ResetRule, Uniform
 from nnkit.fields.sparse import SparseBuffer
 from nnkit.graph.dtypes import FLOAT32, FLOAT64, DType, DTypeLike, as_dtype, is_floating, is_half
 
@@ -110,6 +110,8 @@ class Field(Variable):
                 values = np.broadcast_to(values, shape)
         else:
             values = run_rule(rule, derive_key(seed, name), shape)
+            if isinstance(rule, Uniform):
+                values = rule.held_within(values, self.dtype)
         return self._fit(values, f"the reset rule's result for {name!r}")
 
     # These two are short cuts for NumPy arrays, since a model may have a great many fields.

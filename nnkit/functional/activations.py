@@ -4,16 +4,39 @@
 """
 
 import math
+from collections.abc import Callable
 from typing import Literal, Never
 
 from nnkit.autograd.conversion import cast, widen
+from nnkit.autograd.dispatch import apply
 from nnkit.autograd.fusing import from_result, fused
-from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, unify
+from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, pair, unify
 from nnkit.autograd.ops import arithmetic
 from nnkit.autograd.ops.elementary import log1p_exp
 from nnkit.autograd.ops.logic import where
+from nnkit.autograd.ops.reductions import log_sum_exp_below_zero
+from nnkit.autograd.records import Op
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, ShapeError, hints
+from nnkit.graph import primitives
+
+_SATURATED = 1000.0  # from here on, each gate is exactly 0 or 1 and has slope 0
+
+# These bounds only keep infinity from meeting a factor of 0, so gradients pass straight through.
+_at_least = Op(primitives.maximum, lambda g: g, None)
+_at_most = Op(primitives.minimum, lambda g: g, None)
+_gating = Op(primitives.multiply, lambda g, y: g * y, lambda g, x: g * _capped(x))
+
+
+def _capped(x: Tensor) -> Tensor:
+    return apply(_at_most, *pair(x, _SATURATED))
+
+
+def _gated(x: TensorLike, gate: Callable[[Tensor], Tensor]) -> Tensor:
+    """`x * gate(x)`, with its limits at both infinities, for a gate that rises from 0 to 1."""
+    x = as_floating(x)
+    wide = apply(_at_least, *pair(widen(x), -_SATURATED))
+    return cast(apply(_gating, wide, gate(wide)), x.dtype)
 
 
 def relu(x: TensorLike, inplace: bool = False) -> Tensor:
@@ -25,7 +48,7 @@ def relu(x: TensorLike, inplace: bool = False) -> Tensor:
 def leaky_relu(x: TensorLike, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`x` where it is positive, and `x * negative_slope` elsewhere."""
     x = as_floating(x)
-    return where(x > 0, x, x * negative_slope)
+    return where(x > 0, x, x * negative_slope) if negative_slope else relu(x)
 
 
 @fused
@@ -35,7 +58,8 @@ def prelu(x: TensorLike, weight: TensorLike) -> Tensor:
     if weight.size != 1 and weight.shape != x.shape[1:2]:
         raise ShapeError(f"expected one slope, or one per channel of {x.shape}; got {weight.shape}")
     slopes = weight.reshape(() if weight.size == 1 else (weight.size, *[1] * (x.ndim - 2)))
-    return where(x > 0, x, x * slopes)
+    positive = x > 0
+    return where(positive, x, where(positive, 0, x) * slopes)
 
 
 @fused
@@ -49,24 +73,24 @@ def elu(x: TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 @fused
 def gelu(x: TensorLike, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """`x` times the normal distribution's cumulative probability, exactly or by way of tanh."""
-    x = as_floating(x)
-    wide = widen(x)
-    if approximate == "none":
-        gate = (wide * math.sqrt(0.5)).erf() * 0.5 + 0.5
-    elif approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 * u)
-        scale = math.sqrt(8 / math.pi)
-        gate = (wide * (wide * wide * (0.044715 * scale) + scale)).sigmoid()
-    else:
+    if approximate not in ("none", "tanh"):
         raise ArgumentError(f'expected approximate to be "none" or "tanh", got {approximate!r}')
-    return cast(wide * gate, x.dtype)
+    return _gated(x, _normal_cdf if approximate == "none" else _normal_cdf_by_tanh)
+
+
+def _normal_cdf(x: Tensor) -> Tensor:
+    return (x * math.sqrt(0.5)).erf() * 0.5 + 0.5
+
+
+def _normal_cdf_by_tanh(x: Tensor) -> Tensor:
+    x, scale = _capped(x), math.sqrt(8 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 * u)
+    return (x * (x * x * (0.044715 * scale) + scale)).sigmoid()
 
 
 @fused
 def silu(x: TensorLike, inplace: bool = False) -> Tensor:
     """`x * sigmoid(x)`."""
-    x = as_floating(x)
-    wide = widen(x)
-    return cast(wide * wide.sigmoid(), x.dtype)
+    return _gated(x, Tensor.sigmoid)
 
 
 @fused
@@ -123,17 +147,13 @@ def hardsigmoid(x: TensorLike, inplace: bool = False) -> Tensor:
 @fused
 def hardswish(x: TensorLike, inplace: bool = False) -> Tensor:
     """`x * hardsigmoid(x)`."""
-    x = as_floating(x)
-    wide = widen(x)
-    return cast(wide * hardsigmoid(wide), x.dtype)
+    return _gated(x, hardsigmoid)
 
 
 @fused
 def mish(x: TensorLike, inplace: bool = False) -> Tensor:
     """`x * tanh(softplus(x))`."""
-    x = as_floating(x)
-    wide = widen(x)
-    return cast(wide * log1p_exp(wide).tanh(), x.dtype)
+    return _gated(x, lambda x: log1p_exp(x).tanh())
 
 
 @fused
@@ -173,12 +193,16 @@ def log_softmax(x: TensorLike, axis: int = -1, **unknown: Never) -> Tensor:
 @fused
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = below_zero(widen(x), axis)
-    return cast(shifted - shifted.exp().sum(axis, keepdims=True).log(), x.dtype)
+    return cast(shifted - log_sum_exp_below_zero(shifted, axis), x.dtype)
 
 
 @fused
 def _log_softmax_gradient(g: Tensor, out: Tensor, axis: int) -> Tensor:
-    return widen(g) - widen(out).exp() * widen(g).sum(axis, keepdims=True)
+    g, out = widen(g), widen(out)
+    total = g.sum(axis, keepdims=True)
+    # A probability near 1 rounds to it, so the likeliest class uses its distance from 1.
+    distance = (out.max(axis, keepdims=True) if out.size else total).expm1()
+    return where(out > -0.5, g - total - distance * total, g - out.exp() * total)
 
 
 def below_zero(x: Tensor, axis: int) -> Tensor:

@@ -5,6 +5,7 @@ from nnkit.autograd.fusing import fused, heavy
 from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor
 from nnkit.autograd.ops.joining import stack
 from nnkit.autograd.ops.logic import where
+from nnkit.autograd.ops.reductions import sum_of_squares
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
 from nnkit.errors import ArgumentError, DTypeError, ShapeError
@@ -12,9 +13,7 @@ from nnkit.functional.arguments import require_probability
 from nnkit.functional.normalization import (
     along_channels,
     channel_affine,
-    moments,
     require_channels,
-    rescaled,
     standardized,
     with_channel_affine,
 )
@@ -80,7 +79,7 @@ def _by_statistics(
     wide = widen(x)
     mean, variance = (widen(as_tensor(vector, like=wide)) for vector in (mean, variance))
     require_channels(x, mean, variance)
-    y = rescaled(wide - along_channels(mean, x), along_channels(variance, x), eps)
+    y = (wide - along_channels(mean, x)) * (1 / (along_channels(variance, x) + eps).sqrt())
     return cast(channel_affine(y, weight, bias), x.dtype)
 
 
@@ -108,9 +107,10 @@ def _moved(x: Tensor, mean: Tensor, variance: Tensor, share: Tensor | float) -> 
 
     A compiled step shares the sums of `_by_batch`.
     """
-    center, _, spread = moments(widen(x), _batch_axes(x))
-    count = x.size // x.shape[1]
-    batch = [cast(v.flatten(), variance.dtype) for v in (center, spread * (count / (count - 1)))]
+    wide, axes = widen(x), _batch_axes(x)
+    center = wide.mean(axes, keepdims=True)
+    spread = sum_of_squares(wide - center, axes) / (x.size // x.shape[1] - 1)
+    batch = [cast(v.flatten(), variance.dtype) for v in (center, spread)]
     finite = (batch[0].isfinite() & batch[1].isfinite()).all()
     rows = [
         where(finite, old * (1 - share) + new * share, old)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.autograd.conversion import cast, widen
@@ -10,13 +11,14 @@ from nnkit.autograd.dispatch import check
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor
 from nnkit.autograd.ops.creation import arange, full
+from nnkit.autograd.ops.elementary import log1p_exp
 from nnkit.autograd.ops.gathering import take_checked
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import DTypeError, OutOfRangeError, ShapeError
-from nnkit.functional.activations import below_zero
+from nnkit.functional.activations import below_zero, log_softmax
 from nnkit.functional.arguments import require_probability
-from nnkit.functional.losses import Reduction, reduce_losses
+from nnkit.functional.losses import Reduction, reduce_losses, weighted
 from nnkit.graph.dtypes import INT64
 
 
@@ -43,22 +45,14 @@ class _Classes:
     def total(self, values: Tensor) -> Tensor:
         return values.sum(self.axis, keepdims=True)
 
-    def pick(
-        self, values: Tensor, ignore_index: int, by_index: bool
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The value at each label, whether that label counts, and with what weight.
-
-        Picking by index reads less; picking by comparison fuses with work on the whole row.
-        """
+    def labelled(self, ignore_index: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The labels, a mask of each one's class, whether it counts, and with what weight."""
         labels = _checked_labels(self.target, self.scores, self.axis, ignore_index)
         counted = mass = labels != ignore_index
         chosen = labels == self.along(arange(self.count, device=labels.device))
         if self.weight is not None:
             mass = self.total(where(chosen & counted, self.weight, 0))
-        if by_index:
-            picked = take_checked(values, where(counted, labels, 0), self.axis)
-            return where(counted, picked, 0), counted, mass
-        return self.total(where(chosen, values, 0)), counted, mass
+        return labels, chosen, counted, mass
 
     def reduce(self, losses: Tensor, reduction: Reduction, mass: Tensor | None) -> Tensor:
         if reduction == "none":
@@ -77,8 +71,9 @@ def nll_loss(
 ) -> Tensor:
     """`cross_entropy` with integer labels, for an input that holds log-probabilities already."""
     classes = _Classes(input, target, weight)
-    picked, _, mass = classes.pick(classes.scores, ignore_index, by_index=True)
-    losses = -picked if weight is None else -picked * mass
+    labels, _, counted, mass = classes.labelled(ignore_index)
+    picked = take_checked(classes.scores, where(counted, labels, 0), classes.axis)
+    losses = weighted(where(counted, -picked, 0), None if weight is None else mass)
     return classes.reduce(losses, reduction, mass)
 
 
@@ -101,25 +96,36 @@ def cross_entropy(
     """
     require_probability("label_smoothing", label_smoothing)
     classes = _Classes(input, target, weight)
-    shifted = below_zero(classes.scores, classes.axis)
-    log_total = classes.total(shifted.exp()).log()
+    scores = classes.scores
 
-    def loss_under(shares: Tensor) -> Tensor:
-        """For each class's share in the target. One of 0 counts for nothing, even against -inf."""
+    def loss_under(shares: Tensor, surprise: Tensor) -> Tensor:
+        """For each class's share in the target, and its negative log-probability."""
         shares = shares if classes.weight is None else shares * classes.weight
-        surprise = where((shares == 0) & (shifted == -math.inf), 0, log_total - shifted)
-        return classes.total(shares * surprise)
+        return classes.total(weighted(surprise, shares))
 
     counted = mass = None
-    if classes.target.is_floating and classes.target.shape == shifted.shape:
-        losses = loss_under(classes.target)
+    if classes.target.is_floating and classes.target.shape == scores.shape:
+        surprise = -log_softmax(scores, classes.axis)
+        losses = loss_under(classes.target, surprise)
     else:
-        picked, counted, mass = classes.pick(shifted, ignore_index, by_index=False)
-        losses = log_total - picked if weight is None else (log_total - picked) * mass
+        _, chosen, counted, mass = classes.labelled(ignore_index)
+        shifted = where(counted, below_zero(scores, classes.axis), 0)
+        # Picking by comparison, unlike by index, fuses with the work on the whole row.
+        own = classes.total(where(chosen, shifted, 0))
+        others = classes.total(where(chosen, 0, shifted.exp()))
+        losses = weighted(_surprise(own, others), None if weight is None else mass)
+        if label_smoothing:
+            surprise = (others + own.exp()).log() - shifted
     if label_smoothing:
-        even = loss_under(full((), 1 / classes.count, shifted.dtype, shifted.device))
+        even = loss_under(full((), 1 / classes.count, scores.dtype, scores.device), surprise)
         losses = losses * (1 - label_smoothing) + even * label_smoothing
     return classes.reduce(losses if counted is None else where(counted, losses, 0), reduction, mass)
+
+
+def _surprise(own: Tensor, others: Tensor) -> Tensor:
+    """`log(1 + others / exp(own))`. In this form a loss near 0 keeps its digits and slope."""
+    alone = others < float(np.finfo(others.dtype).smallest_normal)
+    return log1p_exp(where(alone, -math.inf, where(alone, 1, others).log()) - own)
 
 
 def _checked_labels(target: Tensor, logits: Tensor, axis: int, ignore_index: int) -> Tensor:

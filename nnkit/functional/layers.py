@@ -9,6 +9,7 @@ from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, unify
 from nnkit.autograd.ops.joining import PadMode
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.products import product
+from nnkit.autograd.ops.reductions import axes_of, count_along
 from nnkit.autograd.ops.shapes import broadcast_to
 from nnkit.autograd.streams import RandomStream, random_bits, rng
 from nnkit.autograd.tensor import Tensor
@@ -63,8 +64,10 @@ def dropped_by(bits: Tensor, x: Tensor, p: float) -> Tensor:
 def normalize(x: TensorLike, p: float = 2, axis: int = 1, eps: float = 1e-12) -> Tensor:
     """`x` divided by its norm along `axis`, or by `eps` if that is larger."""
     x = as_floating(x)
-    wide = widen(x)
-    return cast(wide / wide.norm(p, axis, keepdims=True).clip(eps), x.dtype)
+    count = count_along(x, axes_of(x, axis))
+    shrink = 2.0 ** -count.bit_length()  # exact, and then even the norm cannot overflow
+    wide = widen(x) * shrink
+    return cast(wide / wide.norm(p, axis, keepdims=True).clip(eps * shrink), x.dtype)
 
 
 @fused
@@ -100,12 +103,21 @@ def fake_quantize(
 
 
 def pad(x: TensorLike, pad: Sequence[int], mode: PadMode = "constant", value: float = 0) -> Tensor:
-    """`nn.pad` in PyTorch's spelling: before and after for each axis, from the last one."""
+    """`nn.pad` in PyTorch's spelling: before and after for each axis, from the last one.
+
+    A negative width crops. Raises `ShapeError` if an axis would be left with a negative size.
+    """
     x = as_tensor(x)
     if len(pad) % 2 or len(pad) > 2 * x.ndim:
         raise ShapeError(f"expected two widths for each of up to {x.ndim} axes, got {pad}")
     pairs = [pad[start : start + 2] for start in range(0, len(pad), 2)]
     pairs = [(0, 0)] * (x.ndim - len(pairs)) + pairs[::-1]
-    if min(pad, default=0) < 0:  # a negative width crops
-        x = x[tuple(slice(-min(before, 0), min(after, 0) or None) for before, after in pairs)]
-    return x.pad([[max(width, 0) for width in pair] for pair in pairs], mode, value)
+    if min(pad, default=0) >= 0:
+        return x.pad(pairs, mode, value)
+    if any(size + sum(pair) < 0 for size, pair in zip(x.shape, pairs, strict=True)):
+        raise ShapeError(f"the widths {tuple(pad)} crop more than there is of shape {x.shape}")
+    widths = [[max(width, 0) for width in pair] for pair in pairs]
+    kept = tuple(slice(-min(before, 0), min(after, 0) or None) for before, after in pairs)
+    # As in PyTorch, only circular padding takes its values from what is left after cropping.
+    wraps = mode in ("circular", "wrap")
+    return x[kept].pad(widths, mode) if wraps else x.pad(widths, mode, value)[kept]

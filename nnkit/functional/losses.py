@@ -1,5 +1,6 @@
 """Losses between two tensors of one shape. They are computed, and returned, in float32 or wider."""
 
+import math
 from typing import Literal, TypeAlias
 
 from nnkit.autograd.conversion import widen
@@ -8,7 +9,7 @@ from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor, unify
 from nnkit.autograd.ops.elementary import log1p_exp
 from nnkit.autograd.ops.logic import where
-from nnkit.autograd.ops.reductions import root
+from nnkit.autograd.ops.reductions import root_mean_square
 from nnkit.autograd.ops.shapes import broadcast_to
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, ShapeError
@@ -38,10 +39,12 @@ def _matched(input: TensorLike, target: TensorLike) -> tuple[Tensor, Tensor]:
     return widen(input), widen(target)
 
 
-def _weighted(losses: Tensor, weight: TensorLike | None) -> Tensor:
+def weighted(losses: Tensor, weight: TensorLike | None) -> Tensor:
+    """Each loss times its weight. A weight of 0 makes even an infinite loss count for nothing."""
     if weight is None:
         return losses
-    return losses * broadcast_to(as_tensor(weight, like=losses), losses.shape)
+    weight = broadcast_to(as_tensor(weight, like=losses), losses.shape)
+    return where((weight == 0) & (losses == math.inf), 0, losses) * weight
 
 
 @fused
@@ -54,7 +57,8 @@ def mse_loss(input: TensorLike, target: TensorLike, reduction: Reduction = "mean
 @fused
 def rmse_loss(input: TensorLike, target: TensorLike) -> Tensor:
     """The root of the mean squared difference. Its gradient is 0 at a perfect fit."""
-    return root(mse_loss(input, target), 2)
+    input, target = _matched(input, target)
+    return root_mean_square(input - target, range(input.ndim), input.size).reshape(())
 
 
 @fused
@@ -110,7 +114,7 @@ def binary_cross_entropy(
     one, zero = input == 1, input == 0
     if_true = where(zero, input * _STEEPEST - 100, where(zero, 1, input).log().clip(-100))
     if_false = where(one, (1 - input) * _STEEPEST - 100, where(one, 0, -input).log1p())
-    return reduce_losses(_weighted((target - 1) * if_false - target * if_true, weight), reduction)
+    return reduce_losses(weighted((target - 1) * if_false - target * if_true, weight), reduction)
 
 
 @fused
@@ -123,8 +127,9 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """`binary_cross_entropy` of `sigmoid(input)`, accurate for logits of any size."""
     input, target = _matched(input, target)
-    if_true = _weighted(target * log1p_exp(-input), pos_weight)
-    return reduce_losses(_weighted(if_true + (1 - target) * log1p_exp(input), weight), reduction)
+    if_true = weighted(weighted(log1p_exp(-input), target), pos_weight)
+    if_false = weighted(log1p_exp(input), 1 - target)
+    return reduce_losses(weighted(if_true + if_false, weight), reduction)
 
 
 @fused

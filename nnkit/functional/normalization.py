@@ -9,6 +9,7 @@ from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.dispatch import attach
 from nnkit.autograd.fusing import fused, heavy
 from nnkit.autograd.operands import TensorLike, as_floating, unify
+from nnkit.autograd.ops.reductions import count_along, root_mean_square
 from nnkit.autograd.ops.shapes import Ints, as_shape
 from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
@@ -47,8 +48,8 @@ def rms_norm(
     x, weight, _ = with_affine(x, weight, None, shape)
     wide = widen(x)
     eps = float(np.finfo(wide.dtype).eps) if eps is None else eps
-    mean_square = (wide * wide).mean(_trailing_axes(x, shape), keepdims=True)
-    return cast(affine(rescaled(wide, mean_square, eps), weight, None), x.dtype)
+    y = standardized(wide, _trailing_axes(x, shape), eps, centered=False)
+    return cast(affine(y, weight, None), x.dtype)
 
 
 @heavy
@@ -71,31 +72,27 @@ def group_norm(
     return cast(channel_affine(y, weight, bias), x.dtype)
 
 
-def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, `x` less the mean, and the variance."""
-    mean = x.mean(axes, keepdims=True)
-    centered = x - mean
-    return mean, centered, (centered * centered).mean(axes, keepdims=True)
+def standardized(x: Tensor, axes: Sequence[int], eps: float, centered: bool = True) -> Tensor:
+    """`x`, less its mean if `centered`, over its root mean square.
 
+    Its own gradient rule takes its sums in one sweep, and squares no large value.
+    """
+    count = count_along(x, axes)
 
-def standardized(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
-    """Its own gradient rule takes both of its sums in one sweep; the formula's would take two."""
+    def with_factor(x: Tensor) -> tuple[Tensor, Tensor]:
+        x = x - x.mean(axes, keepdims=True) if centered else x
+        factor = 1 / root_mean_square(x, axes, count, eps)
+        return x * factor, factor
 
     def forward(x: Tensor) -> Tensor:
-        _, centered, variance = moments(x, axes)
-        return rescaled(centered, variance, eps)
+        return with_factor(x)[0]
 
     def pull(record: Record, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
-        _, centered, variance = moments(record.operand(0), axes)
-        y = rescaled(centered, variance, eps)
+        y, factor = with_factor(record.operand(0))
         shift, slope = (term.mean(axes, keepdims=True) for term in (g, g * y))
-        return [rescaled(g - shift - y * slope, variance, eps)]
+        return [((g - shift if centered else g) - y * slope) * factor]
 
     return attach("standardize", forward, pull, [x], forward(x.detach()))
-
-
-def rescaled(x: Tensor, variance: Tensor, eps: float) -> Tensor:
-    return x * (1 / (variance + eps).sqrt())
 
 
 def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -5,15 +5,23 @@ import math
 from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.dispatch import check
 from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_floating
-from nnkit.autograd.ops.arithmetic import minimum
+from nnkit.autograd.operands import TensorLike, as_floating, require_fit
 from nnkit.autograd.ops.creation import blank, positions_in
 from nnkit.autograd.ops.ordering import by_packed_keys
 from nnkit.autograd.ops.shapes import Ints, as_ints, as_shape, broadcast_to
 from nnkit.autograd.streams import random_bits, rng, unit_interval
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, DTypeError
-from nnkit.graph.dtypes import FLOAT64, INT64, DType, DTypeLike, as_dtype, is_floating
+from nnkit.graph.dtypes import (
+    FLOAT64,
+    INT64,
+    DType,
+    DTypeLike,
+    as_dtype,
+    is_floating,
+    largest,
+    values_within,
+)
 
 __all__ = ["bernoulli", "categorical", "integers", "normal", "permutation", "uniform"]
 
@@ -36,15 +44,28 @@ def uniform(
     dtype: DTypeLike = "float32",
     device: str | None = None,
 ) -> Tensor:
-    """Evenly spread from `low` to `high`. Rounding to `dtype` can reach `high`."""
+    """Evenly spread from `low` up to `high`, which is never drawn."""
     dtype = _floating(dtype)
-    return _uniform(*_draw(shape, device), low, high, dtype)
+    low, high = float(low), float(high)
+    if not (math.isfinite(low) and math.isfinite(high)):
+        raise ArgumentError(f"expected finite bounds, got {low} and {high}")
+    require_fit(max(low, high, key=abs), dtype)
+    bounds = values_within(low, high, dtype)
+    return _uniform(*_draw(shape, device), low, high, bounds, dtype)
 
 
 @fused
-def _uniform(state: Tensor, like: Tensor, low: float, high: float, dtype: DType) -> Tensor:
+def _uniform(
+    state: Tensor, like: Tensor, low: float, high: float, bounds: tuple[float, float], dtype: DType
+) -> Tensor:
     unit = unit_interval(random_bits(state, like), dtype)
-    return cast(unit if (low, high) == (0, 1) else unit * (high - low) + low, dtype)
+    if (low, high) == (0, 1) and unit.dtype == dtype:
+        return unit
+    if abs(high - low) < largest(unit.dtype):
+        values = unit * (high - low) + low
+    else:
+        values = unit * high + (1 - unit) * low
+    return cast(values.clip(*bounds), dtype)  # or rounding could reach `high`, or pass `low`
 
 
 def normal(
@@ -77,6 +98,8 @@ def integers(
     # The remainder of 64 bits favours no value by more than one part in 2**16 up to this span.
     if not 0 < high - low <= 2**48:
         raise ArgumentError(f"expected integers with 0 < high - low <= 2**48, got {low}, {high}")
+    if low < -(2**63) or high > 2**63:
+        raise ArgumentError(f"expected bounds within int64, got {low} and {high}")
     return _integers(*_draw(shape, device), low, high)
 
 
@@ -108,11 +131,16 @@ def categorical(logits: TensorLike, axis: int = -1) -> Tensor:
 @fused
 def _categorical(state: Tensor, logits: Tensor, axis: int) -> Tensor:
     """The largest logit after Gumbel noise."""
-    possible = logits.max(axis).isfinite().all()
-    check(possible, lambda: ArgumentError("expected no NaN or inf, and a logit above -inf"))
-    unit = unit_interval(random_bits(state, logits), logits.dtype)
-    noise = minimum(-(-(1 - unit).log()).log(), 40)  # finite, so that -inf stays impossible
-    return (logits + noise).argmax(axis)
+    best = logits.max(axis, keepdims=True)
+    check(
+        best.isfinite().all(),
+        lambda: ArgumentError("expected no NaN or inf, and a logit above -inf"),
+    )
+    # A rare class wins by a draw near 0, so all the bits count there. At 0 or 1 the noise would be
+    # infinite, and would outweigh any logit.
+    unit = cast(cast(random_bits(state, logits) >> 1, INT64), logits.dtype) * 2.0**-63
+    unit = unit.clip(*values_within(2.0**-64, 1, logits.dtype))
+    return (logits - best - (-(-unit).log1p()).log()).argmax(axis)
 
 
 def permutation(count: int, device: str | None = None) -> Tensor:

@@ -29,7 +29,8 @@ def cheap_nodes(graph: Graph) -> set[Node]:
     stored = stored_anyway(graph)
     chains: dict[Node, _Chain] = {}
     for node in graph.nodes:
-        if node.primitive not in _SIMPLE or node in stored or node.size == 1:
+        widens = node.primitive is p.cast and node.nbytes > node.operands[0].nbytes
+        if not (node.primitive in _SIMPLE or widens) or node in stored or node.size == 1:
             continue
         parts = [
             chains.get(x) or _Chain(x, frozenset()) for x in node.operands if is_whole(x, node)

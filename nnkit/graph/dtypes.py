@@ -1,11 +1,11 @@
 """The dtypes that tensors may have, and how two of them combine."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnkit.errors import DTypeError
+from nnkit.errors import DTypeError, PrecisionError
 
 DType: TypeAlias = np.dtype[Any]
 DTypeLike: TypeAlias = str | DType | type
@@ -84,6 +84,26 @@ def promote(first: DType, second: DType) -> DType:
 def largest(dtype: DType) -> float:
     """The largest finite value of a floating dtype."""
     return (2 - 2**-7) * 2.0**127 if is_bfloat16(dtype) else float(np.finfo(dtype).max)
+
+
+@lru_cache(256)
+def values_within(low: float, high: float, dtype: DType) -> tuple[float, float]:
+    """The least and the greatest value of a floating dtype from `low` up to, but not at, `high`."""
+    if low > high:
+        least, greatest = values_within(-low, -high, dtype)
+        return -greatest, -least
+    with np.errstate(all="ignore"):
+        first, last, up, down = np.array([low, high, np.inf, -np.inf], dtype)
+        first = np.nextafter(first, up) if float(first) < low < high else first
+        last = np.nextafter(last, down) if float(last) >= high > low else last
+    if not first <= last:
+        raise PrecisionError(f"{dtype} has no value from {low} up to {high}; use a wider dtype")
+    return float(first), float(last)
+
+
+def sum_dtype(dtype: DType) -> DType:
+    """The dtype of a sum or product of `dtype` values: bools and integers give 64 bits."""
+    return dtype if is_floating(dtype) or dtype == UINT64 else INT64
 
 
 def working_dtype(dtype: DType) -> DType:

@@ -1,15 +1,19 @@
 """Layers that are made of other layers."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import count
+from contextlib import suppress
+from itertools import count, takewhile
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from nnkit.autograd.operands import TensorLike, unify
+from nnkit.autograd.operands import TensorLike, from_plain, is_tensor, unify
 from nnkit.autograd.ops.joining import concatenate
 from nnkit.autograd.tensor import Tensor
-from nnkit.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
+from nnkit.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, StructureError
+from nnkit.fields.tensors import Parameter
 from nnkit.functional.arguments import require_choice
+from nnkit.graph.dtypes import FLOAT64
 from nnkit.modules.module import Module
+from nnkit.visitors.walk import walk
 
 Layer: TypeAlias = Callable[..., Any]
 
@@ -75,9 +79,19 @@ class Sequential(_Layers):
     """
 
     def forward(self, x: Any) -> Any:
+        if not is_tensor(x) and getattr(x, "dtype", None) is FLOAT64 and self._would_round():
+            x = from_plain(x, FLOAT64, "cpu")
         for layer in self:
             x = layer(x)
         return x
+
+    def _would_round(self) -> bool:
+        """Whether layers with no weights would make float32 of an array, before float64 weights."""
+        with suppress(StructureError):  # a layer with no weights runs even if no visitor accepts it
+            for position, layer in enumerate(takewhile(lambda x: isinstance(x, Module), self)):
+                for _, weight in walk(layer, of=Parameter):
+                    return position > 0 and weight.dtype == FLOAT64
+        return False
 
     def __getitem__(self, position: int | slice) -> Any:
         """A layer; or, for a slice, a `Sequential` of the same layers under the same names."""

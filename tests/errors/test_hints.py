@@ -43,7 +43,7 @@ HABITS = {
     "x.split(1)": "size=",
     "x.clamp(0, 1)": "t.clip(min, max)",
     "x.pow(2)": "a ** b",
-    "x.softmax(1)": "nn.functional.softmax(t)",
+    "x.softmax(1)": "nn.functional.softmax(t, axis=axis)",
     "x.masked_fill(x > 0, 0)": "nn.where(mask, value, t)",
     "x.gather(1, labels)": "take_along_axis",
     "x.max(1).values": "argmax",

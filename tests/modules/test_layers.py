@@ -18,6 +18,13 @@ def test_plain_data_takes_the_models_dtype(dtype, mode):
     assert mode(model)(np.ones((2, 4), "float64")).dtype.name == dtype
 
 
+@pytest.mark.parametrize(("dtype", "expected"), [("float64", 1.7e9 + 1), ("float32", 1.7e9)])
+def test_layers_with_no_weights_pass_an_array_on_in_the_models_dtype(dtype, expected, mode):
+    model = nn.Sequential(nn.Flatten(), nn.ReLU(), nn.PReLU()).to(dtype).build(0)
+    y = mode(model)(np.full((1, 1, 1), 1.7e9 + 1))
+    assert (y.dtype.name, y.item()) == (dtype, expected)
+
+
 def test_dropout_keeps_the_mean_and_draws_a_new_mask_each_call(mode):
     layer = nn.Dropout(0.25).build(0)
     run = mode(layer)

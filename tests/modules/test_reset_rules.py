@@ -33,6 +33,15 @@ def test_a_truncated_normal_is_redrawn_and_not_clipped(low, high, mean):
     assert values.mean() == pytest.approx(mean, abs=0.015)
 
 
+@pytest.mark.parametrize(
+    ("low", "high", "dtype"), [(0, 1, "bfloat16"), (0.1, 0.2, "float16"), (1e6, 1e6 + 1, "float32")]
+)
+def test_a_uniform_rule_stays_below_its_upper_bound(low, high, dtype):
+    field = nn.visitors.build(nn.Parameter(20_000, init.Uniform(low, high), dtype), 0)
+    values = field.numpy().astype(float)
+    assert low <= values.min() < values.max() < high
+
+
 @pytest.mark.parametrize("shape", [(3, 7), (7, 3), (4, 2, 2)])
 def test_orthogonal(shape):
     matrix = drawn(init.Orthogonal(2), shape).reshape(shape[0], -1)

@@ -10,7 +10,7 @@ from nnkit.autograd.conversion import cast, snapshot, widen
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, pair
-from nnkit.autograd.ops.arithmetic import floating_pair
+from nnkit.autograd.ops.arithmetic import floating_pair, maximum
 from nnkit.autograd.ops.logic import isnan, where
 from nnkit.autograd.records import Op, Rule
 from nnkit.graph import primitives
@@ -42,29 +42,35 @@ log1p = _function(primitives.log1p, lambda g, x: g / (1 + x))
 sin = _function(primitives.sin, lambda g, x: g * x.cos())
 cos = _function(primitives.cos, lambda g, x: -g * x.sin())
 tan = _function(primitives.tan, lambda g, out: g * (1 + out * out))
-arcsin = _function(primitives.arcsin, lambda g, x: g / (1 - x * x).sqrt())
-arccos = _function(primitives.arccos, lambda g, x: -g / (1 - x * x).sqrt())
+arcsin = _function(primitives.arcsin, lambda g, x: g / ((1 - x) * (1 + x)).sqrt())
+arccos = _function(primitives.arccos, lambda g, x: -g / ((1 - x) * (1 + x)).sqrt())
 arctan = _function(primitives.arctan, lambda g, x: g / (1 + x * x))
 sinh = _function(primitives.sinh, lambda g, x: g * x.cosh())
 cosh = _function(primitives.cosh, lambda g, x: g * x.sinh())
 tanh = _function(primitives.tanh, lambda g, out: g * (1 - out * out))
-arcsinh = _function(primitives.arcsinh, lambda g, x: g / (x * x + 1).sqrt())
-arccosh = _function(primitives.arccosh, lambda g, x: g / (x * x - 1).sqrt())
-arctanh = _function(primitives.arctanh, lambda g, x: g / (1 - x * x))
+arcsinh = _function(
+    primitives.arcsinh, lambda g, x: g / where(abs(x) > 1e9, abs(x), (x * x + 1).sqrt())
+)
+arccosh = _function(primitives.arccosh, lambda g, x: g / ((x - 1).sqrt() * (x + 1).sqrt()))
+arctanh = _function(primitives.arctanh, lambda g, x: g / ((1 - x) * (1 + x)))
 erf = _function(primitives.erf, lambda g, x: g * (2 / math.sqrt(math.pi)) * (-x * x).exp())
 sigmoid = _function(primitives.sigmoid, lambda g, out: g * out * (1 - out))
 log1p_exp = _function(primitives.softplus, lambda g, x: g * x.sigmoid())
 
 _arctan2 = Op(
     primitives.arctan2,
-    lambda g, x, y: g * y / _radius_squared(x, y),
-    lambda g, x, y: -g * x / _radius_squared(x, y),
+    lambda g, x, y: g * _over_radius_squared(y, x),
+    lambda g, x, y: -g * _over_radius_squared(x, y),
 )
 
 
-def _radius_squared(x: Tensor, y: Tensor) -> Tensor:
-    total = x * x + y * y
-    return where(total == 0, 1, total)  # no gradient at the origin
+def _over_radius_squared(x: Tensor, y: Tensor) -> Tensor:
+    """`x / (x * x + y * y)`, scaled so that no square overflows or vanishes. 0 at the origin."""
+    scale = maximum(abs(x), abs(y)).detach()
+    at_origin = scale == 0
+    scale = where(at_origin, 1, scale)
+    x, y = x / scale, y / scale
+    return x / where(at_origin, 1, x * x + y * y) / scale
 
 
 @fused

@@ -14,11 +14,11 @@ from nnkit.autograd.ops.creation import arange, blank, positions_in, zeros, zero
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.shapes import as_axes, broadcast_to
 from nnkit.autograd.records import Op
-from nnkit.autograd.views import reshape_to
+from nnkit.autograd.views import reshape_to, subarray
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, INT64
-from nnkit.graph.primitives import Shape, broadcast_shapes
+from nnkit.graph.primitives import BasicKey, Shape, broadcast_shapes
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -83,21 +83,51 @@ def add_along(shape: Shape, indices: Tensor, values: Tensor, axis: int) -> Tenso
     return reshape_to(add_rows(rows, lines, size), shape)
 
 
+def _covered(shape: Shape, indices: Tensor, axis: int | None) -> BasicKey:
+    """The leading part of `shape` that is as large as the indices, and all of it along `axis`."""
+    sizes = [None if n == axis else size for n, size in enumerate(indices.shape)]
+    if len(shape) != indices.ndim or any((n or 0) > m for n, m in zip(sizes, shape, strict=True)):
+        raise ShapeError(f"indices of shape {indices.shape} do not fit within shape {shape}")
+    return *map(slice, sizes), ...
+
+
 @fused
-def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:
-    """Picks from each line along `axis` by its own indices. The other axes broadcast."""
+def take_along_axis(
+    x: TensorLike, indices: TensorLike, axis: int = -1, *, broadcast: bool = True
+) -> Tensor:
+    """Picks from each line along `axis` by its own indices. The other axes broadcast, as in NumPy.
+
+    With `broadcast=False` it is PyTorch's `gather`: the result has the shape of the indices, which
+    may cover just the first lines.
+    """
     x = as_tensor(x)
     (axis,) = as_axes(axis, x.ndim)
     indices = checked_indices(as_tensor(indices, x), x.shape[axis], f"axis {axis}")
+    x = x if broadcast else subarray(x, _covered(x.shape, indices, axis))
     return take_checked(x, indices, axis)
 
 
 @fused
-def scatter_add(x: TensorLike, indices: TensorLike, values: TensorLike, axis: int = -1) -> Tensor:
-    """`x`, with each value added where `take_along_axis` would read it. Repeated indices add up."""
+def scatter_add(
+    x: TensorLike,
+    indices: TensorLike,
+    values: TensorLike,
+    axis: int = -1,
+    *,
+    broadcast: bool = True,
+) -> Tensor:
+    """`x`, with each value added where `take_along_axis` would read it. Repeated indices add up.
+
+    With `broadcast=False` it is PyTorch's: each index adds the one value at its own position.
+    """
     x, values = unify(x, values)
     if x.dtype == BOOL:
         raise DTypeError("scatter_add expects numbers, got bool; convert with .to")
     (axis,) = as_axes(axis, x.ndim)
     indices = checked_indices(as_tensor(indices, x), x.shape[axis], f"axis {axis}")
-    return cast(x + add_along(x.shape, indices, values, axis), x.dtype)
+    if broadcast:
+        return cast(x + add_along(x.shape, indices, values, axis), x.dtype)
+    part = subarray(x, _covered(x.shape, indices, axis)).shape
+    sums = add_along(part, indices, subarray(values, _covered(values.shape, indices, None)), axis)
+    margins = [(0, whole - size) for whole, size in zip(x.shape, part, strict=True)]
+    return cast(x + (sums if part == x.shape else sums.pad(margins)), x.dtype)

@@ -11,7 +11,6 @@ from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_tensor
 from nnkit.autograd.ops.creation import arange
 from nnkit.autograd.ops.gathering import take_checked
-from nnkit.autograd.ops.reductions import accumulating
 from nnkit.autograd.ops.shapes import as_axes, flatten, flip, swapaxes
 from nnkit.autograd.records import Op
 from nnkit.autograd.views import reshape_to
@@ -40,9 +39,8 @@ def cumsum(x: TensorLike, axis: int | None = None) -> Tensor:
     """Running sums along an axis, or over all elements in row-major order."""
     x = as_tensor(x) if axis is not None else flatten(x)
     (axis,), shape = as_axes(axis or 0, x.ndim), x.shape
-    rows = reshape_to(accumulating(x), (prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])))
-    sums = reshape_to(apply(_cumsum, rows), shape)
-    return cast(sums, x.dtype) if x.is_floating else sums
+    rows = reshape_to(x, (prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])))
+    return reshape_to(apply(_cumsum, rows), shape)
 
 
 def _order(x: Tensor, axis: int, count: int, descending: bool) -> Tensor:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from numbers import Real
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Never
 
+from nnkit.autograd.base import TensorBase
 from nnkit.autograd.conversion import cast, snapshot, widen
-from nnkit.autograd.dispatch import apply
+from nnkit.autograd.dispatch import apply, attach
 from nnkit.autograd.fusing import fused, scripted
 from nnkit.autograd.modes import modes
 from nnkit.autograd.operands import TensorLike, as_floating, as_tensor
@@ -15,11 +17,11 @@ from nnkit.autograd.ops.creation import arange, ones_like
 from nnkit.autograd.ops.joining import concatenate
 from nnkit.autograd.ops.logic import isnan, where
 from nnkit.autograd.ops.shapes import Ints, as_axes, flatten, moveaxis
-from nnkit.autograd.records import Op
+from nnkit.autograd.records import Op, Record
 from nnkit.autograd.views import reshape_to, spread_to
-from nnkit.errors import ArgumentError, ShapeError
+from nnkit.errors import ArgumentError, ShapeError, hints
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import BOOL, INT64, UINT64
+from nnkit.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, sum_dtype
 from nnkit.graph.primitives import Axes
 
 if TYPE_CHECKING:
@@ -72,7 +74,7 @@ _first_max = Op(primitives.reduce_max, _to_the_first)
 _min = Op(primitives.reduce_min, _share_among_ties)
 
 
-def _axes(x: Tensor, axis: Ints | None) -> Axes:
+def axes_of(x: Tensor, axis: Ints | None) -> Axes:
     ndim = len(x._data.shape)
     if axis is None:
         return tuple(range(ndim))
@@ -80,7 +82,7 @@ def _axes(x: Tensor, axis: Ints | None) -> Axes:
     return axes if len(axes) < 2 else tuple(sorted(axes))
 
 
-def _count(x: Tensor, axes: Axes) -> int:
+def count_along(x: Tensor, axes: Sequence[int]) -> int:
     return math.prod(map(x.shape.__getitem__, axes))
 
 
@@ -93,30 +95,52 @@ def _dropping(kept: Tensor, axes: Axes, keepdims: bool) -> Tensor:
 
 
 def _reduce(op: Op, x: Tensor, axis: Ints | None, keepdims: bool) -> Tensor:
-    axes = _axes(x, axis)
+    axes = axes_of(x, axis)
     if not axes:
         return snapshot(x)
-    if (op is _max or op is _min) and 0 in x.shape and _count(x, axes) == 0:
+    if (op is _max or op is _min) and 0 in x.shape and count_along(x, axes) == 0:
         raise ShapeError(f"{op.primitive} needs an element, but shape {x.shape} has none there")
     return _dropping(apply(op, x, axes=axes), axes, keepdims)
 
 
-def accumulating(x: Tensor) -> Tensor:
-    """`x` in a dtype to add up in: 16-bit floats in float32, and bools and integers in 64 bits."""
-    if x.is_floating:
-        return widen(x)
-    return x if x.dtype == UINT64 else cast(x, INT64)
-
-
 def _total(op: Op, x: Tensor, axis: Ints | None, keepdims: bool) -> Tensor:
-    total = _reduce(op, accumulating(x), axis, keepdims)
-    return cast(total, x._data.dtype) if x.is_floating else total
+    dtype = sum_dtype(x.dtype)
+    return cast(_reduce(op, widen(x) if x.is_floating else cast(x, dtype), axis, keepdims), dtype)
 
 
-@scripted
-def sum(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
+def _summed(x: Tensor, axis: Ints | None, keepdims: bool) -> Tensor:
+    return _total(_sum, x, axis, keepdims)
+
+
+def _for_statistics(x: TensorLike) -> tuple[Tensor, DType]:
+    """`x` in wide floats, and the dtype of a result. float32 would round large integers."""
+    x = as_tensor(x)
+    if x.is_floating:
+        return widen(x), x.dtype
+    return cast(x, FLOAT64 if x.dtype.itemsize > 2 else FLOAT32), FLOAT32
+
+
+def _averaged(x: Tensor, axis: Ints | None, keepdims: bool) -> Tensor:
+    x, dtype = _for_statistics(x)
+    axes = axes_of(x, axis)
+    return cast(_reduce(_sum, x, axes, keepdims) / count_along(x, axes), dtype)
+
+
+# An operand that must be widened is fused with its sum, so that no wide copy of it is stored.
+_plain_sum, _widening_sum = scripted(_summed), fused(_summed)
+_plain_mean, _widening_mean = scripted(_averaged), fused(_averaged)
+
+
+def sum(
+    x: TensorLike, axis: Ints | None = None, keepdims: bool = False, **unknown: Never
+) -> Tensor:
     """Bools and integers give 64-bit integers."""
-    return _total(_sum, as_tensor(x), axis, keepdims)
+    if unknown:
+        hints.refuse_keywords("sum", unknown)
+    x = as_tensor(x)
+    dtype = x._data.dtype
+    is_wide = dtype is FLOAT32 or dtype.itemsize == 8
+    return (_plain_sum if is_wide else _widening_sum)(x, axis, keepdims)
 
 
 @fused
@@ -125,12 +149,16 @@ def prod(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Ten
     return _total(_prod, as_tensor(x), axis, keepdims)
 
 
-@scripted
-def mean(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
+def mean(
+    x: TensorLike, axis: Ints | None = None, keepdims: bool = False, **unknown: Never
+) -> Tensor:
     """The mean along `axis`, or of all elements, as floats."""
-    x = as_floating(x)
-    axes = _axes(x, axis)
-    return cast(_reduce(_sum, widen(x), axes, keepdims) / _count(x, axes), x.dtype)
+    if unknown:
+        hints.refuse_keywords("mean", unknown)
+    x = as_tensor(x)
+    dtype = x._data.dtype
+    is_wide = dtype is FLOAT32 or dtype is FLOAT64
+    return (_plain_mean if is_wide else _widening_mean)(x, axis, keepdims)
 
 
 @fused
@@ -138,8 +166,10 @@ def var(
     x: TensorLike, axis: Ints | None = None, keepdims: bool = False, *, ddof: float = 0
 ) -> Tensor:
     """The mean squared deviation, as in NumPy. PyTorch's default is `ddof=1`."""
-    x = as_floating(x)
-    return cast(_variance(widen(x), _axes(x, axis), keepdims, ddof), x.dtype)
+    x, dtype = _for_statistics(x)
+    axes = axes_of(x, axis)
+    centered, freedom = _deviations(x, axes, ddof)
+    return cast(_dropping(sum_of_squares(centered, axes) / freedom, axes, keepdims), dtype)
 
 
 @fused
@@ -147,17 +177,56 @@ def std(
     x: TensorLike, axis: Ints | None = None, keepdims: bool = False, *, ddof: float = 0
 ) -> Tensor:
     """The root of `var`. Its gradient is 0 where all elements are equal."""
-    x = as_floating(x)
-    return cast(root(_variance(widen(x), _axes(x, axis), keepdims, ddof), 2), x.dtype)
+    x, dtype = _for_statistics(x)
+    axes = axes_of(x, axis)
+    centered, freedom = _deviations(x, axes, ddof)
+    return cast(_dropping(root_mean_square(centered, axes, freedom), axes, keepdims), dtype)
 
 
-def _variance(x: Tensor, axes: Axes, keepdims: bool, ddof: float) -> Tensor:
-    centered = x - mean(x, axes, keepdims=True)
-    freedom = _count(x, axes) - ddof
-    return sum(centered * centered, axes, keepdims) / (freedom if freedom > 0 else 0)
+def _deviations(x: Tensor, axes: Axes, ddof: float) -> tuple[Tensor, float]:
+    """`x` less its mean, and the degrees of freedom."""
+    freedom = count_along(x, axes) - ddof
+    return x - mean(x, axes, keepdims=True), freedom if freedom > 0 else 0
 
 
-def root(total: Tensor, degree: float) -> Tensor:
+def sum_of_squares(x: Tensor, axes: Ints) -> Tensor:
+    """In float64, where the square of no float32 overflows or vanishes. It keeps the axes."""
+    wide = cast(x, FLOAT64)
+    return sum(wide * wide, axes, keepdims=True)
+
+
+def root_mean_square(x: Tensor, axes: Ints, count: float, eps: float = 0) -> Tensor:
+    """`sqrt(sum(x**2) / count + eps)` for a wide `x` of any magnitude. It keeps the axes.
+
+    Its gradient at 0 is 0, where the formula's is NaN.
+    """
+
+    def forward(x: Tensor) -> Tensor:
+        if x.dtype != FLOAT64:
+            return cast(
+                (sum_of_squares(x, axes) * (1 / count if count else math.inf) + eps).sqrt(), x.dtype
+            )
+        scale = _scale_for_power(x, axes, 2, least=math.sqrt(eps))
+        return (sum_of_squares(x / scale, axes) / count + eps / scale / scale).sqrt() * scale
+
+    def pull(record: Record, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+        out = TensorBase.wrap(record.result, record)
+        return [record.operand(0) / where(out == 0, math.inf, out) * (g / count)]
+
+    return attach("root_mean_square", forward, pull, [x], forward(x.detach()))
+
+
+def _scale_for_power(x: Tensor, axes: Ints, power: float, least: float = 0) -> Tensor:
+    """What to divide `x` by, so that the largest `abs(x) ** power` neither overflows nor vanishes.
+
+    It is 1 where that power is moderate already, since a division would round.
+    """
+    largest = (max if x.size else sum)(abs(x.detach()), axes, keepdims=True).clip(least)
+    is_extreme = abs(largest.log()) * power > 40
+    return where(is_extreme & (largest > 0) & (largest < math.inf), largest, 1)
+
+
+def _root(total: Tensor, degree: float) -> Tensor:
     """With gradient 0 at 0, where the true one is infinite and would turn into NaN."""
     zero = total == 0
     return where(zero, 0, where(zero, 1, total) ** (1 / degree))
@@ -169,7 +238,8 @@ def norm(
 ) -> Tensor:
     """The vector norm over the axes. `ord` is above 0, or 2 if None. Zeros have gradient 0."""
     x = as_floating(x)
-    if ord is not None and len(_axes(x, axis)) == 2:
+    axes, wide = axes_of(x, axis), widen(x)
+    if ord is not None and len(axes) == 2:
         raise ArgumentError(
             "a norm of some order over two axes is a matrix norm in NumPy and a vector norm in "
             "PyTorch; for the vector norm, flatten those axes first"
@@ -177,24 +247,39 @@ def norm(
     ord = 2 if ord is None else ord
     if not (isinstance(ord, Real) and ord > 0):
         raise ArgumentError(f"expected an order above 0, got {ord!r}")
-    wide = widen(x)
     if ord == math.inf:
-        return max(abs(x), axis, keepdims)
+        return max(abs(x), axes, keepdims)
     if ord == 1:
-        return sum(abs(x), axis, keepdims)
-    powers = wide * wide if ord == 2 else root(abs(wide), 1 / ord)
-    return cast(root(sum(powers, axis, keepdims), ord), x.dtype)
+        return sum(abs(x), axes, keepdims)
+    if ord == 2:
+        total = root_mean_square(wide, axes, count=1)
+    else:
+        scale = _scale_for_power(wide, axes, ord)
+        total = _root(sum(_root(abs(wide) / scale, 1 / ord), axes, keepdims=True), ord) * scale
+    return cast(_dropping(total, axes, keepdims), x.dtype)
 
 
 @fused
 def logsumexp(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
-    """`log(sum(exp(x)))`, which does not overflow."""
+    """`log(sum(exp(x)))`, which does not overflow. An infinite result has gradient 0."""
     x = as_floating(x)
-    axes, wide = _axes(x, axis), widen(x)
-    shift = max(wide.detach(), axes, keepdims=True) if x.size else sum(wide.detach(), axes, True)
-    shift = where(abs(shift) == math.inf, 0, shift)
-    total = sum((wide - shift).exp(), axes, keepdims=True).log() + shift
-    return cast(_dropping(total, axes, keepdims), x.dtype)
+    axes, wide = axes_of(x, axis), widen(x)
+    if not x.size:
+        return cast(sum(wide, axes, keepdims).log(), x.dtype)
+    largest = max(wide.detach(), axes, keepdims=True)
+    is_infinite = abs(largest) == math.inf
+    rest = log_sum_exp_below_zero(where(is_infinite, 0, wide - largest), axes)
+    return cast(_dropping(rest + largest, axes, keepdims), x.dtype)
+
+
+def log_sum_exp_below_zero(x: Tensor, axes: Ints) -> Tensor:
+    """`logsumexp` where the largest element is 0. It keeps the axes.
+
+    The terms that are 1 are counted apart: added to one of them, the small ones would be lost.
+    """
+    terms = x.exp()
+    ones = terms.detach().floor()
+    return (sum(terms - ones, axes, keepdims=True) + (sum(ones, axes, keepdims=True) - 1)).log1p()
 
 
 @fused

@@ -11,6 +11,7 @@ from nnkit.backends.cpu.tasks import Nested, Scratch, Task, calling, shared_out
 from nnkit.backends.nests import Nest, assembling
 from nnkit.graph import primitives
 from nnkit.graph.bodies import EACH, SCAN
+from nnkit.graph.dtypes import DType
 from nnkit.graph.folding import FOLDED_MATMUL
 from nnkit.graph.layouts import Layout, layout_of
 from nnkit.graph.memory import Memory
@@ -54,11 +55,19 @@ def _assemble(node: Node, threads: int) -> Stages:
 
 
 def _rows(
-    node: Node, operands: Sequence[Node], sizes: Sequence[int], units: int, moved: int, threads: int
+    node: Node,
+    operands: Sequence[Node],
+    sizes: Sequence[int],
+    units: int,
+    moved: int,
+    threads: int,
+    dtype: DType | None = None,
 ) -> list[Task]:
     block: list[int | Layout] = [*map(layout_of, (*operands, node)), *sizes]
     parts = min(threads, moved // _WORTH_A_THREAD)
-    return shared_out(calling(node.primitive.name, node.dtype), block, units, parts)
+    return shared_out(
+        calling(node.primitive.name, node.dtype if dtype is None else dtype), block, units, parts
+    )
 
 
 def _line_stride(node: Node) -> int:
@@ -89,9 +98,8 @@ def _scatter(node: Node, values: Node, threads: int) -> list[Task]:
 
 def _cumsum(node: Node, threads: int) -> Stages:
     outer, length, width = node.shape
-    return [
-        _rows(node, node.operands, [length, width], outer * -(-width // LANES), node.size, threads)
-    ]
+    units, dtype = outer * -(-width // LANES), node.operands[0].dtype
+    return [_rows(node, node.operands, [length, width], units, node.size, threads, dtype)]
 
 
 def _smallest(node: Node, threads: int) -> Stages:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from nnkit.graph.dtypes import FLOAT32, FLOAT64, INT64, UINT64
+from nnkit.graph.dtypes import FLOAT64, INT64, UINT64, is_floating, sum_dtype
 from nnkit.graph.primitives.base import (
     Array,
     BasicKey,
@@ -75,7 +75,8 @@ def last_of_repeats(xp: Any, indices: Array, values: Array, size: int) -> Array:
 
 
 def _cumsum(xp: Any, x: Array) -> Array:
-    return x.cumsum(1, FLOAT64 if x.dtype == FLOAT32 else x.dtype).astype(x.dtype)
+    dtype = sum_dtype(x.dtype)
+    return x.astype(FLOAT64 if is_floating(dtype) else dtype).cumsum(1).astype(dtype, copy=False)
 
 
 def _argsort(xp: Any, x: Array) -> Array:
@@ -108,7 +109,7 @@ scatter_add = _routine(
     _scatter_add, lambda x, indices, size: ((x.shape[0], size, x.shape[2]), x.dtype)
 )
 put = _routine(_put, lambda x, indices, values: (x.shape, x.dtype))
-cumsum = _routine(_cumsum, lambda x: (x.shape, x.dtype))
+cumsum = _routine(_cumsum, lambda x: (x.shape, sum_dtype(x.dtype)))
 argsort = _routine(_argsort, lambda x: (x.shape, INT64))
 smallest = _routine(_smallest, lambda x, count: ((*x.shape[:-1], count), INT64))
 sparse_matmul = _routine(

@@ -34,13 +34,13 @@ _LARGEST = 2**63 - 1
 _INT64 = lanes_type("int64")
 
 _add = BY_NAME["add"]
-_cast = lifted(cast)
+_as_sum = lifted(lambda total, dtype: cast(total, dtype) if total.is_floating else total)
 _plus = lifted(lambda total, x: _add(total, cast(x, total.dtype)))
 
 
 @lifted
 def _wide_zeros(builder: Builder, dtype: str) -> Lanes:
-    return Lanes.constant(builder, "float64" if "float" in dtype else dtype, 0)
+    return Lanes.constant(builder, "float64" if "float" in dtype else "int64", 0)
 
 
 @lifted
@@ -150,7 +150,10 @@ def put(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
 
 @native
 def cumsum(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
-    """A unit of work is one vector's width of columns, under one index of the first axis."""
+    """A unit of work is one vector's width of columns, under one index of the first axis.
+
+    `dtype` is the operand's. Integers are added, and stored, in 64 bits.
+    """
     values, result = address(arrays, block, 0), address(arrays, block, 2)
     length, width = word(block, 4), word(block, 5)
     strips = (width + LANES - 1) // LANES
@@ -161,10 +164,10 @@ def cumsum(dtype: str, block: int, arrays: int, first: int, last: int) -> int:
         for row in range(length):
             if width == 1:
                 total = _plus(total, splat(dtype, values, start + row))
-                store_one(_cast(total, dtype), result, start + row)
+                store_one(_as_sum(total, dtype), result, start + row)
             else:
                 total = _plus(total, load(dtype, values, start + row * width, width - column))
-                store(_cast(total, dtype), result, start + row * width, width - column)
+                store(_as_sum(total, dtype), result, start + row * width, width - column)
     return 0
 
 
