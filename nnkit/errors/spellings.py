@@ -221,7 +221,7 @@ PACKAGE = _OPS | _table(
         "randint": "write nn.random.integers(low, high, shape)",
         "randperm": "write nn.random.permutation(count)",
         "cat concat": "write nn.concatenate(tensors, axis=axis)",
-        "hstack vstack": "write nn.concatenate(tensors, axis=axis); for vstack of vectors, nn.stack",
+        "hstack vstack": "write nn.concatenate(tensors, axis=axis), or nn.stack to vstack vectors",
         "sigmoid": "write t.sigmoid()",
         "is_tensor": "write isinstance(t, nn.Tensor)",
         "linalg": "nn.norm, nn.einsum and @ are at the top; there are no solvers",

@@ -1,19 +1,18 @@
 """Losses over an axis of classes. They are computed, and returned, in float32 or wider."""
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.autograd.conversion import cast, widen
-from nnkit.autograd.dispatch import check
+from nnkit.autograd.dispatch import attach, check
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor
 from nnkit.autograd.ops.creation import arange, full
-from nnkit.autograd.ops.elementary import log1p_exp
 from nnkit.autograd.ops.gathering import take_checked
 from nnkit.autograd.ops.logic import where
+from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import DTypeError, OutOfRangeError, ShapeError
 from nnkit.functional.activations import below_zero, log_softmax
@@ -123,9 +122,20 @@ def cross_entropy(
 
 
 def _surprise(own: Tensor, others: Tensor) -> Tensor:
-    """`log(1 + others / exp(own))`. In this form a loss near 0 keeps its digits and slope."""
-    alone = others < float(np.finfo(others.dtype).smallest_normal)
-    return log1p_exp(where(alone, -math.inf, where(alone, 1, others).log()) - own)
+    """`log(exp(own) + others) - own`, for the label's shifted logit and the others' exponentials.
+
+    Neither it nor its gradient subtracts a probability from 1, so both keep their digits near 0.
+    """
+
+    def forward(own: Tensor, others: Tensor) -> Tensor:
+        return (own.expm1() + others).log1p() - own
+
+    def pull(record: Record, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+        own, others = record.all_operands()
+        share = g / (own.exp() + others)
+        return [-share * others, share]
+
+    return attach("surprise", forward, pull, [own, others], forward(own.detach(), others.detach()))
 
 
 def _checked_labels(target: Tensor, logits: Tensor, axis: int, ignore_index: int) -> Tensor:
