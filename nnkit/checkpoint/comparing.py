@@ -38,6 +38,11 @@ def are_equal(first: Blockwise, second: Blockwise) -> bool:
     return not any(unequal(x, y).any() for x, y in unlike_blocks(first, second))
 
 
+def are_identical(first: Blockwise, second: Blockwise) -> bool:
+    """Bit for bit."""
+    return first.form.label == second.form.label and not any(unlike_blocks(first, second))
+
+
 def are_comparable(first: Blockwise, second: Blockwise) -> bool:
     x, y = first.form, second.form
     return x.shape == y.shape and (x.code == y.code or not (x.packed or y.packed))

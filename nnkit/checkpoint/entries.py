@@ -2,6 +2,7 @@
 
 import io
 import os
+import stat
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +13,7 @@ import numpy as np
 import xxhash
 
 from nnkit.checkpoint.blocks import Block, as_bytes, windows
-from nnkit.checkpoint.files import reporting
+from nnkit.checkpoint.files import leads_to, reporting
 from nnkit.checkpoint.forms import Form
 from nnkit.errors import CheckpointError
 from nnkit.graph.primitives import Shape
@@ -27,7 +28,7 @@ class File:
     is_mappable, has_checksum = True, False
 
     def __init__(self, path: str, raw: io.RawIOBase | None = None) -> None:
-        if raw is None and os.path.exists(path) and not os.path.isfile(path):
+        if raw is None and not stat.S_ISREG(os.stat(path).st_mode):
             raise OSError("it is not a regular file")  # opening a pipe would wait forever
         self.path, self.raw = path, raw or io.FileIO(path)
         self.close = weakref.finalize(self, self.raw.close)
@@ -64,10 +65,7 @@ class File:
 
     def is_current(self) -> bool:
         """Whether the path still leads to this file."""
-        try:
-            return os.path.samestat(os.stat(self.path), os.fstat(self.descriptor))
-        except FileNotFoundError:
-            return False
+        return leads_to(self.path, self.descriptor)
 
     def damaged(self, evidence: str) -> CheckpointError:
         return CheckpointError(f"{self.path} is damaged: {evidence}; restore a copy")

@@ -1,10 +1,11 @@
-"""Replaces a file all at once, and reports what the operating system refuses."""
+"""Replaces files atomically, one writer at a time, and reports what the system refuses."""
 
 import ctypes
 import io
 import os
 import stat
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -15,6 +16,7 @@ from nnkit.errors import Error, FileError, MissingFileError
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _BUFFER, _SENT_AHEAD = 1 << 18, 1 << 23
+_committing: set[tuple[int, int, str]] = set()  # process, thread and lock file
 
 
 @contextmanager
@@ -50,12 +52,12 @@ class _Streaming(io.FileIO):
 class Draft:
     """A file under a temporary name, which is deleted at the end of the block unless published.
 
-    A symbolic link is followed. The file that is replaced, or else the one that it is `like`,
-    passes on its permissions.
+    A symbolic link is replaced, not followed, since others may share what it leads to. The file
+    that is replaced, or else the one that it is `like`, passes on its permissions.
     """
 
     def __init__(self, path: PathLike, like: PathLike | None = None) -> None:
-        self.path = os.path.realpath(path)
+        self.path = os.path.join(folder_of(path), os.path.basename(path))
         old = _permissions(self.path)
         old = _permissions(like) if old is None and like else old
         mode = 0o666 if old is None else old
@@ -91,13 +93,66 @@ class Draft:
 
 def _permissions(path: PathLike) -> int | None:
     """Of a file that may be replaced, or None if there is none."""
-    if not os.path.exists(path):
+    try:
+        own = os.lstat(path).st_mode
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
         return None
-    if not os.path.isfile(path):
+    if not stat.S_ISREG(mode):
         raise OSError("it exists and is not a regular file")
-    if not os.access(path, os.W_OK):
+    if stat.S_ISLNK(own):
+        return stat.S_IMODE(mode) | stat.S_IWUSR  # a shared store may be read-only
+    # `access` also fails at the moment that another writer has deleted the file.
+    if not os.access(path, os.W_OK) and os.path.exists(path) and not os.access(path, os.W_OK):
         raise PermissionError("it is read-only")
-    return stat.S_IMODE(os.stat(path).st_mode)
+    return stat.S_IMODE(mode)
+
+
+def folder_of(path: PathLike) -> str:
+    """The folder that holds the name, even if that is a symbolic link."""
+    return os.path.realpath(os.path.dirname(path))
+
+
+@contextmanager
+def committing(folder: str) -> Iterator[None]:
+    """Has writers take turns at renaming and deleting, with a lock that ends with the process.
+
+    The lock is on a file, since `fit` holds one on its folder.
+    """
+    path = os.path.join(folder, ".nnkit.lock")
+    holder = os.getpid(), threading.get_ident(), path
+    if holder in _committing or os.name != "posix":  # a signal handler must not wait for its thread
+        yield
+        return
+    import fcntl
+
+    try:
+        _committing.add(holder)
+        while True:
+            with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "rb") as file:
+                with suppress(OSError):  # for the folder's other users
+                    os.fchmod(file.fileno(), 0o666)
+                with suppress(OSError):  # not every file system has locks
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if not leads_to(path, file.fileno()):  # the writer before has deleted it
+                    continue
+                try:
+                    yield
+                    return
+                finally:
+                    with suppress(OSError):
+                        os.unlink(path)
+                    with suppress(OSError):  # a forked child would hold it on
+                        fcntl.flock(file, fcntl.LOCK_UN)
+    finally:
+        _committing.discard(holder)
+
+
+def leads_to(path: str, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), os.fstat(descriptor))
+    except FileNotFoundError:
+        return False
 
 
 def sync_folder(folder: str) -> None:
@@ -116,7 +171,11 @@ def making(folder: str) -> Iterator[None]:
     if os.path.isdir(folder):
         yield
         return
-    os.mkdir(folder)
+    try:
+        os.mkdir(folder)
+    except FileExistsError:
+        if not os.path.isdir(folder):  # or else another writer was first
+            raise
     try:
         yield
     except BaseException:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import xxhash
 
-from nnkit.errors import CheckpointError
+from nnkit.errors import CheckpointError, FormatError
 
 ScalarValue: TypeAlias = bool | int | float | str
 
@@ -66,7 +66,7 @@ def extract(metadata: dict[str, str], path: str) -> Manifest:
     if version is text is checksum is None:
         return Manifest()
     if version not in (VERSION, None):
-        raise CheckpointError(
+        raise FormatError(
             f"{path} has format version {version!r:.20}, and this nnkit reads version {VERSION}; "
             "upgrade nnkit"
         )

@@ -4,12 +4,17 @@ import os
 import re
 
 from nnkit.checkpoint.names import abridged
-from nnkit.errors import CheckpointError, MissingFileError
+from nnkit.errors import CheckpointError, FormatError, MissingFileError
 
 INDEX = ".index.json"
 SHARD = re.compile(r"\d+-of-\d+(-[0-9a-f]{16})?\.\w+$")
 PYTORCH = (".pt", ".pth", ".bin")
 SUFFIXES = (".safetensors", ".npz", *PYTORCH, ".ckpt")
+# Of formats that nnkit neither reads nor writes.
+OTHER_SUFFIXES = tuple(
+    """.engine .ggml .gguf .gz .h5 .hdf5 .joblib .keras .mlmodel .mlpackage .msgpack .nemo .npy
+    .onnx .ort .ot .pb .pickle .pkl .pte .tar .tflite .zip""".split()
+)
 DEFAULT = "model.safetensors"
 PREFERRED = (DEFAULT, "pytorch_model.bin")  # among the checkpoints of a folder
 
@@ -35,6 +40,10 @@ def _find_in(folder: str) -> str:
         {name for name in found if name.endswith(SUFFIXES)},
     )
     names = sorted(next(filter(None, preferences), ()))
+    if not names and (others := sorted(x for x in found if x.endswith(OTHER_SUFFIXES))):
+        raise FormatError(
+            f"{folder} holds only formats that nnkit does not read: {abridged(others)}"
+        )
     if not names:
         raise MissingFileError(f"cannot read {folder}: the folder holds no checkpoint or index")
     if len(names) > 1:
@@ -54,6 +63,4 @@ def format_for(path: str) -> str:
 def destination(path: str) -> tuple[str, str]:
     """The single file and the index that a save to `path` may write, of which one remains."""
     single = os.path.join(path, DEFAULT) if names_folder(path) else path.removesuffix(INDEX)
-    if os.path.islink(single) and not os.path.lexists(single + INDEX):
-        single = os.path.realpath(single)
     return single, single + INDEX

@@ -37,7 +37,8 @@ class Checkpoint(Mapping[str, Block]):
         self.path = os.fsdecode(path)
         self.files: list[File] = []
         try:
-            listing = self._list(verify, key)
+            attempts = (self._list(verify, key, n == _ATTEMPTS) for n in range(_ATTEMPTS + 1))
+            listing = next(filter(None, attempts))
             self.format, self.entries, self.metadata = listing[:3]
             self.key, self.left_out, self.is_flat = listing[4:]
             self.manifest = self._reconciled(listing.manifest)
@@ -47,8 +48,8 @@ class Checkpoint(Mapping[str, Block]):
             self.close()
             raise
 
-    def _list(self, verify: bool, key: str | None, attempts: int = _ATTEMPTS) -> Listing:
-        found = None
+    def _list(self, verify: bool, key: str | None, is_last: bool) -> Listing | None:
+        """None if it is worth another attempt."""
         try:
             with reporting("read", self.path):
                 found = paths.find(self.path)
@@ -57,14 +58,12 @@ class Checkpoint(Mapping[str, Block]):
                 return shards.read(file, verify, self._open)
             return detect.read(file, verify, key)
         except (MissingFileError, ReplacedError):
-            if not attempts or found is None or not self._was_saved_over(found):
+            # With no file open, a save may have swapped a single file and shards under the search.
+            if is_last or (self.files and all(file.is_current() for file in self.files)):
                 raise
         self.close()
         self.files = []
-        return self._list(verify, key, attempts - 1)
-
-    def _was_saved_over(self, found: str) -> bool:
-        return paths.find(self.path) != found or not all(file.is_current() for file in self.files)
+        return None
 
     def _open(self, path: str) -> File:
         with reporting("read", path):

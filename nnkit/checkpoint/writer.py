@@ -3,8 +3,8 @@
 import math
 import os
 import re
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
@@ -12,10 +12,11 @@ import numpy as np
 from nnkit.checkpoint import paths
 from nnkit.checkpoint.blocks import hold
 from nnkit.checkpoint.contents import Contents
-from nnkit.checkpoint.files import Draft, PathLike, making, reporting
+from nnkit.checkpoint.files import Draft, PathLike, committing, folder_of, making, reporting
 from nnkit.checkpoint.formats import safetensors, shards
 from nnkit.checkpoint.formats.headers import METADATA
 from nnkit.checkpoint.manifest import KEYS, Manifest
+from nnkit.checkpoint.names import abridged
 from nnkit.checkpoint.reader import Checkpoint
 from nnkit.errors import ArgumentError, CheckpointError, DTypeError
 
@@ -45,10 +46,24 @@ def write(
         contents = Contents(tensors, metadata or {}, Manifest())
     else:
         raise DTypeError(f"expected a mapping of names to arrays, got {type(arrays).__name__}")
-    store(path, contents.untied() if expand_ties else contents, max_shard_size)
+    is_part = isinstance(arrays, Checkpoint) and bool(arrays.left_out)
+    names = contents.names() if is_part else None
+    store(path, contents.untied() if expand_ties else contents, max_shard_size, replaceable=names)
 
 
-def store(path: PathLike, contents: Contents, max_shard_size: Size | None = None) -> None:
+def store(
+    path: PathLike,
+    contents: Contents,
+    max_shard_size: Size | None = None,
+    *,
+    replaceable: Collection[str] | None = None,
+    before: Sequence[Draft] = (),
+    after: Sequence[Draft] = (),
+) -> None:
+    """For a part, `replaceable` has the only names that the old checkpoint may hold.
+
+    The drafts `before` and `after` are published with the weights, in one writer's turn.
+    """
     path = os.fsdecode(path)
     _require_strings(contents)
     contents = contents._replace(metadata={"format": "pt", **contents.metadata})
@@ -59,14 +74,49 @@ def store(path: PathLike, contents: Contents, max_shard_size: Size | None = None
         if kind != "safetensors":
             raise ArgumentError(f"only safetensors is sharded; {path} needs another suffix")
         parts = shards.split(contents, _bytes_in(max_shard_size))
+
+    @contextmanager
+    def commit() -> Iterator[None]:
+        with committing(folder_of(single)):
+            if replaceable is not None:
+                _refuse_replacing_more(path, single, replaceable)
+            for draft in before:
+                draft.publish()
+            yield
+            for draft in after:
+                draft.publish()
+
     with reporting("write", path), making(path) if is_folder else nullcontext():
         if len(parts) > 1 or is_index:
-            shards.write(index, single, contents, parts)
+            shards.write(index, single, contents, parts, commit())
             return
         with Draft(single, like=index) as draft:
             _write_single(draft.file, contents, kind)
-            draft.publish()
-        shards.remove(index)
+            draft.finish()
+            with commit():
+                draft.publish()
+                shards.remove(index)
+
+
+def _refuse_replacing_more(path: str, single: str, replaceable: Collection[str]) -> None:
+    old = paths.find(single)
+    if not os.path.exists(old) and os.path.basename(single) == paths.DEFAULT:
+        old = paths.find(os.path.join(os.path.dirname(single), paths.PREFERRED[1]))  # it is hidden
+    if not os.path.exists(old) or not os.path.getsize(old):
+        return
+    fix = "give the part a file of its own, or delete that checkpoint first"
+    try:
+        with Checkpoint(old, verify=False, key="") as file:
+            scales = {*(file.manifest.scales or {}).values()}
+            lost = sorted({*file.contents.names()} - {*replaceable} - scales)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"a part cannot replace what may be a whole ({error}); {fix}"
+        ) from None
+    if lost:
+        raise CheckpointError(
+            f"writing a part to {path} would lose {abridged(lost, 5)}, which {old} holds; {fix}"
+        )
 
 
 def _write_single(file: BinaryIO, contents: Contents, kind: str) -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import nnkit.checkpoint
 from nnkit.cli import arguments, reports
 from nnkit.cli.text import printable
-from nnkit.errors import ArgumentError, CheckpointError, DTypeError, Error
+from nnkit.errors import ArgumentError, CheckpointError, DTypeError, Error, FormatError
 
 if TYPE_CHECKING:
     from nnkit.checkpoint.tools.progress import Progress
@@ -51,7 +51,8 @@ def _exit_code(error: Error, command: str) -> int:
         return FILE_SYSTEM
     if isinstance(error, ArgumentError | DTypeError):
         return USAGE
-    return DIFFERENT if command == "verify" and isinstance(error, CheckpointError) else REFUSED
+    is_damage = isinstance(error, CheckpointError) and not isinstance(error, FormatError)
+    return DIFFERENT if command == "verify" and is_damage else REFUSED
 
 
 @contextmanager

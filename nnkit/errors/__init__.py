@@ -79,6 +79,10 @@ class CheckpointError(Error, ValueError):
     report: Any = None
 
 
+class FormatError(CheckpointError):
+    """A file, which may well be intact, is in a format that nnkit does not read."""
+
+
 class FileError(Error, OSError):
     """The operating system could not read or write a file."""
 

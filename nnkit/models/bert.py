@@ -3,9 +3,12 @@
 import fnmatch
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import nnkit as nn
+from nnkit.checkpoint.companions import CONFIG
+from nnkit.checkpoint.names import renaming
 from nnkit.functional.arguments import require_multiple
 from nnkit.models import parts
 from nnkit.models.config import Config, without
@@ -13,6 +16,7 @@ from nnkit.models.parts import ACTIVATIONS, Activation, Attend, Data, split_head
 from nnkit.models.pretrained import Arrays, Pretrained
 
 _CLASSIFIER = "BertForSequenceClassification"
+_OLD_NAMES = {r"^bert\.": "", r"\.gamma$": ".weight", r"\.beta$": ".bias"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,14 +162,31 @@ class Bert(Pretrained[BertConfig]):
         unused = [x for x in ("cls.*", "embeddings.position_ids") if fnmatch.filter(names, x)]
         has_pooler = any(name.startswith(("pooler.", "classifier.")) for name in names)
         return {
-            "rename": {r"^bert\.": "", r"\.gamma$": ".weight", r"\.beta$": ".bias"},
+            "rename": _OLD_NAMES,
             "allow_unexpected": unused,  # the heads of pretraining, and a range of positions
             "skip": [] if has_pooler else ["pooler"],
         }
 
+    def carried(self, stored: list[str]) -> dict[str, str]:
+        names = renaming(_OLD_NAMES, stored)
+        is_tied = self.config.notes.get("tie_word_embeddings", True)  # then a copy would go stale
+        copy = "cls.predictions.decoder.weight" if is_tied else None
+        return {old: new for old, new in names.items() if new.startswith("cls.") and new != copy}
+
+    def _pretraining_heads(self) -> Arrays:
+        """Those of its source, unless a classifier has taken their place."""
+        return self.origin.arrays if self.origin and self.classifier is None else {}
+
     def exported(self, arrays: Arrays) -> Arrays:
-        prefix = "" if self.classifier is None else "bert."
-        return {x if x.startswith("classifier.") else prefix + x: arrays[x] for x in arrays}
+        heads = self._pretraining_heads()
+        prefix = "bert." if heads or self.classifier is not None else ""
+        return {x if x.startswith("classifier.") else prefix + x: arrays[x] for x in arrays} | heads
+
+    def settings_files(self, config: BertConfig, folder: Path) -> dict[str, dict[str, Any]]:
+        files = super().settings_files(config, folder)
+        if self._pretraining_heads() and config.notes.get("architectures") != [_CLASSIFIER]:
+            files[CONFIG]["architectures"] = config.notes.get("architectures")
+        return files
 
     def current_config(self) -> BertConfig:
         return self.config.with_labels(getattr(self.classifier, "out_features", None))

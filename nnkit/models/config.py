@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 from nnkit.errors import ArgumentError
 
 _MOST_LAYERS, _LARGEST = 1000, 2**32
+_FIXED = {"pruned_heads": {}, "is_encoder_decoder": False, "quantization_config": None}
 
 # What transformers has written, over the years, into the config of every architecture.
 _BOOKKEEPING = """
@@ -52,7 +53,7 @@ class Config:
         """Raises `ArgumentError`, with its name, for a setting that is not implemented."""
         own = {setting.name for setting in fields(cls)} - {"notes"}
         notes = {name: value for name, value in settings.items() if name not in own}
-        fixed = {"pruned_heads": {}, "is_encoder_decoder": False, **cls.fixed}
+        fixed = {**_FIXED, **cls.fixed}
         for name, value in fixed.items():
             if (notes.get(name, value) or None) != (value or None):  # null means off
                 raise ArgumentError(f"{name}={notes[name]!r} is not implemented, only {value!r}")

@@ -1,4 +1,4 @@
-"""Finds a model's folder, here or on the Hugging Face Hub, and reads and writes its JSON files."""
+"""Finds a model's folder, here or on the Hugging Face Hub, and the files that go with it."""
 
 import json
 import os
@@ -6,11 +6,16 @@ import re
 from pathlib import Path
 from typing import Any
 
-from nnkit.checkpoint.files import Draft, PathLike, reporting
+from nnkit.checkpoint.companions import CONFIG, PATTERNS, settings_in, survey
+from nnkit.checkpoint.files import PathLike, reporting
 from nnkit.errors import CheckpointError, FileError, MissingFileError
+
+GENERATION, ADAPTER = "generation_config.json", "adapter_config.json"
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _LARGEST_JSON = 32 << 20
+_OF_A_TOKENIZER = re.compile(r"token|vocab|merges|piece|chat_template|\.(spm|bpe|codes)$")
+_SPECIAL_TOKENS = "special_tokens_map.json"
 
 
 class Source:
@@ -25,15 +30,33 @@ class Source:
                 f"expected a folder with a config.json, or a name on the Hub such as "
                 f"'distilbert/distilgpt2'; {self._name!r} is neither"
             )
+        if self._is_local:
+            self._name = os.path.abspath(self._name)
 
     def settings(self) -> Path:
-        return self._fetch("config.json", "generation_config.json")
+        return self._fetch(CONFIG, GENERATION, ADAPTER)
 
     def weights(self) -> Path:
         folder = self._fetch("model.safetensors", "model.safetensors.index.json", "model-*-of-*")
         if not any(folder.glob("model*.safetensors")):
             self._fetch("pytorch_model*.bin", "pytorch_model.bin.index.json")
         return folder
+
+    def companions(self, target: Path) -> dict[str, str]:
+        """The paths, by name, of the files that `target` lacks to be as complete as this folder.
+
+        An adapter is not among them, since the model was loaded without it.
+        """
+        folder = str(self._fetch(*PATTERNS))
+        with reporting("read", folder):
+            names = [x for x in survey(folder, str(target))[0] if not x.startswith("adapter_")]
+        present = os.listdir(target) if target.is_dir() else []
+        if any(map(_OF_A_TOKENIZER.search, present)):  # two tokenizers' files must not mix
+            names = [x for x in names if "/" in x or not _OF_A_TOKENIZER.search(x)]
+        elif _repeats_special_tokens(folder):  # it would override a tokenizer that is saved later
+            names = [x for x in names if x != _SPECIAL_TOKENS]
+        # A subfolder that is there already is left as it is.
+        return {x: f"{folder}/{x}" for x in names if x.partition("/")[0] not in present}
 
     def _fetch(self, *patterns: str) -> Path:
         if self._is_local:
@@ -71,7 +94,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return settings
 
 
-def write_text(path: Path, text: str) -> None:
-    with reporting("write", path), Draft(path) as draft:
-        draft.file.write(text.encode())
-        draft.publish()
+def _repeats_special_tokens(folder: str) -> bool:
+    def text(token: Any) -> Any:
+        return token.get("content") if isinstance(token, dict) else token
+
+    config, tokens = (settings_in(folder, x) for x in ("tokenizer_config.json", _SPECIAL_TOKENS))
+    return all(text(token) == text(config.get(name)) for name, token in tokens.items())

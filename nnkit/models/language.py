@@ -1,10 +1,9 @@
 """`LanguageModel`: logits and generation, for any stack of causal layers."""
 
-import json
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,26 +11,65 @@ import numpy as np
 from numpy.typing import NDArray
 
 import nnkit as nn
-from nnkit.checkpoint.files import PathLike
 from nnkit.errors import ArgumentError, OutOfRangeError
 from nnkit.functional.arguments import require_counts
-from nnkit.models.config import Config
+from nnkit.models.config import Config, without
 from nnkit.models.decoding import Decoders, decode
-from nnkit.models.folders import read_json, write_text
+from nnkit.models.folders import GENERATION, read_json
 from nnkit.models.parts import Data, start_normally, token_ids, visible_tokens
 from nnkit.models.pretrained import Pretrained
 from nnkit.models.sampling import Sampler
 
 Caches = Sequence[nn.KVCache | None]
 
+# Keys of generation_config.json that are obeyed, that arguments stand for, that only shape sampling
+# or beams, or that change no token.
+_HARMLESS = """
+    bos_token_id eos_token_id pad_token_id decoder_start_token_id repetition_penalty
+    max_length max_new_tokens do_sample temperature top_k top_p min_p top_h typical_p epsilon_cutoff
+    eta_cutoff length_penalty early_stopping renormalize_logits remove_invalid_values
+    use_cache cache_implementation cache_config max_cache_len compile_config disable_compile
+    prefill_chunk_size low_memory output_attentions output_hidden_states output_scores output_logits
+    return_dict_in_generate num_assistant_tokens num_assistant_tokens_schedule assistant_lookbehind
+    assistant_confidence_threshold target_lookbehind transformers_version _from_model_config
+    _commit_hash
+""".split()
+# Any other is off if it is null, empty or zero, unless that is a token. These are off at 1.
+_OFF_AT_ONE = """
+    num_beams num_beam_groups num_return_sequences encoder_repetition_penalty guidance_scale
+""".split()
+
 
 @dataclass(frozen=True, kw_only=True)
 class LanguageConfig(Config):
+    """`generation` holds the folder's `generation_config.json`, if it has one."""
+
     tie_word_embeddings: bool = False
     initializer_range: float = 0.02
     bos_token_id: int | None = None
     eos_token_id: int | tuple[int, ...] | None = None
     pad_token_id: int | None = None
+    generation: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+
+    def to_json(self) -> dict[str, Any]:
+        return without(super().to_json(), "generation")
+
+    def generation_settings(self, ignore: Collection[str]) -> dict[str, Any]:
+        """Those that are set. Raises for one that would change the tokens and is not obeyed."""
+        settings = without(
+            self.generation or {}, *([ignore] if isinstance(ignore, str) else ignore)
+        )
+        settings = {name: value for name, value in settings.items() if value is not None}
+        if unknown := [
+            name
+            for name, value in without(settings, *_HARMLESS).items()
+            if (value != 1 if name in _OFF_AT_ONE else value or name.endswith("_id"))
+        ]:
+            raise ArgumentError(
+                f"the settings {unknown} of {GENERATION} are not implemented; to generate without "
+                f"them, pass ignore={unknown}"
+            )
+        return settings
 
 
 C = TypeVar("C", bound=LanguageConfig)
@@ -64,12 +102,13 @@ class LanguageModel(Pretrained[C]):
         is_tied = self.lm_head.weight is self.embedding.weight  # merging an adapter unties it
         return replace(self.config, tie_word_embeddings=is_tied)
 
-    def save_pretrained(self, folder: PathLike, max_shard_size: int | str | None = None) -> None:
-        path = Path(folder, "generation_config.json")  # an old one would override the config
-        old = read_json(path) if path.exists() else None
-        super().save_pretrained(folder, max_shard_size)
-        if old is not None:
-            write_text(path, json.dumps(old | {"eos_token_id": self.config.eos_token_id}, indent=2))
+    def settings_files(self, config: C, folder: Path) -> dict[str, dict[str, Any]]:
+        files, generation = super().settings_files(config, folder), config.generation
+        if generation is None and (folder / GENERATION).exists():  # it would override the config
+            generation = read_json(folder / GENERATION)
+        if generation is not None:
+            files[GENERATION] = generation | {"eos_token_id": config.eos_token_id}
+        return files
 
     def forward(self, ids: Data, attention_mask: Data | None = None) -> nn.Tensor:
         """Logits `(batch, length, vocabulary)` for token ids `(batch, length)`.
@@ -104,6 +143,8 @@ class LanguageModel(Pretrained[C]):
         seed: int | None = None,
         attention_mask: Data | None = None,
         eos_token_id: int | Sequence[int] | None = None,
+        repetition_penalty: float | None = None,
+        ignore: Collection[str] = (),
     ) -> Iterator[NDArray[np.int64]]:
         """Yields each step's new tokens, an array `(batch,)`, as in eval mode.
 
@@ -112,6 +153,10 @@ class LanguageModel(Pretrained[C]):
         from `nn.rng`. Prompts of unequal lengths are padded on the left, under `attention_mask`.
         A row ends with an `eos_token_id`, the config's by default and none for `()`, and is then
         padded until all have ended. Raises `OutOfRangeError` past the model's `max_length`.
+
+        `repetition_penalty` is transformers', and defaults to that of `generation_config.json`.
+        Raises `ArgumentError` for any other setting there that would change the likeliest tokens,
+        unless it is listed in `ignore`.
         """
         require_counts(0, max_new_tokens=max_new_tokens)
         prompt = token_ids(ids, self.max_length, "cpu")
@@ -128,8 +173,14 @@ class LanguageModel(Pretrained[C]):
         stops = np.ravel(() if ends is None else ends)
         if stops.size and stops.dtype.kind not in "iu":
             raise ArgumentError(f"expected eos_token_id to be one or more integers, got {ends!r}")
-        sampler = Sampler(temperature, top_k, top_p, seed)
-        return self._tokens(prompt.numpy(), is_real, max_new_tokens, sampler, stops)
+        settings = self.config.generation_settings(ignore)
+        if repetition_penalty is None:
+            repetition_penalty = settings.get("repetition_penalty", 1.0)
+        sampler = Sampler(temperature, top_k, top_p, seed, repetition_penalty)
+        pad = settings.get("pad_token_id", self.config.pad_token_id)
+        if not (isinstance(pad, int) and 0 <= pad < self.embedding.num_embeddings):
+            pad = None
+        return self._tokens(prompt.numpy(), is_real, max_new_tokens, sampler, stops, pad)
 
     def _tokens(
         self,
@@ -138,17 +189,25 @@ class LanguageModel(Pretrained[C]):
         count: int,
         sampler: Sampler,
         stops: NDArray[Any],
+        pad: int | None,
     ) -> Iterator[NDArray[np.int64]]:
         trains = any(module.training for _, module in nn.walk(self, of=nn.Module))
-        pad, ended = self.config.pad_token_id, np.zeros(len(prompt), bool)
-        if pad is not None and not 0 <= pad < self.embedding.num_embeddings:
-            pad = None
+        rows, ended = np.arange(len(prompt)), np.zeros(len(prompt), bool)
+        seen = None
         tokens: Any = None
         with closing(decode(self, prompt, is_real)) as logits:
             for _ in range(count):
                 # Step by step, so that the caller's own code, between two tokens, is in neither.
                 with nn.no_grad(), nn.visitors.eval_mode(self) if trains else nullcontext():
-                    chosen = sampler(logits.send(tokens).numpy())
+                    scores = logits.send(tokens).numpy()
+                if sampler.repetition_penalty != 1:
+                    if seen is None:
+                        seen = np.zeros(scores.shape, bool)
+                        seen[is_real.nonzero()[0], prompt[is_real]] = True
+                    else:
+                        seen[rows, tokens] = True
+                    scores = sampler.penalized(scores, seen)
+                chosen = sampler(scores)
                 if ended.any():
                     chosen = np.where(ended, tokens if pad is None else pad, chosen)
                 tokens = chosen

@@ -5,14 +5,20 @@ from pathlib import Path
 from typing import Any
 
 import nnkit as nn
+from nnkit.checkpoint.blocks import whole
+from nnkit.checkpoint.casting import as_floats
+from nnkit.checkpoint.companions import CONFIG
 from nnkit.checkpoint.files import PathLike
+from nnkit.checkpoint.quantized import MARK
 from nnkit.errors import ArgumentError, CheckpointError
 from nnkit.graph.dtypes import DTypeLike
 from nnkit.models.bert import Bert
 from nnkit.models.config import without
-from nnkit.models.folders import Source, read_json
+from nnkit.models.folders import ADAPTER, GENERATION, Source, read_json
 from nnkit.models.gpt2 import GPT2
+from nnkit.models.language import LanguageModel
 from nnkit.models.llama import Llama
+from nnkit.models.pretrained import Origin
 from nnkit.models.resnet import ResNet
 
 # For each `model_type`: our class, and the classes of transformers whose files it reads.
@@ -39,8 +45,9 @@ def from_pretrained(
 
     `dtype` defaults to that of the weights. `num_labels` gives a `Bert` or a `ResNet` a new
     classification head, unless it has one of that size. `revision` is a branch, tag or commit on
-    the Hub. Raises `CheckpointError` for an architecture or a setting that is not implemented,
-    unless the setting is listed in `ignore`, and for weights that do not fit the config.
+    the Hub. Raises `CheckpointError` for an architecture or a setting that is not implemented and
+    for a peft adapter, unless the setting or "adapter_config.json" is listed in `ignore`, and for
+    weights that do not fit the config.
     """
     source = Source(name_or_folder, revision)
     model = _declared(source.settings(), [ignore] if isinstance(ignore, str) else ignore)
@@ -55,16 +62,28 @@ def from_pretrained(
         model.to(_stored_dtype(file) if dtype is None else dtype, device or "cpu")
         options = model.loading(list(file))
         options["skip"] = [*options.get("skip", ()), *new]
-        return model.load_state_dict(file, **options).eval()
+        model.load_state_dict(file, **options)
+        tensors, carried = as_floats(file.contents).untied().tensors, model.carried(list(file))
+        arrays = {new: whole(tensors[old]) for old, new in carried.items() if old in tensors}
+    model.origin = Origin(source, arrays)
+    return model.eval()
 
 
 def _declared(folder: Path, ignore: Collection[str]) -> Any:
-    path, generation = folder / "config.json", folder / "generation_config.json"
-    settings = without(read_json(path), *ignore)
-    if generation.exists() and (ends := read_json(generation).get("eos_token_id")) is not None:
-        settings["eos_token_id"] = ends  # chat models list the end of a turn only there
+    if (folder / ADAPTER).exists() and ADAPTER not in ignore:
+        raise CheckpointError(
+            f"{folder} holds a peft adapter, and applying one is not implemented; for the base "
+            f"weights alone, pass ignore=[{ADAPTER!r}]"
+        )
+    settings = without(read_json(path := folder / CONFIG), *ignore)
+    if settings.get("quantization_config") == MARK:  # loading applies nnkit's own scales
+        del settings["quantization_config"]
     try:
         architecture = _architecture(settings)
+        if issubclass(architecture, LanguageModel) and (folder / GENERATION).exists():
+            settings["generation"] = generation = read_json(folder / GENERATION)
+            if (ends := generation.get("eos_token_id")) is not None:
+                settings["eos_token_id"] = ends  # chat models list the end of a turn only there
         return architecture(architecture.config_type.from_json(settings))
     except ArgumentError as error:
         raise CheckpointError(f"{path}: {error}") from error

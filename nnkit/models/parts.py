@@ -95,13 +95,15 @@ def visible_tokens(attention_mask: Data | None, ids: nn.Tensor) -> nn.Tensor | N
     if attention_mask is None:
         return None
     mask = per_token("attention_mask", attention_mask, ids)
-    if mask.is_floating:
+    if mask.is_floating:  # with no padding, an additive mask is all zeros
+        check((mask >= 0).all() & (mask > 0).any(), _additive_mask)
+    elif mask.dtype.kind == "i":
         check((mask >= 0).all(), _additive_mask)
     return mask > 0
 
 
 def _additive_mask() -> ArgumentError:
     return ArgumentError(
-        "expected attention_mask to be 1 at tokens and 0 at padding, but it has negative values; "
-        "for a mask that is added to scores, pass mask == 0"
+        "expected attention_mask to be 1 at tokens and 0 at padding, but it has negative values or "
+        "only zeros; for a mask that is added to scores, pass mask == 0"
     )

@@ -1,16 +1,22 @@
 """`Pretrained`: a module that is declared by a config, and saves itself for other libraries."""
 
-import json
+import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from numpy.typing import NDArray
 
 import nnkit as nn
+from nnkit.checkpoint.blocks import hold
+from nnkit.checkpoint.companions import CONFIG, drafted
+from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike, reporting
-from nnkit.errors import ArgumentError, StructureError
+from nnkit.checkpoint.manifest import Manifest
+from nnkit.checkpoint.writer import store
+from nnkit.errors import ArgumentError, FileError, StructureError
 from nnkit.models.config import Config
-from nnkit.models.folders import write_text
+from nnkit.models.folders import Source
 
 C = TypeVar("C", bound=Config)
 Arrays = dict[str, NDArray[Any]]
@@ -19,12 +25,20 @@ _FOR_TRAINING = {"training", "statistics_frozen", "p", "dropout", "momentum"}
 _FOR_TRAINING |= {"padding_idx", "sparse", "scale_grad_by_freq"}  # of an embedding's gradient
 
 
+class Origin:
+    """Where a model was loaded from, and the tensors there that it has no fields for."""
+
+    def __init__(self, source: Source, arrays: Arrays) -> None:
+        self.source, self.arrays = source, arrays
+
+
 class Pretrained(nn.Module, Generic[C]):
     """Fields have the names that the architecture's own library gives them. A subclass overrides
     `loading` and `exported` where its files differ from its fields."""
 
     config_type: ClassVar[type[Config]]
     head: ClassVar[str | None] = None  # the attribute that `num_labels` replaces
+    origin: Origin | None = None  # what `save_pretrained` carries along
 
     def __init__(self, config: C) -> None:
         if not isinstance(config, self.config_type):
@@ -35,6 +49,14 @@ class Pretrained(nn.Module, Generic[C]):
     def loading(self, stored: list[str]) -> dict[str, Any]:
         """The options of `load` for a file with these names."""
         return {}
+
+    def carried(self, stored: list[str]) -> dict[str, str]:
+        """The names in a file that are not loaded but kept in `origin`, and their names there."""
+        return {}
+
+    def settings_files(self, config: C, folder: Path) -> dict[str, dict[str, Any]]:
+        """The JSON files that describe the model, by name."""
+        return {CONFIG: config.to_json()}
 
     def exported(self, arrays: Arrays) -> Arrays:
         """A state dict as the architecture's own library stores it."""
@@ -47,20 +69,33 @@ class Pretrained(nn.Module, Generic[C]):
     def save_pretrained(self, folder: PathLike, max_shard_size: int | str | None = None) -> None:
         """Writes `config.json` and the weights, for `from_pretrained` and for transformers or timm.
 
+        What the model's source held besides, such as its tokenizer, is carried along.
         Raises `StructureError`, and writes nothing, if no config describes the model any more.
         """
         folder, config = Path(folder), self.current_config()
         self._require_described_by(config)
         arrays = self.exported(self.state_dict())
         dtype = max(arrays.values(), key=lambda array: array.size).dtype.name
-        settings = config.to_json()
-        if "model_type" in settings:
-            settings["dtype"] = dtype
-        text = json.dumps(settings, indent=2, sort_keys=True) + "\n"
-        with reporting("make", folder):
+        files = self.settings_files(config, folder)
+        if "model_type" in files[CONFIG]:
+            files[CONFIG]["dtype"] = dtype
+        copies, failure = {}, None
+        try:
+            copies = self.origin.source.companions(folder) if self.origin else {}
+        except FileError as error:  # no reason to lose the weights
+            failure = error
+        contents = Contents({name: hold(x, name) for name, x in arrays.items()}, {}, Manifest())
+        sorted_files = {name: dict(sorted(x.items())) for name, x in files.items()}
+        with reporting("write", folder), ExitStack() as stack:
             folder.mkdir(parents=True, exist_ok=True)
-        nn.checkpoint.write(folder, arrays, max_shard_size=max_shard_size)
-        write_text(folder / "config.json", text)
+            drafts = [drafted(stack, str(folder), *x) for x in (copies | sorted_files).items()]
+            store(folder, contents, max_shard_size, after=drafts)
+        if failure:
+            warnings.warn(
+                f"{folder} has the model, but lacks any tokenizer or further modules of its source "
+                f"({failure}); save again once that can be read",
+                stacklevel=2,
+            )
 
     def _require_described_by(self, config: C) -> None:
         declared = type(self)(config)

@@ -110,6 +110,7 @@ def load_state_dict(
         ):
             match.take(member)
 
+    match.refuse_unscaled()
     report = match.report
     spare = report.unexpected = matching(only or "*", offer.unclaimed(match.claimed))
     allowed = {*matching(allow_unexpected, spare), *matching(skip, spare)}

@@ -50,6 +50,7 @@ class Match:
         self._to_cast: list[str] = []
         self._owners: set[str] | None = None
         self._unoffered_streams: list[str] = []
+        self._float8: dict[str, str] = {}  # fields that are cast from it, and their stored names
 
     def take_plainly(self, field: Field, name: str) -> bool:
         """A short cut for the usual case: an untied field, offered just as it is declared."""
@@ -119,6 +120,16 @@ class Match:
         self.report.missing += self._unoffered_streams
         return list(spare)
 
+    def refuse_unscaled(self) -> None:
+        """A float8 weight means nothing without its scale, whatever names may be passed over."""
+        scales = self.offer.scaled_weights() if self._float8 else {}
+        for name, stored in self._float8.items():
+            if lost := [scale for scale in scales.get(stored, ()) if scale not in self.claimed]:
+                self.report.mismatched[name] = (
+                    f"{name!r} is quantized, and nothing here applies its scale {lost[0]!r}; "
+                    "multiply by that in transform="
+                )
+
     def _is_required(self, member: Member) -> bool:
         if isinstance(member.item, RandomStream):  # adding a dropout layer invalidates no weights
             return member.item is rng
@@ -146,6 +157,8 @@ class Match:
                 raise _MisfitError(f"{found[0]!r} and {stored!r} are tied here, but differ")
         if isinstance(item, Field):
             self._take_tensor(item, name, value, is_quantized=found[0] in offer.scales)
+            if value.form.bits == 8 and item.is_floating and name not in self.transforms:
+                self._float8[name] = found[0]
         elif isinstance(item, ScalarSlot):
             self.changes.set_scalar(item, value := item.admit(value, repr(name)), name)
             if repr(value) != repr(item.get()):  # NaN equals itself here

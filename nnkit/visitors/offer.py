@@ -13,6 +13,7 @@ from nnkit.checkpoint.blocks import Blockwise, hold
 from nnkit.checkpoint.casting import dequantized
 from nnkit.checkpoint.manifest import Manifest
 from nnkit.checkpoint.names import collision, renaming
+from nnkit.checkpoint.quantized import scaled_weights
 from nnkit.checkpoint.transfers import from_device
 from nnkit.graph.primitives import Shape
 
@@ -56,6 +57,12 @@ class Offer:
             if stored not in taken:
                 spare.setdefault(stored, name)
         return list(spare.values())
+
+    def scaled_weights(self) -> dict[str, list[str]]:
+        names = [
+            name for name, x in self.tensors.items() if hasattr(getattr(x, "form", x), "shape")
+        ]
+        return scaled_weights({name: self.tensor(name, False).form for name in names})
 
     def tensor(self, stored: str, as_floats: bool) -> Blockwise:
         """Not yet read. `as_floats` asks for the values that a quantized tensor stands for."""

@@ -33,7 +33,8 @@ def save(
     """Writes the tree, or the members that match `only`, in the way of `nn.checkpoint.write`.
 
     The checkpoint is replaced atomically and durably, and equal state gives equal bytes. A tied
-    tensor is stored once, unless `expand_ties` stores it under each of its names.
+    tensor is stored once, unless `expand_ties` stores it under each of its names. With `only`,
+    raises `CheckpointError` rather than replace a checkpoint that holds other names.
     """
     if modes.trace is not None:
         raise CompileError(
@@ -49,7 +50,8 @@ def save(
         everything = [member for member in everything if member.name in chosen]
     tensors, manifest = _collect(everything)
     contents = Contents(tensors, metadata or {}, manifest)
-    store(path, contents.untied() if expand_ties else contents, max_shard_size)
+    names = None if only is None else contents.names()
+    store(path, contents.untied() if expand_ties else contents, max_shard_size, replaceable=names)
 
 
 def _collect(chosen: Iterable[Member]) -> tuple[dict[str, Blockwise], Manifest]:

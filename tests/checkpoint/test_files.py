@@ -152,18 +152,15 @@ def test_an_open_file_is_unaffected_by_a_save_over_it(path):
         assert_equal(old["x"], GRID)
 
 
-def test_permissions_and_links_are_kept(path, tmp_path):
+def test_permissions_are_kept(path):
     umask = os.umask(0o022)
     try:
         checkpoint.write(path, {"x": GRID})
         assert path.stat().st_mode & 0o777 == 0o644
         path.chmod(0o664)
-        link = tmp_path / "latest"
-        link.symlink_to(path)
-        checkpoint.write(link, {"y": GRID})
+        checkpoint.write(path, {"y": GRID})
     finally:
         os.umask(umask)
-    assert link.is_symlink()
     assert path.stat().st_mode & 0o777 == 0o664
     assert list(read(path)) == ["y"]
 

@@ -284,7 +284,7 @@ def test_a_pickle_past_the_limit_is_refused(tmp_path, monkeypatch):
         ("[" * 10**5, "recursion"),
         (json.dumps({"weight_map": {n: str(n) for n in range(1001)}}), "limit of 1000 shards"),
         ('{"weight_map": {"w": "a", "w": "b"}}', "two values for w"),
-        ('{"weight_map": {"w": "x.json"}}', "not a checkpoint"),
+        ('{"weight_map": {"w": "x.json"}}', "is a JSON file"),
     ],
     ids=["deep", "many", "repeated", "itself"],
 )

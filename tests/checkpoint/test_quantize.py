@@ -62,6 +62,7 @@ def test_a_quantized_model_survives_conversion(suffix, source, target):
 
     with pytest.raises(errors.CheckpointError, match="is the scale of a tensor that stays"):
         checkpoint.convert(source, target, drop="*_scale")
+    target.unlink()
     checkpoint.convert(source, target, drop="*.weight")
     assert sorted(checkpoint.read(target)) == ["decoder.bias", "encoder.bias"]
     checkpoint.convert(source, target, dequantize=True)

@@ -131,12 +131,25 @@ def test_sampled_frequencies(temperature, top_k, top_p, weights):
     np.testing.assert_allclose(found, expected, rtol=0.25)
 
 
+@pytest.mark.parametrize("options", [(1, 1.0), (None, 1e-9), (7, 1e-9), (1, 0.5)])
+@pytest.mark.parametrize("temperature", [1.0, 1e30])
+def test_the_narrowest_sampling_breaks_ties_as_greedy_does(options, temperature):
+    logits = np.random.default_rng(0).integers(0, 4, (50, 300)).astype("float32")
+    assert (Sampler(temperature, *options, seed=0)(logits) == logits.argmax(axis=1)).all()
+
+
+def test_top_k_keeps_the_lowest_of_tied_tokens():
+    tokens, _ = Sampler(1, 3, 1, seed=0).candidates(np.float32([0, 1, 1, 1, 2, 1]))
+    assert sorted(tokens) == [1, 2, 4]
+
+
 @pytest.mark.parametrize(
     "options",
     [
         {"max_new_tokens": -1},
         {"max_new_tokens": LONGEST - 5},
         {"temperature": -1},
+        {"repetition_penalty": 0},
         {"temperature": np.nan},
         {"top_k": 0},
         {"top_p": 0},

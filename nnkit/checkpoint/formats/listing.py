@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.manifest import Manifest
-from nnkit.errors import CheckpointError, Error
+from nnkit.errors import CheckpointError, Error, FormatError
 
 # Compression and repeating views let a small file claim any size.
 _FREE_BYTES, _MOST_EXPANSION = 1 << 28, 100
@@ -34,6 +34,13 @@ def parsing(file: File, expected: str) -> Iterator[None]:
         raise CheckpointError(
             f"{file.path} is damaged, cut short or not {expected} ({reason}); restore a copy"
         ) from error
+
+
+def unread(file: File, kind: str) -> FormatError:
+    return FormatError(
+        f"{file.path} is {kind}, and nnkit reads only safetensors, .npz and PyTorch state dicts; "
+        "export its tensors to one of these"
+    )
 
 
 def require_modest(file: File, nbytes: int) -> None:

@@ -15,7 +15,7 @@ from nnkit.checkpoint.formats import archives
 from nnkit.checkpoint.formats.archives import Member
 from nnkit.checkpoint.formats.listing import Listing
 from nnkit.checkpoint.forms import DTYPES, Form, form_of
-from nnkit.errors import CheckpointError
+from nnkit.errors import FormatError
 from nnkit.graph.dtypes import DType
 
 _LONGEST_HEADER = 10_000  # NumPy's own limit
@@ -34,7 +34,7 @@ def read(members: dict[str, Member]) -> Listing:
         try:
             form, view = _decode(member.head(min(length, _LONGEST_HEADER)))
         except _UnsupportedError as error:
-            raise CheckpointError(
+            raise FormatError(
                 f"{name!r:.200} in {member.file.path} has the dtype {error.args[0]!r:.100}, which "
                 "is not a tensor's; save the file without it"
             ) from None

@@ -14,10 +14,10 @@ import numpy as np
 from nnkit.checkpoint.entries import LONGEST_SPAN, Entry, File, Storage, reach, view_of
 from nnkit.checkpoint.formats import archives, nesting, pickles
 from nnkit.checkpoint.formats.archives import LONGEST_RECORD, Member
-from nnkit.checkpoint.formats.listing import Listing, require_modest
+from nnkit.checkpoint.formats.listing import Listing, require_modest, unread
 from nnkit.checkpoint.forms import DTYPES, MOST_AXES, form_of
 from nnkit.checkpoint.manifest import Manifest
-from nnkit.errors import CheckpointError
+from nnkit.errors import FormatError
 from nnkit.graph.primitives import Shape
 
 STORAGE_CLASSES = {
@@ -122,7 +122,7 @@ class _Unpickler:
         try:
             return pickles.load(self._stream, ALLOWED, self._storage)
         except pickles.ForbiddenError as error:
-            raise CheckpointError(
+            raise FormatError(
                 f"{self._path} needs {error.args[0]!r:.200}, which is not part of a plain state "
                 "dict and was not run; if you trust the file, load it in PyTorch and save its "
                 "state_dict() alone"
@@ -158,7 +158,7 @@ def read_legacy(file: File, key: str | None) -> Listing:
     with mmap.mmap(file.descriptor, length, access=mmap.ACCESS_READ) as stream:
         unpickler = _Unpickler(file, stream)
         if unpickler.load() != _LEGACY_MAGIC:
-            raise ValueError("it is a pickle that torch.save did not write")
+            raise unread(file, "a pickle that torch.save did not write")
         _, _, tree, keys = (unpickler.load() for _ in range(4))
         offset, places = stream.tell(), {}
     for name in keys:

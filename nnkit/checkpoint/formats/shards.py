@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 import xxhash
@@ -13,7 +13,7 @@ from nnkit.checkpoint import manifest
 from nnkit.checkpoint.blocks import Blockwise
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.entries import File
-from nnkit.checkpoint.files import Draft, sync_folder
+from nnkit.checkpoint.files import Draft, folder_of, sync_folder
 from nnkit.checkpoint.formats import detect, safetensors
 from nnkit.checkpoint.formats.listing import Listing, parsing, require_listed
 from nnkit.checkpoint.manifest import Manifest
@@ -71,7 +71,7 @@ def _decode(index: File) -> tuple[dict[str, str], dict[str, Any]]:
             if home in ("", ".", "..") or re.search(r"[/\\:]", home) or not home.isprintable():
                 raise CheckpointError(
                     f"{index.path} names the shard {home!r:.200}, which is not a plain name in "
-                    "its own folder; put the shards beside the index"
+                    "its own folder; put the shards beside the index, and give only their names in it"
                 )
         return homes, dict(table.get("metadata") or {})
 
@@ -87,9 +87,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _folder_of(index: str, shards: Collection[str]) -> str:
     """Shards lie beside a linked index in a hub's cache, and otherwise beside what it leads to."""
-    beside = os.path.dirname(index) or os.curdir
-    is_here = any(os.path.lexists(os.path.join(beside, name)) for name in set(shards))
-    return beside if is_here else os.path.dirname(os.path.realpath(index))
+    beside, real = os.path.dirname(index) or os.curdir, os.path.dirname(os.path.realpath(index))
+    return max(beside, real, key=lambda x: sum(os.path.lexists(f"{x}/{y}") for y in set(shards)))
 
 
 def split(contents: Contents, most_bytes: float) -> list[dict[str, Blockwise]]:
@@ -109,39 +108,45 @@ def split(contents: Contents, most_bytes: float) -> list[dict[str, Blockwise]]:
     return shards
 
 
-def write(index: str, single: str, contents: Contents, shards: list[dict[str, Blockwise]]) -> None:
+def write(
+    index: str,
+    single: str,
+    contents: Contents,
+    shards: list[dict[str, Blockwise]],
+    commit: AbstractContextManager[None],
+) -> None:
     """A shard's name carries a hash of its contents, so the old checkpoint stays whole until the
-    index is renamed. If it was a `single` file, which readers prefer, deleting that commits."""
-    old = _named_by(index)
-    folder, stem = _folder_of(index, old), os.path.basename(single).removesuffix(".safetensors")
+    index is renamed. If it was a `single` file, which readers prefer, deleting that commits.
+    All renaming and deleting is done inside `commit`."""
+    folder, stem = folder_of(index), os.path.basename(single).removesuffix(".safetensors")
     homes: dict[str, str] = {}
     checksums: dict[str, str] = {}
-    try:
-        with ExitStack() as stack:
-            listing, drafts = stack.enter_context(Draft(index, like=single)), []
-            for number, tensors in enumerate(shards, 1):
-                name = f"{stem}-{number:05}-of-{len(shards):05}"
-                like = index if os.path.exists(index) else single
-                drafts.append(draft := stack.enter_context(Draft(os.path.join(folder, name), like)))
-                own = safetensors.write(
-                    draft.file, Contents(tensors, contents.metadata, Manifest())
-                )
-                draft.finish()
-                digest = xxhash.xxh3_64_hexdigest(_encode([own, contents.metadata]))
-                draft.path = os.path.join(folder, name := f"{name}-{digest}.safetensors")
-                homes |= dict.fromkeys(tensors, name)
-                checksums |= own
-            strings = contents.manifest._replace(checksums=checksums).encode()
-            metadata = {"total_size": contents.nbytes, **strings}
-            listing.file.write(_encode({"metadata": metadata, "weight_map": homes}))
-            listing.finish()
-            for draft in (*drafts, listing):
-                draft.publish()
-        if os.path.exists(single):
-            os.unlink(single)
-            sync_folder(os.path.dirname(os.path.realpath(single)))
-    finally:  # takes the old shards after a success, and the new ones after a failure
-        _sweep(folder, {*old, *homes.values()}, index)
+    with ExitStack() as stack:
+        listing, drafts = stack.enter_context(Draft(index, like=single)), []
+        for number, tensors in enumerate(shards, 1):
+            name = f"{stem}-{number:05}-of-{len(shards):05}"
+            like = index if os.path.exists(index) else single
+            drafts.append(draft := stack.enter_context(Draft(os.path.join(folder, name), like)))
+            own = safetensors.write(draft.file, Contents(tensors, contents.metadata, Manifest()))
+            draft.finish()
+            digest = xxhash.xxh3_64_hexdigest(_encode([own, contents.metadata]))
+            draft.path = os.path.join(folder, name := f"{name}-{digest}.safetensors")
+            homes |= dict.fromkeys(tensors, name)
+            checksums |= own
+        strings = contents.manifest._replace(checksums=checksums).encode()
+        metadata = {"total_size": contents.nbytes, **strings}
+        listing.file.write(_encode({"metadata": metadata, "weight_map": homes}))
+        listing.finish()
+        with commit:
+            old = _named_by(index)
+            try:
+                for draft in (*drafts, listing):
+                    draft.publish()
+                if os.path.lexists(single):
+                    os.unlink(single)
+                    sync_folder(folder)
+            finally:  # takes the old shards after a success, and the new ones after a failure
+                _sweep(folder, {*old, *homes.values()})
 
 
 def _encode(value: object) -> bytes:
@@ -151,9 +156,8 @@ def _encode(value: object) -> bytes:
 def remove(index: str) -> None:
     """Deletes the index and shards of a checkpoint that a single file has replaced."""
     if old := _named_by(index):
-        folder = _folder_of(index, old)
         os.unlink(index)
-        _sweep(folder, old, index)
+        _sweep(folder_of(index), old)
 
 
 def _named_by(index: str) -> set[str]:
@@ -162,11 +166,11 @@ def _named_by(index: str) -> set[str]:
     return set()
 
 
-def _sweep(folder: str, names: set[str], index: str) -> None:
+def _sweep(folder: str, names: set[str]) -> None:
     """Deletes those of `names` that are named like shards, unless some index still lists them."""
     with suppress(OSError):  # the save has succeeded or failed already
         indexes = [os.path.join(folder, x) for x in os.listdir(folder) if x.endswith(INDEX)]
-        for name in names.difference(*map(_named_by, {index, *indexes})):
+        for name in names.difference(*map(_named_by, indexes)):
             if SHARD.search(name):
                 with suppress(OSError):
                     os.unlink(os.path.join(folder, name))

@@ -1,5 +1,6 @@
 """Averages the floating tensors of several checkpoints."""
 
+import filecmp
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -11,13 +12,14 @@ import numpy as np
 
 from nnkit.checkpoint.blocks import BLOCK, Block, Blockwise, Computed
 from nnkit.checkpoint.casting import as_floats, cast
-from nnkit.checkpoint.comparing import are_comparable, are_equal
+from nnkit.checkpoint.comparing import are_comparable, are_equal, are_identical
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.forms import Form, form_of
 from nnkit.checkpoint.names import abridged
+from nnkit.checkpoint.quantized import foreign_tensors
 from nnkit.checkpoint.reader import Checkpoint, open_each
-from nnkit.checkpoint.tools.output import Written, deliver
+from nnkit.checkpoint.tools.output import Written, deliver, further_weights, require_plain
 from nnkit.checkpoint.tools.precision import floating_name, with_dtype
 from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.checkpoint.writer import Size
@@ -64,10 +66,13 @@ def average(
         _refuse_forgotten_target(target, files)
         sides = _aligned([as_floats(file.contents) for file in files], files)
         tensors, averaged, from_first = {}, [], _differing_scalars(sides)
-        sparse = _sparse_parts(sides[0])
+        sparse, foreign = _sparse_parts(sides[0]), _shared_quantized(sides, files)
+        _require_same_further_weights(files)
         for name, tensor in sides[0].tensors.items():
             versions = [side.tensors[name] for side in sides]
             tensors[name] = tensor
+            if name in foreign:
+                continue
             # float8 and integers may be quantized, and then a mean would ignore their scales.
             if name not in sparse and all(x.form.is_floating and x.form.bits > 8 for x in versions):
                 tensors[name] = _mean(versions, shares, _widest([x.form for x in versions]))
@@ -121,6 +126,29 @@ def _aligned(sides: list[Contents], files: list[Checkpoint]) -> list[Contents]:
             if not are_comparable(tensor, twin := other.tensors[name]):
                 raise CheckpointError(f"{name!r:.200} is {tensor.form} and {twin.form} in {pair}")
     return sides
+
+
+def _shared_quantized(sides: list[Contents], files: list[Checkpoint]) -> set[str]:
+    """Another library's packed and scaled weights have no mean, but may be the same in all."""
+    names = {name for side in sides for name in foreign_tensors(side)}
+    pairs = ((sides[0].tensors[name], side.tensors[name]) for name in names for side in sides[1:])
+    if not names or not all(are_identical(*pair) for pair in pairs):
+        for file in files:
+            require_plain(file, "average")
+    return names
+
+
+def _require_same_further_weights(files: list[Checkpoint]) -> None:
+    """The result gets those of the first."""
+    for name in sorted({name for file in files for name in further_weights(file)}):
+        first, *others = copies = [os.path.join(file.path, name) for file in files]
+        if not all(map(os.path.isfile, copies)) or not all(
+            filecmp.cmp(first, other, shallow=False) for other in others
+        ):
+            raise CheckpointError(
+                f"the folders differ in {name!r}, which would not be averaged; name their files "
+                "of weights, and average each kind on its own"
+            )
 
 
 def _sparse_parts(contents: Contents) -> set[str]:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.names import Patterns, picked, renaming
+from nnkit.checkpoint.quantized import foreign_weights
 from nnkit.checkpoint.reader import Checkpoint
-from nnkit.checkpoint.tools.output import Written, deliver
+from nnkit.checkpoint.tools.output import Written, deliver, require_plain
 from nnkit.checkpoint.tools.precision import floating_name, with_dtype
 from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.checkpoint.writer import Size
-from nnkit.errors import ArgumentError
+from nnkit.errors import ArgumentError, CheckpointError
 from nnkit.graph.dtypes import DTypeLike
 
 
@@ -44,12 +45,16 @@ def convert(
 ) -> Conversion:
     """Streams `source` into `target`, which may be the same, and is replaced atomically.
 
-    Floating tensors are cast to `dtype`, except those that match `keep` or need full precision.
+    Floating tensors are cast to `dtype`, except those that match `keep` or need full precision,
+    and those that another library has quantized, for which `dequantize` raises `CheckpointError`.
     `keep` and `drop` match the source's names; `rename` maps regular expressions to replacements.
     Raises `PrecisionError`, and writes nothing, if a finite value would overflow.
     """
     dtype_name = None if dtype is None else floating_name(dtype)
     with Checkpoint(source, verify, key) as file:
+        foreign = foreign_weights(file.contents)
+        if dequantize or (dtype_name and not foreign):  # a cast spares those that are recognized
+            require_plain(file, "dequantize" if dequantize else "cast")
         contents = as_floats(file.contents) if dequantize else file.contents
         names = contents.names()
         kept = contents.stored_names(picked(keep, names))
@@ -58,16 +63,19 @@ def convert(
         if contents.tensors and not remaining.tensors:
             raise ArgumentError(f"dropping {drop!r} leaves no tensor; narrow the patterns")
         staying = {*remaining.names()}
+        if lost := {x for name in staying & foreign.keys() for x in foreign[name]} - staying:
+            raise CheckpointError(f"{min(lost)!r} is the scale of a tensor that stays; keep it")
+        dropped = [name for name in names if name not in staying]
         new_names = renaming(rename or {}, remaining.names())
         contents = remaining.renamed(rename or {})
         contents = contents.untied() if expand_ties else contents
         watched = contents.replacing(Meter(progress).watch(contents.tensors))
-        written = deliver([file], target, watched, max_shard_size, dtype_name)
+        written = deliver([file], target, watched, max_shard_size, dtype_name, dropped)
     return Conversion(
         **vars(written),
         cast=[name for name in cast if name in staying],
         kept={name: reason for name, reason in reasons.items() if name in staying},
-        dropped=[name for name in names if name not in staying],
+        dropped=dropped,
         renamed={old: new for old, new in new_names.items() if old != new},
         ties=dict(contents.manifest.ties or {}),
     )

@@ -1,5 +1,6 @@
 """Compares two checkpoints by name, whatever their formats."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,14 +12,17 @@ from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.comparing import are_comparable, unequal, unlike_blocks, widened
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
+from nnkit.checkpoint.quantized import foreign_tensors
 from nnkit.checkpoint.reader import open_each
+from nnkit.checkpoint.tools.output import further_weights
 from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.errors import ArgumentError
 
 
 @dataclass
 class Change:
-    """How many of a tensor's `size` values differ, and the largest of their differences."""
+    """How many of a tensor's `size` values differ, and the largest of their differences, which
+    is NaN for what another library has quantized."""
 
     count: int
     size: int
@@ -60,7 +64,8 @@ def diff(
     """Floats differ if they lie more than `atol + rtol * abs(first)` apart. NaN equals NaN.
 
     `rename` maps regular expressions to replacements in the names of `first`. Quantized tensors
-    count by the values that they stand for, and tied ones under all their names.
+    count by the values that they stand for, and tied ones under all their names. What another
+    library has quantized is compared bit for bit, and only with its like.
     Scalars are compared if both files record them.
     """
     if not (rtol >= 0 and atol >= 0):
@@ -70,10 +75,22 @@ def diff(
         theirs = as_floats(other.contents).untied()
         x, y = ours.tensors, theirs.tensors
         found = Difference(sorted(x.keys() - y.keys()), sorted(y.keys() - x.keys()))
-        found.left_out = list(dict.fromkeys([*one.left_out, *other.left_out]))
+        unread = [
+            name for file in (one, other) for name in (*file.left_out, *further_weights(file))
+        ]
+        found.left_out = list(dict.fromkeys(unread))
+        foreign = foreign_tensors(ours), foreign_tensors(theirs)
         shared = {name: x[name] for name in sorted(x.keys() & y.keys())}
         for name, tensor in Meter(progress).watch(shared).items():
             forms = tensor.form, y[name].form
+            if any(are_coded := [name in names for names in foreign]):
+                if all(are_coded) and forms[0].label == forms[1].label:
+                    if (change := _change_of_bits(tensor, y[name])).count:
+                        found.changed[name] = change
+                else:
+                    ones, others = ("quantized " * is_coded for is_coded in are_coded)
+                    found.mismatched[name] = f"{ones}{forms[0]}", f"{others}{forms[1]}"
+                continue
             if not are_comparable(tensor, y[name]):
                 found.mismatched[name] = str(forms[0]), str(forms[1])
                 continue
@@ -95,6 +112,14 @@ def _values(contents: Contents) -> dict[str, Any]:
     _, scalars, streams, ties, *_ = contents.manifest
     values = {**(scalars or {}), **(streams or {})}
     return values | {further: values[stored] for further, stored in (ties or {}).items()}
+
+
+def _change_of_bits(first: Blockwise, second: Blockwise) -> Change:
+    bits = f"u{first.form.itemsize}"
+    count = sum(
+        np.count_nonzero(x.view(bits) != y.view(bits)) for x, y in unlike_blocks(first, second)
+    )
+    return Change(int(count), math.prod(first.form.array_shape), math.nan)
 
 
 @np.errstate(all="ignore")

@@ -1,26 +1,20 @@
 """Writes what a tool made from a source, with the source folder's config and tokenizer files."""
 
-import json
 import os
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 from nnkit.checkpoint import paths
+from nnkit.checkpoint.companions import CONFIG, drafted, holds_weights, settings_in, survey
 from nnkit.checkpoint.contents import Contents
-from nnkit.checkpoint.files import Draft, PathLike, making, reporting
+from nnkit.checkpoint.files import PathLike, making, reporting
 from nnkit.checkpoint.names import abridged
+from nnkit.checkpoint.quantized import MARK, foreign_weights
 from nnkit.checkpoint.reader import Checkpoint
 from nnkit.checkpoint.writer import Size, store
 from nnkit.errors import ArgumentError, CheckpointError
-
-_COMPANIONS = tuple(
-    ".json .txt .model .spm .vocab .bpe .codes .tiktoken .jinja .yaml .yml .md .py LICENSE".split()
-)
-_OTHER_FORMATS = tuple(
-    ".ckpt .gguf .h5 .hdf5 .keras .msgpack .npy .onnx .pb .pickle .pkl .tar .tflite".split()
-)
 
 
 @dataclass
@@ -41,44 +35,67 @@ def deliver(
     contents: Contents,
     max_shard_size: Size | None,
     dtype_name: str | None = None,
+    dropped: Collection[str] = (),
 ) -> Written:
     source, path = sources[0], os.fspath(target)
-    origin = source.files[0].path.removesuffix(paths.INDEX)
-    is_folder = paths.names_folder(path) or (
-        os.path.isdir(source.path)
+    from_folder = os.path.isdir(source.path)
+    to_folder = paths.names_folder(path) or (
+        from_folder
         and not os.path.exists(path)
-        and not path.endswith((*paths.SUFFIXES, paths.INDEX))
+        and not path.lower().endswith((*paths.SUFFIXES, *paths.OTHER_SUFFIXES, paths.INDEX))
     )
-    folder, copied, left_out = path, [], [*source.left_out]
+    folder = path if to_folder else os.path.dirname(path) or os.curdir
     with reporting("write", path), ExitStack() as stack:
-        if is_folder:
+        if to_folder:
             stack.enter_context(making(folder))
-            keeps_name = os.path.isdir(source.path) and origin.endswith(".safetensors")
-            path = os.path.join(folder, os.path.basename(origin) if keeps_name else paths.DEFAULT)
-            if any(os.path.exists(paths.find(os.path.join(folder, x))) for x in paths.PREFERRED):
-                path = os.path.join(folder, paths.DEFAULT)  # or that one would hide the result
+            path = os.path.join(folder, _name_in(folder, source))
         _refuse_loss(sources, path)
-        if path.lower().endswith(_OTHER_FORMATS):
+        if path.lower().endswith((*paths.OTHER_SUFFIXES, ".ckpt")):
             raise ArgumentError(
                 f"nnkit does not write the format that the name {path} promises; end it in "
                 ".safetensors, .npz or .pt"
             )
-        drafts = []
-        if is_folder and os.path.isdir(source.path):
-            in_place = os.path.samefile(source.path, folder)
+
+        files: dict[str, str | dict[str, Any]] = {}
+        left_out = [*source.left_out]
+        if from_folder and not os.path.samefile(source.path, folder):
+            companions, rest = survey(source.path, folder)
             weights = {os.path.basename(file.path) for file in source.files}
-            for name in _files_in(source.path, folder):
-                if not name.endswith(_COMPANIONS) or name.endswith(paths.INDEX):
-                    left_out += [] if in_place or name in weights else [name]
-                    continue
-                text = _retyped(source.path, dtype_name) if name == "config.json" else None
-                if text is not None or not in_place:
-                    drafts.append(_copy(stack, source.path, folder, name, text))
-                    copied.append(name)
-        store(path, contents, max_shard_size)
-        for draft in drafts:
-            draft.publish()
-    return Written(paths.find(path), source.contents.nbytes, contents.nbytes, copied, left_out)
+            companions = [name for name in companions if name not in weights]
+            files |= {name: os.path.join(source.path, name) for name in companions if to_folder}
+            left_out += sorted({*companions, *rest} - weights - files.keys())
+
+        old = _config_of(source.path if CONFIG in files else folder if to_folder else path)
+        keeps_config = "model_type" in old and CONFIG not in files
+        if (config := _describing(old, contents, dtype_name)) != old:
+            files[CONFIG] = config
+
+        drafts = [drafted(stack, folder, name, content) for name, content in files.items()]
+        is_part = (source.left_out or dropped or keeps_config) and not _is_among(sources, path)
+        store(
+            path,
+            contents,
+            max_shard_size,
+            replaceable=[*contents.names(), *dropped] if is_part else None,
+            # If the process dies in between, integers never lie under a config for floats.
+            before=drafts if contents.manifest.scales else (),
+            after=() if contents.manifest.scales else drafts,
+        )
+    return Written(paths.find(path), source.contents.nbytes, contents.nbytes, [*files], left_out)
+
+
+def _name_in(folder: str, source: Checkpoint) -> str:
+    name = os.path.basename(source.files[0].path.removesuffix(paths.INDEX))
+    is_hidden = any(os.path.exists(paths.find(os.path.join(folder, x))) for x in paths.PREFERRED)
+    keeps_name = os.path.isdir(source.path) and name.endswith(".safetensors") and not is_hidden
+    return name if keeps_name else paths.DEFAULT
+
+
+def _is_among(sources: Sequence[Checkpoint], path: str) -> bool:
+    """Whether what a write to `path` replaces, or hides in its folder, is a source."""
+    hidden = os.path.join(os.path.dirname(path), paths.PREFERRED[1])
+    old = next(filter(os.path.exists, map(paths.find, (path, hidden))), None)
+    return old is not None and any(os.path.samefile(x.files[0].path, old) for x in sources)
 
 
 def _refuse_loss(sources: Sequence[Checkpoint], path: str) -> None:
@@ -98,40 +115,50 @@ def _refuse_loss(sources: Sequence[Checkpoint], path: str) -> None:
             )
 
 
-def _files_in(folder: str, target: str) -> Iterator[str]:
-    """At the top and one level down, where pipelines keep their parts' settings."""
-    for name in sorted(os.listdir(folder)):
-        path = os.path.join(folder, name)
-        if name.startswith(".") or not name.isprintable():
-            continue
-        if os.path.isfile(path):
-            yield name
-        elif os.path.isdir(path) and not (os.path.islink(path) or os.path.samefile(path, target)):
-            for inner in sorted(os.listdir(path)):
-                if os.path.isfile(os.path.join(path, inner)) and not inner.startswith("."):
-                    yield os.path.join(name, inner)
+def _config_of(path: str) -> dict[str, Any]:
+    """That of a folder, or of the transformers folder whose weights are at `path`."""
+    if os.path.isdir(path):
+        return settings_in(path)
+    folder, name = os.path.split(path.removesuffix(paths.INDEX))
+    has_default = os.path.exists(paths.find(os.path.join(folder, paths.DEFAULT)))
+    is_model = name == paths.DEFAULT or (name in paths.PREFERRED and not has_default)
+    config = settings_in(folder or os.curdir) if is_model else {}
+    return config if "model_type" in config else {}
 
 
-def _retyped(folder: str, dtype_name: str | None) -> bytes | None:
-    """The config with its dtype brought up to date, since readers cast to it. None if it is."""
-    with suppress(AttributeError, RecursionError, ValueError):  # then it is copied as it is
-        with open(os.path.join(folder, "config.json"), "rb") as file:
-            config = json.load(file)
-        keys = [
-            key for key in ("dtype", "torch_dtype") if config.get(key) not in (None, dtype_name)
-        ]
-        if keys and dtype_name and not dtype_name.startswith("float8"):
-            return json.dumps(config | dict.fromkeys(keys, dtype_name), indent=2).encode() + b"\n"
-    return None
+def _describing(
+    config: dict[str, Any], contents: Contents, dtype_name: str | None
+) -> dict[str, Any]:
+    """With the dtype that readers are to cast to, and with `MARK` just if there are scales."""
+    config = dict(config)
+    if dtype_name and not dtype_name.startswith("float8"):
+        config |= {key: dtype_name for key in ("dtype", "torch_dtype") if config.get(key)}
+    if contents.manifest.scales and config.keys() & {"model_type", "_class_name"}:
+        config["quantization_config"] = MARK
+    elif config.get("quantization_config") == MARK:
+        del config["quantization_config"]
+    return config
 
 
-def _copy(stack: ExitStack, source: str, target: str, name: str, text: bytes | None) -> Draft:
-    stack.enter_context(making(os.path.dirname(path := os.path.join(target, name))))
-    draft = stack.enter_context(Draft(path))
-    if text is None:
-        with reporting("copy", origin := os.path.join(source, name)), open(origin, "rb") as file:
-            shutil.copyfileobj(file, draft.file)
+def require_plain(source: Checkpoint, action: str, by_names: bool = True) -> None:
+    """Raises if the names of its tensors, or its config, show another library's quantization."""
+    if by_names and (weights := foreign_weights(source.contents)):
+        name, parts = next(iter(weights.items()))
+        evidence = f"{name!r:.200} is packed or scaled, and needs {abridged(parts)}"
+    elif (settings := _config_of(source.path).get("quantization_config")) and settings != MARK:
+        evidence = f"its config has the quantization_config {settings!r:.200}"
     else:
-        draft.file.write(text)
-    draft.finish()
-    return draft
+        return
+    raise CheckpointError(
+        f"cannot {action} {source.path}, which another library has quantized: {evidence}; start "
+        "from the unquantized weights"
+    )
+
+
+def further_weights(source: Checkpoint) -> list[str]:
+    """The adapters, heads and modules that a folder holds in files of their own."""
+    if not os.path.isdir(source.path):
+        return []
+    own = {os.path.basename(file.path) for file in source.files}
+    with reporting("read", source.path):
+        return [x for x in survey(source.path)[0] if holds_weights(x) and x not in own]

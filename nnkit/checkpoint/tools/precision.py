@@ -8,6 +8,7 @@ import numpy as np
 from nnkit.checkpoint.casting import cast
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.forms import DTYPES, form_of
+from nnkit.checkpoint.quantized import foreign_tensors
 from nnkit.errors import DTypeError
 from nnkit.graph.dtypes import DTypeLike
 
@@ -37,10 +38,6 @@ def delicate(contents: Contents) -> dict[str, str]:
         for reason, names in _USUAL_NAMES.items():
             is_usual = re.compile(rf"(^|\.)({names})$").search
             reasons |= dict.fromkeys(filter(is_usual, tensors), reason)
-        for name in tensors:
-            weight = tensors.get(name.removesuffix("scale") + "weight")
-            if name.endswith("scale") and weight is not None and weight.form.bits <= 8:
-                reasons[name] = "quantization scale"
     reasons |= dict.fromkeys((contents.manifest.scales or {}).values(), "quantization scale")
     return {
         x: reasons[x] for x, tensor in tensors.items() if x in reasons and tensor.form.is_floating
@@ -57,6 +54,7 @@ def with_dtype(
     reasons = delicate(contents) if DTYPES[name][1] < 32 else {}
     scales = {*(contents.manifest.scales or {}).values()}
     scales |= {x for x, tensor in tensors.items() if tensor.form.code == "F8_E8M0"}
+    reasons |= foreign_tensors(contents)
     reasons |= dict.fromkeys(scales, "quantization scale") | dict.fromkeys(keep, "asked for")
     others = [
         x for x in tensors if tensors[x].form.is_floating and tensors[x].form.dtype_name != name

@@ -14,8 +14,9 @@ from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.forms import form_of
 from nnkit.checkpoint.names import Patterns, picked
+from nnkit.checkpoint.quantized import foreign_tensors
 from nnkit.checkpoint.reader import Checkpoint
-from nnkit.checkpoint.tools.output import Written, deliver
+from nnkit.checkpoint.tools.output import Written, deliver, require_plain
 from nnkit.checkpoint.tools.precision import delicate
 from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.checkpoint.writer import Size
@@ -58,7 +59,8 @@ def quantize(
 
     The largest magnitude `per` "tensor", or per "channel" along `axis`, becomes the largest
     integer. With a `multiplier`, or one for each pattern, the integers are `round(x * multiplier)`.
-    Raises `PrecisionError`, and writes nothing, for a value that is not finite or does not fit.
+    Raises `PrecisionError`, and writes nothing, for a value that is not finite or does not fit,
+    and `CheckpointError` for a model folder that another library has quantized.
     """
     integer = np.dtype(dtype).name if isinstance(dtype, np.dtype | type) else dtype
     if integer not in ("int8", "int16"):
@@ -67,13 +69,14 @@ def quantize(
         raise ArgumentError(f'expected a scale per "channel" or per "tensor", got {per!r}')
     channels = axis if per == "channel" else None
     with Checkpoint(source, verify, key) as file:
+        require_plain(file, "quantize", by_names=False)  # a config cannot describe two schemes
         contents, meter = as_floats(file.contents), Meter(progress)
         factors = _multipliers(contents, multiplier)
         chosen, kept = _choose(contents, only, keep, factors)
         scales = {name: f"{name}_scale" for name in chosen}
         if taken := set(scales.values()).intersection(contents.names()):
             raise CheckpointError(
-                f"a scale needs the name {min(taken)!r}; rename or keep its tensor"
+                f"a scale needs the name {min(taken)!r}; rename that, or keep the tensor it scales"
             )
         measured = meter.watch({} if factors else {name: contents.tensors[name] for name in chosen})
         tensors, errors = meter.watch(contents.tensors), {name: Loss() for name in chosen}
@@ -120,7 +123,7 @@ def _choose(
     if factors is not None:
         kept |= {name: "no multiplier" for name in floats if name not in factors}
     kept |= {name: "8 bits already" for name, form in floats.items() if form.bits == 8}
-    kept |= delicate(contents)
+    kept |= delicate(contents) | foreign_tensors(contents)
     kept |= dict.fromkeys(contents.stored_names(picked(keep, contents.names())), "asked for")
     if not (chosen := [name for name in floats if name not in kept]):
         raise ArgumentError("no tensor is left to quantize; choose floating ones with `only`")

@@ -1,0 +1,96 @@
+"""What a model folder holds beside its weights: configs, a tokenizer, adapters and modules."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from fnmatch import fnmatchcase
+from typing import Any
+
+from nnkit.checkpoint import paths
+from nnkit.checkpoint.files import Draft, making, reporting
+
+CONFIG = "config.json"
+
+# As the Hub's client takes them: `*` crosses folders.
+_MODULES = "[0-9]_[A-Z]*/*", "*_[0-9]_[A-Z]*/*"  # of sentence-transformers, such as 2_Dense
+PATTERNS = (
+    *"""*.json *.txt *.model *.spm *.vocab *.bpe *.codes *.tiktoken *.jinja *.yaml *.yml *.md *.py
+    *LICENSE* *NOTICE* tokenizer.* *adapter_model.* *_head.* *_linear.*""".split(),
+    *_MODULES,
+)
+
+
+def holds_weights(name: str) -> bool:
+    return name.endswith((*paths.SUFFIXES, *paths.OTHER_SUFFIXES))
+
+
+def survey(folder: str, target: str | None = None) -> tuple[list[str], list[str]]:
+    """The files that go with the weights, and the rest. Subfolders that are not entered, and those
+    with weights of their own, such as an export, are among the rest as a whole."""
+    companions: list[str] = []
+    rest: list[str] = []
+    for name in _listed(folder):
+        path = os.path.join(folder, name)
+        if os.path.isdir(path) and target and os.path.realpath(path) == os.path.realpath(target):
+            continue
+        names = list(_files_under(folder, name, deep=_matches(f"{name}/", _MODULES)))
+        others = [x for x in names if not _is_companion(x)]
+        if os.path.isdir(path) and any(map(holds_weights, others)):
+            rest.append(f"{name}/")
+        else:
+            companions += filter(_is_companion, names)
+            rest += others
+    return companions, rest
+
+
+def _listed(folder: str) -> list[str]:
+    return sorted(x for x in os.listdir(folder) if not x.startswith(".") and x.isprintable())
+
+
+def _files_under(folder: str, name: str, deep: bool) -> Iterator[str]:
+    """Only a module is entered at every depth, and never through a link, which may lead back."""
+    path = os.path.join(folder, name)
+    if os.path.isfile(path):
+        yield name
+    elif os.path.isdir(path):
+        if ("/" in name and (not deep or os.path.islink(path))) or not os.access(path, os.R_OK):
+            yield f"{name}/"
+        else:
+            for inner in _listed(path):
+                yield from _files_under(folder, f"{name}/{inner}", deep)
+
+
+def _is_companion(name: str) -> bool:
+    is_index = name.endswith(paths.INDEX) and not _matches(name, _MODULES)
+    return _matches(name, PATTERNS) and not is_index and not name.endswith("/")
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def settings_in(folder: str, name: str = CONFIG) -> dict[str, Any]:
+    """Empty if there is no such JSON object."""
+    with suppress(OSError, RecursionError, ValueError), open(f"{folder}/{name}", "rb") as file:
+        if isinstance(settings := json.load(file), dict):
+            return settings
+    return {}
+
+
+def drafted(stack: ExitStack, folder: str, name: str, content: str | dict[str, Any]) -> Draft:
+    """A copy of the file at the path `content`, or else these settings, ready to be published."""
+    *subfolders, last = name.split("/")
+    for subfolder in subfolders:
+        if os.path.islink(folder := os.path.join(folder, subfolder)):
+            raise OSError(f"{folder} is a link to a folder that others may share; delete the link")
+        stack.enter_context(making(folder))
+    draft = stack.enter_context(Draft(os.path.join(folder, last)))
+    if isinstance(content, dict):
+        draft.file.write(json.dumps(content, indent=2).encode() + b"\n")
+    else:
+        with reporting("copy", content), open(content, "rb") as file:
+            shutil.copyfileobj(file, draft.file)
+    draft.finish()
+    return draft

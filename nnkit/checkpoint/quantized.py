@@ -1,0 +1,61 @@
+"""Recognizes weights that another library has quantized, whose stored numbers are not their values.
+
+FP8, GPTQ, AWQ, bitsandbytes, compressed-tensors, MLX, MXFP4, HQQ, quanto and EXL2 record this only
+in the names of their tensors.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+from nnkit.checkpoint.contents import Contents
+from nnkit.checkpoint.forms import Form
+
+# The `quantization_config` of what nnkit quantized. transformers would pass over a `quant_method`
+# that it does not know, and load the integers as weights; with none, it raises.
+MARK = {"quantized_by": "nnkit", "for_other_libraries": "nnkit convert --dequantize SRC DST"}
+
+# Last parts of names. Packed bytes may be stored under any dtype, floating ones too.
+_PACKED = {"qweight", "q_weight", "weight_packed", "W_q"}
+_WEIGHTS = {"weight", "_data", "_weight_qdata", *_PACKED}
+_BESIDE_A_WEIGHT = re.compile(
+    r"(_?weight_|_|q_)?(global_)?(scales?|zero_point|g_idx|shape|shift)(_inv|_2|_max)?"
+    r"|scale_weight|qzeros|zeros?|biases|SCB"
+)
+_UNDER_A_WEIGHT = re.compile(r"(.+)\.((nested_)?(absmax|quant_map)|quant_state\.bitsandbytes\w+)")
+_SCALE_ENDINGS = "_scale", "_scale_inv", "_scales"
+
+
+def scaled_weights(forms: Mapping[str, Form]) -> dict[str, list[str]]:
+    """For each packed or scaled tensor, the scales and the like that it needs to be decoded."""
+    found: dict[str, list[str]] = defaultdict(list)
+    beside: dict[str, list[str]] = defaultdict(list)
+    for name in forms:
+        owner, _, last = name.rpartition(".")
+        if _BESIDE_A_WEIGHT.fullmatch(last):
+            beside[owner].append(name)
+        elif (under := _UNDER_A_WEIGHT.fullmatch(name)) and under[1] in forms:
+            found[under[1]].append(name)
+    for name, form in forms.items():
+        owner, _, last = name.rpartition(".")
+        is_narrow = len(form.shape) > 1 and (form.bits == 8 or not form.is_floating)
+        if is_narrow or last in _PACKED:
+            own = [name.removesuffix("_blocks") + ending for ending in _SCALE_ENDINGS]
+            parts = {*filter(forms.__contains__, own), *(beside[owner] if last in _WEIGHTS else ())}
+            if parts:
+                found[name] += sorted(parts)
+    return dict(found)
+
+
+def foreign_weights(contents: Contents) -> dict[str, list[str]]:
+    """`scaled_weights`, but for those that nnkit quantized."""
+    own = contents.manifest.scales or {}
+    known = {*own, *own.values()}
+    return scaled_weights({x: y.form for x, y in contents.tensors.items() if x not in known})
+
+
+def foreign_tensors(contents: Contents) -> dict[str, str]:
+    """Those weights and all that decodes them, each with what it is."""
+    weights = foreign_weights(contents)
+    scales = {scale: "quantization scale" for parts in weights.values() for scale in parts}
+    return scales | dict.fromkeys(weights, "quantized by another library")
