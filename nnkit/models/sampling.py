@@ -1,7 +1,6 @@
 """Chooses the next tokens from their logits. It runs on the host, so no setting causes a trace."""
 
 import math
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,10 @@ class Sampler:
             raise ArgumentError(f"expected a finite temperature from 0, got {temperature}")
         if not 0 < top_p <= 1:
             raise ArgumentError(f"expected top_p above 0 and up to 1, got {top_p}")
-        if not (isinstance(repetition_penalty, Real) and 0 < repetition_penalty < math.inf):
+        if not (
+            isinstance(repetition_penalty, int | float | np.number)
+            and 0 < repetition_penalty < math.inf
+        ):
             raise ArgumentError(
                 f"expected a repetition_penalty above 0, got {repetition_penalty!r}"
             )

@@ -39,6 +39,9 @@ def test_the_tokenizer_and_modules_come_along(source, tmp_path, monkeypatch):
     found = [name for name in names_in(out) if "." in name]
     assert found == sorted([*FILES.split(), "config.json", "model.safetensors"])
     assert [(out / name).read_text() for name in FILES.split()] == FILES.split()
+    model.origin = None
+    model.save_pretrained(tmp_path / "alone")
+    assert names_in(tmp_path / "alone") == ["config.json", "model.safetensors"]
 
 
 def test_a_tokenizer_of_the_users_own_is_neither_replaced_nor_overridden(source, tmp_path):

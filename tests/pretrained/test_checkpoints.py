@@ -1,4 +1,6 @@
-"""Four real checkpoints give what their own libraries give, and save what those load."""
+"""Real checkpoints give what their own libraries give, and save what those load."""
+
+import json
 
 import numpy as np
 import pytest
@@ -64,6 +66,27 @@ def test_bert(mode, tmp_path):
     assert_matches(ours(ids.numpy()), theirs(ids).last_hidden_state)
     ours.save_pretrained(tmp_path)
     load_strictly(transformers.AutoModel, tmp_path)
+    assert torch.equal(tokens(tmp_path)[0], ids)
+    modules = json.loads((tmp_path / "modules.json").read_text())
+    assert [module["path"] for module in modules] == ["", "1_Pooling", "2_Normalize"]
+    assert json.loads((tmp_path / "1_Pooling/config.json").read_text())["pooling_mode_mean_tokens"]
+
+
+def test_the_masked_language_head_is_carried_along(tmp_path):
+    name, kind = "google-bert/bert-base-uncased", transformers.AutoModelForMaskedLM
+    nn.models.from_pretrained(name).save_pretrained(tmp_path)
+    ids = tokens(tmp_path)[0]
+    assert torch.equal(*(kind.from_pretrained(x)(ids).logits for x in (name, tmp_path)))
+
+
+def test_a_tokenizer_that_is_saved_afterwards_counts(tmp_path):
+    nn.models.from_pretrained(SMOL).save_pretrained(tmp_path)
+    carried, own = map(transformers.AutoTokenizer.from_pretrained, (tmp_path, SMOL))
+    assert carried.special_tokens_map == own.special_tokens_map
+    assert carried.chat_template == own.chat_template
+    own.pad_token = "<|endoftext|>"
+    own.save_pretrained(tmp_path)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).pad_token == "<|endoftext|>"
 
 
 def test_bert_with_a_new_head(tmp_path):

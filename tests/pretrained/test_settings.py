@@ -84,7 +84,49 @@ def test_outputs_gradients_and_the_way_back(architecture, settings, tmp_path):
 def test_the_encoder_of_a_pretraining_checkpoint(architecture, tmp_path):
     theirs = small(architecture, **WIDE)
     theirs.save_pretrained(tmp_path)
-    assert_matches(nn.models.from_pretrained(tmp_path)(IDS.numpy()), theirs.bert(IDS)[0], 1e-5)
+    ours = nn.models.from_pretrained(tmp_path)
+    assert_matches(ours(IDS.numpy()), theirs.bert(IDS)[0], 1e-5)
+    ours.save_pretrained(tmp_path / "ours")
+    again = type(theirs).from_pretrained(tmp_path / "ours")
+    torch.testing.assert_close(again.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("architecture", "settings"), [CASES[0], CASES[3], CASES[7]])
+def test_transformers_refuses_a_quantized_folder(architecture, settings, tmp_path):
+    theirs = small(architecture, **settings)
+    theirs.save_pretrained(tmp_path)
+    nn.checkpoint.quantize(tmp_path, tmp_path, "int16")
+    with pytest.raises(ValueError, match="quant_method"):
+        type(theirs).from_pretrained(tmp_path)
+    nn.checkpoint.convert(tmp_path, tmp_path, dequantize=True)
+    again = load_strictly(type(theirs), tmp_path)
+    torch.testing.assert_close(again.state_dict(), theirs.state_dict(), rtol=0, atol=1e-4)
+
+
+def test_timm_refuses_a_quantized_folder(tmp_path):
+    nn.models.ResNet(nn.models.ResNetConfig(channels=(4, 4, 8, 8))).build(0).save_pretrained(
+        tmp_path
+    )
+    nn.checkpoint.quantize(tmp_path, tmp_path)
+    with pytest.raises(RuntimeError, match="weight_scale"):
+        timm.create_model(f"local-dir:{tmp_path}", pretrained=True)
+
+
+@pytest.mark.parametrize("penalty", [0.7, 1.3])
+def test_a_repetition_penalty(penalty, tmp_path):
+    theirs = small("LlamaForCausalLM", **WIDE, pad_token_id=3)
+    theirs.generation_config.repetition_penalty = penalty
+    theirs.save_pretrained(tmp_path)
+    ours, mask = nn.models.from_pretrained(tmp_path), torch.arange(20) >= torch.tensor([[0], [15]])
+    expected = theirs.generate(IDS, attention_mask=mask.long(), max_new_tokens=30).tolist()
+    options = {"max_new_tokens": 30, "attention_mask": mask.numpy()}
+    assert ours.generate(IDS.numpy(), **options).tolist() == expected
+    assert ours.generate(IDS.numpy(), **options, repetition_penalty=1).tolist() != expected
+    ours.save_pretrained(tmp_path / "ours")
+    assert (
+        type(theirs).from_pretrained(tmp_path / "ours").generation_config.repetition_penalty
+        == penalty
+    )
 
 
 @pytest.mark.parametrize(

@@ -101,3 +101,18 @@ def test_a_training_checkpoint_loads_and_a_pickled_model_is_refused(zipped, tmp_
         nn.errors.CheckpointError, match=r"needs 'torch\.nn\.modules\..*Sequential'"
     ):
         nn.checkpoint.open(path)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_whole_model_is_refused_and_its_state_dict_is_read(tmp_path):
+    layer = torch.nn.Linear(2, 3)
+    torch.save(layer, tmp_path / "whole.pt")
+    torch.jit.script(layer).save(tmp_path / "script.pt")
+    for name, load, advice in (
+        ("whole.pt", lambda path: torch.load(path, weights_only=False), r"state_dict\(\) alone"),
+        ("script.pt", torch.jit.load, "TorchScript.*export its tensors"),
+    ):
+        with pytest.raises(nn.errors.FormatError, match=advice):
+            nn.checkpoint.read(tmp_path / name)
+        torch.save(load(tmp_path / name).state_dict(), tmp_path / "state.pt")
+        assert nn.Linear(2, 3).load(tmp_path / "state.pt").weight.tolist() == layer.weight.tolist()

@@ -71,7 +71,7 @@ def _decode(index: File) -> tuple[dict[str, str], dict[str, Any]]:
             if home in ("", ".", "..") or re.search(r"[/\\:]", home) or not home.isprintable():
                 raise CheckpointError(
                     f"{index.path} names the shard {home!r:.200}, which is not a plain name in "
-                    "its own folder; put the shards beside the index, and give only their names in it"
+                    "its own folder; put the shards beside the index, and give only their names"
                 )
         return homes, dict(table.get("metadata") or {})
 
