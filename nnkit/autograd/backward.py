@@ -81,7 +81,10 @@ def grad(
     wanted = []
     for tensor in tensors:
         if not getattr(tensor, "_tracked", False):
-            raise GradientError("nn.grad needs tensors that were made with requires_grad=True")
+            raise GradientError(
+                "nn.grad needs tensors that were made with requires_grad=True, before y was "
+                "computed from them"
+            )
         wanted.append(id(source_of(tensor)))
     start = _upstream_of(y, upstream)
     found = propagate(y, start, history(y)[0], wanted, create_graph, retain_graph or create_graph)
@@ -104,7 +107,8 @@ def _upstream_of(y: Tensor, given: TensorLike | None) -> Tensor:
     if given is None:
         if y.size != 1:
             raise GradientError(
-                f"expected a loss of one element, got shape {y.shape}; reduce it with .mean()"
+                f"expected a loss of one element, got shape {y.shape}; reduce it with .mean(), or "
+                "write (y * g).sum() to give each element the upstream gradient g"
             )
         one = from_plain(1, y.dtype, y.device)
         return reshape_to(one, y.shape) if y.shape else one

@@ -9,11 +9,11 @@ from nnkit.errors import CompileError
 latest = object()
 
 
-def forbid_while_tracing(what: str) -> None:
+def forbid_while_tracing(what: str, remedy: str = "change it outside") -> None:
     if modes.trace is not None:
         raise CompileError(
             f"{what} cannot change inside a compiled function, because later calls run no "
-            "Python; change it outside, or keep the value in a Buffer and assign() to that"
+            f"Python; {remedy}"
         )
 
 

@@ -140,8 +140,8 @@ class SparseBatch:
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise DTypeError(
-            "expected a dense tensor, got a SparseBatch; use nn.SparseLinear, batch @ weight, or "
-            "batch.to_dense()"
+            "expected a dense tensor, got a SparseBatch; write batch.to_dense(), or keep it sparse "
+            "with nn.SparseLinear, whose weight is (in, out)"
         )
 
     @classmethod

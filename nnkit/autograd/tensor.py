@@ -187,14 +187,15 @@ class Tensor(TensorBase):
     def __setitem__(self, key: object, values: object) -> NoReturn:
         raise DTypeError(
             "tensors are values and cannot be changed in place; write "
-            "t = t.index_assign(key, values), or field.assign(field.index_assign(key, values))"
+            "t = t.index_assign(key, values), or field.assign(field.index_assign(key, values)), "
+            "which cuts the gradient of the values"
         )
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], *_: object, **__: object) -> NoReturn:
         raise DTypeError(
             f"PyTorch's {function.__name__} was given an nnkit tensor; use nnkit's own layer or "
-            "function, or pass torch.from_numpy(t.numpy())"
+            "function, or pass torch.from_numpy(t.numpy()), which cuts its gradient"
         )
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:

@@ -42,8 +42,9 @@ class Variable(Tensor):
     def assign(self, value: TensorLike) -> None:
         """Replaces the value, keeping the shape, dtype and device. A number fills the field.
 
-        What was read from the field earlier keeps its value. Raises `PrecisionError` if a finite
-        value would overflow, and then changes nothing.
+        Only the numbers are stored: no gradient flows from the field back to `value`. What was read
+        from the field earlier keeps its value. Raises `PrecisionError` if a finite value would
+        overflow, and then changes nothing.
         """
         if is_tensor(value) and value.device != self.device:
             raise DeviceError(
@@ -146,7 +147,10 @@ def narrow(value: Tensor, dtype: DType, name: str) -> Tensor:
     if value.dtype == dtype:
         return value
     if value.is_floating and not is_floating(dtype):
-        raise DTypeError(f"expected {name} to be {dtype}, got {value.dtype}; convert it with .to")
+        raise DTypeError(
+            f"expected {name} to be {dtype}, got {value.dtype}; declare the field with "
+            f'dtype="float32", or drop the fractions with .astype("{dtype}")'
+        )
     result = cast(value, dtype)
     if not is_floating(dtype):
         lost = (cast(result, value.dtype) != value) | ((result < 0) != (value < 0))

@@ -10,7 +10,7 @@ from traceback import walk_tb
 from typing import Any, NoReturn, TypeVar
 
 from nnkit.errors import DTypeError
-from nnkit.errors.spellings import KEYWORDS, Table
+from nnkit.errors.spellings import DIFFERENCES, KEYWORDS, Table
 
 C = TypeVar("C", bound=type)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -68,18 +68,23 @@ def checks_omission(function: F) -> F:
     return function
 
 
+def _respelling(function: str, keyword: str) -> str:
+    advice = KEYWORDS.get(f"{function}.{keyword}", KEYWORDS[keyword])
+    return f"{advice}; {DIFFERENCES[function]}" if function in DIFFERENCES else advice
+
+
 def refuse_keywords(function: str, unknown: Iterable[str]) -> NoReturn:
     """For a function that ends in `**unknown: Never`."""
-    reasons = [f"{name}=; {KEYWORDS[name]}" if name in KEYWORDS else f"{name}=" for name in unknown]
+    reasons = [f"{x}=; {_respelling(function, x)}" if x in KEYWORDS else f"{x}=" for x in unknown]
     raise DTypeError(f"{function}() takes no {', and no '.join(reasons)}")
 
 
 def explain(error: TypeError) -> None:
     """Adds a note to Python's own complaint about a call, if a PyTorch spelling caused it."""
-    keyword = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+    call = re.search(r"(\w*)\(\) got an unexpected keyword argument '(\w+)'", str(error))
     *_, (frame, _) = walk_tb(error.__traceback__)
-    if keyword and keyword[1] in KEYWORDS:
-        note = f"For PyTorch's {keyword[1]}=: {KEYWORDS[keyword[1]]}"
+    if call and call[2] in KEYWORDS:
+        note = f"For PyTorch's {call[2]}=: {_respelling(call[1], call[2])}"
     elif str(error) == "'int' object is not callable" and "size" in frame.f_code.co_names:
         note = "t.size is the number of elements; for PyTorch's t.size(0), write t.shape[0]"
     else:

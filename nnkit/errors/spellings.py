@@ -10,15 +10,9 @@ def _table(rows: Table) -> Table:
     return {name: text.replace("{}", name) for key, text in rows.items() for name in key.split()}
 
 
-_CASTS = {
-    "float": "float32",
-    "double": "float64",
-    "half": "float16",
-    "bfloat16": "bfloat16",
-    "cpu": "cpu",
-    "cuda": "cuda",
-}
-_INTEGER_CASTS = {"long": "int64", "int": "int32", "byte": "uint8", "bool": "bool"}
+_FLOATS = {"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16"}
+_DTYPES = _FLOATS | {"long": "int64", "int": "int32", "bool": "bool"}
+_DEVICES = {"cpu": "cpu", "cuda": "cuda"}
 _LOSSES = {
     "BCELoss": "binary_cross_entropy",
     "BCEWithLogitsLoss": "binary_cross_entropy_with_logits",
@@ -30,24 +24,37 @@ _LOSSES = {
     "NLLLoss": "nll_loss",
     "SmoothL1Loss": "smooth_l1_loss",
 }
+_OPERATORS = {"sub": "-", "mul": "*", "div": "/", "pow": "**"}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_PADDINGS = {
+    "ZeroPad2d": '"constant"',
+    "ConstantPad2d": '"constant", value',
+    "ReflectionPad2d": '"reflect"',
+    "ReplicationPad2d": '"replicate"',
+}
 _RULES = {
     "constant_": "Constant(value)",
     "eye_": "identity",
-    "kaiming_normal_": "KaimingNormal()",
-    "kaiming_uniform_": "KaimingUniform()",
-    "normal_": "Normal(std=..., mean=...)",
+    "kaiming_normal_": "KaimingNormal(a, mode, nonlinearity)",
+    "kaiming_uniform_": "KaimingUniform(a, mode, nonlinearity)",
+    "normal_": "Normal(mean=mean, std=std)",
     "ones_": "ones",
-    "orthogonal_": "Orthogonal()",
-    "trunc_normal_": "TruncatedNormal(std=...)",
+    "orthogonal_": "Orthogonal(gain)",
+    "trunc_normal_": "TruncatedNormal(mean=mean, std=std, low=low, high=high)",
     "uniform_": "Uniform(low, high)",
-    "xavier_normal_": "XavierNormal()",
-    "xavier_uniform_": "XavierUniform()",
+    "xavier_normal_": "XavierNormal(gain)",
+    "xavier_uniform_": "XavierUniform(gain)",
     "zeros_": "zeros",
 }
+_SCATTER = (
+    "make the key with key = list(np.indices(indices.shape)); key[axis] = indices, and write "
+    "t = t.index_assign(tuple(key), values)"
+)
 _NO_ZEROING = "drop the call: optimizer.step(loss.backward()) uses new gradients each time"
 
 INIT = {
-    name: f"write field.rule = nn.init.{rule} before build(), or give nn.Parameter that rule"
+    name: f"write field.rule = nn.init.{rule}, which build() uses; a field that has a value "
+    "keeps it until nn.visitors.reset(field)"
     for name, rule in _RULES.items()
 }
 
@@ -58,27 +65,33 @@ _OPS = _table(
         "t": "write t.T",
         "movedim": "write t.moveaxis(source, destination)",
         "numel nelement": "write t.size",
-        "clone": "drop the call, since tensors never change; detach() keeps a field's value",
-        "chunk": "write t.split(sections=count, axis=axis)",
+        "clone": "write +t, which keeps a field's present value and its gradient",
+        "chunk": "write t.split(sections=count, axis=axis), or size= if the last part is shorter",
         "unbind": "write tuple(t.moveaxis(axis, 0))",
-        "narrow": "slice it, as in t[:, start : start + length]",
+        "narrow": "slice it, as in t[:, start:][:, :length] for axis 1",
         "repeat_interleave": "write t.repeat(count, axis=axis)",
-        "gather take_along_dim": "write t.take_along_axis(indices, axis=axis)",
-        "index_select masked_select": "index it, as in t[:, indices] or t[mask]",
-        "scatter index_put": "write t.index_assign(key, values), with a key as in NumPy",
+        "gather": "write t.take_along_axis(indices, axis=axis)",
+        "take_along_dim": "write t.take_along_axis(indices, axis=axis)",
+        "index_select": "index it, as in t[:, indices] for axis 1",
+        "masked_select": "write t[mask.broadcast_to(t.shape)]",
+        "scatter": _SCATTER,
+        "index_put": "write t.index_assign(key, values)",
         "masked_fill": "write nn.where(mask, value, t)",
-        "nonzero": "write t.numpy().nonzero()",
-        "clamp clamp_min clamp_max": "write t.clip(min, max)",
-        "amax amin": "write t.max(axis) or t.min(axis)",
+        "nonzero": "write nn.tensor(np.argwhere(t.numpy())), or t.numpy().nonzero() for a tuple",
+        "clamp": "write t.clip(min, max)",
+        **{f"clamp_{bound}": f"write t.clip({bound}={bound})" for bound in ("min", "max")},
+        **{f"a{name}": f"write t.{name}(axis)" for name in ("min", "max")},
         "mm bmm mv dot": "write a @ b",
         "outer": "write a[:, None] * b",
-        "sub mul div neg pow": "write the operator: a - b, a * b, a / b, -a or a ** b",
-        "eq ne lt le gt ge": "write the operator, as in a == b or a < b",
+        **{name: f"write a {sign} b" for name, sign in (_OPERATORS | _COMPARISONS).items()},
+        "neg": "write -t",
         "allclose isclose": "write np.{}(a.numpy(), b.numpy())",
-        "acos asin atan acosh asinh atanh atan2": "write arc for a, as in nn.arccos or nn.arctan2",
-        "relu softmax log_softmax": "write nn.functional.{}(t)",
-        "multinomial": "write nn.random.categorical(logits), which takes logarithms",
-        "bernoulli": "write nn.random.bernoulli(p)",
+        **{f"a{name}": f"write nn.arc{name}(t)" for name in "cos sin tan cosh sinh tanh".split()},
+        "atan2": "write nn.arctan2(a, b)",
+        "relu": "write nn.functional.relu(t)",
+        "softmax log_softmax": "write nn.functional.{}(t, axis=axis)",
+        "multinomial": "write nn.random.categorical(p.log())[..., None], which draws one sample",
+        "bernoulli": "write nn.random.bernoulli(p).to(p.dtype)",
     }
 )
 
@@ -90,52 +103,68 @@ TENSOR_SLOTS = {
 
 TENSOR = _OPS | _table(
     {
-        **{name: f'write t.to("{to}")' for name, to in (_CASTS | _INTEGER_CASTS).items()},
+        **{name: f'write t.to("{to}")' for name, to in (_DTYPES | _DEVICES).items()},
+        "byte": 'write t.to("uint8")',
         "type type_as": "write t.to(other.dtype)",
         "is_cuda": 'write t.device != "cpu"',
         "is_floating_point": "write t.is_floating",
         "dim ndimension": "write t.ndim",
-        "view view_as reshape_as unflatten": "write t.reshape(shape)",
-        "expand expand_as": "write t.broadcast_to(shape), with every size given",
+        "view": "write t.reshape(shape)",
+        "view_as reshape_as": "write t.reshape(other.shape)",
+        "unflatten": "write nn.Unflatten(axis, sizes)(t)",
+        "expand": "write t.broadcast_to(shape), with every size given",
+        "expand_as": "write t.broadcast_to(other.shape)",
         "contiguous pin_memory": "drop the call: nnkit chooses the layout",
         "add": "write a + b",
         "matmul": "write a @ b",
-        "maximum minimum where": "write the function nn.{}",
+        "maximum minimum": "write nn.{}(a, b)",
+        "where": "write nn.where(mask, t, other)",
         "values indices": "max, min and sort give the values; argmax, argmin and argsort, indices",
-        "new_zeros new_ones new_full new_empty": "write nn.full(shape, value, t.dtype, t.device)",
+        "new_zeros new_empty": "write nn.zeros(shape, t.dtype, t.device)",
+        "new_ones": "write nn.ones(shape, t.dtype, t.device)",
+        "new_full": "write nn.full(shape, value, t.dtype, t.device)",
         "new_tensor": "write nn.tensor(data, t.dtype, t.device)",
-        "requires_grad_": "write t.requires_grad = True or False",
-        "retain_grad register_hook": "write nn.grad(loss, t) for the gradient of any tensor",
+        "requires_grad_": "write t.requires_grad = True, before anything is computed from it",
+        "retain_grad register_hook": (
+            "write nn.grad(loss, t, retain_graph=True), before backward(), to read the gradient; "
+            "to change it, write t = nn.custom_op(lambda x: x, lambda g, out, x: hook(g))(t)"
+        ),
         "grad_fn is_leaf": "t.requires_grad tells whether gradients are recorded",
         "detach_": "write t = t.detach()",
         "masked_fill_": "write t = nn.where(mask, value, t)",
-        "scatter_ index_put_ index_add_ scatter_add_": (
-            "write t = t.index_assign(key, values), or t = t.scatter_add(indices, values, axis)"
-        ),
+        "scatter_": _SCATTER,
+        "index_put_": "write t = t.index_assign(key, values)",
+        "index_add_": "write t = t.scatter_add(indices[:, None], values, 0), for rows of a matrix",
+        "scatter_add_": "write t = t.scatter_add(indices, values, axis)",
         "copy_ fill_ zero_ normal_ uniform_ add_ sub_ mul_ div_ pow_ addcmul_ addcdiv_ lerp_ "
         "clamp_ clip_ abs_ neg_ exp_ log_ sqrt_ relu_ sigmoid_ tanh_ squeeze_ unsqueeze_": (
             "no operation changes a tensor; compute a new one, and for a parameter or buffer "
-            "write field.assign(value)"
+            "write field.assign(value), which cuts the gradient of value"
         ),
     }
 )
 
 MODULE = _table(
     {
-        **{name: f'write model.to("{to}")' for name, to in _CASTS.items()},
+        **{name: f'write model.to("{to}")' for name, to in (_FLOATS | _DEVICES).items()},
         "parameters named_parameters": (
             "give an optimizer the model itself; nn.walk(model, of=nn.Parameter) lists each name "
             "and parameter, and model.num_parameters() counts their values"
         ),
         "buffers named_buffers": "nn.walk(model, of=nn.Buffer) lists each name and buffer",
-        "modules named_modules children named_children apply": (
-            "nn.walk(model, of=nn.Module) lists each name and module"
+        "modules named_modules apply": "nn.walk(model, of=nn.Module) lists each name and module",
+        "children named_children": (
+            "vars(model) has them by name, among its other attributes; for the layers of a "
+            "Sequential, write list(model)"
         ),
-        "register_buffer": "write self.name = nn.Buffer.of(values)",
+        "register_buffer": "write self.name = nn.Buffer.of(values), which takes persistent= too",
         "register_parameter": "write self.name = nn.Parameter.of(values)",
         "add_module register_module": "write setattr(model, name, module)",
         "register_forward_hook": "write `with nn.visitors.watch(model, pattern) as outputs:`",
-        "requires_grad_": "write model.freeze() or model.unfreeze()",
+        "requires_grad_": (
+            "write model.freeze(statistics=False), or model.unfreeze(); a plain freeze() also "
+            "stops the running statistics of batch norms"
+        ),
         "reset_parameters": "write model.reset()",
         "flatten_parameters": "drop the call: nnkit chooses the layout",
         "zero_grad": _NO_ZEROING,
@@ -169,7 +198,10 @@ OPTIM = _table(
             "give the optimizer a function of the step, as in "
             "lr=nn.optim.schedules.cosine(1e-3, steps); there is no scheduler to step"
         ),
-        "swa_utils": "write nn.EMA(model, decay), or nn.visitors.average(*models)",
+        "swa_utils": (
+            "write nn.EMA(model, decay), made where the averaging starts, or "
+            "nn.visitors.average(*models)"
+        ),
         "SparseAdam": "write nn.optim.Adam(model, touched_rows_only=True)",
     }
 )
@@ -178,43 +210,56 @@ FUNCTIONAL = _table(
     {
         "logsigmoid": "write log_sigmoid",
         "upsample": "write interpolate",
-        "instance_norm": "write group_norm, with a group for each channel",
-        "dropout2d": "use the layer nn.Dropout2d",
+        "instance_norm": "write nn.functional.group_norm(t, t.shape[1], weight, bias)",
+        "dropout2d": "assign the layer nn.Dropout2d(p) in __init__, so that eval() reaches it",
         "relu_ elu_ leaky_relu_": "drop the underscore, and use the result",
     }
 )
 
 PACKAGE = _OPS | _table(
     {
-        **{
-            name: f'write the string "{dtype}"' for name, dtype in (_CASTS | _INTEGER_CASTS).items()
-        },
+        **{name: f'write the string "{dtype}"' for name, dtype in _DTYPES.items()},
         "float16 float32 float64 int8 int16 int32 int64 uint8": 'write the string "{}"',
-        **{name: f"call nn.functional.{loss}(input, target)" for name, loss in _LOSSES.items()},
+        **{name: f"write nn.functional.{loss}(input, target)" for name, loss in _LOSSES.items()},
         "device": 'write the string "cpu", "cuda" or "cuda:1"',
+        "cuda": 'write model.to("cuda"), which raises DeviceError if there is no GPU',
         "nn": "layers are at the top, as in nn.Linear",
         "ModuleList ParameterList": "use a plain list",
         "ModuleDict ParameterDict": "use a plain dict",
         "InstanceNorm1d InstanceNorm2d InstanceNorm3d": "write nn.GroupNorm(c, c, affine=False)",
-        "ZeroPad2d ConstantPad2d ReflectionPad2d ReplicationPad2d": (
-            "call nn.functional.pad; a Sequential takes functions too"
+        **{
+            name: f"write lambda x: nn.functional.pad(x, (left, right, top, bottom), {mode}); a "
+            "Sequential takes functions too"
+            for name, mode in _PADDINGS.items()
+        },
+        "Transformer": (
+            "use nn.TransformerEncoder and nn.TransformerDecoder, each with norm=nn.LayerNorm(d)"
         ),
-        "Transformer": "use nn.TransformerEncoder and nn.TransformerDecoder",
         "DataParallel parallel distributed": "run the program under mpiexec, with nn.train",
         "utils": (
             "for clip_grad_norm_, give the optimizer clip_norm=; for a DataLoader, use "
             "nn.train.Batches; for checkpoint, nn.recompute; for a packed sequence, lengths="
         ),
         "amp autocast": 'write model.to("bfloat16"); the optimizer keeps float32 masters',
-        "inference_mode set_grad_enabled": "write `with nn.no_grad():`",
+        "inference_mode": "write `with nn.no_grad():`",
+        "set_grad_enabled": "write `with contextlib.nullcontext() if mode else nn.no_grad():`",
         "manual_seed": "write nn.seed(n)",
-        "from_numpy as_tensor FloatTensor LongTensor": "write nn.tensor(data, dtype)",
-        "empty empty_like": "write nn.zeros(shape) or nn.zeros_like(t)",
-        "randn randn_like normal": "write nn.random.normal(shape), with the shape as a tuple",
-        "rand rand_like": "write nn.random.uniform(shape), with the shape as a tuple",
+        "from_numpy": "write nn.tensor(array), or nn.from_dlpack(array) to share its memory",
+        "as_tensor": "write nn.tensor(data, dtype), or t.to(dtype) to keep a tensor's gradient",
+        "FloatTensor": 'write nn.tensor(data, "float32")',
+        "LongTensor": 'write nn.tensor(data, "int64")',
+        "empty": "write nn.zeros(shape), with the shape as a tuple",
+        "empty_like": "write nn.zeros_like(t)",
+        "randn": "write nn.random.normal(shape), with the shape as a tuple",
+        "rand": "write nn.random.uniform(shape), with the shape as a tuple",
+        "randn_like": "write nn.random.normal(t.shape, dtype=t.dtype, device=t.device)",
+        "rand_like": "write nn.random.uniform(t.shape, dtype=t.dtype, device=t.device)",
+        "normal": "write mean + std * nn.random.normal(shape)",
         "randint": "write nn.random.integers(low, high, shape)",
         "randperm": "write nn.random.permutation(count)",
-        "cat concat hstack vstack": "write nn.concatenate(tensors, axis=axis)",
+        "cat concat": "write nn.concatenate(tensors, axis=axis)",
+        "hstack": "write nn.concatenate(tensors, axis=1), or nn.concatenate(tensors) for vectors",
+        "vstack": "write nn.concatenate(tensors), or nn.stack(tensors) for vectors",
         "sigmoid": "write t.sigmoid()",
         "is_tensor": "write isinstance(t, nn.Tensor)",
         "linalg": "nn.norm, nn.einsum and @ are at the top; there are no solvers",
@@ -224,18 +269,29 @@ PACKAGE = _OPS | _table(
 KEYWORDS = _table(
     {
         "dim dims": "write axis=",
+        "permute.dims tile.dims": "pass them by position",
         "keepdim": "write keepdims=",
         "start_dim end_dim": "write start_axis= and end_axis=",
-        "unbiased correction": "write ddof=1 for the unbiased estimate; the default is 0",
+        "unbiased correction": "write ddof=, which is 0 unless given",
         "diagonal": "write k=",
         "p": "in a norm, write ord=",
-        "device dtype": 'call .to("bfloat16") or .to("cuda") on the model or the tensor',
+        "device dtype": "call .to({}) on the model or the new tensor; for an op, on its input",
         "non_blocking": "drop it",
         "requires_grad": "set .requires_grad afterwards; state that never trains is an nn.Buffer",
-        "grad_outputs gradient": "write nn.grad(y, x, upstream=gradient)",
+        "grad_outputs": "write nn.grad(y, x, upstream=gradient)",
+        "gradient": "write (y * gradient.detach()).sum().backward()",
         "create_graph": "write nn.grad(loss, tensors, create_graph=True)",
         "strict": "loading is strict; name what may differ, with skip= and allow_unexpected=",
         "map_location": "write model.to(device).load(path)",
         "weights_only": "drop it: nothing in a file is ever executed",
+    }
+)
+
+# With its keywords respelled, a call of one of these would run and mean something else.
+DIFFERENCES = _table(
+    {
+        "max min sort": "{} gives the values alone, so drop [0], and take the indices from arg{}",
+        "std var": "PyTorch's default is ddof=1",
+        "grad": "one tensor gets its gradient and no tuple, so drop [0]",
     }
 )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from nnkit.autograd import edits
 from nnkit.autograd.base import TensorBase
+from nnkit.autograd.modes import modes
 from nnkit.autograd.variable import Variable
 from nnkit.checkpoint.manifest import ScalarValue
 from nnkit.errors import StructureError, hints
@@ -115,9 +116,10 @@ class Stateful(metaclass=StatefulType):
             if _unmakes_field(vars(self).get(name), value):
                 raise StructureError(
                     f"assigning to {label} would replace a field by a bare value that is never "
-                    f"saved or trained; write .{name}.assign(value)"
+                    f"saved or trained; {_how_to_assign(vars(self)[name], name, value)}"
                 )
-            edits.forbid_while_tracing(label)
+            if modes.trace is not None:
+                edits.forbid_while_tracing(label, _how_to_keep(value))
             _set_attribute(self, name, value)
             if construction.ids and name in getattr(self, "_initial_scalars", ()):
                 self._initial_scalars = {**self._initial_scalars, name: vars(self)[name]}
@@ -131,6 +133,23 @@ class Stateful(metaclass=StatefulType):
 
 def _unmakes_field(old: object, new: object) -> bool:
     return isinstance(old, Variable) and new is not None and not holds_state(new)
+
+
+def _how_to_assign(field: Variable, name: str, value: object) -> str:
+    if not getattr(value, "requires_grad", False):
+        return f"write .{name}.assign(value)"
+    use = (
+        "compute with the tensor itself, as in F.linear(x, weight * 2, bias)"
+        if getattr(field, "trains", False)
+        else "return the tensor from forward"
+    )
+    return f".{name}.assign(value) stores its numbers and cuts its gradient; to keep that, {use}"
+
+
+def _how_to_keep(value: object) -> str:
+    if isinstance(value, TensorBase) and not value.is_mutable:
+        return "return the tensor, or assign() it to a Buffer, which cuts its gradient"
+    return "change it outside, or keep the value in a Buffer and assign() to that"
 
 
 def holds_state(value: Any, seen: set[int] | None = None) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, ClassVar, Self, overload
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, overload
 
 import numpy as np
 
@@ -23,6 +24,18 @@ from nnkit.fields.generators import run_rule
 from nnkit.fields.init import Constant, ResetRule
 from nnkit.fields.sparse import SparseBuffer
 from nnkit.graph.dtypes import FLOAT32, FLOAT64, DType, DTypeLike, as_dtype, is_floating, is_half
+
+
+def _refusing(sign: str) -> Callable[[Field, object], NoReturn]:
+    """An in-place operator. Python's would bind the name to a new tensor, and leave the field."""
+
+    def refuse(field: Field, value: object) -> NoReturn:
+        raise StructureError(
+            f"{sign}= cannot change a {type(field).__name__}; write field.assign(field {sign} "
+            f"value), which cuts gradients, or x = x {sign} value for a new tensor that keeps them"
+        )
+
+    return refuse
 
 
 class Field(Variable):
@@ -51,7 +64,10 @@ class Field(Variable):
         self.rule, self.full_precision = reset, full_precision
         dtype = self.admitted(as_dtype(dtype))
         if self.trains and not is_floating(dtype):
-            raise DTypeError(f"a Parameter must be floating, got {dtype}; use a Buffer")
+            raise DTypeError(
+                f'a Parameter must be floating, got {dtype}; pass dtype="float32" to train it, or '
+                "use a Buffer, which never trains"
+            )
         self._data = _declared(shape, dtype)
         self._source, self._tracked = None, self.trains
 
@@ -59,7 +75,8 @@ class Field(Variable):
     def of(cls, values: TensorLike, dtype: DTypeLike | None = None, **options: Any) -> Self:
         """A field that holds `values` now, and resets to them.
 
-        It has their dtype, except that plain float64 data gives float32.
+        It has their dtype, except that plain float64 data gives float32. No gradient flows back to
+        `values`.
         """
         array = values.numpy() if is_tensor(values) else np.array(as_plain(values))
         if dtype is None:
@@ -75,16 +92,11 @@ class Field(Variable):
             self.rule = Constant(self.numpy())
 
     if not TYPE_CHECKING:
-
-        def __iadd__(self, value):
-            """Python would bind the name to a new tensor, and the field would silently stay."""
-            raise StructureError(
-                f"an operator such as -= cannot change a {type(self).__name__}; write "
-                "field.assign(field - value) to change it, or x = x - value for a new tensor"
-            )
-
-        __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = __iadd__
-        __imatmul__ = __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = __iadd__
+        __iadd__, __isub__, __imul__, __itruediv__ = map(_refusing, "+-*/")
+        __ifloordiv__, __imod__, __ipow__, __imatmul__ = map(_refusing, "// % ** @".split())
+        __iand__, __ior__, __ixor__, __ilshift__, __irshift__ = map(
+            _refusing, "& | ^ << >>".split()
+        )
 
     @property
     def averages(self) -> bool:

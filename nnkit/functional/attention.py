@@ -88,7 +88,10 @@ def scaled_dot_product_attention(
 def _as_mask(given: TensorLike, like: Tensor) -> Tensor:
     mask = given if is_tensor(given) else as_tensor(given, like)
     if mask.dtype != BOOL and not mask.is_floating:
-        raise DTypeError(f"expected a bool or floating mask, got {mask.dtype}; compare it: != 0")
+        raise DTypeError(
+            f"expected a bool or floating mask, got {mask.dtype}; if 1 marks where a query may "
+            'look, pass mask != 0; if it is added to the scores, pass mask.astype("float32")'
+        )
     mask = mask if mask.dtype == BOOL else cast(mask, like.dtype)
     return reshape_to(mask, (1,) * (2 - mask.ndim) + mask.shape)
 

@@ -132,7 +132,10 @@ def _checked_labels(target: Tensor, logits: Tensor, axis: int, ignore_index: int
             f"shape {expected} or floating probabilities; got {target.dtype}{list(target.shape)}"
         )
     if target.dtype.kind not in "iu":
-        raise DTypeError(f'expected integer labels, got {target.dtype}; use .astype("int64")')
+        raise DTypeError(
+            f"expected integer labels, got {target.dtype}; for class numbers, use "
+            f'.astype("int64"); probabilities need the shape of the logits, {logits.shape}'
+        )
 
     def failure(values: NDArray[Any]) -> OutOfRangeError:
         wrong = values[((values < 0) | (values >= classes)) & (values != ignore_index)]

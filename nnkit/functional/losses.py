@@ -33,7 +33,8 @@ def _matched(input: TensorLike, target: TensorLike) -> tuple[Tensor, Tensor]:
     input, target = unify(*[widen(x) if is_tensor(x) else x for x in (input, target)])
     if input.shape != target.shape:
         raise ShapeError(
-            f"expected a target of the input's shape {input.shape}, got {target.shape}; reshape it"
+            f"expected a target of the input's shape {input.shape}, got {target.shape}; if they "
+            "differ only by axes of size 1, write target.reshape(input.shape)"
         )
     return widen(input), widen(target)
 

@@ -60,7 +60,7 @@ def recur(
     if x.ndim != 3 or x.shape[2] != weight_ih.shape[1] or not len(x):
         raise ShapeError(
             f"expected at least one step of samples with {weight_ih.shape[1]} features, got "
-            f"shape {x.shape}; input_size must equal the width of what comes before"
+            f"shape {x.shape}"
         )
     widths = [weight_hh.shape[1], weight_hh.shape[1] if weight_hr is None else weight_hr.shape[1]]
     for each, width in zip(first, widths, strict=False):

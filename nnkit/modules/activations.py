@@ -166,7 +166,10 @@ class GLU(Module):
 class _AlongAxis(Module):
     def __init__(self, dim: int | None = None) -> None:
         if dim is None:
-            raise ArgumentError(f"expected the axis, as in {type(self).__name__}(dim=-1)")
+            raise ArgumentError(
+                f"expected the axis, as in {type(self).__name__}(dim=-1) for the last one, or "
+                "dim=1 for the channels of images"
+            )
         self.dim = dim
 
 

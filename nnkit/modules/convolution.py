@@ -80,7 +80,10 @@ class _Conv(_Kernels):
         else:
             padding = per_axis("padding", padding, self._rank, least=0)
         if padding == "same" and max(self.stride) > 1:
-            raise ArgumentError(f'padding="same" needs stride 1, got {stride}; pad by a number')
+            halves = tuple(reach // 2 for reach in self._reaches())
+            raise ArgumentError(
+                f'padding="same" needs stride 1, got {stride}; pad by a number: padding={halves}'
+            )
         self.padding, self.padding_mode = padding, padding_mode
 
     def forward(self, x: TensorLike) -> Tensor:

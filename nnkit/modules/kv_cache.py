@@ -95,7 +95,7 @@ class KVCache(Module):
         def failure(length: NDArray[Any]) -> OutOfRangeError:
             return OutOfRangeError(
                 f"the KVCache is full: it holds {length} of {capacity} tokens, and {count} more "
-                "came; give it a larger capacity, or clear() it between sequences"
+                "came; make one with a larger capacity, or clear() it between sequences"
             )
 
         length = self.length.detach()
@@ -118,5 +118,5 @@ def rewound_on_error(caches: Iterable[KVCache | None]) -> Iterator[None]:
 def _not_finite() -> PrecisionError:
     return PrecisionError(
         "a key or value for the KVCache is NaN, infinite or too large for its dtype; "
-        "if the model is float16, use a wider dtype"
+        'if the model is float16, convert it and its caches with .to("float32")'
     )

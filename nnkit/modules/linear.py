@@ -35,6 +35,7 @@ class SparseLinear(Module):
     def forward(self, x: SparseBatch) -> Tensor:
         if not isinstance(x, SparseBatch):
             raise DTypeError(
-                f"expected a SparseBatch, got {type(x).__name__}; for dense input, use nn.Linear"
+                f"expected a SparseBatch, got {type(x).__name__}; for dense input, write "
+                f"x @ layer.weight{'' if self.bias is None else ' + layer.bias'}"
             )
         return x @ self.weight if self.bias is None else x @ self.weight + self.bias

@@ -78,7 +78,7 @@ class LoRA(Module):
         if type(base).forward is not Linear.forward:
             raise StructureError(
                 f"{type(base).__name__} has a forward of its own, so a merged weight might compute "
-                "something else; keep the adapter, or assign its .weight to the layer yourself"
+                "something else; keep the adapter"
             )
         weight = copy.copy(base.weight)
         weight._write(weight._fit(self._wide_weight(), "the merged weight"))

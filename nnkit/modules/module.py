@@ -12,6 +12,7 @@ from nnkit.checkpoint.files import PathLike
 from nnkit.errors import Error, StructureError, hints, spellings
 from nnkit.fields.construction import construction
 from nnkit.fields.stateful import Stateful
+from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import DTypeLike
 from nnkit.visitors.convert import Conversion
 from nnkit.visitors.describe import describe
@@ -69,6 +70,12 @@ class Module(Stateful):
                 if member.item is error.subject:
                     inner = f".{member.name} ({type(member.item).__name__})" if member.name else ""
                     error.location = f"in {type(self).__name__}{inner}"
+                    return
+            if isinstance(error.subject, Field) and error.subject.is_empty:
+                error.location = (
+                    f"in {type(self).__name__}, which does not hold this field in an attribute, "
+                    "and so will not build, train or save it"
+                )
 
     def __repr__(self) -> str:
         return describe(self)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from inspect import unwrap
-from types import MethodType, NoneType
+from types import MethodType, ModuleType, NoneType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,6 +19,7 @@ Tree: TypeAlias = Any  # a module, a field, or a list, tuple or dict of trees
 Observer: TypeAlias = Callable[[str, object, bool], None]
 
 BARE = TensorBase | np.ndarray | SparseBatch
+_NO_HOLDER = (list, tuple, dict, type, ModuleType)
 _PLAIN = frozenset({NoneType, bool, int, float, str})
 
 
@@ -57,6 +58,8 @@ def paths(
         _refuse_repeat(search.names)
     if search.wrapped:
         _refuse_hidden(search.wrapped, search.items)
+    for name, holder in search.holders.items():
+        _refuse_held(name, holder, search.items)
     return search.names, search.items
 
 
@@ -68,6 +71,7 @@ class _Search:
         self.slots: dict[tuple[int, str], ScalarSlot] = {}
         self.ancestors: set[int] = set()
         self.wrapped: dict[str, Stateful] = {}
+        self.holders: dict[str, object] = {}  # objects of other classes that have attributes
         self.other = other
         self.skipped_in_containers = frozenset() if other else _PLAIN
         self.skipped_in_modules = self.skipped_in_containers if settings else _PLAIN
@@ -87,6 +91,8 @@ class _Search:
                 self.other(name, value, in_module)
             if callable(value) and isinstance(inner := _unwrapped(value), Stateful):
                 self.wrapped[name] = inner
+            elif getattr(value, "__dict__", None) and not isinstance(value, _NO_HOLDER):
+                self.holders[name] = value
             contents, scalars, skipped = children(value, name), {}, self.skipped_in_containers
         self.ancestors.add(identity)
         prefix = name and name + "."
@@ -119,8 +125,7 @@ def children(value: object, name: str) -> Iterable[tuple[Any, object]]:
     ):
         raise StructureError(
             f"{name or 'the tree'!r} is a bare {type(value).__name__}, which would never be saved, "
-            "moved or trained; wrap it in nn.Parameter.of or nn.Buffer.of, or "
-            "in place of a state_dict pass the model itself"
+            f"moved or trained; {_remedy_for_bare(value)}"
         )
     if hasattr(type(value), "named_parameters"):
         raise StructureError(
@@ -133,6 +138,17 @@ def children(value: object, name: str) -> Iterable[tuple[Any, object]]:
             "be saved, moved or trained; keep them in a list, a dict or a Module"
         )
     return ()
+
+
+def _remedy_for_bare(value: object) -> str:
+    computed = "compute it in forward and return it, since a field would cut its gradient"
+    if isinstance(value, TensorBase) and value._source is not None:
+        return computed
+    # Under `no_grad`, nothing shows that a tensor was computed from the weights.
+    return (
+        "wrap it in nn.Parameter.of or nn.Buffer.of, or in place of a state_dict pass the model "
+        f"itself; if it depends on the weights, {computed}"
+    )
 
 
 def _unwrapped(function: Any) -> object:
@@ -150,6 +166,23 @@ def _refuse_hidden(wrapped: Mapping[str, Stateful], items: list[Any]) -> None:
                 f"{name!r} wraps a {type(module).__name__}, which would never be saved, moved or "
                 "trained; keep the module itself in the attribute, and wrap it where it is called"
             )
+
+
+def _refuse_held(name: str, holder: object, items: list[Any]) -> None:
+    """Allows what refers back to the tree, as a trainer does, and what is frozen."""
+    search = _Search(None, settings=False)
+    for value in vars(holder).values():
+        parts = value.values() if isinstance(value, dict) else value
+        for part in parts if isinstance(value, list | tuple | dict) else [value]:
+            if isinstance(part, Stateful | Variable):
+                search.enter([part], name, True)
+    trains = any(isinstance(item, Variable) and item.requires_grad for item in search.items)
+    if trains and set(map(id, items)).isdisjoint(map(id, search.items)):
+        raise StructureError(
+            f"{name!r} is a {type(holder).__name__} that holds parameters, which would never be "
+            "saved, moved or trained; derive its class from nn.Module, or freeze() them to leave "
+            "them out"
+        )
 
 
 def _refuse_repeat(names: list[str]) -> None:

@@ -135,7 +135,7 @@ def test_known_gradients(compute, values, expected, mode):
         (lambda x: x + "1", errors.DTypeError, "got str"),
         (lambda x: x + [[1], [2, 3]], errors.ShapeError, "rectangular"),  # noqa: RUF005
         (lambda x: nn.where(x, 1, 0), errors.DTypeError, "bool condition"),
-        (lambda x: F.mse_loss(x[0], x[0, :, None]), errors.ShapeError, "reshape it"),
+        (lambda x: F.mse_loss(x[0], x[0, :, None]), errors.ShapeError, "target.reshape"),
         (lambda x: F.mse_loss(x, x, "avg"), errors.ArgumentError, "reduction"),
         (lambda x: F.layer_norm(x, 3), errors.ShapeError, r"ends in \(3,\)"),
         (lambda x: F.dropout(x, 1.5), errors.ArgumentError, "between 0 and 1"),

@@ -66,9 +66,9 @@ def test_scipy_round_trip(kind):
         (lambda x: nn.SparseBatch([[0.5]], 4), errors.DTypeError, "expected integers"),
         (lambda x: nn.SparseBatch([[0]], 4, [1.0]), errors.ShapeError, "values like them"),
         (lambda x: x @ nn.ones((3, 2)), errors.ShapeError, r"weight of shape \(4, out\)"),
-        (lambda x: nn.Linear(4, 2).build()(x), errors.DTypeError, "use nn.SparseLinear"),
+        (lambda x: nn.Linear(4, 2).build()(x), errors.DTypeError, "with nn.SparseLinear"),
         (lambda x: nn.ones(4) + x, errors.DTypeError, "got a SparseBatch"),
-        (lambda x: nn.SparseLinear(4, 2).build()(DENSE), errors.DTypeError, "use nn.Linear"),
+        (lambda x: nn.SparseLinear(4, 2).build()(DENSE), errors.DTypeError, "dense input"),
     ],
 )
 def test_misuse_is_explained(misuse, error, message):

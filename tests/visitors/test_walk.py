@@ -103,6 +103,18 @@ def test_patterns(pattern, expected):
     assert select(Classifier(), pattern) == expected
 
 
+def test_an_object_that_refers_back_to_the_tree_may_be_held():
+    class Trainer:
+        def __init__(self, model):
+            self.model, self.optimizer, self.critic = model, nn.optim.Adam(model), nn.Linear(1, 1)
+
+    model = Classifier()
+    count = model.num_parameters()
+    model.trainer = model.head.trainer = Trainer(model)
+    assert model.build(0).num_parameters() == count
+    assert model.head.num_parameters() == 27
+
+
 def test_a_pattern_that_matches_nothing_raises_and_changes_nothing():
     model = Classifier()
     with pytest.raises(errors.ArgumentError, match="'hea' matches nothing"):

@@ -58,7 +58,10 @@ def index_assign(x: Tensor, key: Any, values: TensorLike) -> Tensor:
     """
     given, values = values, as_tensor(values, like=x)
     if values.is_floating and not x.is_floating:
-        raise DTypeError(f"expected {x.dtype} values, got {values.dtype}; convert them with .to")
+        raise DTypeError(
+            f"expected {x.dtype} values, got {values.dtype}; to keep their fractions and "
+            f'gradients, convert the indexed tensor with .to("{values.dtype}")'
+        )
     if isinstance(given, TensorBase):
         values = cast(values, x.dtype)
     else:  # refuses what would wrap around or overflow

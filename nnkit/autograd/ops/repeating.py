@@ -48,7 +48,7 @@ def repeat_method(x: Tensor, repeats: Ints, *more: int, axis: int | None = _UNST
     if more or axis is _UNSTATED:
         raise ArgumentError(
             "t.repeat repeats each element in NumPy and the whole tensor in PyTorch; "
-            "write either t.repeat(2, axis=0) or t.tile(2)"
+            "write either t.repeat(2, axis=None), with an axis if you like, or t.tile(2)"
         )
     return repeat(x, repeats, axis)
 
