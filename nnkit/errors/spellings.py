@@ -134,7 +134,7 @@ TENSOR = _OPS | _table(
         "masked_fill_": "write t = nn.where(mask, value, t)",
         "scatter_": _SCATTER,
         "index_put_": "write t = t.index_assign(key, values)",
-        "index_add_": "write t = t.scatter_add(indices[:, None], values, 0), for rows of a matrix",
+        "index_add_": "write t = t.scatter_add(indices[:, None], values, axis=0), for rows",
         "scatter_add_": "write t = t.scatter_add(indices, values, axis)",
         "copy_ fill_ zero_ normal_ uniform_ add_ sub_ mul_ div_ pow_ addcmul_ addcdiv_ lerp_ "
         "clamp_ clip_ abs_ neg_ exp_ log_ sqrt_ relu_ sigmoid_ tanh_ squeeze_ unsqueeze_": (
