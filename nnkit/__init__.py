@@ -4,7 +4,7 @@ import threading
 
 import lazy_loader
 
-from nnkit import launcher
+from nnkit import interrupts, launcher
 
 __version__ = "0.1.0"
 
@@ -21,7 +21,8 @@ def __getattr__(name: str) -> object:
         hints.refuse_name(__name__, spellings.PACKAGE, name)
     has_turn = _turn.acquire(timeout=_PATIENCE)
     try:
-        return _find(name)
+        with interrupts.uninterrupted():
+            return _find(name)
     finally:
         if has_turn:
             _turn.release()

@@ -27,6 +27,7 @@ def run(program):
 def test_importing_the_package_imports_none_of_its_parts():
     assert run("afresh(); print(*sorted(x for x in sys.modules if x.startswith('nnkit')))") == [
         "nnkit",
+        "nnkit.interrupts",
         "nnkit.launcher",
     ]
 

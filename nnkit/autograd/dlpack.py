@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nnkit.autograd.base import TensorBase
 from nnkit.backends.capsules import open_capsule
 from nnkit.backends.devices import device_named, device_of
+from nnkit.backends.sharing import is_foreign, is_standalone, note_alias
 from nnkit.errors import DeviceError, DTypeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import as_dtype, is_bfloat16
@@ -28,16 +29,29 @@ def _dtype_code(capsule: object) -> ctypes.c_uint8:
 
 
 def export(x: Tensor, **options: Any) -> object:
+    """`Tensor.__dlpack__`. A tensor that shares its memory with others first takes its own."""
     x._require_readable()
-    # A broadcast repeats memory, and a copied model shares it; a foreign write must reach neither.
-    shared = x.is_mutable and sys.getrefcount(x._data) > 2
-    if shared or min(x._array().strides, default=1) <= 0:  # and PyTorch aborts on a reversal
-        x._data = device_of(x._data).run(primitives.copy, [x._data], {})
+    # A broadcast repeats its memory, and PyTorch aborts on a reversal.
+    is_forward = min(x._array().strides, default=1) > 0
+    if not (is_forward and is_foreign(x._data)):
+        if not (is_forward and _is_sole_holder(x)):
+            x._data = device_of(x._data).run(primitives.copy, [x._data], {})
+        note_alias(x._data if is_standalone(x._data) else x._data.base)
     if not is_bfloat16(x.dtype):
         return x._data.__dlpack__(**options)
     capsule = x._data.view("uint16").__dlpack__(**options)
     _dtype_code(capsule).value = _BFLOAT
     return capsule
+
+
+def _is_sole_holder(x: Tensor) -> bool:
+    """Whether a write to its memory would reach no other tensor, field or pending gradient."""
+    if sys.getrefcount(x._data) > 2:  # the tensor, and the argument
+        return False
+    is_view = type(x._data.base) is type(x._data)
+    if not is_view:
+        return is_standalone(x._data)
+    return is_standalone(x._data.base) and sys.getrefcount(x._data.base) <= 2
 
 
 def export_device(x: Tensor) -> tuple[int, int]:
@@ -60,7 +74,7 @@ def from_dlpack(producer: Any) -> Tensor:
     """A tensor on the memory of another library's array.
 
     nnkit never writes to it. If its owner does, the tensor changes too, and so do the gradients of
-    a forward pass that has used it; `nn.tensor` copies instead.
+    a forward pass that has used it; `nn.tensor`, and a field that takes it, copy instead.
     """
     if not hasattr(producer, "__dlpack__"):
         raise DTypeError(f"a {type(producer).__name__} does not support DLPack; use nn.tensor")
@@ -69,6 +83,7 @@ def from_dlpack(producer: Any) -> Tensor:
         raise DeviceError(f"expected memory on the CPU or a CUDA device, got DLPack device {kind}")
     relabelled = _Relabelled(producer)
     array = device_named("cpu" if kind == _CPU else f"cuda:{index}").adopt(relabelled)
+    note_alias(array)
     array = array.view(as_dtype("bfloat16")) if relabelled.was_bfloat16 else array
     as_dtype(array.dtype)  # refuses one that tensors cannot have
     return TensorBase.wrap(array)

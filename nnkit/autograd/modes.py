@@ -5,7 +5,10 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import call
 from typing import TYPE_CHECKING, Protocol
+
+from nnkit.interrupts import intercepted
 
 if TYPE_CHECKING:
     from contextlib import _GeneratorContextManager
@@ -52,8 +55,8 @@ modes = _Modes()
 @contextmanager
 def _setting(name: str, value: object) -> Iterator[None]:
     previous = getattr(modes, name)
-    setattr(modes, name, value)
     try:
+        setattr(modes, name, value)
         yield
     finally:
         setattr(modes, name, previous)
@@ -68,13 +71,16 @@ def no_grad() -> _Scope:
     return recording(False)
 
 
-def tracing(trace: Trace | None) -> _Scope:
-    return _setting("trace", trace)
+@contextmanager
+def tracing(trace: Trace) -> Iterator[None]:
+    """A signal handler is no part of what is traced, and may read or save fields."""
+    with intercepted(untraced()(call)), _setting("trace", trace):
+        yield
 
 
 def untraced() -> _Scope:
     """A scope that runs for real even inside a traced function: for one-time set-up."""
-    return tracing(None)
+    return _setting("trace", None)
 
 
 def watched_by(*watchers: Watcher) -> _Scope:

@@ -25,6 +25,7 @@ from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import INT64, DTypeLike, working_dtype
 from nnkit.graph.primitives import Shape
+from nnkit.interrupts import uninterrupted
 
 
 def _dots(indices: Tensor, table: Tensor, rows: Tensor) -> Tensor:
@@ -158,7 +159,8 @@ class SparseBatch:
 
     def to_scipy(self) -> Any:
         """A `scipy.sparse.csr_array` with a row per sample."""
-        from scipy.sparse import csr_array
+        with uninterrupted():
+            from scipy.sparse import csr_array
 
         rows = prod(self.shape[:-1])
         indices = self.indices.numpy().reshape(rows, self.indices.shape[-1])

@@ -22,6 +22,8 @@ from nnkit.autograd.ops import (
     repeating,
     shapes,
 )
+from nnkit.autograd.views import copied
+from nnkit.backends.sharing import is_foreign
 from nnkit.errors import DTypeError, hints, spellings
 
 
@@ -198,7 +200,7 @@ class Tensor(TensorBase):
         )
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
-        twin = self.detach()
+        twin = copied(self.detach()) if is_foreign(self._data) else self.detach()
         twin._tracked = self._tracked and self._source is None
         return twin
 

@@ -19,8 +19,8 @@ from nnkit.autograd.ops.creation import tensor
 from nnkit.autograd.ops.gathering import put_rows
 from nnkit.autograd.ops.logic import isfinite
 from nnkit.autograd.tensor import Tensor
-from nnkit.backends.cpu.workspace import is_standalone
 from nnkit.backends.devices import device_name, device_of
+from nnkit.backends.sharing import is_standalone
 from nnkit.errors import DeviceError, DTypeError, PrecisionError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import DType, is_floating, promote
@@ -78,7 +78,7 @@ class Variable(Tensor):
         if modes.trace is not None:
             modes.trace.write(self, data)
             return
-        self._data = data if type(data) is Empty else _standalone(data)
+        self._data = standalone(data)
         if retyped:
             edits.note()
 
@@ -110,6 +110,12 @@ class Variable(Tensor):
         dtype = self.dtype if dtype is None else dtype
         return Tensor.wrap(Empty(self.shape, dtype, device or self.device))
 
+    def _twin(self, data: Storage) -> Self:
+        """A field like this one that holds `data`, to read from."""
+        twin = self._holding(data)
+        twin.__dict__, twin._tracked = self.__dict__, self._tracked
+        return twin
+
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return copy.copy(self)  # the two share storage until either is written
 
@@ -117,8 +123,7 @@ class Variable(Tensor):
         attributes, slots = state
         for name, value in {**(attributes or {}), **slots}.items():
             setattr(self, name, value)
-        if not self.is_empty:
-            self._data = _standalone(self._data)
+        self._data = standalone(self._data)
 
 
 def _overwrite(xp: Any, table: Storage, indices: Storage, rows: Storage) -> Storage:
@@ -135,8 +140,9 @@ def _type_of(data: Storage) -> tuple[object, ...]:
     return data.dtype, device_name(data), type(data) is Empty
 
 
-def _standalone(array: Storage) -> Storage:
-    if is_standalone(array) and array.flags.c_contiguous:
+def standalone(array: Storage) -> Storage:
+    """Storage that a field may take: `array` itself, or else a copy."""
+    if type(array) is Empty or (is_standalone(array) and array.flags.c_contiguous):
         return array
     return device_of(array).run(primitives.copy, [array], {})
 

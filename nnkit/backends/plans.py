@@ -10,10 +10,15 @@ from nnkit.graph.steps import Step
 
 
 class Owner:
-    """Whoever holds a plan's inputs. `failures` make the error of each check from its evidence."""
+    """Whoever holds a plan's inputs. `failures` make the error of each check from its evidence.
 
-    def __init__(self, failures: Sequence[Callable[..., Exception]]) -> None:
-        self.failures = failures
+    Unless the owner `checks_sharing` itself, the plan does so before it overwrites an input.
+    """
+
+    def __init__(
+        self, failures: Sequence[Callable[..., Exception]], checks_sharing: bool = False
+    ) -> None:
+        self.failures, self.checks_sharing = failures, checks_sharing
 
     def unshare(self, inputs: list[Array]) -> None:
         """Replaces each written input that has a holder besides its owner and this list."""

@@ -11,6 +11,7 @@ from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.forms import form_of
 from nnkit.errors import PrecisionError
 from nnkit.graph.dtypes import FLOAT16, FLOAT32, DType, is_floating, is_half
+from nnkit.interrupts import uninterrupted
 
 # Loading the compiler takes as long as NumPy needs for about this many float16 elements. NumPy is
 # fast enough at bfloat16 that a kernel gains nothing beside the reading and writing.
@@ -41,7 +42,8 @@ def cast(tensor: Blockwise, dtype_name: str, name: str, total: int = 0) -> Block
 
 def cast_natively(names: list[str], sources: list[Block], results: list[Block]) -> list[Block]:
     """`cast_block` of each source, in one pass where `recast` serves."""
-    from nnkit.backends.cpu.recast import recast  # brings in LLVM
+    with uninterrupted():
+        from nnkit.backends.cpu.recast import recast  # brings in LLVM
 
     for at in recast(sources, results):  # an overflow, or a NaN that NumPy gives other bits
         results[at] = cast_block(sources[at], results[at].dtype, names[at])

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnkit.fields.init import ResetRule
 from nnkit.graph.primitives import Shape
+from nnkit.interrupts import imported
 
 # Making a generator costs five times as much as filling a small field, so they are reused.
 _idle: list[np.random.Generator] = []
@@ -19,7 +20,8 @@ def run_rule(rule: ResetRule, key: int, shape: Shape) -> Any:
     try:
         generator = _idle.pop()
     except IndexError:
-        generator = np.random.Generator(np.random.Philox(key=0))
+        random = imported("numpy.random")  # which NumPy loads at first use
+        generator = random.Generator(random.Philox(key=0))
     generator.bit_generator.state = {
         "bit_generator": "Philox",
         "state": {"counter": _ZEROS, "key": (key, 0)},

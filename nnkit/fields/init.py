@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from nnkit.errors import ArgumentError, ShapeError, hints, spellings
 from nnkit.functional.arguments import require_choice
 from nnkit.graph.primitives import Shape
+from nnkit.interrupts import uninterrupted
 
 ResetRule: TypeAlias = Callable[["np.random.Generator", Shape], Any]
 
@@ -72,7 +73,8 @@ class TruncatedNormal:
         # The library's exact sampler is slow, so it only replaces the draws that fell outside.
         outside = (values < self.low) | (values > self.high)
         if count := int(outside.sum()):
-            from scipy.stats import truncnorm
+            with uninterrupted():
+                from scipy.stats import truncnorm
 
             low, high = ((bound - self.mean) / self.std for bound in (self.low, self.high))
             values[outside] = truncnorm.rvs(low, high, self.mean, self.std, count, random_state=rng)

@@ -16,6 +16,7 @@ from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.streams import derive_key
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
+from nnkit.backends.sharing import aliases
 from nnkit.errors import DTypeError, EmptyFieldError, StructureError, hints
 from nnkit.fields.casts import cast_if_safe
 from nnkit.fields.construction import construction
@@ -125,7 +126,7 @@ class Field(Variable):
     def _write(self, value: Tensor) -> None:
         old, new = self._data, value._data
         is_whole = type(new) is np.ndarray and new.base is None and new.flags.c_contiguous
-        if not is_whole or modes.trace is not None:
+        if not is_whole or id(new) in aliases or modes.trace is not None:
             super()._write(value)
             return
         self._data = new

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnkit.errors import DTypeError
+from nnkit.interrupts import imported
 
 DType: TypeAlias = np.dtype[Any]
 DTypeLike: TypeAlias = str | DType | type
@@ -41,8 +42,7 @@ def as_dtype(spec: DTypeLike) -> DType:
 
 def dtype_named(name: str) -> DType:
     if name.startswith(("bfloat", "float8")):
-        import ml_dtypes  # takes longer than importing NumPy, so only those who need it pay
-
+        ml_dtypes = imported("ml_dtypes")  # slower than NumPy, so only those who need it pay
         extended: DType = np.dtype(getattr(ml_dtypes, name))
         return extended
     return np.dtype(name)

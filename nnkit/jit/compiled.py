@@ -13,6 +13,7 @@ from nnkit.backends.cpu.locks import fork_safe_lock
 from nnkit.backends.cpu.workspace import Workspace
 from nnkit.errors import DTypeError, hints, spellings
 from nnkit.fields.stateful import Stateful
+from nnkit.interrupts import uninterrupted
 from nnkit.jit.outline import KNOWN, Call, split
 from nnkit.jit.retraces import Retraces
 
@@ -83,7 +84,8 @@ class Compiled(Generic[P, R]):
         return None
 
     def _trace(self, call: Call) -> Variant:
-        from nnkit.jit.variant import make_variant  # brings in LLVM
+        with uninterrupted():
+            from nnkit.jit.variant import make_variant  # brings in LLVM
 
         with self._tracing:
             if variant := self._find(call):  # another thread has just done it

@@ -8,6 +8,7 @@ from typing import Any
 
 from nnkit.checkpoint.files import Draft, PathLike, reporting
 from nnkit.errors import CheckpointError, FileError, MissingFileError
+from nnkit.interrupts import uninterrupted
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _LARGEST_JSON = 32 << 20
@@ -39,7 +40,8 @@ class Source:
         if self._is_local:
             return Path(self._name)
         try:
-            from huggingface_hub import snapshot_download
+            with uninterrupted():
+                from huggingface_hub import snapshot_download
         except ImportError as error:
             raise MissingFileError(
                 f"{self._name!r} is no folder, and fetching it from the Hub needs huggingface_hub; "

@@ -11,12 +11,12 @@ from nnkit.autograd.modes import Caller, called_from, modes
 from nnkit.checkpoint.files import PathLike
 from nnkit.errors import Error, StructureError, hints, spellings
 from nnkit.fields.construction import construction
-from nnkit.fields.stateful import Stateful
 from nnkit.graph.dtypes import DTypeLike
 from nnkit.visitors.convert import Conversion
 from nnkit.visitors.describe import describe
 from nnkit.visitors.members import members
 from nnkit.visitors.names import Patterns
+from nnkit.visitors.snapshots import Snapshotted
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -27,7 +27,7 @@ class _HasForward(Caller, Protocol[P, R]):
 
 
 @hints.lacking(spellings.MODULE)
-class Module(Stateful):
+class Module(Snapshotted):
     """Assign fields and modules in `__init__`, alone or in plain containers, and write `forward`.
 
     The methods below are those of `nn.visitors`, which documents them and applies them to any tree.

@@ -12,6 +12,7 @@ from nnkit.autograd.gradients import Gradients, Stored
 from nnkit.autograd.modes import untraced
 from nnkit.autograd.rows import Rows
 from nnkit.autograd.variable import Variable
+from nnkit.backends.cpu.locks import atomic
 from nnkit.errors import GradientError
 from nnkit.fields.construction import construction
 from nnkit.fields.stateful import Stateful
@@ -94,6 +95,7 @@ class Binding:
         contents = _contents(self._containers)
         return len(contents) == len(self._contents) and all(map(is_, contents, self._contents))
 
+    @atomic()
     def renew(
         self, tree: Tree, owner: object, grouping: Grouping, slots: Slots, to_step: bool
     ) -> None:
@@ -107,14 +109,15 @@ class Binding:
         if to_step:
             grouping.require_fit(parameters)
         self._contents = _contents(self._containers)
-        self.bound: list[Bound] = []
+        trained = []  # a thread that saves may get here while another is reading `self.bound`
         with untraced():
             for member, slot in zip(parameters, slots.match(parameters), strict=True):
                 recipe, lr, lr_scale = grouping.settings(member)
                 fields = slot.follow(recipe.state(), to_step)
                 if not member.item.frozen:
                     bound = Bound(member.name, member.item, fields, recipe, lr, lr_scale, {})
-                    self.bound.append(bound)
+                    trained.append(bound)
+        self.bound: list[Bound] = trained
         self.is_native = all(
             bound.recipe.rule.is_pure and type(bound.parameter._data) is np.ndarray
             for bound in self.bound

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,14 +26,20 @@ from nnkit.backends.cpu.large import (
     kernels_allowed,
     layout_key,
     pure_plan,
+    unguarded_plan,
 )
 from nnkit.graph.dtypes import FLOAT16, FLOAT64, DType
 from nnkit.graph.nodes import CHECK
 from nnkit.graph.primitives import Array, Shape
+from nnkit.optim import staged
 from nnkit.optim.binding import Bound, Job
 from nnkit.optim.clock import Clock
+from nnkit.optim.overwriting import Overwrite, overwrite
 from nnkit.optim.recipe import Recipe
 from nnkit.optim.update import NORM_EPSILON, huge_scale, measured, nonfinite_error, update
+
+if TYPE_CHECKING:
+    from nnkit.backends.cpu.plan import Plan
 
 Layout: TypeAlias = tuple[Shape, DType, Shape]
 Run: TypeAlias = Callable[[list[Array]], list[Array]]
@@ -44,7 +50,7 @@ class _Passes(NamedTuple):
 
     measure: Run
     rehearse: Run | None  # makes the update's checks, if it has any, and writes nothing
-    overwrite: Callable[[list[Array], Sequence[Variable]], None]
+    overwrite: Plan
 
 
 def is_possible(jobs: Sequence[Job], clock: Clock) -> bool:
@@ -66,39 +72,30 @@ def step(jobs: Sequence[Job], clock: Clock, clip_norm: float | None, may_skip: b
     for bound, gradient in jobs:
         arrays = _padded(gradient) if isinstance(gradient, Rows) else [gradient._data]
         passes = _passes_for(bound, arrays, clip_norm is not None)
+        if passes.overwrite.pauses:  # as for a sort, so the step cannot be one call
+            staged.step(jobs, clock, clip_norm, may_skip)
+            return
         measures.append(passes.measure(arrays[:1])[0].item())
         work.append((bound, passes, arrays))
 
-    total = sum(measures)
+    total, counters = sum(measures), [clock.steps]
     if math.isnan(total):
         if not may_skip:
             raise nonfinite_error([bound.name for bound, _ in jobs], *measures)
-        clock.skipped._data, work = np.array(clock.skipped._data.item() + 1), []
+        counters, work = [clock.steps, clock.skipped], []
     scale = 1.0 if clip_norm is None else min(clip_norm / (math.sqrt(total) + NORM_EPSILON), 1.0)
     if clip_norm is not None and math.isinf(total):
         values = [Tensor.wrap(arrays[0]) for _, _, arrays in work]
         scale = huge_scale(values, clip_norm, "cpu").item()
 
-    counts = []
+    writes: list[Overwrite] = []
     for bound, passes, arrays in work:
         lr = rate if bound.lr is None else bound.lr.at(steps)
         arrays.append(np.array([lr * bound.lr_scale, scale]))
         if passes.rehearse is not None:
             passes.rehearse([*arrays, *(field._data for field in bound.fields)])
-        for field in bound.fields:
-            field._unshare()
-        counts.append(bound.fields[0]._data.item())
-
-    try:
-        for bound, passes, arrays in work:
-            passes.overwrite(arrays, bound.fields)
-    except KeyboardInterrupt:  # half a step must not be what is saved next
-        for (bound, passes, arrays), count in zip(work, counts, strict=True):
-            if bound.fields[0]._data.item() == count:
-                passes.overwrite(arrays, bound.fields)
-        raise
-    finally:
-        clock.steps._data = np.array(steps + 1)
+        writes.append((passes.overwrite, arrays, bound.fields))
+    overwrite(writes, counters, [np.array(x._data.item() + 1) for x in counters])
 
 
 def _padded(rows: Rows) -> list[Array]:
@@ -130,8 +127,6 @@ def _traced(
     is_rows: bool,
     clips: bool,
 ) -> _Passes:
-    from nnkit.optim.overwriting import Overwriting  # brings in LLVM
-
     trace = Trace()
     with tracing(trace), no_grad():
         values = Tensor.wrap(trace.argument(input_for(*layout)))
@@ -151,7 +146,7 @@ def _traced(
     )
     unchecked = graph._replace(nodes=[x for x in graph.nodes if x.primitive is not CHECK]).pruned()
     return _Passes(
-        _measuring(layout, clips), checks.run if checks else None, Overwriting(unchecked)
+        _measuring(layout, clips), checks.run if checks else None, unguarded_plan(unchecked)
     )
 
 

@@ -8,7 +8,7 @@ from nnkit.autograd import edits
 from nnkit.autograd.dispatch import after_call
 from nnkit.autograd.gradients import Gradients
 from nnkit.errors import ArgumentError, DTypeError, StructureError, hints, spellings
-from nnkit.fields.stateful import Stateful, holds_state
+from nnkit.fields.stateful import holds_state
 from nnkit.functional.arguments import require_choice
 from nnkit.optim import native, staged
 from nnkit.optim.binding import Binding, search, searching
@@ -18,6 +18,7 @@ from nnkit.optim.recipe import Recipe
 from nnkit.optim.rule import Rule, require_range
 from nnkit.optim.slots import Slots
 from nnkit.visitors.members import Tree
+from nnkit.visitors.snapshots import Snapshot, Snapshotted
 
 
 class SharedSettings(TypedDict, total=False):
@@ -35,7 +36,7 @@ class Options(SharedSettings, total=False):
 
 
 @hints.lacking(spellings.OPTIMIZER)
-class Optimizer(Stateful):
+class Optimizer(Snapshotted):
     """Trains the parameters of `tree` by `rule`, following moves, casts, loads and freezing.
 
     `lr` is a number or a function of the step. `clip_norm` bounds the norm of all gradients
@@ -124,6 +125,9 @@ class Optimizer(Stateful):
         self._bind(to_step=False)
         counters = [(name, getattr(self._clock, name)) for name in ("steps", "skipped", "lr")]
         return [*counters, ("state", self._slots)]
+
+    def _take_snapshot(self) -> Snapshot:
+        return Snapshot(self, self._tree, complete=True)  # the tree may have been pickled earlier
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "lr":  # no edit, so that setting it at each step costs no walk

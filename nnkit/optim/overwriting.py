@@ -1,37 +1,39 @@
-"""Runs a graph that writes its last inputs, on whichever fields it is given."""
+"""Overwrites the fields of a whole step in one C call.
 
-import threading
+No signal handler and no other thread runs within a C call that keeps the GIL. That makes the step
+atomic with no lock, and without the system calls that deferring signals would take.
+"""
+
+import sys
 from collections.abc import Sequence
+from itertools import chain, repeat
+from operator import attrgetter, call, ne
+from typing import TYPE_CHECKING, TypeAlias
 
 from nnkit.autograd.variable import Variable
-from nnkit.backends.cpu.large import WORKSPACE
-from nnkit.backends.cpu.plan import Plan
-from nnkit.backends.plans import Owner
-from nnkit.graph.nodes import Graph
 from nnkit.graph.primitives import Array
 
+if TYPE_CHECKING:
+    from nnkit.backends.cpu.plan import Plan
 
-class _Running(threading.local):
-    fields: Sequence[Variable] = ()
+_storage = attrgetter("_data")
+_OWN_REFERENCES = 3  # the field, its plan's inputs, and the argument of `getrefcount`
 
 
-_running = _Running()
+# A plan, its arguments, and the fields that follow them among its inputs and that it writes.
+Overwrite: TypeAlias = tuple["Plan", list[Array], Sequence[Variable]]
 
 
-class Overwriting(Owner):
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(failures=())
-        self._plan, self._inputs = Plan(graph, WORKSPACE, self), len(graph.inputs)
-
-    def __call__(self, arguments: list[Array], fields: Sequence[Variable]) -> None:
-        _running.fields = fields
-        try:
-            self._plan.run(arguments + [field._data for field in fields])
-        finally:
-            _running.fields = ()
-
-    def unshare(self, inputs: list[Array]) -> None:
-        for position, field in enumerate(_running.fields, self._inputs - len(_running.fields)):
-            inputs[position] = None  # or the list would count as another holder
+def overwrite(work: Sequence[Overwrite], counters: Sequence[Variable], counts: list[Array]) -> None:
+    """Runs each plan, and gives the `counters` their new `counts`."""
+    fields = [field for _, _, own in work for field in own]
+    while True:
+        runs = [plan.prepared([*given, *map(_storage, own)]) for plan, given, own in work]
+        shared = map(ne, map(sys.getrefcount, map(_storage, fields)), repeat(_OWN_REFERENCES))
+        counting = map(setattr, counters, repeat("_data"), counts)
+        # These are lazy, and `any` drives them. It stops at a shared field; the rest is all falsy.
+        if not any(chain(shared, map(call, runs), counting)):
+            return
+        runs.clear()
+        for field in fields:
             field._unshare()
-            inputs[position] = field._data

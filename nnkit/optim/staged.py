@@ -10,6 +10,7 @@ from nnkit.autograd.modes import no_grad
 from nnkit.autograd.ops.arithmetic import minimum
 from nnkit.autograd.ops.logic import isinf, isnan, where
 from nnkit.autograd.rows import Rows
+from nnkit.backends.cpu.locks import atomic
 from nnkit.graph.dtypes import FLOAT64
 from nnkit.optim.binding import Job
 from nnkit.optim.clock import Clock
@@ -41,5 +42,6 @@ def step(jobs: Sequence[Job], clock: Clock, clip_norm: float | None, may_skip: b
     writes.append(Write(clock.steps, clock.steps + 1))
     if may_skip:
         writes.append(Write(clock.skipped, clock.skipped + ~accepted))
-    for write in writes:
-        write.commit()
+    with atomic():
+        for write in writes:
+            write.commit()

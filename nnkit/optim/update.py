@@ -108,8 +108,10 @@ def _advanced(
     parameter, *buffers = old
     state = dict(zip(recipe.state(), buffers, strict=False))
     weight, masters = widen(parameter), buffers[len(state) :]
-    for master in masters:  # it counts only where it still rounds to the parameter
-        weight = where(master.to(parameter.dtype) == parameter, master, weight)
+    for master in masters:
+        # Only its rounding error is used, since another optimizer may have moved the parameter.
+        exact = weight + (master - master.to(parameter.dtype).to(master.dtype))
+        weight = where(exact.to(parameter.dtype) == parameter, exact, weight)
     gradient = gradient.to(weight.dtype)
     if scale is not None:
         factor = maximum(scale, _LEAST_FACTOR)

@@ -10,6 +10,7 @@ from nnkit.errors import ArgumentError, DTypeError, StructureError
 from nnkit.fields.tensors import Parameter
 from nnkit.functional.arguments import require_choice, require_counts
 from nnkit.graph.dtypes import FLOAT16
+from nnkit.interrupts import uninterrupted
 from nnkit.jit.compiled import Compiled
 from nnkit.modules.module import Module
 from nnkit.optim.optimizer import Optimizer
@@ -111,7 +112,8 @@ def fit(
         changes = loop.start()
         show = None
         if progress and world().rank == 0:
-            from nnkit.train.display import Display  # brings in rich
+            with uninterrupted():
+                from nnkit.train.display import Display  # brings in rich
 
             show = stack.enter_context(Display(run, epochs, loop.total_steps(), changes)).update
         loop.train(caught, show)

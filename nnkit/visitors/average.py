@@ -6,12 +6,15 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import FLOAT64
+from nnkit.visitors.copy import copy
 from nnkit.visitors.visitor import Visitor
 
 T = TypeVar("T")
 
 
 class Average(Visitor):
+    _snapshots_others = True
+
     def visit_tensor(self, name: str, tensor: Field, *others: Field) -> Tensor | None:
         if not tensor.averages:
             return None
@@ -27,4 +30,4 @@ def average(*trees: T) -> T:
     """
     if not trees or any(tree is None for tree in trees):
         raise ArgumentError("expected one or more models to average, as in average(a, b)")
-    return Average().map(*trees)
+    return Average().apply(copy(trees[0]), *trees[1:])

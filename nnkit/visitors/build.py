@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from nnkit.autograd import edits, streams
 from nnkit.autograd.streams import RandomStream, as_seed
 from nnkit.autograd.tensor import Tensor
+from nnkit.backends.cpu.locks import atomic
 from nnkit.fields.tensors import Field
 from nnkit.visitors.members import Member, ScalarSlot
 from nnkit.visitors.visitor import Visitor
@@ -52,8 +53,10 @@ def build(tree: T, seed: int | None = None) -> T:
 def reset(tree: T, seed: int | None = None) -> T:
     """Refills every field, and gives every scalar the value that its constructor gave it."""
     edits.forbid_while_tracing("a model's initial state")
-    Reset(seed).apply(tree)
-    for _, field in walk(tree):
-        field.resets += 1
-    edits.note()
+    changes = Reset(seed).changes(tree)
+    with atomic():
+        changes.commit()
+        for _, field in walk(tree):
+            field.resets += 1
+        edits.note()
     return tree

@@ -1,7 +1,6 @@
 """New values for a tree's members: each is checked as it is added, and all are made together."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from copy import deepcopy
 from functools import cached_property
 from typing import Any, Self, TypeGuard
@@ -14,12 +13,14 @@ from nnkit.autograd.modes import modes
 from nnkit.autograd.operands import TensorLike, is_tensor
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
+from nnkit.backends.cpu.locks import atomic
 from nnkit.errors import DTypeError, ShapeError, StructureError
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import is_floating
 from nnkit.visitors.closures import Hold, holds
 from nnkit.visitors.members import ScalarSlot, Tree, members
+from nnkit.visitors.snapshots import Snapshot
 from nnkit.visitors.substitute import substitute
 
 
@@ -89,9 +90,8 @@ class Changes:
                 )
         self._modules.append((old, new))
 
-    @contextmanager
-    def catching_freezes(self) -> Iterator[None]:
-        """A scope whose freezing is put off until the commit: `LoRA` freezes what it wraps."""
+    def catching_freezes(self, visit: Callable[[], None]) -> None:
+        """Puts off what `visit` freezes until the commit: `LoRA` freezes what it wraps."""
         before: list[tuple[object, str, Any]] = [
             (item, flag, getattr(item, flag))
             for item, _ in members(self._tree)
@@ -99,17 +99,25 @@ class Changes:
             if hasattr(item, flag)
         ]
         try:
-            yield
-        finally:
-            for item, flag, was in before:
-                if getattr(item, flag) != was:
-                    self._flags.append((item, flag, getattr(item, flag)))
-                    setattr(item, flag, was)
+            visit()
+            self._take_back(before)
+        except BaseException:  # unlike `finally`, this covers a signal that comes just before it
+            self._take_back(before)
+            raise
+
+    @atomic()
+    def _take_back(self, before: list[tuple[object, str, Any]]) -> None:
+        for item, flag, was in before:
+            if getattr(item, flag) != was:
+                self._flags.append((item, flag, getattr(item, flag)))
+                setattr(item, flag, was)
 
     def for_a_copy(self) -> Self:
         """The same changes, to an independent copy of the tree."""
-        return deepcopy(self, {id(self._values): self._values})  # values never change
+        memo = {id(self._values): self._values}  # values never change
+        return deepcopy((self, Snapshot(self._tree)), memo)[0]
 
+    @atomic()
     def commit(self) -> Tree:
         """Returns the tree, which is a new object only if its root was replaced."""
         for field, value in zip(self._fields, self._values, strict=True):

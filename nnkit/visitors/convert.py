@@ -14,6 +14,7 @@ from nnkit.fields.casts import cast_all
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import DType, DTypeLike, is_floating
 from nnkit.visitors.changes import Changes
+from nnkit.visitors.copy import copy as copied
 from nnkit.visitors.members import Tree, members
 from nnkit.visitors.names import selected
 from nnkit.visitors.visitor import Visitor
@@ -80,7 +81,7 @@ def convert(
     """
     usual = _target([*targets, dtype, device])
     visitor = Convert(usual, _excepted(tree, exceptions, usual) if exceptions else {})
-    return visitor.map(tree) if copy else visitor.apply(tree)
+    return visitor.apply(copied(tree) if copy else tree)
 
 
 def _target(given: list[DTypeLike | None]) -> Target:

@@ -1,12 +1,14 @@
 """Compares two trees by name."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.tensors import Field
 from nnkit.visitors.members import Member, ScalarSlot, Tree
+from nnkit.visitors.snapshots import frozen
 from nnkit.visitors.walk import lockstep
 
 
@@ -25,7 +27,9 @@ def diff(a: Tree, b: Tree, tolerance: float = 0.0) -> dict[str, Difference]:
 
     Elements count as equal within the absolute `tolerance`, and NaN equals NaN.
     """
-    ours, theirs = _by_name(a), _by_name(b)
+    first, second = ([x for x, _ in lockstep(tree, (), (Field, ScalarSlot))] for tree in (a, b))
+    values = iter(frozen(first + second))
+    ours, theirs = _by_name(first, values), _by_name(second, values)
     differences, compared = {}, set()
     for name in {**ours, **theirs}:
         if name not in ours or name not in theirs:
@@ -37,9 +41,9 @@ def diff(a: Tree, b: Tree, tolerance: float = 0.0) -> dict[str, Difference]:
     return differences
 
 
-def _by_name(tree: Tree) -> dict[str, Member]:
-    rows = lockstep(tree, (), (Field, ScalarSlot))
-    return {name: member for member, _ in rows for name in member.names}
+def _by_name(members: list[Member], values: Iterator[Any]) -> dict[str, Member]:
+    held = [Member(next(values), member.names) for member in members]
+    return {name: member for member in held for name in member.names}
 
 
 def _compare(first: Member, second: Member, tolerance: float) -> Difference | None:

@@ -10,13 +10,14 @@ from nnkit.autograd.modes import untraced
 from nnkit.autograd.ops.creation import tensor
 from nnkit.autograd.ops.logic import isfinite, where
 from nnkit.autograd.tensor import Tensor
+from nnkit.backends.cpu.locks import atomic
 from nnkit.errors import ArgumentError
 from nnkit.fields.scalars import Scalar
-from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Buffer, Field
 from nnkit.graph.dtypes import working_dtype
 from nnkit.visitors.copy import copy
 from nnkit.visitors.freeze import freeze
+from nnkit.visitors.snapshots import Snapshotted
 from nnkit.visitors.training import train
 from nnkit.visitors.visitor import Visitor
 from nnkit.visitors.walk import is_absent, walk
@@ -24,7 +25,7 @@ from nnkit.visitors.walk import is_absent, walk
 T = TypeVar("T")
 
 
-class EMA(Stateful, Generic[T]):
+class EMA(Snapshotted, Generic[T]):
     """`.model` is a frozen copy of `model`, in eval mode, that each `update()` moves towards it.
 
     Floating fields are averaged in float32, or float64 if they are that; the rest is copied. An EMA
@@ -38,6 +39,7 @@ class EMA(Stateful, Generic[T]):
         self._started = Buffer.of(False)
         self._started._write(tensor(not any(field.is_empty for _, field in walk(model))))
 
+    @atomic()
     def update(self) -> None:
         """Sets each average to `decay * average + (1 - decay) * value`. Works under `nn.compile`.
 
@@ -62,7 +64,7 @@ class EMA(Stateful, Generic[T]):
 class _Follow(Visitor):
     """Takes over what a compiled step cannot write: scalars, dtypes, devices and emptiness."""
 
-    visits_absent = True
+    visits_absent = _snapshots_others = True
 
     def visit_tensor(self, name: str, average: Field, source: Field) -> Tensor | None:
         dtype = working_dtype(source.dtype) if source.is_floating else source.dtype
@@ -79,6 +81,8 @@ class _Follow(Visitor):
 
 
 class _Blend(Visitor):
+    _snapshots_others = True
+
     def __init__(self, weight: float, started: Tensor) -> None:
         self.weight, self.started = weight, started
 

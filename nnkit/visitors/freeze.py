@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from nnkit.autograd import edits
+from nnkit.backends.cpu.locks import atomic
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Buffer, Parameter
 from nnkit.visitors.members import Tree, members
@@ -29,6 +30,7 @@ def unfreeze(tree: T, *patterns: str) -> T:
     return tree
 
 
+@atomic()
 def _set_frozen(tree: Tree, patterns: Sequence[str], parameters: bool, statistics: bool) -> None:
     edits.forbid_while_tracing("what is frozen")
     everything = members(tree)

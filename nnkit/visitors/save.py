@@ -1,6 +1,6 @@
 """Takes a tree's state out: into a file, or into arrays."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from nnkit.errors import CompileError
 from nnkit.fields.tensors import Field
 from nnkit.visitors.members import Member, ScalarSlot, Tree, members, stored_members
 from nnkit.visitors.names import Patterns, restricted
+from nnkit.visitors.snapshots import frozen, storages
 from nnkit.visitors.walk import is_absent, walk
 
 
@@ -52,17 +53,17 @@ def save(
     store(path, contents.untied() if expand_ties else contents, max_shard_size)
 
 
-def _collect(chosen: Iterable[Member]) -> tuple[dict[str, Blockwise], Manifest]:
+def _collect(chosen: Sequence[Member]) -> tuple[dict[str, Blockwise], Manifest]:
     tensors, streams, ties, full_precision = {}, {}, {}, []
     scalars: dict[str, ScalarValue] = {}
-    for item, names in chosen:
+    for (place, names), item in zip(chosen, frozen(chosen), strict=True):
         name = names[0]
         if isinstance(item, Field) and item.persistent and not is_absent(item):
             tensors[name] = from_device((item.current(name) if item.is_empty else item)._data, name)
             if item.full_precision:
                 full_precision.append(name)
-        elif isinstance(item, ScalarSlot):
-            scalars[name] = item.get()
+        elif isinstance(place, ScalarSlot):
+            scalars[name] = item
         elif isinstance(item, RandomStream):
             streams[name] = item.tolist()
         else:
@@ -80,9 +81,9 @@ def state_dict(tree: Tree, expand_ties: bool = False) -> dict[str, NDArray[Any]]
         rows = [
             (name, x) for x, names in members(tree) if names[0] in first_names for name in names
         ]
+    fields = {name: field for name, field in rows if field.persistent}
     plain = np.ndarray if modes.trace is None else None  # a trace knows better than the storage
     return {
-        name: field._data.copy() if type(field._data) is plain else field.current(name).numpy()
-        for name, field in rows
-        if field.persistent
+        name: data.copy() if type(data) is plain else field._twin(data).current(name).numpy()
+        for (name, field), data in zip(fields.items(), storages(fields.values()), strict=True)
     }

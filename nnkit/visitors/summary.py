@@ -3,6 +3,7 @@
 from io import StringIO
 
 from nnkit.fields.tensors import Field
+from nnkit.interrupts import uninterrupted
 from nnkit.visitors.count import num_parameters
 from nnkit.visitors.describe import notes, printable
 from nnkit.visitors.members import Member, ScalarSlot, Tree
@@ -17,8 +18,9 @@ class Summary(str):
 
 def summary(tree: Tree) -> Summary:
     """Each field's path, shape, dtype, bytes, ties and frozen state. Needs no `build`."""
-    from rich.console import Console
-    from rich.table import Column, Table
+    with uninterrupted():
+        from rich.console import Console
+        from rich.table import Column, Table
 
     inside = [member for member, _ in lockstep(tree, (), (Field, ScalarSlot))]
     columns = "name", "kind", "shape", "dtype", Column("bytes", justify="right"), "notes"

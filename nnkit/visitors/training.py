@@ -1,9 +1,10 @@
 """Switches modules between training and evaluation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from nnkit.backends.cpu.locks import atomic
 from nnkit.errors import DTypeError
 from nnkit.fields.stateful import Stateful
 from nnkit.visitors.walk import walk
@@ -17,10 +18,15 @@ def train(tree: T, mode: bool = True) -> T:
         raise DTypeError(
             f"train() only sets the mode and expects a bool, got {type(mode).__name__}"
         )
-    for _, module in walk(tree, of=Stateful):
-        if getattr(module, "training", mode) != mode:
-            module.training = mode
+    _set_modes((module, mode) for _, module in walk(tree, of=Stateful))
     return tree
+
+
+def _set_modes(modes: Iterable[tuple[Any, bool]]) -> None:
+    if due := [(x, mode) for x, mode in modes if getattr(x, "training", mode) != mode]:
+        with atomic():
+            for module, mode in due:
+                module.training = mode
 
 
 @contextmanager
@@ -30,9 +36,7 @@ def train_mode(tree: T, mode: bool = True) -> Iterator[T]:
     try:
         yield train(tree, mode)
     finally:
-        for module, was in before:
-            if module.training != was:
-                module.training = was
+        _set_modes(before)
 
 
 def eval_mode(tree: T) -> AbstractContextManager[T]:

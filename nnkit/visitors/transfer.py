@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from nnkit.autograd.streams import RandomStream
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
+from nnkit.backends.cpu.locks import atomic
 from nnkit.errors import StructureError
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.tensors import Field
@@ -36,6 +37,8 @@ class Take(Visitor):
 
 
 class CopyInto(Take):
+    _snapshots_others = True
+
     def visit_tensor(self, name: str, tensor: Field, other: Field) -> Tensor:
         super().visit_tensor(name, tensor, other)
         if is_absent(other):
@@ -64,8 +67,9 @@ def swap(a: Tree, b: Tree) -> None:
             raise StructureError(
                 f"{places[identity]!r} in one tree is {name!r} in the other; it cannot be swapped"
             )
-    for changes in both:
-        changes.commit()
+    with atomic():
+        for changes in both:
+            changes.commit()
 
 
 def _places(tree: Tree) -> dict[object, str]:

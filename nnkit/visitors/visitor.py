@@ -1,6 +1,7 @@
 """`Visitor`: the base of everything that is done to a whole tree."""
 
-from contextlib import nullcontext
+from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar, TypeVar
 
@@ -12,7 +13,6 @@ from nnkit.checkpoint.manifest import ScalarValue
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Field
 from nnkit.visitors.changes import Changes
-from nnkit.visitors.closures import refuse_closures
 from nnkit.visitors.members import Member, ScalarSlot, Tree
 from nnkit.visitors.walk import lockstep
 
@@ -35,6 +35,7 @@ class Visitor:
     """
 
     visits_absent: ClassVar[bool] = False  # lazy buffers that are still empty
+    _snapshots_others: ClassVar[bool] = False  # `others` are then twins, of one moment's fields
 
     def visit_tensor(self, name: str, tensor: Field, *others: Any, **_: Any) -> TensorLike | None:
         """For parameters and buffers. A returned tensor brings its dtype and device with it."""
@@ -68,31 +69,36 @@ class Visitor:
 
     def map(self, tree: T, *others: Tree) -> T:
         """A changed, independent tree with the same classes, scalars and ties."""
-        refuse_closures(tree)
         changed: T = self.changes(tree, *others).for_a_copy().commit()
         return changed
 
     def changes(self, tree: Tree, *others: Tree) -> Changes:
         """Runs the hooks, and returns what they ask for without doing it."""
         changes = Changes(tree)
-        replaced: set[str] = set()
-        replaces = self._overrides("visit_module")
-        with no_grad(), changes.catching_freezes() if replaces else nullcontext():
-            for member, values in lockstep(tree, others, self._kinds(), self.visits_absent):
-                item, names = member
-                if replaced and all(_lies_under(replaced, name) for name in names):
-                    continue
-                result = self.visit(member, *values) if values else self.visit(member)
-                if result is None or result is item:
-                    continue
-                if isinstance(item, Variable):
-                    changes.set_tensor(item, result, names[0])
-                elif isinstance(item, ScalarSlot):
-                    changes.set_scalar(item, result, names[0])
-                else:
-                    changes.set_module(item, result, names[0])
-                    replaced.update(name and f"{name}." for name in names)
+        with no_grad():
+            if self._overrides("visit_module"):
+                changes.catching_freezes(partial(self._gather, changes, tree, others))
+            else:
+                self._gather(changes, tree, others)
         return changes
+
+    def _gather(self, changes: Changes, tree: Tree, others: Sequence[Tree]) -> None:
+        replaced: set[str] = set()
+        rows = lockstep(tree, others, self._kinds(), self.visits_absent, self._snapshots_others)
+        for member, values in rows:
+            item, names = member
+            if replaced and all(_lies_under(replaced, name) for name in names):
+                continue
+            result = self.visit(member, *values) if values else self.visit(member)
+            if result is None or result is item:
+                continue
+            if isinstance(item, Variable):
+                changes.set_tensor(item, result, names[0])
+            elif isinstance(item, ScalarSlot):
+                changes.set_scalar(item, result, names[0])
+            else:
+                changes.set_module(item, result, names[0])
+                replaced.update(name and f"{name}." for name in names)
 
     def _kinds(self) -> tuple[type, ...]:
         """The kinds of member that have a hook. Only those must match between trees."""

@@ -1,6 +1,6 @@
 """`walk`: the members of a tree as rows, with other trees in lockstep."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress, repeat
 from typing import Any, TypeAlias
 
@@ -11,6 +11,7 @@ from nnkit.fields.scalars import Scalar
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Buffer, Field
 from nnkit.visitors.members import Member, ScalarSlot, Tree, grouped, has_ties
+from nnkit.visitors.snapshots import frozen
 from nnkit.visitors.traversal import paths
 
 Kinds: TypeAlias = type | tuple[type, ...]
@@ -33,15 +34,23 @@ def walk(tree: Tree, *others: Tree, of: Kinds | None = None) -> Iterator[tuple[A
     names, items = _paths_to(kinds, tree)
     if not (others or ScalarSlot in kinds or has_ties(items)):
         return zip(names, items, strict=True)
-    rows = _beside(grouped(names, items), others, kinds, False)
+    rows = _beside(grouped(names, items), others, kinds, False, _live)
     return iter([(member.name, member.value, *values) for member, values in rows])
 
 
 def lockstep(
-    tree: Tree, others: Sequence[Tree], kinds: Kinds, with_absent: bool = False
+    tree: Tree,
+    others: Sequence[Tree],
+    kinds: Kinds,
+    with_absent: bool = False,
+    snapshots: bool = False,
 ) -> Iterator[tuple[Member, Sequence[Any]]]:
-    """Each member of the given kinds, with the values that the other trees have in its place."""
-    return _beside(grouped(*_paths_to(kinds, tree, with_absent)), others, kinds, with_absent)
+    """Each member of the given kinds, with the values that the other trees have in its place.
+
+    With `snapshots`, those are twins of the other trees' fields, as they were at one moment.
+    """
+    own = grouped(*_paths_to(kinds, tree, with_absent))
+    return _beside(own, others, kinds, with_absent, frozen if snapshots else _live)
 
 
 def is_absent(item: object) -> bool:
@@ -60,7 +69,11 @@ def _paths_to(kinds: Kinds, tree: Tree, with_absent: bool = False) -> tuple[list
 
 
 def _beside(
-    members: Iterator[Member], others: Sequence[Tree], kinds: Kinds, with_absent: bool
+    members: Iterator[Member],
+    others: Sequence[Tree],
+    kinds: Kinds,
+    with_absent: bool,
+    read: Callable[[list[Member]], list[Any]],
 ) -> Iterator[tuple[Member, Sequence[Any]]]:
     if not others:
         return zip(members, repeat(()))
@@ -68,13 +81,17 @@ def _beside(
     columns = [
         [None] * len(own)
         if other is None
-        else _match(own, grouped(*_paths_to(kinds, other, with_absent)))
+        else read(_match(own, grouped(*_paths_to(kinds, other, with_absent))))
         for other in others
     ]
     return zip(own, zip(*columns, strict=True), strict=True)
 
 
-def _match(own: list[Member], others: Iterator[Member]) -> list[Any]:
+def _live(members: list[Member]) -> list[Any]:
+    return [member.value for member in members]
+
+
+def _match(own: list[Member], others: Iterator[Member]) -> list[Member]:
     by_name = {name: member for member in others for name in member.names}
     if odd := by_name.keys() ^ {name for member in own for name in member.names}:
         raise StructureError(f"the trees differ: only one has {abridged(sorted(odd))}")
@@ -89,7 +106,7 @@ def _match(own: list[Member], others: Iterator[Member]) -> list[Any]:
                 f"the trees differ: {member.name!r} is {_outline(member)} in one, "
                 f"and {_outline(other)} in the other"
             )
-    return [by_name[member.name].value for member in own]
+    return [by_name[member.name] for member in own]
 
 
 def _outline(member: Member) -> str:

@@ -7,7 +7,6 @@ or half-written entry fails its checksum and is compiled again.
 
 import ctypes
 import os
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -17,21 +16,17 @@ from typing import Any
 import xxhash
 from llvmlite import binding
 
+from nnkit.backends.cpu.locks import atomic
 from nnkit.backends.cpu.target import processor
 
 _CHECKSUM_BYTES = 16
 _addresses: dict[str, int] = {}
-_linking = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit a compilation that is half done
-    os.register_at_fork(
-        before=_linking.acquire,
-        after_in_parent=_linking.release,
-        after_in_child=_linking._at_fork_reinit,  # type: ignore[attr-defined]
-    )
 
 
 def address_of(source: str) -> int:
-    with _linking:
+    if source in _addresses:
+        return _addresses[source]
+    with atomic():  # neither Numba nor LLVM recovers from work that is half done
         if source not in _addresses:
             key = xxhash.xxh3_128_hexdigest(f"{_toolchain()}{source}".encode())
             engine = _engine()

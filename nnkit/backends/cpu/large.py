@@ -14,6 +14,7 @@ from nnkit.graph.bodies import EACH, SCAN
 from nnkit.graph.dtypes import DType
 from nnkit.graph.nodes import INPUT, Graph, Node
 from nnkit.graph.primitives import Array, Kind, Primitive, Shape
+from nnkit.interrupts import imported
 
 if TYPE_CHECKING:
     from nnkit.backends.cpu.plan import Plan
@@ -76,9 +77,17 @@ class Keyed:
 
 def pure_plan(graph: Graph, failures: Sequence[Callable[..., Exception]] = ()) -> "Plan":
     """The plan of a graph that writes no input."""
-    from nnkit.backends.cpu.plan import Plan  # brings in LLVM
+    return _new_plan(graph, Owner(failures))
 
-    return Plan(graph, WORKSPACE, Owner(failures))
+
+def unguarded_plan(graph: Graph) -> "Plan":
+    """The plan of a graph with no checks, whose caller sees to it that no input is shared."""
+    return _new_plan(graph, Owner(failures=(), checks_sharing=True))
+
+
+def _new_plan(graph: Graph, owner: Owner) -> "Plan":
+    plan: Plan = imported("nnkit.backends.cpu.plan").Plan(graph, WORKSPACE, owner)  # and LLVM
+    return plan
 
 
 @lru_cache(MOST_PLANS)

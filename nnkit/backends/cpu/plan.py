@@ -1,14 +1,15 @@
 """A graph as a table of tasks that one native call runs."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from nnkit.backends.cpu import threads
 from nnkit.backends.cpu.arrays import CPU
-from nnkit.backends.cpu.interrupts import uninterrupted
+from nnkit.backends.cpu.locks import atomic
 from nnkit.backends.cpu.pool import pool
 from nnkit.backends.cpu.table import REQUIRE_UNSHARED, TAKE_GIL, Table
 from nnkit.backends.cpu.tasks import TASK_BYTES
@@ -28,33 +29,52 @@ class Plan:
         self._workspace, self._owner = workspace, owner
         self._outputs = [(allocator_for(x.nbytes), x.shape, x.dtype) for x in graph.outputs]
         self._constants = [node.params["value"] for node in self._memory.constants]
-        self._table = Table(self._graph, self._memory, threads.count)
+        self._table = self._new_table()
+        self.pauses = self._table.pauses
 
     def run(self, arrays: list[Array]) -> list[Array]:
         """Returns new arrays, and overwrites the inputs that the graph writes.
 
         `arrays` holds the inputs, laid out as the graph says, and is used up.
         """
-        table = self._table
-        if table.threads != threads.count:
-            table = self._table = Table(self._graph, self._memory, threads.count)
-        if table.parts > pool.size:
-            pool.grow(table.parts)
-        arena = self._workspace.arena
-        if len(arena) < table.arena_bytes:
-            arena = self._workspace.grow(table.arena_bytes)
+        table, arena = self._table, self._workspace.arena
+        if (
+            table.threads != threads.count
+            or table.parts > pool.size
+            or len(arena) < table.arena_bytes
+        ):
+            table, arena = self._resources()
         outputs = []
         for allocate, shape, dtype in self._outputs:
             outputs.append(allocate(shape, dtype))
         arrays += [*outputs, *self._constants, arena, table.orders]
         if table.pauses_between_writes:
-            with uninterrupted():
+            with atomic():
                 self._finish(table, table.run(arrays), arrays)
         elif stopped := table.run(arrays):
             self._finish(table, stopped, arrays)
         for position, axes in self._orders:
             outputs[position] = outputs[position].transpose(axes)
         return outputs
+
+    def prepared(self, inputs: list[Array]) -> Callable[[], int]:
+        """`run` as a C call that keeps the GIL, for a plan with no outputs that never stops."""
+        table, arena = self._resources()
+        return partial(table.run_with_gil, [*inputs, *self._constants, arena, table.orders])
+
+    def _new_table(self) -> Table:
+        return Table(self._graph, self._memory, threads.count, not self._owner.checks_sharing)
+
+    def _resources(self) -> tuple[Table, Array]:
+        """The table for the present count of threads, and its arena. It starts those threads."""
+        table, arena = self._table, self._workspace.arena
+        if table.threads != threads.count:
+            table = self._table = self._new_table()
+        if table.parts > pool.size:
+            pool.grow(table.parts)
+        if len(arena) < table.arena_bytes:
+            arena = self._workspace.grow(table.arena_bytes)
+        return table, arena
 
     def _finish(self, table: Table, stopped: int, arrays: list[Array]) -> None:
         """Does what each task that stops needs Python for, and runs the tasks after it."""

@@ -10,6 +10,7 @@ import threading
 
 from nnkit.backends.cpu import threads
 from nnkit.backends.cpu.kernels import function_of, immortal
+from nnkit.backends.cpu.locks import atomic
 from nnkit.backends.cpu.tasks import ACQUIRE, ALARM, RELEASE, SEAT_WORDS, calling
 
 _PATIENCE = 50_000  # turns of spinning, about a millisecond: a training loop is back by then
@@ -31,12 +32,11 @@ class Pool:
         ctypes.memset(self._seats, 0, ctypes.sizeof(self._seats))
         self._seats[ACQUIRE], self._seats[RELEASE] = map(_address_of, ("acquire", "release"))
         self.size = 1  # with the caller
-        self._hiring = threading.Lock()
 
     def grow(self, size: int) -> None:
         help_out = function_of(calling("help_out"), *[ctypes.c_int64] * 3)
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(_address_of("allocate"))
-        with self._hiring:
+        with atomic():
             for seat in range(self.size, size):
                 self._seats[seat * SEAT_WORDS + ALARM] = new_lock()
                 job = self.board, seat, _PATIENCE

@@ -39,11 +39,6 @@ def allocator_for(size: int) -> Callable[[Shape, DType], Array]:
     return aligned_empty if size >= _RECYCLED_FROM else np.empty
 
 
-def is_standalone(array: Array) -> bool:
-    """Whether nothing reaches the array's memory except through the array."""
-    return array.base is None or isinstance(array.base, ctypes.Array)
-
-
 def _reclaim(size: int) -> Array:
     # There is no lock, since a finalizer can run at any point; each `pop` is atomic.
     with suppress(IndexError):

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from nnkit.backends.cuda.prelude import OPTIONS, PRELUDE
+from nnkit.backends.sharing import note_alias
 from nnkit.errors import DeviceError
 from nnkit.graph.dtypes import FLOAT32, DType, is_bfloat16
-from nnkit.graph.primitives import Array, Kind, Primitive, Shape
+from nnkit.graph.primitives import Array, Kind, Primitive, Shape, windows
+from nnkit.interrupts import uninterrupted
 
 
 class Cuda:
@@ -44,7 +46,10 @@ class Cuda:
             if primitive.name in ("floor_divide", "remainder") and arrays[0].dtype.kind == "f":
                 quotient, rest = _divide_floats(self.cupy, *arrays)
                 return (rest if primitive.name == "remainder" else quotient).astype(dtype)
-            return primitive.run(self.cupy, *arrays, **params).astype(dtype, copy=False)
+            result = primitive.run(self.cupy, *arrays, **params).astype(dtype, copy=False)
+        if primitive is windows:
+            note_alias(result, lender=arrays[0])
+        return result
 
     def upload(self, array: Array) -> Array:
         with self.current():
@@ -104,7 +109,8 @@ def _empty_pinned(size: int, dtype: str) -> Array:
 
 def _import_cupy() -> Any:
     try:
-        import cupy
+        with uninterrupted():
+            import cupy
     except ImportError as error:
         raise DeviceError(
             f'device "cuda" needs CuPy, which cannot be imported ({error}). In nnkit\'s source '

@@ -6,12 +6,14 @@ values go up in one parcel before the first launch, and come down in one after t
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from nnkit.backends.cpu.locks import atomic
 from nnkit.backends.cuda.arrays import Cuda
 from nnkit.backends.cuda.codegen import Launch
 from nnkit.backends.cuda.lowering import Action, Call, actions_of
@@ -75,6 +77,10 @@ class CudaPlan:
 
     def run(self, arrays: list[Array]) -> list[Array]:
         """Returns new arrays, and overwrites the inputs that the graph writes."""
+        with atomic() if self._graph.writes else nullcontext():
+            return self._run(arrays)
+
+    def _run(self, arrays: list[Array]) -> list[Array]:
         self._owner.unshare(arrays)
         cupy, count = self._gpu.cupy, len(arrays)
         with self._gpu.current():

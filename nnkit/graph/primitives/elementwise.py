@@ -1,6 +1,5 @@
 """Primitives that work element by element, with broadcasting."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from nnkit.graph.dtypes import BOOL, DType
 from nnkit.graph.primitives.base import Array, Inferred, Kind, Primitive, Shaped, broadcast_shapes
+from nnkit.interrupts import imported
 
 
 def _ufunc(
@@ -80,9 +80,7 @@ cast = Primitive(
 )
 
 _SPECIAL_FUNCTIONS = {"numpy": "scipy.special", "cupy": "cupyx.scipy.special"}
-erf = _ufunc(
-    "erf", run=lambda xp, x: importlib.import_module(_SPECIAL_FUNCTIONS[xp.__name__]).erf(x)
-)
+erf = _ufunc("erf", run=lambda xp, x: imported(_SPECIAL_FUNCTIONS[xp.__name__]).erf(x))
 
 
 def _splitmix(xp: Any, key: Array, counter: Array) -> Array:

@@ -1,0 +1,63 @@
+"""Defers signal handlers while something is half done.
+
+Python runs a handler between any two bytecodes of the main thread, and it may raise or save.
+"""
+
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at ten times the cost
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from importlib import import_module
+from itertools import compress
+from typing import Any
+
+_SIGNALS = sorted(_signal.valid_signals())
+
+
+@contextmanager
+def intercepted(receive: Callable[[Callable[[], object]], object]) -> Iterator[None]:
+    """A scope in which each call of a signal handler is given to `receive` instead of made."""
+    process: int | None = os.getpid()
+
+    def intercept(handler: Callable[..., object], *arguments: object) -> None:
+        # It may outlive the scope: in a forked child, or if a signal cuts the restoring short.
+        if process == os.getpid():
+            receive(partial(handler, *arguments))
+        else:
+            handler(*arguments)
+
+    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else []
+    handled = compress(numbers, map(callable, map(_signal.getsignal, numbers)))
+    wrappers = {number: partial(intercept, _signal.getsignal(number)) for number in handled}
+    try:
+        for number, wrapper in wrappers.items():
+            _signal.signal(number, wrapper)
+        yield
+    finally:
+        process = None
+        for number, wrapper in wrappers.items():
+            if _signal.getsignal(number) is wrapper:  # or the block has installed its own
+                _signal.signal(number, wrapper.args[0])
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """The handlers of signals that arrive in this block run when it ends, even if one raises."""
+    deferred: list[Callable[[], object]] = []
+    try:
+        with intercepted(deferred.append):
+            yield
+    finally:
+        if deferred:
+            with ExitStack() as calls:
+                for call in reversed(deferred):
+                    calls.callback(call)
+
+
+@cache
+def imported(name: str) -> Any:
+    """A module, imported at first need. Few libraries work after an import that was cut short."""
+    with uninterrupted():
+        return import_module(name)
