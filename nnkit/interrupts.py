@@ -36,10 +36,12 @@ def intercepted(receive: Callable[[Callable[[], object]], object]) -> Iterator[N
             _signal.signal(number, wrapper)
         yield
     finally:
-        process = None
-        for number, wrapper in wrappers.items():
-            if _signal.getsignal(number) is wrapper:  # or the block has installed its own
-                _signal.signal(number, wrapper.args[0])
+        # The block may have installed handlers of its own. The rest go back in one C call.
+        own = {n: x.args[0] for n, x in wrappers.items() if _signal.getsignal(n) is x}
+        try:
+            list(map(_signal.signal, own, own.values()))
+        finally:
+            process = None
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from nnkit.autograd.base import TensorBase
 from nnkit.autograd.modes import modes, recording, tracing
 from nnkit.autograd.tracing import Trace
 from nnkit.backends.cpu import large
-from nnkit.backends.cpu.arrays import quiet
+from nnkit.backends.cpu.arrays import fresh_quiet
 from nnkit.backends.cpu.script import is_small, script
 from nnkit.errors import Error
 from nnkit.graph.nodes import CHECK, Graph
@@ -52,7 +52,7 @@ def _runner(request: large.Keyed) -> Callable[[list[Any]], list[Any]] | None:
     if not is_small(graph):
         return large.pure_plan(graph, failures).run
     on_numpy = script(graph, failures)
-    return lambda arrays: quiet.run(on_numpy, *arrays)
+    return lambda arrays: fresh_quiet().run(on_numpy, *arrays)
 
 
 def traced(

@@ -13,7 +13,7 @@ from nnkit.autograd.composite import Composite, is_plain_pull
 from nnkit.autograd.modes import tracing
 from nnkit.autograd.records import Record
 from nnkit.autograd.tracing import Trace, Untraceable
-from nnkit.backends.cpu.arrays import quiet
+from nnkit.backends.cpu.arrays import fresh_quiet
 from nnkit.backends.cpu.script import is_small, script
 from nnkit.graph.nodes import INPUT, Node
 
@@ -32,7 +32,7 @@ class Script:
         self._composite, self._function, self._reached = composite, function, reached
 
     def run(self, tensors: Sequence[TensorBase], arrays: list[Any]) -> Tensor:
-        results = quiet.run(self._function, *arrays)
+        results = fresh_quiet().run(self._function, *arrays)
         data = np.asarray(results[0])
         if not self._reached:
             return TensorBase.wrap(data)
@@ -44,7 +44,7 @@ class Script:
     ) -> list[Tensor]:
         if not is_plain_pull(gradient):
             return self._composite.pull(record, gradient, wanted)
-        arrays, shares = quiet.run(backward, gradient._data), []
+        arrays, shares = fresh_quiet().run(backward, gradient._data), []
         for position in wanted:
             shares.append(TensorBase.wrap(np.asarray(arrays[self._reached.index(position)])))
         return shares

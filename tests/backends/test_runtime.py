@@ -175,3 +175,25 @@ def test_a_column_of_a_record_array_is_read_where_it_lies():
     records = np.zeros(200_000, [("flag", "uint8"), ("value", "float32")])
     records["value"] = np.arange(len(records))
     assert_equal(nn.maximum(records["value"], 0), records["value"])
+
+
+def test_ctrl_c_during_the_first_compile_does_no_harm(tmp_path):
+    program = """
+import signal, sys, nnkit as nn
+signal.signal(signal.SIGINT, signal.default_int_handler)
+due = {"llvmlite.binding.targets", "numpy.random.mtrand", "numba.core.cpu"}
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] in due:
+        due.remove(arguments[0])
+        signal.raise_signal(signal.SIGINT)
+sys.addaudithook(interrupt)
+double = nn.compile(lambda x: x * 2)
+for _ in range(4):
+    try:
+        print(double(nn.tensor(21)).item())
+        break
+    except KeyboardInterrupt:
+        print("interrupted")
+"""
+    *interruptions, result = python(program, NNKIT_CACHE=tmp_path)
+    assert (len(interruptions) >= 2, result) == (True, "42")

@@ -42,13 +42,21 @@ def _unwrap(value):
 
 def _on_device(function, name):
     def call(*arguments, **options):
+        source = arguments[0] if arguments else None
         arguments, options = _unwrap(arguments), {k: _unwrap(x) for k, x in options.items()}
         moves_only = name in _MOVES
         if not moves_only and any(str(getattr(x, "dtype", "")) == "bfloat16" for x in arguments):
             raise TypeError(f"{name} does not support bfloat16")
         with np.errstate(all="ignore"):
             result = function(*arguments, **options)
-        return None if result is None else Array(np.asarray(result))
+        if result is None:
+            return None
+        if not isinstance(source, Array) or name == "as_strided":  # which sets no `base`
+            return Array(np.asarray(result))
+        if result is source._values:
+            return source
+        is_view = isinstance(result, np.ndarray) and np.may_share_memory(result, source._values)
+        return source._viewed(result) if is_view else Array(np.asarray(result))
 
     return call
 
@@ -110,20 +118,36 @@ def _wrapping(function):
 
 
 class Array:
+    """As in CuPy, only a view has a `base`. `from_dlpack` and `as_strided` give none."""
+
+    base = None
+
     def __init__(self, values):
         self._values, self.device = values, Device(_current.index)
 
     def __getattr__(self, name):
-        if name not in ("shape", "dtype", "size", "ndim", "flags", "base", "strides", "__dlpack__"):
+        if name not in ("shape", "dtype", "size", "ndim", "flags", "strides"):
             raise AttributeError(name)
         return getattr(self._values, name)
 
     def __array__(self, *arguments, **options):
         raise TypeError("implicit conversion to a NumPy array is not allowed; use .get()")
 
+    def __dlpack__(self, **options):
+        exported = self._values.view()
+        weakref.finalize(exported, id, self)  # the capsule holds this array
+        return exported.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return 2, self.device.id
+
     def view(self, dtype):
+        return self._viewed(self._values.view(dtype))
+
+    def _viewed(self, values):
         view = object.__new__(Array)
-        view._values, view.device = self._values.view(dtype), self.device
+        view._values, view.device = values, self.device
+        view.base = self if self.base is None else self.base
         return view
 
     @property

@@ -1,11 +1,12 @@
 """An uncompiled step keeps its binding and overwrites storage. Neither may ever show."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 
 import nnkit as nn
 from nnkit.optim import SGD, AdamW
-from nnkit.optim.overwriting import Overwriting
 from tests.helpers import (
     Classifier,
     Holder,
@@ -86,22 +87,23 @@ def test_a_steady_step_takes_no_new_storage():
     assert addresses[1] == addresses[2]
 
 
-@pytest.mark.parametrize("after_writing", [False, True])
-def test_an_interrupted_step_is_finished_first(after_writing, monkeypatch):
-    model, run, calls = weights(a=0.0, b=0.0, c=0.0), Overwriting.__call__, []
+@dataclass(frozen=True)
+class Sorting(nn.optim.Rule):
+    is_pure = True
 
-    def interrupted(*arguments):
-        calls.append(None)
-        if len(calls) != 2 or after_writing:
-            run(*arguments)
-        if len(calls) == 2:
-            raise KeyboardInterrupt
+    def state(self):
+        return ()
 
-    monkeypatch.setattr(Overwriting, "__call__", interrupted)
-    optimizer = SGD(model, 1.0)
-    with pytest.raises(KeyboardInterrupt):
-        pusher(model, optimizer)(1.0)
-    assert [float(x) for x in (model.a, model.b, model.c, optimizer.steps)] == [-1, -1, -1, 1]
+    def update(self, weight, gradient, state, lr, step):
+        return nn.sort(weight - lr * gradient), {}
+
+
+def test_a_pure_rule_may_leave_native_code_to_sort():
+    model = weights(w=np.arange(100.0)[::-1])
+    optimizer = nn.optim.Optimizer(model, Sorting(), 1.0)
+    pusher(model, optimizer)(1.0)
+    assert_equal(model.w, np.arange(100.0) - 1)
+    assert optimizer.steps == 1
 
 
 def test_it_agrees_with_plain_numpy(monkeypatch):

@@ -68,6 +68,15 @@ def test_small_steps_add_up_in_bfloat16_and_a_stale_master_is_ignored(mode):
     assert float(model.w) == 4
 
 
+def test_two_optimizers_on_one_bfloat16_weight_lose_no_step(mode):
+    model = weights("bfloat16", w=1.0)
+    steps = [mode(pusher(model, SGD(model, rate))) for rate in (0.0013, 0.0002)]
+    for _ in range(300):
+        for step in steps:
+            step(1.0)
+    assert_close(model.w, 0.55, rtol=0, atol=2**-8)  # one unit in the last place
+
+
 def test_a_float16_weight_cannot_overflow_silently(mode):
     model = weights("float16", v=0.0, w=65504.0)
     optimizer = SGD(model, 100.0)

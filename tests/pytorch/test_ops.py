@@ -62,6 +62,20 @@ def test_cross_entropy(shape, soft, options):
     assert_close(nn.grad(loss.sum(), ours), theirs.grad, 1e-12, 1e-12)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_zeroing_an_exported_weight_reaches_no_copy_and_no_average(dtype):
+    model = nn.Linear(2, 2).build(0).to(dtype)
+    before, twin, ema = model.weight.tolist(), model.copy(), nn.EMA(model)
+    torch.from_dlpack(model.weight.detach()).zero_()
+    assert model.weight.tolist() == before
+    with nn.no_grad():
+        theirs = torch.from_dlpack(model.weight)
+    later = model.copy()
+    theirs.zero_()
+    assert not model.weight.any()
+    assert [x.weight.tolist() for x in (twin, ema.model, later)] == [before] * 3
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int64", "bool"])
 def test_dlpack_shares_memory_both_ways(dtype):
     theirs = torch.zeros(2, 3, dtype=getattr(torch, dtype)).T

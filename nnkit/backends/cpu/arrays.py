@@ -11,16 +11,18 @@ import numpy as np
 
 from nnkit.graph.primitives import Array, Primitive, Shape
 
+# A context in which NumPy gives NaN and infinity without a warning, as kernels do. Entering one
+# costs a twentieth of what `np.errstate` does.
+_silenced = Context()
+_silenced.run(np.seterr, all="ignore")
+fresh_quiet = _silenced.copy
+
 
 class _Quiet(threading.local):
-    """A context in which NumPy gives NaN and infinity without a warning, as kernels do.
-
-    Entering a ready-made context costs a twentieth of what `np.errstate` does.
-    """
+    """Such a context, for C functions only: a signal handler could not enter it again."""
 
     def __init__(self) -> None:
-        self.run = Context().run
-        self.run(np.seterr, all="ignore")
+        self.run = fresh_quiet().run
 
 
 quiet = _Quiet()
@@ -59,7 +61,7 @@ class Cpu:
     name = "cpu"
 
     def run(self, primitive: Primitive, arrays: Sequence[Array], params: dict[str, Any]) -> Array:
-        result = quiet.run(on_numpy(primitive), *arrays, **params)
+        result = fresh_quiet().run(on_numpy(primitive), *arrays, **params)
         return result if type(result) is np.ndarray else np.asarray(result)
 
     def upload(self, array: Array) -> Array:
