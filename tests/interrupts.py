@@ -1,5 +1,6 @@
 """Sends real signals at chosen moments, and has the visits and steps that are to survive them."""
 
+import gc
 import math
 import signal
 import sys
@@ -12,6 +13,7 @@ import numpy as np
 import nnkit as nn
 from nnkit import optim, visitors
 from nnkit.autograd.modes import modes
+from nnkit.fields.construction import construction
 from tests.helpers import Holder, fingerprint
 
 
@@ -80,22 +82,21 @@ def assert_all_or_nothing(make, most):
     with handling(fail), patch.object(sys, "unraisablehook", id):
         for span in (math.inf, max(2 * most, 300)):  # all of it, then the end, where it writes
             total = signalled(make()[1])  # which varies as caches fill
-            tree, action = make()
             for moment, number in zip(spread(total - span, total, most // 2), cycle(SIGNALS)):
+                tree, action = make()
                 was_interrupted = _is_interrupted(action, moment, number)
                 state = everything(tree)
                 assert state in (old, new), f"half done at moment {moment}"
-                assert (modes.recording, modes.trace) == (True, None)
+                assert (construction.ids, gc.isenabled()) == (set(), True)
                 outcomes.add((was_interrupted, state == new))
-                if state == new:
-                    tree, action = make()
     assert {(True, False), (True, True)} <= outcomes
 
 
 def _is_interrupted(action, moment, number):
     try:
         signalled(action, [moment], number)
-    except SIGNALS[number]:
+    except SIGNALS[number]:  # a handler for it may go on to train or save
+        assert (modes.recording, modes.trace) == (True, None)
         return True
     except nn.errors.CheckpointError as error:  # a parser takes any `Exception` for damage
         return isinstance(error.__cause__, TimeUp)

@@ -15,6 +15,8 @@ import pytest
 
 import nnkit as nn
 from nnkit import visitors
+from nnkit.autograd.modes import modes, tracing
+from nnkit.autograd.tracing import Trace
 from nnkit.backends.cpu.locks import atomic
 from nnkit.interrupts import uninterrupted
 from nnkit.optim import staged
@@ -22,12 +24,12 @@ from tests import interrupts
 from tests.helpers import Holder
 from tests.interrupts import assert_all_or_nothing, handling, signalled, spread
 
-# tests/jobs/test_interrupts.py has ten times the moments, and every optimizer in every way.
+# tests/jobs/test_interrupts.py has hundreds of moments for each, and every optimizer in every way.
 
 
 @pytest.mark.parametrize("name", interrupts.VISITS)
 def test_an_interrupted_visit_changes_all_or_nothing(name, tmp_path):
-    assert_all_or_nothing(interrupts.visit(name, tmp_path), 40)
+    assert_all_or_nothing(interrupts.visit(name, tmp_path), 100)
 
 
 @pytest.mark.parametrize("name", interrupts.OPTIMIZERS)
@@ -41,6 +43,22 @@ def test_an_interrupted_native_step_changes_all_or_nothing(name, mode, monkeypat
     make = interrupts.step(name, mode)
     monkeypatch.delattr(staged, "step")
     assert_all_or_nothing(make, 100)
+
+
+def test_no_scope_outlasts_an_interrupt():
+    def nested():
+        with tracing(Trace()), nn.no_grad(), tracing(Trace()), nn.no_grad():
+            len("")
+
+    kept = []  # as a notebook keeps its last traceback
+    with handling(signal.default_int_handler):
+        for moment in range(signalled(nested)):
+            try:
+                signalled(nested, [moment])
+            except KeyboardInterrupt as interrupt:
+                kept[:] = interrupt, moment
+            assert (modes.recording, modes.trace) == (True, None)
+    assert kept[1] > 50
 
 
 def test_deferred_handlers_all_run_in_order_though_one_raises():

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from operator import call
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Sequence
+from contextlib import ContextDecorator, ExitStack
+from functools import partial
+from io import IOBase
+from operator import call, setitem
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from nnkit.interrupts import intercepted
 
 if TYPE_CHECKING:
-    from contextlib import _GeneratorContextManager
-
     from nnkit.autograd.base import Storage
     from nnkit.autograd.records import Record
     from nnkit.autograd.tensor import Tensor
     from nnkit.autograd.tracing import Trace
     from nnkit.errors import Error
-
-    _Scope = _GeneratorContextManager[None]
 
 
 class Watcher:
@@ -52,18 +50,41 @@ class _Modes(threading.local):
 modes = _Modes()
 
 
-@contextmanager
-def _setting(name: str, value: object) -> Iterator[None]:
-    previous = getattr(modes, name)
-    try:
-        setattr(modes, name, value)
-        yield
-    finally:
-        setattr(modes, name, previous)
+class _Scope(ContextDecorator, IOBase):
+    """Gives a mode a value. No signal handler can keep it from restoring the old one.
+
+    A handler may raise as any Python function starts, even an `__exit__`. That of `IOBase` is in
+    C, and only calls `close`.
+    """
+
+    closed = True  # so that it is not closed again when it is freed
+    close: Any
+
+    def __init__(self, name: str, value: object) -> None:
+        self._name, self._value = name, value
+
+    def _recreate_cm(self) -> Self:  # for each call of a decorated function
+        return type(self)(self._name, self._value)
+
+    def __enter__(self) -> None:  # type: ignore[override]
+        state = vars(modes)
+        self.close = partial(setitem, state, self._name, state[self._name])
+        state[self._name] = self._value
+
+
+class _Tracing(_Scope):
+    """A signal handler is no part of what is traced, and may read or save fields."""
+
+    def __enter__(self) -> None:  # type: ignore[override]
+        state, handlers = vars(modes), ExitStack()
+        handlers.enter_context(intercepted(untraced()(call)))
+        endings = partial(setitem, state, self._name, state[self._name]), handlers.close
+        self.close = partial(any, map(call, endings))
+        state[self._name] = self._value
 
 
 def recording(enabled: bool) -> _Scope:
-    return _setting("recording", enabled)
+    return _Scope("recording", enabled)
 
 
 def no_grad() -> _Scope:
@@ -71,21 +92,18 @@ def no_grad() -> _Scope:
     return recording(False)
 
 
-@contextmanager
-def tracing(trace: Trace) -> Iterator[None]:
-    """A signal handler is no part of what is traced, and may read or save fields."""
-    with intercepted(untraced()(call)), _setting("trace", trace):
-        yield
+def tracing(trace: Trace) -> _Scope:
+    return _Tracing("trace", trace)
 
 
 def untraced() -> _Scope:
     """A scope that runs for real even inside a traced function: for one-time set-up."""
-    return _setting("trace", None)
+    return _Scope("trace", None)
 
 
 def watched_by(*watchers: Watcher) -> _Scope:
-    return _setting("watchers", watchers)
+    return _Scope("watchers", watchers)
 
 
 def called_from(caller: Caller) -> _Scope:
-    return _setting("callers", (*modes.callers, caller))
+    return _Scope("callers", (*modes.callers, caller))

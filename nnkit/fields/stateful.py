@@ -33,16 +33,16 @@ class StatefulType(ABCMeta):
 
         def __call__(cls, *args, **kwargs):
             instance = cls.__new__(cls, *args, **kwargs)
-            unfinished = construction.ids
-            unfinished.add(id(instance))
+            unfinished, identity = construction.ids, id(instance)
             try:
+                unfinished.add(identity)
                 instance.__init__(*args, **kwargs)
                 instance._finish()
             except TypeError as error:
                 hints.explain(error)
                 raise
             finally:
-                unfinished.discard(id(instance))
+                unfinished.discard(identity)
             return instance
 
         @property

@@ -27,6 +27,7 @@ def test_steps(name, way, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["load", "reset", "EMA", "AdamW", "sparse"])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in a finalizer
 def test_a_timer(name, tmp_path):
     def fail(number, frame):
         raise TimeUp

@@ -1,3 +1,4 @@
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -37,17 +38,18 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.parametrize("copied", [nn.Module.copy, deepcopy])
 @pytest.mark.parametrize("case", WRAPPERS)
-def test_a_copy_uses_its_own_layers_or_is_refused(case):
+def test_a_copy_uses_its_own_layers_or_is_refused(case, copied):
     wrap, can_copy, _ = WRAPPERS[case]
     model = Wrapping(wrap).build(0)
     if can_copy:
-        copy = model.copy()
+        copy = copied(model)
         copy.layer.bias.assign(7)
         assert_equal(copy.function(nn.zeros(2)), [7, 7])
     else:
         with pytest.raises(errors.StructureError, match="'function' closes over"):
-            model.copy()
+            copied(model)
 
 
 @pytest.mark.parametrize("case", WRAPPERS)
