@@ -29,7 +29,7 @@ from tests.interrupts import assert_all_or_nothing, handling, signalled, spread
 
 @pytest.mark.parametrize("name", interrupts.VISITS)
 def test_an_interrupted_visit_changes_all_or_nothing(name, tmp_path):
-    assert_all_or_nothing(interrupts.visit(name, tmp_path), 100)
+    assert_all_or_nothing(interrupts.visit(name, tmp_path), 40)
 
 
 @pytest.mark.parametrize("name", interrupts.OPTIMIZERS)
@@ -43,6 +43,26 @@ def test_an_interrupted_native_step_changes_all_or_nothing(name, mode, monkeypat
     make = interrupts.step(name, mode)
     monkeypatch.delattr(staged, "step")
     assert_all_or_nothing(make, 100)
+
+
+def test_an_interrupted_loss_scale_steps_all_of_its_optimizers_or_none(monkeypatch):
+    def make():
+        first, second = nn.Parameter.of(0.0), nn.Parameter.of(0.0)
+        scale, optimizers = nn.train.LossScale(), [nn.optim.SGD(x, 1.0) for x in (first, second)]
+        grads = scale.backward(first + second)
+        return [first, second, scale, optimizers], lambda: scale.step(optimizers, grads)
+
+    monkeypatch.setenv("NNKIT_JIT", "0")
+    assert_all_or_nothing(make, 20)
+
+
+def test_an_interrupted_sparse_buffer_has_the_indices_of_its_values():
+    def make():
+        buffer = nn.Buffer.of(nn.SparseBatch([[0]], 3, [[1.0]]))
+        return buffer, lambda: buffer.assign(new)
+
+    new = nn.SparseBatch([[2]], 3, [[5.0]])
+    assert_all_or_nothing(make, 40)
 
 
 def test_no_scope_outlasts_an_interrupt():

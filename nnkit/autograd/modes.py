@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ContextDecorator, ExitStack
 from functools import partial
 from io import IOBase
@@ -78,7 +78,8 @@ class _Tracing(_Scope):
     def __enter__(self) -> None:  # type: ignore[override]
         state, handlers = vars(modes), ExitStack()
         handlers.enter_context(intercepted(untraced()(call)))
-        endings = partial(setitem, state, self._name, state[self._name]), handlers.close
+        restore = partial(setitem, state, self._name, state[self._name])
+        endings: list[Callable[[], None]] = [restore, handlers.close]
         self.close = partial(any, map(call, endings))
         state[self._name] = self._value
 

@@ -10,6 +10,7 @@ from nnkit.autograd.ops.joining import concatenate
 from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
+from nnkit.backends.cpu.locks import atomic
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.stateful import Stateful
@@ -36,6 +37,7 @@ class SparseBuffer(Stateful, SparseBatch):
     def values(self) -> Tensor:
         return snapshot(self._values)
 
+    @atomic()
     def assign(self, batch: SparseBatch) -> None:
         """Takes a batch of the same shape, with no more features to a sample than the first had."""
         if not isinstance(batch, SparseBatch):

@@ -13,6 +13,7 @@ from nnkit.autograd.operands import TensorLike, as_tensor
 from nnkit.autograd.ops.logic import isfinite, where
 from nnkit.autograd.rows import Rows
 from nnkit.autograd.tensor import Tensor
+from nnkit.backends.cpu.locks import atomic
 from nnkit.errors import ArgumentError, NonFiniteError
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Buffer
@@ -40,6 +41,7 @@ class LossScale(Stateful):
         scale = self.value.to(loss.device)
         return scaled((widen(loss) * scale).backward(), 1 / scale)
 
+    @atomic()
     @no_grad()
     def step(self, optimizer: Optimizer | Sequence[Optimizer], grads: Gradients) -> None:
         """Steps each optimizer, or has all of them skip, and adjusts the scale.

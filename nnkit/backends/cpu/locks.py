@@ -19,6 +19,9 @@ def atomic() -> Iterator[None]:
 
     There is one lock, so no order of locking can be wrong. Deferred handlers run once it is free.
     """
+    if _critical._is_owned():  # type: ignore[attr-defined]
+        yield
+        return
     with uninterrupted(), _critical:
         yield
 
