@@ -9,6 +9,7 @@ from typing import Any
 from nnkit.checkpoint.companions import CONFIG, PATTERNS, settings_in, survey
 from nnkit.checkpoint.files import PathLike, reporting
 from nnkit.errors import CheckpointError, FileError, MissingFileError
+from nnkit.interrupts import uninterrupted
 
 GENERATION, ADAPTER = "generation_config.json", "adapter_config.json"
 
@@ -62,7 +63,8 @@ class Source:
         if self._is_local:
             return Path(self._name)
         try:
-            from huggingface_hub import snapshot_download
+            with uninterrupted():
+                from huggingface_hub import snapshot_download
         except ImportError as error:
             raise MissingFileError(
                 f"{self._name!r} is no folder, and fetching it from the Hub needs huggingface_hub; "
