@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Protocol
 
@@ -44,6 +44,7 @@ class _Modes(threading.local):
         self.trace: Trace | None = None
         self.watchers: tuple[Watcher, ...] = ()
         self.callers: tuple[Caller, ...] = ()  # outermost first; kept only while there are watchers
+        self.on_mean: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
 modes = _Modes()
@@ -83,3 +84,8 @@ def watched_by(*watchers: Watcher) -> _Scope:
 
 def called_from(caller: Caller) -> _Scope:
     return _setting("callers", (*modes.callers, caller))
+
+
+def reporting_means(on_mean: Callable[[Tensor, Tensor], Tensor]) -> _Scope:
+    """A scope in which a mean over labels gives `on_mean(mean, count)` in its own place."""
+    return _setting("on_mean", on_mean)

@@ -24,6 +24,7 @@ from nnkit.graph.dtypes import FLOAT64, INT64, UINT64, DType, working_dtype
 
 _splitmix = Op(primitives.splitmix)
 _ONE_DRAW = Tensor.wrap(np.array([0, 1], UINT64))
+_chosen_key: list[int] = []
 
 
 class RandomStream(Variable):
@@ -89,6 +90,12 @@ def seed(value: int) -> None:
     """Restarts `nn.rng`, from which unseeded builds and `F.dropout` draw."""
     edits.forbid_while_tracing("the seed")
     rng.assign(rng.start(as_seed(value), ""))
+    _chosen_key[:] = rng.tolist()[:1]
+
+
+def is_seeded() -> bool:
+    """Whether `nn.rng` has the key that `seed` gave it. A load may have brought another."""
+    return not rng.is_empty and rng._data[:1].tolist() == _chosen_key
 
 
 rng = RandomStream()

@@ -21,6 +21,7 @@ from nnkit.fields.casts import cast_if_safe
 from nnkit.fields.construction import construction
 from nnkit.fields.generators import run_rule
 from nnkit.fields.init import Constant, ResetRule
+from nnkit.fields.origins import Origin
 from nnkit.fields.sparse import SparseBuffer
 from nnkit.graph.dtypes import FLOAT32, FLOAT64, DType, DTypeLike, as_dtype, is_floating, is_half
 
@@ -34,6 +35,7 @@ class Field(Variable):
     derivable = False  # a lazy buffer that a file may lack, even if it has its neighbours
     is_sparse_part = False  # values that mean nothing apart from their indices
     resets = 0  # lets an optimizer see that its state for this field is out of date
+    origin: Origin | None = None  # lets `fit` see that a run started elsewhere
 
     @hints.checks_omission
     def __init__(

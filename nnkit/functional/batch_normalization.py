@@ -48,7 +48,8 @@ def batch_norm(
     if x.size == x.shape[1]:
         raise ShapeError(
             f"training needs more than one value per channel, got shape {x.shape}; "
-            "call eval() to run on a single sample"
+            "pass drop_last=True to Batches if this is the last batch of an epoch, or call eval() "
+            "to predict"
         )
     y = _by_batch(x, weight, bias, eps)
     if running_mean is not None or running_var is not None:

@@ -1,13 +1,16 @@
 """Losses over an axis of classes. They are computed, and returned, in float32 or wider."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec
 
 from numpy.typing import NDArray
 
 from nnkit.autograd.conversion import cast, widen
 from nnkit.autograd.dispatch import check
 from nnkit.autograd.fusing import fused
+from nnkit.autograd.modes import modes
 from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor
 from nnkit.autograd.ops.creation import arange, full
 from nnkit.autograd.ops.gathering import take_checked
@@ -18,6 +21,8 @@ from nnkit.functional.activations import below_zero
 from nnkit.functional.arguments import require_probability
 from nnkit.functional.losses import Reduction, reduce_losses
 from nnkit.graph.dtypes import INT64
+
+P = ParamSpec("P")
 
 
 class _Classes:
@@ -66,6 +71,45 @@ class _Classes:
         return reduce_losses(losses, reduction, None if mass is None else mass.sum())
 
 
+def _counted(loss: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Tells `fit` and `evaluate` what a mean was taken over."""
+
+    @wraps(loss)
+    def counted(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        value = loss(*args, **kwargs)
+        if modes.on_mean is None or kwargs.get("reduction", "mean") != "mean":
+            return value
+        return modes.on_mean(value, _count(value, *args, **kwargs))
+
+    return counted
+
+
+def _count(
+    mean: Tensor,
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    ignore_index: Any = -100,
+    **others: Any,
+) -> Tensor:
+    """The divisor of a loss that has accepted these arguments."""
+    target = as_tensor(target, like=mean)
+    if target.is_floating:
+        positions = target.size // target.shape[1 if target.ndim > 1 else 0]
+        return full((), positions, INT64, mean.device)
+    return _mass(target, None if weight is None else as_tensor(weight, like=mean), ignore_index)
+
+
+@fused
+def _mass(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+    labels = cast(target, INT64)
+    counted = labels != ignore_index
+    if weight is None:
+        return counted.sum()
+    return where(counted, widen(weight.detach())[where(counted, labels, 0)], 0).sum()
+
+
+@_counted
 @fused
 def nll_loss(
     input: TensorLike,
@@ -82,6 +126,7 @@ def nll_loss(
     return classes.reduce(losses, reduction, mass)
 
 
+@_counted
 @fused
 def cross_entropy(
     input: TensorLike,

@@ -14,6 +14,7 @@ from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Buffer
 from nnkit.functional.arguments import require_counts
 from nnkit.graph.dtypes import INT64
+from nnkit.graph.primitives import Array
 from nnkit.train.sources import Batch, as_sources, shuffled
 from nnkit.train.world import world
 
@@ -73,7 +74,7 @@ class Batches(Stateful):
 
     @property
     def samples(self) -> Tensor:
-        """The weight of the latest batch, which a compiled function reads at each call.
+        """How many samples the latest batch has, which a compiled function reads at each call.
 
         It is the batch's length, or 0 on a rank for which the last batch had no sample left.
         """
@@ -119,7 +120,7 @@ class Batches(Stateful):
 
     def _read(self, epoch: int, position: int) -> Iterator[tuple[int, Batch]]:
         """Each batch from `position` on, with the position after it."""
-        size, sources, rank, ranks = self.size, self._sources, self._rank, self._ranks
+        size, rank, ranks = self.size, self._rank, self._ranks
         order = shuffled(size, int(self._seed), f"epoch {epoch}") if self.shuffle else None
         starts = self._starts(position)
 
@@ -127,15 +128,19 @@ class Batches(Stateful):
             end = min(start + starts.step, size)
             joint = np.arange(start, end) if order is None else order[start:end]
             own = joint[rank::ranks]
-            batch: Batch = ()
-            for source in sources:  # a rank with no sample still takes the step, on a stand-in
-                batch += source.take(own if len(own) else joint[:1])
-            return end, len(own), batch
+            # A rank with no sample still takes the step, on a stand-in.
+            return end, len(own), self._take(own if len(own) else joint[:1])
 
         ahead = self.prefetch if starts else 0
         for end, samples, batch in _ahead(read, starts, ahead) if ahead else map(read, starts):
             self._samples._data = np.array(samples, INT64)
             yield end, batch
+
+    def _take(self, positions: Array) -> Batch:
+        batch: Batch = ()
+        for source in self._sources:
+            batch += source.take(positions)
+        return batch
 
     def _members(self) -> Iterable[tuple[str, object]]:
         return [("seed", self._seed), ("epoch", self._epoch), ("position", self._position)]

@@ -18,8 +18,10 @@ from nnkit.train.batches import Batches
 from nnkit.train.evaluation import Evaluation, Metrics, require_batches
 from nnkit.train.folder import Folder
 from nnkit.train.loop import Loop
+from nnkit.train.probes import Probe
 from nnkit.train.run import Run
 from nnkit.train.scaling import LossScale
+from nnkit.train.stages import Stages
 from nnkit.train.steps import Loss, Steps
 from nnkit.train.world import world
 from nnkit.visitors.ema import EMA
@@ -56,6 +58,9 @@ def fit(
 ) -> Run:
     """Trains on the mean `loss(model, *batch)` until `epochs` are complete; under MPI, in parallel.
 
+    The loss and the metrics may return `(mean, count)`. Otherwise a batch weighs by the labels
+    that a mean cross-entropy, NLL or accuracy counts, or else by its samples.
+
     A step takes `accumulate` batches, and then calls `callback(run)`. After each epoch, the loss
     and `metrics` are measured on `validation`, with the `ema` (or an EMA of that decay) if there is
     one. The best epoch is that with the least loss, or the best figure to `minimize` or `maximize`;
@@ -64,8 +69,8 @@ def fit(
     `folder` gets the best weights, the history with a record each `log_every` steps, and the last
     `keep` checkpoints, `state` included. One is written after each epoch, `save_every` steps or ten
     minutes, and on Ctrl-C or SIGTERM. The same call resumes from it, bit for bit. Raises
-    `CheckpointError` if it holds a run of another model or on other data, or a finished one with
-    another loss or other settings.
+    `CheckpointError` if it holds a run of another model, other data or other seeded or loaded
+    weights, or a finished one that computes something else or has other settings.
     """
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
     _require_kinds(optimizers, loss, callback, loss_scale)
@@ -89,19 +94,22 @@ def fit(
     stored_members(tree)  # raises now, not after an epoch, for what cannot be saved
     judged = model if ema is None else ema.model
     validate = None if validation is None else Evaluation(judged, validation, figures, compile)
-    files = None
+    files = stages = None
     if folder is not None or world().size > 1:
         ours = _identity(tree, optimizers, validation)
         if folder is not None and world().rank == 0:
-            chosen = settings.of_model(model, loss, metrics, goal) | settings.of_optimizers(
-                optimizers
-            )
-            files = Folder(folder, ours, chosen | settings.of_steps(batches, accumulate, ema), keep)
+            files = Folder(folder, ours, identity.of_start(model), keep)
+        if world().share(files is not None, "whether there is a folder"):
+            probe = Probe(tree, optimizers, loss, validation, figures, ours, compile)
+            chosen = settings.of_call(tree, accumulate, list(figures), goal)
+            stages = Stages(files, tree, optimizers, probe, chosen)
 
     run, wrap = Run(goal, ema, loss_scale), Compiled if compile else lambda function: function
-    steps = Steps(model, optimizers, loss, ema, loss_scale, batches.samples, wrap)
+    steps = Steps(
+        model, optimizers, loss, ema, loss_scale, batches.samples, [model, state, rng], wrap
+    )
     counts = epochs, accumulate, patience, log_every, save_every
-    loop = Loop(run, tree, optimizers, batches, steps, validate, files, callback, *counts)
+    loop = Loop(run, tree, optimizers, batches, steps, validate, files, stages, callback, *counts)
     with ExitStack() as stack:
         caught = [] if folder is None else stack.enter_context(signals.deferred())
         if files is not None:

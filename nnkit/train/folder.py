@@ -1,10 +1,10 @@
-"""The files of a run: the latest checkpoints, the best weights and the history."""
+"""The files of a run: the latest checkpoints, the best weights, the history and the probe."""
 
 import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,27 +12,31 @@ from typing import Any, TypeAlias
 from nnkit import checkpoint
 from nnkit.checkpoint.files import Draft, PathLike, reporting
 from nnkit.errors import CheckpointError, FileError
-from nnkit.train.identity import Identity, difference
+from nnkit.fields.origins import Origin, place_of
+from nnkit.train.identity import Identity, Start, difference, other_start
+from nnkit.train.settings import BATCH_SIZE, CONSTANT_RATE, DECAY, GOAL, RATE
 from nnkit.visitors.load import load
 from nnkit.visitors.members import Tree
 from nnkit.visitors.save import save
+from nnkit.visitors.walk import walk
 
 Record: TypeAlias = dict[str, Any]
 
-_IDENTITY, _SETTINGS, _EPOCH = "run", "settings", "epoch"  # in the metadata of checkpoints
+# In the metadata of checkpoints.
+_IDENTITY, _START, _STAGES, _EPOCH, _PROBE_STEP = "run", "start", "stages", "epoch", "step"
 _RECORD = '{"step": '  # how each line of the history starts
 _STEP = re.compile(r"step-(\d+)\.safetensors")
 
 
 class Folder:
-    """A run has one `identity`, but its `settings` may change on the way."""
+    """A run has one `identity` and one start, but its settings may change from stage to stage."""
 
-    def __init__(self, path: PathLike, identity: Identity, settings: Identity, keep: int) -> None:
-        self.path, self._identity, self._keep = Path(path), identity, keep
-        self._settings = settings
-        self._earlier: list[Identity] = []  # all that have trained here, with the latest last
+    def __init__(self, path: PathLike, identity: Identity, start: Start, keep: int) -> None:
+        self.path, self._identity, self._start, self._keep = Path(path), identity, start, keep
+        self.stages: list[Record] = []  # all that have trained here, with the latest last
         self._best, self._history = self.path / "best.safetensors", self.path / "history.jsonl"
-        self._metadata = {_IDENTITY: json.dumps(identity)}
+        self._probe = self.path / "probe.safetensors"
+        self._metadata = {_IDENTITY: json.dumps(identity), _START: json.dumps(start)}
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -64,32 +68,57 @@ class Folder:
                 not problem and metadata.get(_EPOCH, "1") != "1"
             ):  # the first precedes any checkpoint
                 problem = f"its checkpoints are gone, and a new start would overwrite {path.name}"
-            self._earlier = json.loads(metadata.get(_SETTINGS, "[]"))
+            self.stages = _stages_in(metadata)
+            if self.stages:
+                self._metadata[_START] = metadata.get(_START, "null")
         if not witnesses and not _RECORD.startswith(self._lines()[0][: len(_RECORD)]):
             problem = f"fit did not write {self._history.name}"
         if problem:
-            raise CheckpointError(
-                f"{self.path} holds another run: {problem}; give this run a folder of its own"
-            )
+            raise self.other_run(problem)
 
-    def changes(self) -> list[str]:
-        """The settings that differ from those of the last checkpoint."""
-        latest = self._earlier[-1] if self._earlier else self._settings
-        return [name for name, value in self._settings.items() if latest.get(name) != value]
+    def require_same_start(self, model: Tree) -> None:
+        """A model whose weights come from this run goes on with it."""
+        here, _ = place_of(self._best)
+        files = {x.origin.file for _, x in walk(model) if x.origin and x.origin.file}
+        names = [name for folder, name in files if folder == here]
+        theirs = json.loads(self._metadata[_START])
+        if theirs is None or self._best.name in names or any(map(_STEP.fullmatch, names)):
+            return
+        if name := other_start(self._start, theirs):
+            raise self.other_run(f"it started from another {name!r}", may_load=True)
 
-    def require_same_settings(self) -> None:
-        """For a call with no step left. Any stage of a program that trains in stages passes."""
-        if self._earlier and self._settings not in self._earlier:
-            raise CheckpointError(
-                f"{self.path} holds another run: it is finished, and differs in "
-                f"{' and '.join(self.changes())}; give this run a folder of its own, or pass "
-                "epochs=0 to load that one"
-            )
+    def adopt(self, model: Tree) -> None:
+        """The weights count as loaded from here, as they will be when the program is run again."""
+        file = place_of(self._best)
+        for _, field in walk(model):
+            field.origin = Origin.of(field._data, file=file) if field.persistent else None
 
-    def resume(self, tree: Tree, only: str | None = None) -> None:
+    def other_run(self, problem: str, may_load: bool = False) -> CheckpointError:
+        advice = ", or pass epochs=0 to load that one" * may_load
+        return CheckpointError(
+            f"{self.path} holds another run: {problem}; give this run a folder of its own{advice}"
+        )
+
+    def resume(self, tree: Tree, **options: Any) -> None:
         for path in self._checkpoints()[-1:]:
             with _advising(path):
-                load(tree, path, only)
+                load(tree, path, **options)
+
+    def probe_step(self) -> int | None:
+        """When the probe's state was saved, or None if it is not here."""
+        if not self._probe.exists():
+            return None
+        with _advising(self._probe, "without it"), checkpoint.open(self._probe) as file:
+            if _IDENTITY not in file.metadata:
+                raise self.other_run(f"fit did not write {self._probe.name}")
+            return int(file.metadata[_PROBE_STEP])
+
+    def save_probe(self, tree: Tree, step: int) -> None:
+        save(tree, self._probe, metadata={_IDENTITY: "", _PROBE_STEP: str(step)})
+
+    def load_probe(self, tree: Tree) -> None:
+        with _advising(self._probe, "without it"):
+            load(tree, self._probe)
 
     def load_best(self, model: Tree) -> int:
         """Returns the epoch of those weights, or 0 if there are none."""
@@ -126,25 +155,34 @@ class Folder:
     def save_best(self, model: Tree, epoch: int) -> None:
         save(model, self._best, metadata=self._metadata | {_EPOCH: str(epoch)})
 
-    def save(self, tree: Tree, step: int) -> None:
+    def save(self, tree: Tree, step: int, stages: list[Record]) -> None:
         with reporting("write", self._history), open(self._history, "ab") as file:
             os.fsync(file.fileno())  # the checkpoint counts on its records
-        settings = [*(x for x in self._earlier if x != self._settings), self._settings]
-        metadata = self._metadata | {_SETTINGS: json.dumps(settings)}
+        metadata = self._metadata | {_STAGES: json.dumps(stages, sort_keys=True)}
         save(tree, self.path / f"step-{step:08}.safetensors", metadata=metadata)
         with reporting("tidy", self.path):
             for old in self._checkpoints()[: -self._keep]:
                 old.unlink()
 
 
+def _stages_in(metadata: Mapping[str, str]) -> list[Record]:
+    """Older folders have `settings` instead. Those that are hashes of bytecode are left out."""
+    names = {GOAL: GOAL, BATCH_SIZE: BATCH_SIZE, DECAY: DECAY, CONSTANT_RATE: RATE}
+    older = [
+        {"steps": 0, "settings": {new: row[old] for new, old in names.items()}}
+        for row in json.loads(metadata.get("settings", "[]"))
+    ]
+    return json.loads(metadata.get(_STAGES, "[]")) or older
+
+
 @contextmanager
-def _advising(path: Path) -> Iterator[None]:
+def _advising(path: Path, how: str = "from the checkpoint before it") -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
         raise CheckpointError(
             f"cannot resume from {path}: {error}\nIf it is damaged, delete it, and the run resumes "
-            "from the checkpoint before it"
+            + how
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""Describes a run's model and data, so that no other run is resumed in its place."""
+"""Describes a run's model, data and start, so that no other run is resumed in its place."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
@@ -7,29 +7,32 @@ import numpy as np
 import xxhash
 
 from nnkit.autograd.sparse import SparseBatch
+from nnkit.autograd.streams import is_seeded, rng
 from nnkit.autograd.tensor import Tensor
+from nnkit.fields.scalars import Scalar
 from nnkit.fields.stateful import Stateful
 from nnkit.graph.primitives import Array
 from nnkit.train.batches import Batches
-from nnkit.train.sources import Source, as_sources
+from nnkit.train.sources import Source
 from nnkit.visitors.members import Tree
 from nnkit.visitors.walk import walk
 
 Identity: TypeAlias = dict[str, str]
+Start: TypeAlias = dict[str, list[Any]]
 
 RANDOM = "random"  # stands for a column that differs from one reading to the next
 _MOST_BYTES, _PIECE_BYTES = 1 << 30, 1 << 20
 _MOST_ITEMS, _MOST_LISTED = 256, 16_384  # of a data set, and of a list
-MODES = ("training", "statistics_frozen")
+_MODES = ("training", "statistics_frozen")
 
 
 def of_model(model: Tree) -> Identity:
-    """Classes, settings, shapes and dtypes. Weights may be drawn anew each time, so not those."""
+    """Classes, settings, shapes and dtypes."""
     found = {}
     for name, module in walk({"model": model}, of=Stateful):
         found[name] = type(module).__name__
         for key, value in {**vars(module), **module._initial_scalars}.items():
-            if _is_setting(value) and key not in MODES and not key.startswith("_"):
+            if _is_setting(value) and key not in _MODES and not key.startswith("_"):
                 found[f"{name}.{key}"] = repr(value)
     for name, field in walk({"model": model}):
         if field.persistent and not field.lazy:
@@ -50,9 +53,27 @@ def of_data(batches: Batches, role: str) -> Identity:
     return found | {f"the hash of {role} column {n}": x for n, x in enumerate(digests)}
 
 
-def of_array(array: Array | Tensor) -> str:
-    rows = array if array.ndim else array[None]
-    return _digests(as_sources([rows])[0])[0] if array.size else ""
+def is_random(identity: Identity, role: str, column: int) -> bool:
+    return identity.get(f"the hash of {role} column {column}") == RANDOM
+
+
+def of_start(model: Tree) -> Start:
+    """The draw and the hash of each first value that a seed or a load chose, and the scalars."""
+    rows = walk({"model": model})
+    found = {name: [x.origin.draw, x.origin.digest()] for name, x in rows if x.origin}
+    found |= {name: [None, repr(x)] for name, x in walk({"model": model}, of=Scalar)}
+    if is_seeded():
+        found["nn.seed"] = [None, str(rng.tolist()[0])]
+    return found
+
+
+def other_start(ours: Start, theirs: Start) -> str | None:
+    """A build from another draw of `nn.rng`, as in a notebook's second run, counts as unseeded."""
+    for name, (draw, value) in ours.items():
+        their_draw, their_value = theirs.get(name, [None, None])
+        if value != their_value and draw in (None, their_draw):
+            return name
+    return None
 
 
 def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:

@@ -19,8 +19,10 @@ from nnkit.train.evaluation import Evaluation
 from nnkit.train.folder import Folder, Record
 from nnkit.train.parallel import broadcast
 from nnkit.train.run import Run
+from nnkit.train.savepoints import restoring
 from nnkit.train.signals import SIGNALS
 from nnkit.train.sources import Batch
+from nnkit.train.stages import OF_THE_BEST, Stages
 from nnkit.train.steps import Steps
 from nnkit.train.world import world
 from nnkit.visitors.members import Tree
@@ -40,6 +42,7 @@ class Loop:
     steps: Steps
     validate: Evaluation | None
     folder: Folder | None
+    stages: Stages | None
     callback: Callable[[Run], object] | None
     epochs: int
     accumulate: int
@@ -52,28 +55,46 @@ class Loop:
         for _, stream in walk(self.tree, of=RandomStream):  # or the first save would
             stream.ensure_started()
         run, folder, saved = self.run, self.folder, {"run": self.run._as_state()}
-        changes, history = [], []
         if folder is not None:
             folder.resume(saved, only="run")
-            run._restore(saved["run"])
-            if self.epochs and self._is_finished():
-                folder.require_same_settings()
-            else:
-                changes = folder.changes()
-            history = folder.rewind_history(saved["run"].records)
         run._restore(broadcast(saved)["run"])
-        run.history, changes = world().share((history, changes), "the history")
-        if self.epochs and not settings.OF_THE_BEST.isdisjoint(changes):
+        self._is_replay = (run.epoch, self._saved_position()) > (self.epochs, 0)
+        changes = self._compare() if self.epochs else []
+        history = [] if folder is None else folder.rewind_history(saved["run"].records)
+        run.history = world().share(history, "the history")
+        if not OF_THE_BEST.isdisjoint(changes):
             self._judge_best_again()
         with settings.keeping_new_rates(self.optimizers, settings.RATE in changes):
             if folder is not None:
                 folder.resume(self.tree | saved)
         broadcast(self.tree)
-        is_past = (run.epoch, self.batches.position) > (self.epochs, 0)
-        settings.note_replay(self.optimizers, is_past)
+        if folder is not None:
+            folder.adopt(self.tree["model"])
         if not self.batches.remaining:
             self.batches._next_epoch()
         return changes
+
+    def _compare(self) -> list[str]:
+        """Raises, before anything has changed, if the folder's run is no answer to this call."""
+        run, folder, is_finished = self.run, self.folder, self._is_finished()
+        if folder is not None:
+            folder.require_same_start(self.tree["model"])
+        if self.stages is None:
+            return []
+        steps = self.epochs * -(-len(self.batches) // self.accumulate)
+        changes = self.stages.begin(run.step, steps, is_finished, self._is_replay)
+        if run.epoch >= self.epochs and any(map(settings.has_new_rate, self.optimizers)):
+            changes = changes or [settings.RATE]
+        if changes and is_finished and folder is not None:
+            problem = f"it is finished, and differs in {' and '.join(changes)}"
+            raise folder.other_run(problem, may_load=True)
+        return changes
+
+    def _saved_position(self) -> int:
+        with restoring(self.batches):
+            if self.folder is not None:
+                self.folder.resume({"data": self.batches}, only="data")
+            return world().share(self.batches.position, "the position")
 
     def _judge_best_again(self) -> None:
         """Its figure may now mean something else. Only one of validation can be measured anew."""
@@ -100,6 +121,9 @@ class Loop:
         while not (run._is_stopping or self._is_finished()):
             with closing(iter(self.batches)) as batches:
                 self._train_epoch(batches, signals, show)
+        settings.note_end(self.optimizers, self._is_replay)
+        if self.folder is not None:
+            self.folder.adopt(self.tree["model"])
         world().meet("the end of fit")  # no rank may end the job while rank 0 saves
 
     def _is_finished(self) -> bool:
@@ -115,13 +139,11 @@ class Loop:
             ends_epoch, is_logged = left <= accumulate, (run.step + 1) % self.log_every == 0
             if ends_epoch or is_logged:  # now, since a schedule may end with this step
                 self._rate = self.optimizers[0].lr
-            if accumulate == 1:
-                losses, samples = steps.on_one(next(batches))
+            if accumulate == 1 and drifting is None:
+                loss, count = steps.on_one(next(batches))
             else:
-                losses, samples = steps.on_several(islice(batches, min(left, accumulate)))
-            if drifting is not None:
-                losses, samples = ranks.sum(np.array([losses, samples]), "the loss").tolist()
-            run._count(losses, int(samples))
+                loss, count = steps.on_several(islice(batches, min(left, accumulate)))
+            run._count(loss, count)
             if is_logged:
                 self._record({"step": run.step, "loss": run._take_mean("recent")})
             if ends_epoch:
@@ -179,6 +201,7 @@ class Loop:
         return record
 
     def _save(self) -> None:
+        stages = [] if self.stages is None else self.stages.record(self._is_finished())
         if self.folder is not None:
-            self.folder.save({**self.tree, "run": self.run._as_state()}, self.run.step)
+            self.folder.save({**self.tree, "run": self.run._as_state()}, self.run.step, stages)
         self._saved_at = time.monotonic()

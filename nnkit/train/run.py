@@ -28,7 +28,7 @@ class Run:
         self.ema, self.loss_scale = ema, loss_scale
         self._direction, _, self._figure = goal.partition(" ")
         self._is_stopping = False
-        self._means = {name: [0.0, 0] for name in _MEANS}  # the sum of losses, and of samples
+        self._means = {name: [0.0, 0.0] for name in _MEANS}  # the sum of losses, and their count
 
     def stop(self) -> None:
         """Has `fit` save and return at the end of this step. The next `fit` goes on from there."""
@@ -37,16 +37,16 @@ class Run:
     def __repr__(self) -> str:
         return f"Run(step={self.step}, epoch={self.epoch}, best={self.best:.4g})"
 
-    def _count(self, losses: float, samples: int) -> None:
-        self.step, self.loss, self.metrics = self.step + 1, losses / samples, None
-        if math.isfinite(losses):  # or one skipped step would hide all the others
+    def _count(self, loss: float, count: float) -> None:
+        self.step, self.loss, self.metrics = self.step + 1, loss, None
+        if math.isfinite(loss):  # or one skipped step would hide all the others
             for mean in self._means.values():
-                mean[0] += losses
-                mean[1] += samples
+                mean[0] += loss * count
+                mean[1] += count
 
     def _take_mean(self, name: str) -> float:
-        (losses, samples), self._means[name] = self._means[name], [0.0, 0]
-        return losses / samples if samples else math.nan
+        (losses, count), self._means[name] = self._means[name], [0.0, 0.0]
+        return losses / count if count else math.nan
 
     def _improves(self, record: Record) -> bool:
         """Notes the record of an epoch as the best, if it is."""

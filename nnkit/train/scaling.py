@@ -69,12 +69,13 @@ def _beyond_scaling() -> NonFiniteError:
 
 
 @no_grad()
-def scaled(grads: Gradients, factor: TensorLike) -> Gradients:
-    """`grads * factor`, computed in float32 or wider."""
+def scaled(grads: Gradients, factor: TensorLike, zero_wins: bool = False) -> Gradients:
+    """`grads * factor`, computed in float32 or wider. With `zero_wins`, 0 times NaN is 0."""
 
     def times(values: Tensor) -> Tensor:
         wide = widen(values)
-        return wide * as_tensor(factor).to(wide.dtype, wide.device)
+        by = as_tensor(factor).to(wide.dtype, wide.device)
+        return where(by == 0, 0, wide * by) if zero_wins else wide * by
 
     return Gradients.of_checked(
         (tensor, x._replace(values=times(x.values)) if isinstance(x, Rows) else times(x))

@@ -2,52 +2,139 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import fields, is_dataclass
+from numbers import Real
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
+import numpy as np
+import xxhash
+
+from nnkit.autograd.modes import no_grad
+from nnkit.autograd.ops.creation import arange, tensor, zeros_like
 from nnkit.fields.tensors import Parameter
+from nnkit.optim.binding import search
+from nnkit.optim.groups import RateLike
 from nnkit.optim.optimizer import Optimizer
-from nnkit.train.batches import Batches
-from nnkit.train.evaluation import Metrics
-from nnkit.train.fingerprints import fingerprint
+from nnkit.optim.recipe import Recipe
 from nnkit.train.identity import Identity
-from nnkit.train.steps import Loss
-from nnkit.visitors.ema import EMA
 from nnkit.visitors.members import Tree
 from nnkit.visitors.walk import walk
 
-RATE = "the learning rate"
-_MODEL, _LOSS, _METRICS, _GOAL = "the model's code", "the loss", "the metrics", "the goal"
-OF_THE_BEST = {_MODEL, _LOSS, _METRICS, _GOAL}  # these decide which epoch is the best
+RATE, GOAL, METRICS = "the learning rate", "the goal", "the metrics"
+BATCH_SIZE, DECAY = "the batch size", "the EMA's decay"
+FIRST_RATE = "the first rate"  # that of a new optimizer, whether it was given or assigned
+CONSTANT_RATE = "the constant rate"  # all that older folders can tell of the rate
 
-_replaying: WeakSet[Optimizer] = WeakSet()
+_MOST_STEPS = 16_384  # at which a schedule is read
+
+# What the latest `fit` left each optimizer with: an assigned rate, or None after a replay.
+_left: WeakKeyDictionary[Optimizer, float | None] = WeakKeyDictionary()
 
 
-def of_model(model: Tree, loss: Loss, metrics: Metrics | None, goal: str) -> Identity:
+def of_call(tree: dict[str, Tree], accumulate: int, metrics: Sequence[str], goal: str) -> Identity:
+    batches, scale = tree["data"], tree["loss_scale"]
     return {
-        _MODEL: fingerprint(model),
-        _LOSS: fingerprint(partial(loss, model), given=model),
-        _METRICS: fingerprint(dict(metrics or {}), given=model),
-        _GOAL: goal,
-        "the frozen parameters": fingerprint([x.frozen for _, x in walk(model, of=Parameter)]),
+        GOAL: goal,
+        METRICS: _digest(sorted(metrics)),
+        BATCH_SIZE: f"{accumulate} of {batches.batch_size}, {batches.drop_last=}",
+        "the frozen parameters": _digest([x.frozen for _, x in walk(tree["model"], of=Parameter)]),
+        "the loss scale": str(scale and scale.interval),
     }
 
 
-def of_optimizers(optimizers: Sequence[Optimizer]) -> Identity:
-    others = [(x._grouping.default.recipe, x._grouping._groups, x.clip_norm) for x in optimizers]
-    return {
-        RATE: fingerprint(*(x._clock._rate._given for x in optimizers)),
-        "the optimizer's settings": fingerprint(others),
-    }
+def assigned_rates(optimizers: Sequence[Optimizer]) -> list[float] | None:
+    """NaN where there is none. Once a step is taken, an assigned rate is state and no setting."""
+    return None if any(x.steps for x in optimizers) else [float(x._clock.lr) for x in optimizers]
 
 
-def of_steps(batches: Batches, accumulate: int, ema: EMA[Any] | None) -> Identity:
-    return {
-        "the batch size": f"{accumulate} of {batches.batch_size}, {batches.drop_last=}",
-        "the EMA's decay": str(ema and ema.decay),
-    }
+def of_schedules(
+    optimizers: Sequence[Optimizer], assigned: list[float] | None, ema: Any, steps: int
+) -> Identity:
+    """All that may depend on the step, by its values in a run of that many."""
+    given = [_course(x._clock._rate._given, steps) for x in optimizers]
+    decay = ema and (getattr(ema, "_schedule", None) or ema.decay)
+    found = {RATE: _digest(given), DECAY: str(_course(decay, steps))}
+    if not any(callable(x._clock._rate._given) for x in optimizers):
+        text = "".join(f"{rate!a}," for rate in reversed(given))
+        found[CONSTANT_RATE] = xxhash.xxh3_64_hexdigest(text.encode())
+    if assigned is not None:
+        first = [x if math.isnan(own) else own for x, own in zip(given, assigned, strict=True)]
+        found[FIRST_RATE] = _digest(first)
+    found["the optimizer's settings"] = _digest([_of_optimizer(x, steps) for x in optimizers])
+    return found
+
+
+def differences(ours: Identity, theirs: Identity) -> list[str]:
+    """Of the settings that both know. The most telling form of the rate decides."""
+    rates = [FIRST_RATE, RATE, CONSTANT_RATE]
+    known = [name for name in rates if name in ours and name in theirs][:1]
+    known += [name for name in ours if name in theirs and name not in rates]
+    return [RATE if name in rates else name for name in known if ours[name] != theirs[name]]
+
+
+def _of_optimizer(optimizer: Optimizer, steps: int) -> object:
+    """What holds for each parameter, however the groups spell it."""
+    described: dict[int, object] = {id(None): None}  # each recipe and schedule once
+    rows = []
+    for member in search(optimizer._tree, optimizer)[0]:
+        recipe, rate, scale = optimizer._grouping.settings(member)
+        given = rate and rate._given
+        if id(given) not in described:
+            described[id(given)] = _course(given, steps)
+        if id(recipe) not in described:
+            is_builtin = type(recipe.rule).__module__.startswith("nnkit.")
+            described[id(recipe)] = _plain(recipe), None if is_builtin else _trial(recipe)
+        rows.append((described[id(recipe)], described[id(given)], scale))
+    return rows, optimizer.clip_norm
+
+
+def _plain(value: Any) -> object:
+    if is_dataclass(value):
+        return [(x.name, _plain(getattr(value, x.name))) for x in fields(value)]
+    if isinstance(value, tuple | list):
+        return [*map(_plain, value)]
+    if isinstance(value, Real):
+        return float(value)
+    return value if isinstance(value, str | None) else None
+
+
+@no_grad()
+def _trial(recipe: Recipe) -> object:
+    """Where a few steps by a user's own rule lead. One that wants another shape is passed over."""
+    with suppress(Exception):
+        recipe = deepcopy(recipe)
+        weight = arange(16, dtype="float64").reshape(4, 4).cos()
+        state: Any = {name: zeros_like(weight) for name in recipe.state()}
+        for step in (1, 2, 3):
+            gradient, numbers = (weight * 7).sin(), tensor([0.1, step], "float64")
+            weight, state = recipe.update(weight, gradient, state, *numbers)
+        return _rounded(weight.numpy())
+    return None
+
+
+def _course(schedule: RateLike | None, steps: int) -> float | str | None:
+    """A number, or a hash of a schedule's values. It need not have any beyond an early stop."""
+    if not callable(schedule):
+        return schedule
+    values = []
+    early = range(min(steps, _MOST_STEPS // 2))
+    with suppress(Exception):
+        for step in (*early, *range(len(early), steps, 2 * steps // _MOST_STEPS + 1)):
+            values.append(float(schedule(step)))
+    return values[0] if len(set(values)) == 1 else _rounded(values)
+
+
+def _rounded(values: Any) -> str:
+    """Hashed in float32, since the last float64 bits of a cosine depend on the platform."""
+    with np.errstate(over="ignore"):
+        return xxhash.xxh3_64_hexdigest(np.array(values, np.float32).tobytes())
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(ascii(value).encode())
 
 
 @contextmanager
@@ -56,12 +143,18 @@ def keeping_new_rates(optimizers: Sequence[Optimizer], are_new: bool) -> Iterato
     before = [(x, x.steps, float(x._clock.lr)) for x in optimizers]
     yield
     for optimizer, steps, assigned in before:
-        is_later = steps == optimizer.steps and optimizer not in _replaying
+        is_later = steps == optimizer.steps and _left.get(optimizer, 0) is not None
         if are_new or (is_later and not math.isnan(assigned)):
             optimizer._clock.lr.assign(assigned)
 
 
-def note_replay(optimizers: Sequence[Optimizer], is_past: bool) -> None:
+def note_end(optimizers: Sequence[Optimizer], is_replay: bool) -> None:
     """A program that is run again may load a later stage, and then sets a rate a second time."""
     for optimizer in optimizers:
-        (_replaying.add if is_past else _replaying.discard)(optimizer)
+        _left[optimizer] = None if is_replay else float(optimizer._clock.lr)
+
+
+def has_new_rate(optimizer: Optimizer) -> bool:
+    """Whether one was assigned since the latest `fit`."""
+    left, assigned = _left.get(optimizer), float(optimizer._clock.lr)
+    return left is not None and not math.isnan(assigned) and assigned != left

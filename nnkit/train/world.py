@@ -60,6 +60,13 @@ class World:
         shared: T = self._comm.bcast(value if self.rank == 0 else None)
         return shared
 
+    def gather(self, value: T, purpose: str = "a gathering") -> list[T]:
+        """Every rank's `value`, in the order of the ranks."""
+        if self.size == 1:
+            return [value]
+        self.meet(purpose)
+        return list(self._comm.allgather(value))
+
     def _join(self, launched: int) -> None:
         try:
             MPI = _wait_for_the_other_ranks_to_start()

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from nnkit.autograd import edits, streams
 from nnkit.autograd.streams import RandomStream, as_seed
 from nnkit.autograd.tensor import Tensor
+from nnkit.fields.origins import Origin
 from nnkit.fields.tensors import Field
 from nnkit.visitors.members import Member, ScalarSlot
 from nnkit.visitors.visitor import Visitor
@@ -16,16 +17,26 @@ T = TypeVar("T")
 
 class Build(Visitor):
     def __init__(self, seed: int | None = None) -> None:
+        self._is_repeatable = True
+        self._draw: int | None = None
         if seed is not None:
             self.seed = as_seed(seed)
 
     @cached_property
     def seed(self) -> int:
         """Drawn at first need, so that a build with nothing to fill leaves `nn.rng` alone."""
+        self._is_repeatable = streams.is_seeded()
+        self._draw = int(streams.rng._data[1]) if self._is_repeatable else None
         return streams.draw_seed()
 
+    def _drawn(self, name: str, tensor: Field) -> Tensor:
+        value = tensor.draw(self.seed, name)
+        is_known = self._is_repeatable and tensor.persistent
+        tensor.origin = Origin.of(value._data, self._draw) if is_known else None
+        return value
+
     def visit_tensor(self, name: str, tensor: Field) -> Tensor | None:
-        return tensor.draw(self.seed, name) if tensor.is_empty and not tensor.lazy else None
+        return self._drawn(name, tensor) if tensor.is_empty and not tensor.lazy else None
 
     def visit_stream(self, name: str, stream: RandomStream) -> Tensor | None:
         return stream.start(self.seed, name) if stream.is_empty else None
@@ -33,7 +44,7 @@ class Build(Visitor):
 
 class Reset(Build):
     def visit_tensor(self, name: str, tensor: Field) -> Tensor:
-        return tensor.placeholder() if tensor.lazy else tensor.draw(self.seed, name)
+        return tensor.placeholder() if tensor.lazy else self._drawn(name, tensor)
 
     def visit_stream(self, name: str, stream: RandomStream) -> Tensor:
         return stream.start(self.seed, name)

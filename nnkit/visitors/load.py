@@ -10,6 +10,7 @@ from nnkit.autograd.modes import no_grad
 from nnkit.checkpoint.collector import collector_paused
 from nnkit.checkpoint.files import PathLike
 from nnkit.errors import ArgumentError, DTypeError, hints
+from nnkit.fields.origins import Origin, place_of
 from nnkit.fields.stateful import StatefulType
 from nnkit.fields.tensors import Field
 from nnkit.visitors.advice import explain
@@ -123,6 +124,7 @@ def load_state_dict(
     if dry_run:
         return report
     report.require_ok()
+    _note_origins(match.changes, offer)
     _fill(match.unfilled, skipped, match.changes)  # only now, so that a refused file draws no seed
     match.changes.commit()
     return report
@@ -138,6 +140,13 @@ def _by_name(
         for name in selected(everything, pattern):
             transforms.setdefault(name, []).append(function)
     return transforms
+
+
+def _note_origins(changes: Changes, offer: Offer) -> None:
+    file = None if offer.file is None else place_of(offer.file.path)
+    for field, value in zip(changes._fields, changes._values, strict=True):
+        if isinstance(field, Field):
+            field.origin = Origin.of(value, file=file)
 
 
 def _fill(unfilled: Sequence[Member], skipped: set[str], changes: Changes) -> None:

@@ -12,9 +12,10 @@ from types import SimpleNamespace
 import numpy as np
 
 import nnkit as nn
+from nnkit import functional as F
 from nnkit.train import Batches, World, parallel, world
 from tests.cuda import stand_in
-from tests.train.runs import data, everything, fit, loss, network
+from tests.train.runs import data, everything, fit, loss, network, padded, tagger
 
 
 def joint_batches(size, variant=0, **options):
@@ -69,7 +70,34 @@ def experts():
     return nn.visitors.state_dict(model), run.history
 
 
+def on_padding(extra, **options):
+    """Seven rows, of which the ranks get different numbers of tokens, and at the end none."""
+
+    def tagging(model, x, y):
+        return extra(F.cross_entropy(model(x).swapaxes(1, 2), y, [0.1, 1.0, 0.2]), model(x))
+
+    batches = Batches(*padded(), batch_size=2 // world().size)
+    options = {"validation": batches, "log_every": 1, "compile": False} | options
+    model, run = fit(tagger(), batches, loss=tagging, **options)
+    return model.state_dict(), run.history
+
+
+def divided():
+    """Each rank has its own half of the training and the validation data."""
+    rank, size = world().rank, world().size
+    train, held_out = (
+        Batches(*(x[rank::size] for x in data(16, n)), batch_size=8 // size, shard=False)
+        for n in (0, 1)
+    )
+    model, run = fit(batches=train, validation=held_out, compile=False)
+    return model.state_dict(), run.history
+
+
 TRAININGS = {
+    "data that is divided already": divided,
+    "padded": lambda: on_padding(lambda loss, _: loss),
+    "padded, with a mean over rows": lambda: on_padding(lambda loss, y: loss + y.square().mean()),
+    "padded and accumulated": lambda: on_padding(lambda loss, _: loss / 2, accumulate=3),
     "even": lambda: fitted(24, compile=True),
     "uneven": lambda: fitted(23, compile=True),
     "one rank has no sample": lambda: fitted(17, compile=True),

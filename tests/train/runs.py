@@ -21,6 +21,17 @@ def network(*middle):
     return nn.Sequential(nn.Linear(4, 8), *middle, nn.ReLU(), nn.Linear(8, 3))
 
 
+def padded():
+    """Seven sequences of five tokens, of which some are padding, and in one row all."""
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(7, 5, 4)), rng.integers(0, 3, (7, 5))
+    return x, np.where(np.arange(5) < np.array([[1], [5], [0], [3], [5], [2], [4]]), y, -100)
+
+
+def tagger(dtype="float32", *middle):
+    return network(*middle).to(dtype).build(seed=0)
+
+
 def loss(model, x, y):
     return F.cross_entropy(model(x), y)
 

@@ -1,0 +1,49 @@
+"""Where a field's first value came from, if a program that is run again gets the same one."""
+
+import os
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import xxhash
+
+from nnkit.autograd.base import Empty, Storage
+from nnkit.autograd.tensor import Tensor
+from nnkit.checkpoint.files import PathLike
+from nnkit.graph.nodes import Node
+from nnkit.graph.primitives import Array
+
+Place: TypeAlias = tuple[int, str]
+
+_EXCERPT = 64
+
+
+class Origin(NamedTuple):
+    """Later training or editing leaves it as it is."""
+
+    excerpt: Array  # a few of the values
+    draw: int | None  # which draw of `nn.rng` gave the seed, if the build had none
+    file: Place | None  # that it was loaded from
+
+    @classmethod
+    def of(
+        cls, data: Storage, draw: int | None = None, file: Place | None = None
+    ) -> "Origin | None":
+        """Neighbouring values, so that only one page of a mapped file is read."""
+        if type(data) is Empty or type(data) is Node:
+            return None
+        start = max(data.size - _EXCERPT, 0) // 2
+        if type(data) is np.ndarray:
+            return cls(data.flat[start : start + _EXCERPT], draw, file)
+        excerpt = Tensor.wrap(data).flatten()[start : start + _EXCERPT].numpy()
+        return cls(excerpt, draw, file)
+
+    def digest(self) -> str:
+        """In float32, since a rule's last float64 bits may depend on the processor."""
+        with np.errstate(over="ignore"):
+            return xxhash.xxh3_64_hexdigest(self.excerpt.astype(np.float32).tobytes())
+
+
+def place_of(path: PathLike) -> Place:
+    """A file's folder and name. The folder is hashed, since a pickled model keeps its origins."""
+    folder, name = os.path.split(path)
+    return xxhash.xxh3_64_intdigest(os.fsencode(os.path.realpath(folder))), name
