@@ -58,26 +58,28 @@ class Evaluation:
 
     def __call__(self, is_joint: bool = True) -> dict[str, float]:
         """If it `is_joint`, all ranks call it, and their batches count together."""
-        self._is_joint = is_joint
+        reports_of = partial(self._reports, is_joint=is_joint)
         with eval_mode(self._model), no_grad():
-            reports = dict(enumerate(self._reports(self._measure, len(self._names))))
+            reports = dict(enumerate(reports_of(self._measure, len(self._names))))
             pools = {n: tensor(pool(x), "float64") for n, x in reports.items() if needs_pooling(x)}
             if pools:
-                again = self._reports(partial(self._measure_pooled, pools), len(pools))
+                again = reports_of(partial(self._measure_pooled, pools), len(pools))
                 reports.update(zip(pools, again, strict=True))
         return {
             name: combined(reports[n], n in pools, empty=math.nan)[0]
             for n, name in enumerate(self._names)
         }
 
-    def _reports(self, measure: Callable[..., list[Tensor]], count: int) -> list[list[Report]]:
+    def _reports(
+        self, measure: Callable[..., list[Tensor]], count: int, is_joint: bool
+    ) -> list[list[Report]]:
         """For each of `count` metrics, those of all batches on all ranks."""
         rows = []
         for batch in self._batches.whole():
             numbers = measure(*batch)
             if samples := int(self._batches.samples):
                 rows.append([Report.of(x, samples) for x in numbers])
-        if self._is_joint:
+        if is_joint:
             rows = [*chain(*world().gather(rows, "an evaluation"))]
         return [[row[n] for row in rows] for n in range(count)]
 

@@ -76,22 +76,30 @@ class Folder:
         if problem:
             raise self.other_run(problem)
 
+    def _files_of(self, model: Tree) -> set[str]:
+        """The names of this run's files that the model has weights from."""
+        here, _ = place_of(self._best)
+        places = {x.origin.file for _, x in walk(model) if x.origin and x.origin.file}
+        names = {name for folder, name in places if folder == here}
+        return {x for x in names if x == self._best.name or _STEP.fullmatch(x) or x.isdigit()}
+
     def require_same_start(self, model: Tree) -> None:
         """A model whose weights come from this run goes on with it."""
-        here, _ = place_of(self._best)
-        files = {x.origin.file for _, x in walk(model) if x.origin and x.origin.file}
-        names = [name for folder, name in files if folder == here]
         theirs = json.loads(self._metadata[_START])
-        if theirs is None or self._best.name in names or any(map(_STEP.fullmatch, names)):
+        if theirs is None or self._files_of(model):
             return
         if name := other_start(self._start, theirs):
             raise self.other_run(f"it started from another {name!r}", may_load=True)
 
-    def adopt(self, model: Tree) -> None:
+    def adopt(self, model: Tree, step: int = 0) -> None:
         """The weights count as loaded from here, as they will be when the program is run again."""
-        file = place_of(self._best)
+        file = place_of(self.path / str(step))
         for _, field in walk(model):
             field.origin = Origin.of(field._data, file=file) if field.persistent else None
+
+    def has_left(self, model: Tree, step: int) -> bool:
+        """Whether `adopt` had the model at this step, and none of these files was loaded since."""
+        return step > 0 and self._files_of(model) == {str(step)}
 
     def other_run(self, problem: str, may_load: bool = False) -> CheckpointError:
         advice = ", or pass epochs=0 to load that one" * may_load

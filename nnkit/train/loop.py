@@ -55,6 +55,7 @@ class Loop:
         for _, stream in walk(self.tree, of=RandomStream):  # or the first save would
             stream.ensure_started()
         run, folder, saved = self.run, self.folder, {"run": self.run._as_state()}
+        model = self.tree["model"]
         if folder is not None:
             folder.resume(saved, only="run")
         run._restore(broadcast(saved)["run"])
@@ -63,13 +64,16 @@ class Loop:
         history = [] if folder is None else folder.rewind_history(saved["run"].records)
         run.history = world().share(history, "the history")
         if not OF_THE_BEST.isdisjoint(changes):
-            self._judge_best_again()
+            with restoring(self._judged()):
+                self._judge_best_again()
         with settings.keeping_new_rates(self.optimizers, settings.RATE in changes):
             if folder is not None:
-                folder.resume(self.tree | saved)
+                # What the program did to the model between two stages holds.
+                is_kept = folder.has_left(model, run.step) and not self._is_finished()
+                folder.resume(self.tree | saved, skip="model" if is_kept else ())
         broadcast(self.tree)
         if folder is not None:
-            folder.adopt(self.tree["model"])
+            folder.adopt(model)
         if not self.batches.remaining:
             self.batches._next_epoch()
         return changes
@@ -123,7 +127,7 @@ class Loop:
                 self._train_epoch(batches, signals, show)
         settings.note_end(self.optimizers, self._is_replay)
         if self.folder is not None:
-            self.folder.adopt(self.tree["model"])
+            self.folder.adopt(self.tree["model"], 0 if self._is_replay else run.step)
         world().meet("the end of fit")  # no rank may end the job while rank 0 saves
 
     def _is_finished(self) -> bool:

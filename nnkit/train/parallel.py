@@ -88,6 +88,7 @@ class _Adopt(Visitor):
 def average_gradients(grads: Gradients, model: Tree, samples: TensorLike) -> Gradients:
     """The mean of every rank's gradients for `model`, weighted by its `samples`. It compiles.
 
+    `samples` is what the loss is a mean over, such as tokens. If no rank has any, the mean is 0.
     The result is float32 or wider. A gradient that only some ranks have counts as zero on the
     others; a compiled function raises `StructureError` instead.
     """
@@ -143,9 +144,9 @@ def _weighted_means(
         purpose = "\n".join([f"the average of {what}", *(repr(name) for name, _ in bucket)])
         previous = [x for x in previous if x.device == flat.device]
         total, start = apply(_sum, flat, *previous, purpose=purpose), 0
-        previous = [total]
+        previous, count = [total], where(total[-1] == 0, 1, total[-1])
         for _, part in bucket:
-            means.append((total[start : start + part.size] / total[-1]).reshape(part.shape))
+            means.append((total[start : start + part.size] / count).reshape(part.shape))
             start += part.size
     return means
 

@@ -3,11 +3,12 @@
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from nnkit.autograd.conversion import widen
 from nnkit.autograd.modes import no_grad
 from nnkit.autograd.ops.creation import tensor
 from nnkit.autograd.plain import PlainTensor
@@ -37,6 +38,7 @@ _ROWS, _MOST_BATCHES = 64, 8
 _VALUE_TOLERANCE, _GRADIENT_TOLERANCE = 2e-6, 1e-3
 _NUDGES, _MARGIN = {"float16": 2.0**-11, "bfloat16": 2.0**-8}, 4
 _PERIOD = 1021
+_BLOCK = 256 * _PERIOD
 _NOISE = np.cos(np.arange(4.0 * _PERIOD) ** 2).reshape(4, _PERIOD)
 
 
@@ -129,9 +131,12 @@ class Probe:
         with eval_mode(self._run["model"] if ema is None else ema.model) as model, no_grad():
             for batch in self._batches(self._validation, "validation"):
                 for name, metric in self._metrics.items():
-                    report = Report.of(Mean(metric, (model, *batch)).report(), 0)
-                    figures.setdefault(METRIC + name, []).append(report.value)
-                    figures.setdefault(f"{METRIC}{name} count", []).append(report.counted or 0)
+                    values = figures.setdefault(METRIC + name, [])
+                    counts = figures.setdefault(f"{METRIC}{name} count", [])
+                    with suppress(Exception):  # it need not be defined for an untrained model
+                        report = Report.of(Mean(metric, (model, *batch)).report(), 0)
+                        values.append(report.value)
+                        counts.append(report.counted or 0)
         return figures
 
     def _batches(self, batches: Batches, role: str) -> Iterator[Batch]:
@@ -147,7 +152,7 @@ class Probe:
             rows = np.linspace(0, available - 1, count, dtype=np.int64)[:, None] * size
             rows = rows + np.arange(size)
         with restoring(batches.samples):
-            batches.samples._write(tensor(size, "int64"))
+            batches._samples._write(tensor(size, "int64"))
             for positions in rows:
                 batch = tuple(
                     _steady(column) if is_random(self._identity, role, number) else column
@@ -174,19 +179,21 @@ def _steady(column: Any) -> Any:
 
 def _sketch(values: Tensor) -> Array:
     """The norm and four random projections. Sketches lie about as far apart as their tensors."""
-    flat = values.to("float64").numpy().ravel()
-    whole = flat.size - flat.size % _PERIOD
+    flat, folded, squares = values._host().reshape(-1), np.zeros(_PERIOD), 0.0
     with np.errstate(all="ignore"):
-        folded = flat[:whole].reshape(-1, _PERIOD).sum(axis=0)
-        folded[: flat.size - whole] += flat[whole:]
-        return np.array([np.sqrt(np.square(flat).sum()), *(_NOISE * folded).sum(axis=1)])
+        for start in range(0, flat.size, _BLOCK):
+            block = flat[start : start + _BLOCK].astype(np.float64)
+            folded += np.bincount(np.arange(block.size) % _PERIOD, block, _PERIOD)
+            squares += np.square(block).sum()
+        return np.array([np.sqrt(squares), *(_NOISE * folded).sum(axis=1)])
 
 
 def _nudged(weight: Parameter, direction: int) -> Tensor:
     """Of 16-bit weights, only some move, and by one bit."""
     size = _NUDGES.get(weight.dtype.name, 2.0**-20)
-    factors = np.resize(1 + direction * size * _NOISE[0], weight.shape)
-    return weight.detach().to("float64") * tensor(factors, device=weight.device)
+    wide = widen(weight.detach())
+    factors = np.resize((1 + direction * size * _NOISE[0]).astype(wide.dtype), weight.shape)
+    return wide * tensor(factors, device=weight.device)
 
 
 def _distance(ours: Sequence[float], theirs: Sequence[float]) -> float:

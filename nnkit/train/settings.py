@@ -81,7 +81,7 @@ def _of_optimizer(optimizer: Optimizer, steps: int) -> object:
     rows = []
     for member in search(optimizer._tree, optimizer)[0]:
         recipe, rate, scale = optimizer._grouping.settings(member)
-        given = rate and rate._given
+        given = None if rate is None else rate._given
         if id(given) not in described:
             described[id(given)] = _course(given, steps)
         if id(recipe) not in described:

@@ -1,5 +1,6 @@
 """Compares a call of `fit` with those that have trained in its folder, and records it there."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -47,7 +48,7 @@ class Stages:
                 folder.save_probe(self.probe.tree, step)
         self._probe_step, self._assigned = probe_step, settings.assigned_rates(self.optimizers)
         self._first = None if probe_step is None else self.probe.measure(self._load_first)
-        self._own = {"steps": steps, "settings": self._settings(steps)}
+        self._own: Stage = {"steps": steps, "settings": self._settings(steps)}
         self._own |= {"probe_step": probe_step, "first": self._first}
         differences = [self._differences(stage) for stage in earlier]
         # Too little is known of a stage in an older folder to say that this call repeats it.
@@ -68,8 +69,9 @@ class Stages:
     def record(self, is_finished: bool) -> list[Stage]:
         """For a checkpoint of the present state. Trained weights show edits that others hide."""
         own = dict(self._own)
-        if is_finished and self.probe.measure(self._load_first) == self._first:
-            own["last"] = self.probe.measure(lambda: None)
+        with suppress(Exception):  # a loss need not be defined after the last step
+            if is_finished and self.probe.measure(self._load_first) == self._first:
+                own["last"] = self.probe.measure(lambda: None)
         return [*self._earlier, own]
 
     def _load_first(self) -> None:

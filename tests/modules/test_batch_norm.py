@@ -100,7 +100,11 @@ def test_large_channels_last_images_match_numpy():
 
 @pytest.mark.parametrize(
     ("shape", "message"),
-    [((1, 2), "more than one value.*drop_last.*eval"), ((3, 5), "5 channels"), ((3, 2, 2, 2), "2 or 3 axes")],
+    [
+        ((1, 2), "more than one value.*drop_last.*eval"),
+        ((3, 5), "5 channels"),
+        ((3, 2, 2, 2), "2 or 3 axes"),
+    ],
 )
 @pytest.mark.parametrize("affine", [True, False])
 def test_a_wrong_batch_is_explained_and_changes_nothing(shape, message, affine):

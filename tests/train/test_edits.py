@@ -333,6 +333,19 @@ def test_a_callback_may_change_what_the_loss_and_the_schedule_read(tmp_path):
         program(2)
 
 
+def test_a_metric_may_fail_before_the_run_and_a_loss_after_it(tmp_path):
+    def program():
+        batches = Batches(*data(), batch_size=4)
+        options = {
+            "loss": lambda *given: loss(*given) * [1, 0.5][batches.epoch],
+            "metrics": {"it": lambda *_: 1 / batches.epoch},
+            "validation": Batches(*data(), batch_size=23),
+        }
+        return [x["it"] for x in quick(tmp_path, None, 2, batches=batches, **options)[1].history]
+
+    assert program() == program() == [1, 0.5]
+
+
 def test_each_stage_of_a_program_is_known(tmp_path):
     def program(*factors):
         model = network().build(seed=0)

@@ -168,6 +168,45 @@ def test_a_program_of_stages_resumes_and_keeps_the_rates_that_it_sets(tmp_path, 
     assert files(tmp_path / "parts") == files(tmp_path / "whole")
 
 
+def test_what_a_program_does_to_the_model_between_stages_holds(tmp_path, plain):
+    def program(folder, last=None):
+        def callback(run):
+            if run.step == last:
+                raise TimeoutError
+
+        model = Net().build(seed=0)
+        for epochs in (1, 2, 3):
+            options = {"callback": callback, "save_every": 1, "loss": shifted(epochs)}
+            fit(model, epochs=epochs, folder=folder, validation=batches_of(*data()), **options)
+            if epochs < 3:
+                model.first.weight.assign(model.first.weight / 2)
+                model.second.reset(seed=epochs)
+        return model
+
+    def shifted(shift):
+        return lambda *given: loss(*given) + shift
+
+    for last in (7, 9, 13, 15):
+        with pytest.raises(TimeoutError):
+            program(tmp_path, last)
+    batches = batches_of(*data())
+    expected = Net().build(seed=0)
+    for epochs in (1, 2, 3):
+        fit(expected, batches, 1)
+        if epochs < 3:
+            expected.first.weight.assign(expected.first.weight / 2)
+            expected.second.reset(seed=epochs)
+    assert fingerprint(program(tmp_path)) == fingerprint(program(tmp_path)) == fingerprint(expected)
+
+
+def test_a_run_goes_on_from_its_last_weights_after_a_look_at_the_best(tmp_path, plain):
+    options = {"folder": tmp_path, "maximize": "loss"}
+    model, run = fit(**options)
+    assert run.best_epoch == 1
+    fit(model.load(tmp_path / "best.safetensors"), epochs=3, **options)
+    assert fingerprint(model) == fingerprint(fit(epochs=3)[0])
+
+
 def test_a_new_rate_in_the_program_replaces_one_that_was_assigned(tmp_path, plain):
     for epochs, lr in [(1, 0.1), (2, 0.1), (3, 0.3)]:
         model = network().build(seed=0)
