@@ -337,7 +337,7 @@ def test_a_metric_may_fail_before_the_run_and_a_loss_after_it(tmp_path):
     def program():
         batches = Batches(*data(), batch_size=4)
         options = {
-            "loss": lambda *given: loss(*given) * [1, 0.5][batches.epoch],
+            "loss": lambda m, x, y: loss(m, x, y) * [1, 0.5][batches.epoch * m.training],
             "metrics": {"it": lambda *_: 1 / batches.epoch},
             "validation": Batches(*data(), batch_size=23),
         }
