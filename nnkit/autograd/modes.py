@@ -45,6 +45,7 @@ class _Modes(threading.local):
         self.trace: Trace | None = None
         self.watchers: tuple[Watcher, ...] = ()
         self.callers: tuple[Caller, ...] = ()  # outermost first; kept only while there are watchers
+        self.on_mean: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
 modes = _Modes()
@@ -108,3 +109,8 @@ def watched_by(*watchers: Watcher) -> _Scope:
 
 def called_from(caller: Caller) -> _Scope:
     return _Scope("callers", (*modes.callers, caller))
+
+
+def reporting_means(on_mean: Callable[[Tensor, Tensor], Tensor]) -> _Scope:
+    """A scope in which a mean over labels gives `on_mean(mean, count)` in its own place."""
+    return _Scope("on_mean", on_mean)
