@@ -38,6 +38,7 @@ import numpy as np
 
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.gradients import Gradients
+from nnkit.backends.sharing import is_foreign
 from nnkit.errors import CompileError
 from nnkit.fields.state import State
 from nnkit.fields.stateful import Stateful, StatefulType
@@ -314,6 +315,8 @@ class Captures:
         kind = type(value)
         if issubclass(kind, TensorBase):
             self._guard(label, value, [guards.tensor_type], settled=value.is_mutable)
+            if type(value._data) is np.ndarray and is_foreign(value._data) and not value.is_mutable:
+                self.escape(label, value._data, site)  # another library may write to it
             if not is_trusted(kind):
                 self._guard_instance(label, value, site)
         elif issubclass(kind, type):

@@ -10,6 +10,7 @@ from io import IOBase
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from nnkit.autograd.modes import modes
 from nnkit.autograd.tracing import Untraceable
 from nnkit.jit.objects import is_array_like
 from nnkit.jit.reads import Access
@@ -82,7 +83,7 @@ class Coverage:
 
     def _enter(self, frame: FrameType, event: str, argument: object) -> Hook | None:
         code = frame.f_code
-        if id(code) in self.trusted:
+        if id(code) in self.trusted or modes.trace is None:  # as in a signal handler
             return None
         module = frame.f_globals.get("__name__")
         if trust_in(module) is Trust.NONE:
@@ -142,18 +143,14 @@ class Coverage:
 
 
 def _is_aside(frame: FrameType, trust: Trust) -> bool:
-    """Whether a frame writes output, imports a module, or handles a signal."""
+    """Whether a frame writes output or imports a module."""
     code = frame.f_code
     if trust is Trust.OUTPUT:
         return code.co_name != "__iter__"  # a progress bar runs the user's iterator
     if code.co_name in ("write", "flush"):
         stream = _receiver(frame)
         return isinstance(stream, IOBase) or stream is sys.stdout or stream is sys.stderr
-    if trust is Trust.PURE:
-        return False
-    values = list(frame.f_locals.values())  # a handler is given the frame that it interrupted
-    values += [x[-1] for x in values if type(x) is tuple and x]
-    return any(value is frame.f_back for value in values)
+    return False
 
 
 def _receiver(frame: FrameType) -> object:

@@ -173,7 +173,7 @@ def saved(value):
     return path
 
 BUFFER, COUNTS, HISTORY = io.StringIO(), collections.Counter(), collections.defaultdict(list)
-CLOSURE, KEPT, GAIN, KEY = closure(), Box(), 1, "gain"
+ARRAY, CLOSURE, KEPT, GAIN, KEY = np.ones(1), closure(), Box(), 1, "gain"
 """
 
 
@@ -335,6 +335,7 @@ GUARDED = _routes("""
     Layer() | S.forward(1) | Layer.forward = lambda self, x: 3
     nn.LeakyReLU(1.0) | S(-nn.ones(())) | vars(S).update(negative_slope=3.0)
     nn.State(gain=1) | S.gain | S.gain = 3
+    nn.from_dlpack(ARRAY) | S.sum() | ARRAY[0] = 3
     nn.Gradients() | 1 + len(S) | S[nn.ones(1)] = nn.ones(1)
     np.random.default_rng(0) | S.bit_generator.state["state"]["state"] % 1000 | S.random()
 """)
