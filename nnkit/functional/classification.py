@@ -1,6 +1,5 @@
 """Losses over an axis of classes. They are computed, and returned, in float32 or wider."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, ParamSpec
