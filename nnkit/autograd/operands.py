@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, Union
 import numpy as np
 from numpy.typing import NDArray
 
+from nnkit.autograd.arguments import Plain
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.conversion import cast, move
+from nnkit.autograd.dispatch import check
 from nnkit.backends.cpu.arrays import quiet
 from nnkit.backends.devices import device_named
 from nnkit.errors import DTypeError, Error, GradientError, PrecisionError, ShapeError
@@ -113,8 +115,8 @@ def _admit(dtype: DType, value: TensorLike) -> DType:
 
 def as_plain(value: Any) -> Any:
     """`value` as something with a shape and a numeric dtype, without copying it."""
-    if isinstance(value, TensorBase):
-        return value
+    if isinstance(value, TensorBase):  # a proxy for a float becomes an array, as the float does
+        return Plain._holding(value._data) if isinstance(value, float) else value
     if isinstance(value, np.ma.MaskedArray):
         raise DTypeError("a tensor has no mask; choose the masked values with .filled(value)")
     try:
@@ -136,7 +138,9 @@ def as_plain(value: Any) -> Any:
 def from_plain(value: Any, dtype: DType, device: str) -> Tensor:
     """Copies plain data, so that changing it later changes no tensor and no gradient."""
     if isinstance(value, TensorBase):
-        return move(cast(TensorBase.wrap(value._data), dtype), device)
+        exact = TensorBase.wrap(value._data)
+        may_wrap = {exact.dtype.kind, dtype.kind} <= {*"iu"} and not np.can_cast(exact.dtype, dtype)
+        return move(narrow(exact, dtype, "the data") if may_wrap else cast(exact, dtype), device)
     if isinstance(value, np.integer):
         value = int(value)  # NumPy checks the range of Python's integers only
     if isinstance(value, int | float):
@@ -160,3 +164,26 @@ def _require_unchanged(integers: NDArray[Any], converted: NDArray[Any]) -> None:
 def as_floating(value: TensorLike) -> Tensor:
     x = as_tensor(value)
     return x if is_floating(x._data.dtype) else cast(x, FLOAT32)
+
+
+def narrow(value: Tensor, dtype: DType, name: str) -> Tensor:
+    """`value` cast to `dtype`. Floats may round; anything else that would be lost is an error."""
+    if value.dtype == dtype:
+        return value
+    if value.is_floating and not is_floating(dtype):
+        raise DTypeError(f"expected {name} to be {dtype}, got {value.dtype}; convert it with .to")
+    result = cast(value, dtype)
+    if not is_floating(dtype):
+        lost = (cast(result, value.dtype) != value) | ((result < 0) != (value < 0))
+    elif value.is_floating and promote(value.dtype, dtype) == dtype:
+        return result
+    else:
+        lost = value.isfinite() & ~result.isfinite()
+
+    def failure(values: NDArray[Any], mask: NDArray[np.bool_]) -> PrecisionError:
+        return PrecisionError(
+            f"{name} holds {values[mask][0]}, which does not fit {dtype}; use a wider dtype"
+        )
+
+    check(~lost.any(), failure, value, lost)
+    return result

@@ -7,23 +7,20 @@ import sys
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nnkit.autograd import edits
 from nnkit.autograd.base import Empty, Storage
-from nnkit.autograd.conversion import cast
-from nnkit.autograd.dispatch import check, read
+from nnkit.autograd.dispatch import read
 from nnkit.autograd.modes import modes
-from nnkit.autograd.operands import TensorLike, as_plain, is_tensor
+from nnkit.autograd.operands import TensorLike, as_plain, is_tensor, narrow
 from nnkit.autograd.ops.creation import tensor
 from nnkit.autograd.ops.gathering import put_rows
-from nnkit.autograd.ops.logic import isfinite
 from nnkit.autograd.tensor import Tensor
 from nnkit.backends.cpu.workspace import is_standalone
 from nnkit.backends.devices import device_name, device_of
-from nnkit.errors import DeviceError, DTypeError, PrecisionError, ShapeError
+from nnkit.errors import DeviceError, ShapeError
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import DType, is_floating, promote
+from nnkit.graph.dtypes import DType
 from nnkit.graph.primitives import Kind, Primitive
 
 
@@ -139,26 +136,3 @@ def _standalone(array: Storage) -> Storage:
     if is_standalone(array) and array.flags.c_contiguous:
         return array
     return device_of(array).run(primitives.copy, [array], {})
-
-
-def narrow(value: Tensor, dtype: DType, name: str) -> Tensor:
-    """`value` cast to `dtype`. Floats may round; anything else that would be lost is an error."""
-    if value.dtype == dtype:
-        return value
-    if value.is_floating and not is_floating(dtype):
-        raise DTypeError(f"expected {name} to be {dtype}, got {value.dtype}; convert it with .to")
-    result = cast(value, dtype)
-    if not is_floating(dtype):
-        lost = (cast(result, value.dtype) != value) | ((result < 0) != (value < 0))
-    elif value.is_floating and promote(value.dtype, dtype) == dtype:
-        return result
-    else:
-        lost = isfinite(value) & ~isfinite(result)
-
-    def failure(values: NDArray[Any], mask: NDArray[np.bool_]) -> PrecisionError:
-        return PrecisionError(
-            f"{name} holds {values[mask][0]}, which does not fit {dtype}; use a wider dtype"
-        )
-
-    check(~lost.any(), failure, value, lost)
-    return result

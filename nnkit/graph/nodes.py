@@ -1,6 +1,6 @@
 """The traced graph: a pure function from input arrays to result arrays, with checks on the way."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -77,15 +77,27 @@ def constant(value: Array) -> Node:
     return Node(CONSTANT, value=np.asarray(value, order="C"))
 
 
-def evaluate(node: Node, known: Mapping[Node, Array]) -> Array:
-    """Computes a small expression on NumPy, from the values of its inputs."""
-    if node in known:
-        return known[node]
-    if node.primitive is CONSTANT:
-        return node.params["value"]
-    operands = [evaluate(operand, known) for operand in node.operands]
-    with np.errstate(all="ignore"):
-        return np.asarray(node.primitive.run(np, *operands, **node.params))
+def postorder(node: Node, known: Container[Node]) -> Iterator[Node]:
+    """What `node` needs and is not `known`, operands first. The caller adds each one to `known`."""
+    pending = [node]
+    while pending:  # a graph may be deeper than Python's stack
+        if missing := [x for x in pending[-1].operands if x not in known]:
+            pending += missing[::-1]
+        elif (ready := pending.pop()) not in known:
+            yield ready
+
+
+def evaluate(node: Node, known: dict[Node, Array]) -> Array:
+    """Computes a small expression on NumPy, from the values in `known`, to which it adds."""
+    if node not in known:
+        with np.errstate(all="ignore"):
+            for each in postorder(node, known):
+                if each.primitive is CONSTANT:
+                    known[each] = each.params["value"]
+                else:
+                    operands = [known[operand] for operand in each.operands]
+                    known[each] = np.asarray(each.primitive.run(np, *operands, **each.params))
+    return known[node]
 
 
 class Graph(NamedTuple):

@@ -1,26 +1,28 @@
 """Splits arguments and results into their tensors and a hashable outline of everything else."""
 
-import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from contextlib import suppress
+from functools import lru_cache
+from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.gradients import Gradients
-from nnkit.autograd.operands import as_plain
 from nnkit.backends.devices import device_name
+from nnkit.errors import CompileError
 from nnkit.fields.stateful import Stateful, holds_state
-from nnkit.graph.dtypes import as_dtype
 from nnkit.jit.values import Known, is_plain
 
 # An outline is a tuple, since those hash and compare fast. It is one of:
-#   (ARRAY, shape, dtype)
+#   (ARRAY, shape, dtype, type), where the type may be a number's, or another library's array
 #   (TENSOR, shape, dtype, device, role), where the role is UNTRACKED, LEAF or INTERIOR
-#   (AGAIN, position), for a tensor that requires a gradient and is among the leaves already
+#   (AGAIN, position), for what is among the leaves already
 #   (KNOWN, Known(value)), for a plain value, a field, a module or any other object
-#   (SEQUENCE, type, children) or (PAIRS, type, keys and values in turn)
+#   (SEQUENCE, type, children, attributes) or (PAIRS, type, keys and values in turn, attributes),
+#   where each attribute is a name and an outline
 Outline: TypeAlias = tuple[Any, ...]
 ARRAY, TENSOR, AGAIN, KNOWN, SEQUENCE, PAIRS = range(6)
 UNTRACKED, LEAF, INTERIOR = "", "requiring a gradient", "with a history"
@@ -40,57 +42,129 @@ class Call(NamedTuple):
 
 
 def split(value: Any, leaves: list[Any]) -> Outline:
-    """Appends each array and tensor in `value` to `leaves`."""
+    """Appends to `leaves` whatever in `value` has an identity that matters, each once.
+
+    Those are the arrays, the tensors, and the containers that can change and are not empty.
+    """
+    positions = {}
+    for position, leaf in enumerate(leaves):
+        positions[id(leaf)] = position
+    return _split(value, leaves, positions)
+
+
+def _split(value: Any, leaves: list[Any], positions: dict[int, int]) -> Outline:
     kind = type(value)
-    if kind is np.ndarray:
-        dtype = value.dtype
-        if not (dtype.isnative and value.flags.c_contiguous):
-            return split(np.array(value, as_dtype(dtype), order="C"), leaves)
-        leaves.append(value)
-        return ARRAY, value.shape, dtype
-    if isinstance(value, TensorBase) and not value.is_mutable:
-        return _split_tensor(value, leaves)
-    if isinstance(value, tuple | list):
-        return SEQUENCE, kind, tuple([split(item, leaves) for item in value])
-    if is_plain(value) or isinstance(value, Stateful | TensorBase | type | np.generic):
+    if id(value) in positions:
+        return AGAIN, positions[id(value)]
+    if kind is np.ndarray and value.flags.c_contiguous and value.dtype.isnative:
+        outline: Outline = ARRAY, value.shape, value.dtype, kind
+    elif kind is str or issubclass(kind, Stateful):
         return KNOWN, Known(value)
-    pairs: list[tuple[Any, Any]]
-    if isinstance(value, dict):
-        pairs = list(value.items())
-    elif isinstance(value, Gradients):
-        pairs = value.stored_items()
-    elif isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value):
-        names = getattr(value, "__dict__", None) or getattr(value, "__dataclass_fields__", ())
-        pairs = [(name, getattr(value, name)) for name in names]
-        if holds_state(value) or not any(_holds_arrays(item) for _, item in pairs):
-            return KNOWN, Known(value)  # a trainer or a configuration, not a batch
-    elif hasattr(value, "__array__"):
-        return split(as_plain(value), leaves)
+    elif issubclass(kind, TensorBase):
+        if value.is_mutable:
+            return KNOWN, Known(value)
+        data = value._data
+        if value.is_plain:
+            outline = ARRAY, data.shape, data.dtype, value.__class__
+        else:
+            role = UNTRACKED if not value._tracked else LEAF if value._source is None else INTERIOR
+            outline = TENSOR, data.shape, data.dtype, device_name(data), role
+    elif issubclass(kind, (tuple, list, dict)):
+        return _split_container(value, leaves, positions)
+    elif is_plain(value) or issubclass(kind, (type, np.generic)):
+        return KNOWN, Known(value)
+    elif issubclass(kind, Gradients):
+        items = [_split(x, leaves, positions) for pair in value.stored_items() for x in pair]
+        return PAIRS, kind, tuple(items), ()
+    elif issubclass(kind, SimpleNamespace) or hasattr(kind, "__dataclass_fields__"):
+        return _split_record(value, leaves, positions)
+    elif hasattr(kind, "__array__"):
+        leaves.append(array := _readable(value))
+        positions[id(value)] = len(leaves) - 1
+        return ARRAY, array.shape, array.dtype, np.ndarray if kind is np.memmap else kind
     else:
         return KNOWN, Known(value)
-    return PAIRS, kind, tuple([split(item, leaves) for pair in pairs for item in pair])
+    positions[id(value)] = len(leaves)
+    leaves.append(value)
+    return outline
 
 
-def _holds_arrays(value: object) -> bool:
-    leaves: list[Any] = []
-    split(value, leaves)
-    return bool(leaves)
+def _readable(value: Any) -> Any:
+    """An array that kernels can read. A copy is read-only, since no write would reach `value`."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise CompileError("a compiled function takes no masked array; pass x.filled(value)")
+    array = np.asarray(value)
+    if not (array.flags.c_contiguous and array.dtype.isnative):
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        array.flags.writeable = False
+    return array
 
 
-def _split_tensor(tensor: TensorBase, leaves: list[Any]) -> Outline:
-    role = UNTRACKED
-    if tensor._tracked:  # gradients go by identity
-        for position, leaf in enumerate(leaves):
-            if leaf is tensor:
-                return AGAIN, position
-        role = LEAF if tensor._source is None else INTERIOR
-    leaves.append(tensor)
-    data = tensor._data
-    return TENSOR, data.shape, data.dtype, device_name(data), role
+def _split_record(value: Any, leaves: list[Any], positions: dict[int, int]) -> Outline:
+    """A dataclass or a namespace is taken apart if it is a batch, not a trainer or a setting."""
+    if not holds_state(value):
+        count, known = len(leaves), len(positions)
+        outline = _split_container(value, leaves, positions)
+        if _holds_arrays(outline):
+            return outline
+        del leaves[count:]
+        while len(positions) > known:
+            positions.popitem()
+    return KNOWN, Known(value)
+
+
+def _holds_arrays(outline: Outline) -> bool:
+    if outline[0] not in (SEQUENCE, PAIRS):
+        return bool(outline[0] != KNOWN)
+    return any(map(_holds_arrays, (*outline[2], *[child for _, child in outline[3]])))
+
+
+def _split_container(value: Any, leaves: list[Any], positions: dict[int, int]) -> Outline:
+    """Reads what it stores, past any method that a subclass overrides."""
+    kind = type(value)
+    attributes: dict[str, Any] = {}
+    if kind is tuple or kind is list:
+        tag, items = SEQUENCE, value
+    elif kind is dict:
+        tag, items = PAIRS, [item for pair in value.items() for item in pair]
+    else:
+        base, _, slots = _anatomy(kind)
+        tag, items = (SEQUENCE, [*base.__iter__(value)]) if base in (tuple, list) else (PAIRS, [])
+        if issubclass(base, dict):
+            items = [item for pair in base.items(value) for item in pair]
+        attributes = dict(vars(value)) if kind.__dictoffset__ else {}
+        for name, slot in slots.items():
+            with suppress(AttributeError):  # it was never set
+                attributes[name] = slot.__get__(value)
+    if (items or attributes) and not issubclass(kind, tuple):
+        positions[id(value)] = len(leaves)
+        leaves.append(value)
+    children = tuple([_split(item, leaves, positions) for item in items])
+    if not attributes:
+        return tag, kind, children, ()
+    named = [(name, _split(item, leaves, positions)) for name, item in attributes.items()]
+    return tag, kind, children, tuple(named)
+
+
+@lru_cache(256)
+def _anatomy(kind: type) -> tuple[Any, Callable[..., Any], dict[str, Any]]:
+    """The built-in container that a class extends, what allocates an instance, and its slots."""
+    base = next(x for x in (tuple, list, OrderedDict, dict, object) if issubclass(kind, x))
+    allocators = (vars(x).get("__new__") for x in kind.__mro__)
+    slots = {
+        name: member
+        for parent in kind.__mro__[::-1]
+        for name, member in vars(parent).items()
+        if isinstance(member, MemberDescriptorType) and name != "__dict__" and base is not tuple
+    }
+    return base, next(x for x in allocators if isinstance(x, BuiltinFunctionType)), slots
 
 
 def join(outline: Outline, leaves: list[Any], make: Callable[[Outline], Any]) -> Any:
-    """The inverse of `split`. `make` gives each new leaf, which is appended to `leaves`."""
+    """The inverse of `split`, which appends each new leaf to `leaves`.
+
+    `make` is called for each of them in turn, and gives those that are arrays or tensors.
+    """
     tag = outline[0]
     if tag in (ARRAY, TENSOR):
         leaves.append(make(outline))
@@ -99,40 +173,51 @@ def join(outline: Outline, leaves: list[Any], make: Callable[[Outline], Any]) ->
         return leaves[outline[1]]
     if tag == KNOWN:
         return outline[1].value
-    kind, items = outline[1], [join(child, leaves, make) for child in outline[2]]
-    if tag == SEQUENCE:
-        return kind._make(items) if hasattr(kind, "_make") else kind(items)
-    pairs = list(zip(items[::2], items[1::2], strict=True))
+    _, kind, children, attributes = outline
+    items = (join(child, leaves, make) for child in children)
     if issubclass(kind, Gradients):
-        return kind(pairs)
-    result = kind.__new__(kind)  # a constructor may want other arguments, or do more
-    for key, item in pairs:
-        if isinstance(result, dict):
-            result[key] = item
+        return kind(zip(items, items, strict=True))
+    base, allocate, slots = _anatomy(kind)  # a constructor may want other arguments, or do more
+    result = allocate(kind, list(items)) if base is tuple else allocate(kind)
+    if (children or attributes) and base is not tuple:
+        make(outline)
+        leaves.append(result)
+        if base is list:
+            base.extend(result, items)
+        for key, item in zip(items, items, strict=True):
+            base.__setitem__(result, key, item)
+    for name, child in attributes:
+        if name in slots:
+            slots[name].__set__(result, join(child, leaves, make))
         else:
-            object.__setattr__(result, key, item)
+            vars(result)[name] = join(child, leaves, make)
     return result
 
 
 def parts(outline: Outline, path: str) -> Iterator[tuple[str, Outline]]:
     """Each part of an outline, under a path such as `batch['x']`. Containers come emptied."""
-    if outline[0] == SEQUENCE:
-        yield path, (*outline[:2], len(outline[2]))
-        for position, child in enumerate(outline[2]):
-            yield from parts(child, f"{path}[{position}]")
-    elif outline[0] == PAIRS:
-        yield path, (*outline[:2], len(outline[2]) // 2)
-        for key, child in zip(outline[2][::2], outline[2][1::2], strict=True):
-            yield f"a key of {path}", key
-            yield from parts(child, f"{path}[{in_words(key)}]")
-    else:
+    if outline[0] not in (SEQUENCE, PAIRS):
         yield path, outline
+        return
+    tag, kind, children, attributes = outline
+    yield path, (tag, kind, len(children) // (2 if tag == PAIRS else 1) + len(attributes))
+    if tag == SEQUENCE:
+        for position, child in enumerate(children):
+            yield from parts(child, f"{path}[{position}]")
+    else:
+        for key, child in zip(children[::2], children[1::2], strict=True):
+            yield from parts(key, f"a key of {path}")
+            yield from parts(child, f"{path}[{in_words(next(parts(key, path))[1])}]")
+    for name, child in attributes:
+        yield from parts(child, f"{path}.{name}")
 
 
 def in_words(part: Outline) -> str:
-    if part[0] in (ARRAY, TENSOR):
-        kind = "an array" if part[0] == ARRAY else "a tensor"
-        return " ".join([kind, f"{part[2]}{list(part[1])}", *part[3:]]).strip()
+    if part[0] == ARRAY:
+        kind = "an array" if part[3] is np.ndarray else f"a {part[3].__name__}"
+        return f"{kind} {part[2]}{list(part[1])}"
+    if part[0] == TENSOR:
+        return " ".join([f"a tensor {part[2]}{list(part[1])}", *part[3:]]).strip()
     if part[0] in (SEQUENCE, PAIRS):
         return f"a {part[1].__name__} of {part[2]}"
-    return repr(part[1]) if part[0] == KNOWN else "a repeated tensor"
+    return repr(part[1]) if part[0] == KNOWN else "one that was passed already"

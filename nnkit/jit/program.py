@@ -19,7 +19,7 @@ from nnkit.graph import primitives
 from nnkit.graph.nodes import Node, evaluate
 from nnkit.graph.primitives import Array
 from nnkit.jit.outline import ARRAY, INTERIOR, LEAF, TENSOR, Outline, join
-from nnkit.jit.recording import Recording
+from nnkit.jit.recording import Recording, rebuilt, require_writable
 
 _COMPILED = Record(
     obstacle="gradients cannot flow back into a compiled function; call backward() inside it"
@@ -49,7 +49,7 @@ class Program(Owner):
         name, trace, result = source.name, self._trace, self._recording.result
         arrays = [
             f"leaves[{n}]" if is_array else f"{name(_contiguous)}(leaves[{n}]._array())"
-            for n, is_array in enumerate(self._recording.takes_array)
+            for n, is_array in self._recording.takes_array.items()
         ]
         arrays += [f"{name(field)}._data" for field in trace.fields.values()]
         inputs = f"[{', '.join(arrays)}]"
@@ -58,15 +58,19 @@ class Program(Owner):
         lines = [f"outputs = {name(self.plan.run)}({inputs})"]
         if trace.writes:
             lines = [f"with {name(self._writing)}:", f"    {lines[0]}"]
+        if changed := self._recording.overwritten:
+            lines.insert(0, f"{name(require_writable)}(leaves, {changed})")
+            lines += [f"leaves[{n}][...] = outputs[{~k}]" for k, n in enumerate(changed[::-1])]
         lines += [f"{name(action)}()" for action in trace.afterwards]
         if result[0] == TENSOR and result[4] != LEAF and self._recording.captured[0] is None:
             return [*lines, f"return {name(Tensor.wrap)}(outputs[0], {name(_source(result))})"]
         return [*lines, f"return {name(self._join)}(list(leaves), outputs)"]
 
     def _with_host_values(self, inputs: list[Array]) -> list[Array]:
-        for compute, argument in self._trace.hosts.values():
-            value = evaluate(argument, dict(zip(self._inputs, inputs, strict=False))).item()
-            inputs.append(np.array(compute(value), np.float64))
+        known = dict(zip(self._inputs, inputs, strict=False))
+        for node, (compute, argument) in self._trace.hosts.items():
+            known[node] = np.array(compute(evaluate(argument, known).item()), np.float64)
+            inputs.append(known[node])
         return inputs
 
     def unshare(self, inputs: list[Array]) -> None:
@@ -84,6 +88,8 @@ class Program(Owner):
         arrays, captured = iter(outputs), iter(self._recording.captured)
 
         def make(part: Outline) -> Any:
+            if part[0] not in (ARRAY, TENSOR):
+                return None
             kept = next(captured)
             return _wrap(part, next(arrays)) if kept is None else kept
 
@@ -110,7 +116,7 @@ def _source(part: Outline) -> Record | None:
 
 def _wrap(part: Outline, array: Array) -> Any:
     if part[0] == ARRAY:
-        return array
+        return rebuilt(part, array)
     result = Tensor.wrap(array, _source(part))
     result._tracked |= part[4] == LEAF
     return result

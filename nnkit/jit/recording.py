@@ -1,21 +1,27 @@
 """Runs a function once on stand-ins, and keeps what it did."""
 
-from collections.abc import Callable
+import dis
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnkit.autograd.base import TensorBase
 from nnkit.autograd.modes import tracing
-from nnkit.autograd.operands import as_plain
 from nnkit.autograd.ops.creation import tensor
-from nnkit.autograd.plain import PlainTensor
+from nnkit.autograd.plain import is_mirrored, proxy
 from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.tracing import Trace
 from nnkit.errors import CompileError
+from nnkit.graph.dtypes import as_dtype, is_supported
 from nnkit.graph.nodes import INPUT, Graph, Node
-from nnkit.jit.outline import ARRAY, INTERIOR, LEAF, Call, Outline, split
+from nnkit.graph.primitives import Array
+from nnkit.jit.outline import ARRAY, INTERIOR, LEAF, TENSOR, Call, Outline, join, parts, split
 from nnkit.jit.values import Known
 
 _FROM_OUTSIDE = (
@@ -25,29 +31,36 @@ _FROM_OUTSIDE = (
 
 
 class Recording(NamedTuple):
-    """`result` outlines what the function returned. Its new leaves are the graph's outputs, or,
-    where `captured` has one, tensors from outside whose identity matters."""
+    """`result` outlines what the function returned. Its new arrays and tensors are the graph's
+    first outputs, or, where `captured` has one, tensors from outside whose identity matters."""
 
     trace: Trace
     graph: Graph
-    takes_array: list[bool]  # for each leaf of the arguments; the others are tensors
+    takes_array: dict[int, bool]  # by position among the leaves; the other inputs are tensors
     result: Outline
     captured: list[TensorBase | None]
+    overwritten: list[int]  # the arrays among the leaves whose new values are the last outputs
 
     def signature(self) -> object:
         fields = [id(field) for field in self.trace.fields.values()]
-        return self.graph.signature(), fields, self.result, [id(x) for x in self.captured]
+        captured = [id(x) for x in self.captured]
+        return self.graph.signature(), fields, self.result, captured, self.overwritten
 
 
 def record(function: Callable[..., Any], call: Call) -> Recording:
     trace = Trace(may_use_gpu=True)
 
-    def stand_in(part: Outline) -> Tensor:
-        node = trace.argument(
-            Node(INPUT, shape=part[1], dtype=as_plain(np.empty(0, part[2])).dtype)
-        )
+    def stand_in(part: Outline) -> TensorBase | None:
+        if part[0] not in (ARRAY, TENSOR):
+            return None
+        if not is_supported(part[2]):
+            raise CompileError(
+                f"a compiled function takes arrays of bools, integers and floats; got {part[2]}: "
+                "convert it to numbers outside the function"
+            )
+        node = trace.argument(Node(INPUT, shape=part[1], dtype=as_dtype(part[2])))
         if part[0] == ARRAY:
-            return PlainTensor._holding(node)
+            return proxy(node, part[3])
         trace.placed(node, part[3])
         source = Record(obstacle=_FROM_OUTSIDE) if part[4] == INTERIOR else None
         argument = Tensor.wrap(node, source)
@@ -56,25 +69,123 @@ def record(function: Callable[..., Any], call: Call) -> Recording:
 
     leaves: list[Any] = []
     arguments, options = call.arguments(leaves, stand_in)
-    takes_array = [leaf.is_plain for leaf in leaves]
-    given = _contents((arguments, options))
+    takes_array = {n: x.is_plain for n, x in enumerate(leaves) if isinstance(x, TensorBase)}
+    arrays = {n: (leaves[n], leaves[n]._data) for n in takes_array if takes_array[n]}
+    given = _contents(*arguments, options)
     with tracing(trace):
-        result = split(function(*arguments, **options), leaves)
-        if _contents((arguments, options)) != given:
+        with _refusing_exact_types() if arrays else nullcontext():
+            returned = function(*arguments, **options)
+        if _contents(*arguments, options) != given:
             raise CompileError(
                 "the function changes a list, dict or object among its arguments, but it is given "
                 "copies, and later calls run no Python; return the new values instead"
             )
-        returned = [
-            x if isinstance(x, TensorBase) else tensor(x) for x in leaves[len(takes_array) :]
-        ]
-        captured = [x if x._tracked and type(x._data) is not Node else None for x in returned]
-        outputs = [
-            trace.read(x) for x, kept in zip(returned, captured, strict=True) if kept is None
-        ]
-    return Recording(trace, trace.graph(outputs), takes_array, result, captured)
+        result, values = _split_result(returned, leaves)
+        captured = [x if x._tracked and type(x._data) is not Node else None for x in values]
+        outputs = [trace.read(x) for x, kept in zip(values, captured, strict=True) if kept is None]
+    changed = {n: array._data for n, (array, node) in arrays.items() if array._data is not node}
+    graph = trace.graph([*outputs, *changed.values()])
+    return Recording(trace, graph, takes_array, result, captured, list(changed))
 
 
-def _contents(value: object) -> tuple[Outline, list[Known]]:
+def _contents(*values: object) -> tuple[Outline, list[Known]]:
     leaves: list[Any] = []
-    return split(value, leaves), [Known(leaf) for leaf in leaves]
+    return split(values, leaves), [Known(leaf) for leaf in leaves]
+
+
+def _split_result(returned: object, given: list[Any]) -> tuple[Outline, list[TensorBase]]:
+    """An array that was passed in is returned as a copy, and anything else as itself."""
+    leaves = [object() if isinstance(x, TensorBase) and x.is_plain else x for x in given]
+    result = split(returned, leaves)
+    for path, part in parts(result, "the result"):
+        if part[0] == ARRAY and not is_mirrored(part[3]):
+            raise CompileError(
+                f"{path} is a {part[3].__name__}, which a compiled function cannot return; "
+                "return nn.tensor(x) instead of x"
+            )
+    new = [x for x in leaves[len(given) :] if isinstance(x, TensorBase | np.ndarray)]
+    return result, [x if isinstance(x, TensorBase) else tensor(x) for x in new]
+
+
+def rebuilt(part: Outline, array: Array) -> Any:
+    """An `ARRAY` among the results, as the array or the number that it was."""
+    kind = part[3]
+    return array if kind is np.ndarray else kind(array[()])
+
+
+def require_writable(leaves: Sequence[Any], positions: Sequence[int]) -> None:
+    """Before a run that changes these arguments in place."""
+    for position in positions:
+        array, others = leaves[position], (*leaves[:position], *leaves[position + 1 :])
+        if not array.flags.writeable or any(
+            type(other) is np.ndarray and np.may_share_memory(array, other) for other in others
+        ):
+            raise CompileError(
+                "the function changes an array in place, which must then be contiguous, writable "
+                "and apart from the other arguments; write x = x / 2 instead of x /= 2"
+            )
+
+
+def run_uncompiled(function: Callable[..., Any], call: Call, leaves: list[Any]) -> Any:
+    """For a call that gets no plan. Its arrays have the methods that they have in a trace."""
+    given = iter(leaves)
+
+    def stand_in(part: Outline) -> Any:
+        leaf = next(given)
+        return proxy(tensor(leaf)._data, part[3]) if part[0] == ARRAY else leaf
+
+    made: list[Any] = []
+    arguments, options = call.arguments(made, stand_in)
+    arrays = {n: x._data for n, x in enumerate(made) if isinstance(x, TensorBase) and x.is_plain}
+    returned = function(*arguments, **options)
+    for position, before in arrays.items():
+        if made[position]._data is not before:
+            require_writable(leaves, [position])
+            leaves[position][...] = made[position]._data
+    results: list[Any] = []
+    outline = split(returned, results)
+    values = iter(results)
+
+    def real(part: Outline) -> Any:
+        value = next(values)
+        is_proxy = part[0] == ARRAY and isinstance(value, TensorBase)
+        return rebuilt(part, np.array(value._data)) if is_proxy else value
+
+    return join(outline, [], real)
+
+
+@contextmanager
+def _refusing_exact_types() -> Iterator[None]:
+    """A proxy passes `isinstance`, but nothing can make `type(x)` give `np.ndarray`."""
+    debugger = sys.gettrace()
+
+    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+        code = frame.f_code
+        if "ndarray" in code.co_names and "type" in code.co_names:
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if package not in ("nnkit", "numpy") and (line := _exact_type_test(code)):
+                raise CompileError(
+                    f"{code.co_filename}, line {line}: type(x) is never np.ndarray inside a "
+                    "compiled function; write isinstance(x, np.ndarray)"
+                )
+        return debugger and debugger(frame, event, argument)
+
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        if sys.gettrace() in (on_call, None):  # else a debugger has just been started
+            sys.settrace(debugger)
+
+
+def _exact_type_test(code: CodeType) -> int | None:
+    """The first line that compares something with `ndarray` other than by `isinstance`."""
+    lines: dict[int | None, set[object]] = defaultdict(set)
+    for step in dis.get_instructions(code):
+        name = step.argval if step.opcode in dis.hasname else step.opname
+        lines[step.positions and step.positions.lineno].add(name)  # type: ignore[index]
+    tests = {"type", "IS_OP", "COMPARE_OP", "CONTAINS_OP", "issubclass"}
+    for line, words in lines.items():
+        if "ndarray" in words and "isinstance" not in words and words & tests:
+            return line
+    return None

@@ -1,6 +1,8 @@
 """Recognizes, in one go, a call that is just like the last one."""
 
+from collections import Counter
 from collections.abc import Callable
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,10 @@ from nnkit.autograd.modes import modes
 from nnkit.autograd.tensor import Tensor
 from nnkit.backends.cpu.source import Source
 from nnkit.jit.guards import Guards
-from nnkit.jit.outline import ARRAY, TENSOR, UNTRACKED, Call, Outline
+from nnkit.jit.outline import AGAIN, ARRAY, TENSOR, UNTRACKED, Call, Outline
 from nnkit.jit.program import Program
+
+_MOST_COMPARED = 6  # arguments of one outline, each with each; more go into a set
 
 
 def shortcut(
@@ -21,12 +25,23 @@ def shortcut(
     There is none unless the call passes only arrays and tensors. Declining is always safe.
     """
     source = Source()
-    tests = [_test(source, f"leaves[{n}]", part) for n, part in enumerate(call.positional)]
+    firsts = [n for n, part in enumerate(call.positional) if part[0] != AGAIN]
+    tests = [_test(source, f"leaves[{n}]", call.positional[n]) for n in firsts]
     if call.named[2] or not all(tests):
         return None
+    for n, part in enumerate(call.positional):
+        if part[0] == AGAIN:
+            tests.append(f"leaves[{n}] is leaves[{firsts[part[1]]}]")
+    for part, count in Counter(call.positional[n] for n in firsts).items():
+        alike = [f"leaves[{n}]" for n in firsts if call.positional[n] == part]
+        if count > _MOST_COMPARED:
+            tests.append(f"len({{{', '.join(f'id({x})' for x in alike)}}}) == {count}")
+        else:
+            tests += [f"{first} is not {second}" for first, second in combinations(alike, 2)]
+    distinct = f"leaves = [{', '.join(f'leaves[{n}]' for n in firsts)}]"
     ordinary = {**vars(modes), "recording": call.recording}  # no trace is under way, and no watcher
     tests[:0] = [
-        f"len(leaves) == {len(tests)}",
+        f"len(leaves) == {len(call.positional)}",
         f"{source.name(modes)}.__dict__ == {source.name(ordinary)}",
     ]
     return source.function(
@@ -37,6 +52,7 @@ def shortcut(
             "        return NotImplemented",
             "except Exception:",
             "    return NotImplemented",
+            *([distinct] if len(firsts) < len(call.positional) else []),
             *program.body(source),
         ],
     )
@@ -51,7 +67,7 @@ def _test(source: Source, value: str, part: Outline) -> str:
             f"and {array}.dtype is {source.name(part[2])}"
         )
 
-    if part[0] == ARRAY:
+    if part[0] == ARRAY and part[3] is np.ndarray:
         return f"{is_array(value)} and {value}.flags.c_contiguous"
     if part[0] == TENSOR and part[4] == UNTRACKED:
         is_tensor = f"type({value}) is {source.name(Tensor)} and not {value}._tracked"

@@ -7,6 +7,8 @@ from typing import Any, Literal, TypedDict, Unpack
 from nnkit.autograd import edits
 from nnkit.autograd.dispatch import after_call
 from nnkit.autograd.gradients import Gradients
+from nnkit.autograd.modes import modes
+from nnkit.autograd.plain import as_number
 from nnkit.errors import ArgumentError, DTypeError, StructureError, hints, spellings
 from nnkit.fields.stateful import Stateful, holds_state
 from nnkit.functional.arguments import require_choice
@@ -78,6 +80,8 @@ class Optimizer(Stateful):
     @property
     def lr(self) -> float:
         """The rate of the next step. A number assigned to it is state, and is saved."""
+        if modes.trace is not None:
+            return as_number(self._clock.rate_tensor(), float)
         return self._clock.rate(self.steps, float(self._clock.lr))
 
     @lr.setter
@@ -87,11 +91,11 @@ class Optimizer(Stateful):
     @property
     def steps(self) -> int:
         """How many steps were taken, skipped ones included."""
-        return int(self._clock.steps)
+        return as_number(self._clock.steps, int)
 
     @property
     def skipped(self) -> int:
-        return int(self._clock.skipped)
+        return as_number(self._clock.skipped, int)
 
     @property
     def unused(self) -> list[str]:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from nnkit.autograd.conversion import cast, move, widen
 from nnkit.autograd.gradients import Stored, sum_of_squares
+from nnkit.autograd.operands import narrow
 from nnkit.autograd.ops.arithmetic import maximum, minimum
 from nnkit.autograd.ops.gathering import take_rows
 from nnkit.autograd.ops.logic import isfinite, where
 from nnkit.autograd.rows import Rows
 from nnkit.autograd.tensor import Tensor
-from nnkit.autograd.variable import Variable, narrow
+from nnkit.autograd.variable import Variable
 from nnkit.errors import NonFiniteError, ShapeError
 from nnkit.graph.dtypes import FLOAT16, FLOAT64
 from nnkit.optim.recipe import Recipe

@@ -7,8 +7,8 @@ from typing import TypeAlias, TypedDict, TypeVar
 import numpy as np
 
 from nnkit.autograd.conversion import parse_targets
+from nnkit.autograd.operands import narrow
 from nnkit.autograd.tensor import Tensor
-from nnkit.autograd.variable import narrow
 from nnkit.errors import ArgumentError, DTypeError
 from nnkit.fields.casts import cast_all
 from nnkit.fields.tensors import Field

@@ -1,20 +1,22 @@
 """`EMA`: an exponential moving average of a model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any, Generic, TypeVar
 
 from nnkit.autograd.conversion import cast
+from nnkit.autograd.dispatch import check, from_host
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.modes import untraced
 from nnkit.autograd.ops.creation import tensor
 from nnkit.autograd.ops.logic import isfinite, where
+from nnkit.autograd.plain import PlainTensor, as_number
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Buffer, Field
-from nnkit.graph.dtypes import working_dtype
+from nnkit.graph.dtypes import FLOAT64, INT64, working_dtype
 from nnkit.visitors.copy import copy
 from nnkit.visitors.freeze import freeze
 from nnkit.visitors.training import train
@@ -30,9 +32,14 @@ class EMA(Stateful, Generic[T]):
     Floating fields are averaged in float32, or float64 if they are that; the rest is copied. An EMA
     is a tree, so it is saved and loaded as a model is. One that was made of an empty model, or was
     reset, starts from the values that its next update sees.
+
+    `decay` is a number, or a schedule: a function of how many updates were made under one.
     """
 
-    def __init__(self, model: T, decay: float = 0.999) -> None:
+    _schedule: Callable[[int], float] | None = None
+
+    def __init__(self, model: T, decay: float | Callable[[int], float] = 0.999) -> None:
+        self._decay = Buffer.of(0, FLOAT64)  # so that a compiled step reads it at each call
         self._source, self.decay = model, decay
         self.model = train(freeze(_Follow().apply(copy(model), model)), False)
         self._started = Buffer.of(False)
@@ -45,18 +52,56 @@ class EMA(Stateful, Generic[T]):
         """
         with untraced():
             _Follow().apply(self.model, self._source)
-        _Blend(1 - self.decay, self._started).apply(self.model, self._source)
+        _Blend(tensor(1 - self.decay, FLOAT64), self._started).apply(self.model, self._source)
         self._started.assign(True)
+        if self._schedule is not None:
+            self._updates.assign(self._updates + 1)
+
+    @property
+    def decay(self) -> float:
+        """That of the next update. A number or a schedule may be assigned to it."""
+        if (schedule := self._schedule) is None:
+            return as_number(self._decay, float)
+        return as_number(from_host(lambda count: _checked(schedule(count)), self._updates), float)
+
+    @decay.setter
+    def decay(self, decay: float | Callable[[int], float]) -> None:
+        if callable(decay):
+            self._schedule = decay
+            self._updates: Buffer = vars(self).get("_updates", Buffer.of(0, INT64))
+            return
+        decay = _checked(decay)
+        if self._schedule is not None:
+            self._schedule = None
+        self._decay.assign(decay)
 
     def _members(self) -> Iterable[tuple[str, object]]:
-        return [("model", self.model), ("started", self._started)]
+        counts = [] if self._schedule is None else [("updates", self._updates)]
+        return [("model", self.model), ("started", self._started), *counts]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "decay":
-            if not (isinstance(value, Real) and 0 <= float(value) <= 1):
-                raise ArgumentError(f"expected a decay from 0 to 1, such as 0.999; got {value!r}")
-            value = float(value)
-        super().__setattr__(name, value)
+        if name == "decay":  # no edit, so that a compiled step may assign it
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        vars(self).update(state[0])
+        object.__setattr__(self, "_initial_scalars", state[1]["_initial_scalars"])
+        if "decay" in vars(self):  # older pickles hold the number itself
+            vars(self)["_decay"] = Buffer.of(vars(self).pop("decay"), FLOAT64)
+
+
+def _checked(decay: Any) -> Any:
+    def failure(value: object) -> ArgumentError:
+        return ArgumentError(f"expected a decay from 0 to 1, such as 0.999; got {value!r}")
+
+    if isinstance(decay, PlainTensor) and isinstance(decay, Real):
+        value = tensor(decay, FLOAT64)
+        check((value >= 0) & (value <= 1), lambda found: failure(found.item()), value)
+    elif not (isinstance(decay, Real) and 0 <= float(decay) <= 1):
+        raise failure(decay)
+    return decay if isinstance(decay, PlainTensor) else float(decay)
 
 
 class _Follow(Visitor):
@@ -79,18 +124,19 @@ class _Follow(Visitor):
 
 
 class _Blend(Visitor):
-    def __init__(self, weight: float, started: Tensor) -> None:
+    def __init__(self, weight: Tensor, started: Tensor) -> None:
         self.weight, self.started = weight, started
 
     def visit_tensor(self, name: str, average: Field, source: Field) -> Tensor:
         value = source.current(name)
         if not source.averages:
             return value.to(average.dtype)
-        return _blended(average, value, self.weight, self.started.to(average.device))
+        device = average.device
+        return _blended(average, value, self.weight.to(device), self.started.to(device))
 
 
 @fused
-def _blended(average: Tensor, source: Tensor, weight: float, started: Tensor) -> Tensor:
-    value = cast(source, average.dtype)
+def _blended(average: Tensor, source: Tensor, weight: Tensor, started: Tensor) -> Tensor:
+    value, weight = cast(source, average.dtype), cast(weight, average.dtype)
     # A mask of infinities would turn into NaN.
     return where(started & isfinite(average), average + (value - average) * weight, value)

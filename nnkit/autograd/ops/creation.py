@@ -13,7 +13,15 @@ from nnkit.autograd.conversion import cast
 from nnkit.autograd.dispatch import create
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.modes import modes
-from nnkit.autograd.operands import TensorLike, as_plain, as_tensor, from_plain, require_fit
+from nnkit.autograd.operands import (
+    TensorLike,
+    as_plain,
+    as_tensor,
+    from_plain,
+    is_tensor,
+    narrow,
+    require_fit,
+)
 from nnkit.autograd.ops.bounds import checked_indices
 from nnkit.autograd.ops.logic import where
 from nnkit.autograd.ops.shapes import Ints, as_shape, broadcast_to
@@ -44,14 +52,16 @@ def tensor(
     requires_grad: bool = False,
 ) -> Tensor:
     """A copy of `data`, with no history. An array keeps its dtype; Python floats become float32."""
-    if isinstance(data, TensorBase):
+    if is_tensor(data):
         result = copied(data.detach().to(dtype=dtype, device=device))
     else:
         array = as_plain(data)
         if dtype is None:
-            from_python = array.dtype == FLOAT64 and not hasattr(data, "__array__")
+            from_python = array.dtype == FLOAT64 and not hasattr(data.__class__, "__array__")
             dtype = FLOAT32 if from_python else array.dtype
-        if is_half(as_dtype(dtype)):
+        if is_half(as_dtype(dtype)) and isinstance(array, TensorBase):
+            array = narrow(TensorBase.wrap(array._data), as_dtype(dtype), "the data")
+        elif is_half(as_dtype(dtype)):
             finite = np.abs(array[np.isfinite(array)].astype(FLOAT64))
             require_fit(float(finite.max(initial=0)), as_dtype(dtype))
         result = from_plain(data if np.isscalar(data) else array, as_dtype(dtype), device or "cpu")

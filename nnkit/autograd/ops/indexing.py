@@ -13,7 +13,7 @@ from nnkit.autograd.base import TensorBase
 from nnkit.autograd.conversion import cast
 from nnkit.autograd.dispatch import apply
 from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_tensor, from_plain
+from nnkit.autograd.operands import TensorLike, as_tensor, from_plain, is_tensor
 from nnkit.autograd.ops.bounds import checked_indices, out_of_range
 from nnkit.autograd.ops.creation import tensor, zeros_like
 from nnkit.autograd.ops.gathering import put_rows, take_rows
@@ -59,10 +59,8 @@ def index_assign(x: Tensor, key: Any, values: TensorLike) -> Tensor:
     given, values = values, as_tensor(values, like=x)
     if values.is_floating and not x.is_floating:
         raise DTypeError(f"expected {x.dtype} values, got {values.dtype}; convert them with .to")
-    if isinstance(given, TensorBase):
-        values = cast(values, x.dtype)
-    else:  # refuses what would wrap around or overflow
-        values = tensor(given, x.dtype, x.device)
+    # `tensor` refuses what would wrap around or overflow.
+    values = cast(values, x.dtype) if is_tensor(given) else tensor(given, x.dtype, x.device)
     while values.shape[:1] == (1,):  # NumPy accepts spare axes in front
         values = reshape_to(values, values.shape[1:])
     if not values.shape and getattr(key, "dtype", None) == BOOL and key.shape == x.shape:
@@ -171,7 +169,7 @@ def _read_item(item: Any, x: Tensor) -> Any:
         if bounds[2] == 0:
             raise ArgumentError("a slice's step cannot be 0")
         return slice(*bounds)
-    if isinstance(item, int | np.integer) and not isinstance(item, bool):
+    if isinstance(item, int | np.integer) and not isinstance(item, bool | TensorBase):
         return int(item)
     indices = as_tensor(np.zeros(0, INT64) if isinstance(item, list) and not item else item, x)
     if indices.is_floating or (indices.dtype == BOOL and not indices.shape):
