@@ -11,6 +11,7 @@ import dis
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from copy import copy
 from functools import cache, partial
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
@@ -25,8 +26,10 @@ from nnkit.autograd.operands import from_plain, is_tensor
 from nnkit.autograd.ops import arithmetic, elementary, logic, products
 from nnkit.autograd.ops.creation import positions_in
 from nnkit.autograd.tensor import Tensor
+from nnkit.autograd.tracing import is_pending
 from nnkit.errors import CompileError, Error, hints
 from nnkit.graph.dtypes import BOOL, FLOAT64, INT64, UINT64, as_dtype
+from nnkit.graph.nodes import Node
 
 N = TypeVar("N", int, float)
 
@@ -71,9 +74,10 @@ class PlainTensor(TensorBase):
         return _mirrored("this index", operator.getitem, operator.getitem, self, key)
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        _sample_of(self).copy()[_sample_of(key)] = _sample_of(values)
-        values = from_plain(_exact(values), self.dtype, "cpu")
-        self._overwrite(_exact(self).index_assign(_exact(key), values))
+        converted = from_plain(_exact(values), self.dtype, "cpu")
+        result = _exact(self).index_assign(_exact(key), converted)
+        copy(_sample_of(self))[_sample_of(key)] = _sample_of(values)  # raises what NumPy would
+        self._overwrite(result)
 
     def _overwrite(self, values: Tensor) -> None:
         """Takes new values, as do all the proxies that would share its memory."""
@@ -109,6 +113,9 @@ class PlainTensor(TensorBase):
 
     __deepcopy__ = __copy__
 
+    def item(self, *position: int) -> Any:
+        return self._host().item(*position)
+
     def __round__(self, *digits: int) -> Any:
         return round(self.item(), *digits)
 
@@ -135,6 +142,11 @@ def is_mirrored(kind: type) -> bool:
 
 def as_number(value: Tensor, kind: type[N]) -> N:
     """`kind(value)`. A compiled function gets a proxy for it, and so reads it at each call."""
+    if (is_stale := is_pending.get()) and is_stale(value):
+        raise CompileError(
+            "a schedule is called before its compiled function runs, so it cannot read a count "
+            "that the function has changed by then; use the count that the schedule is passed"
+        )
     number: Any = kind(value) if modes.trace is None else proxy(read(value.to("cpu")), kind)
     return number  # type: ignore[no-any-return]
 
@@ -142,9 +154,22 @@ def as_number(value: Tensor, kind: type[N]) -> N:
 @cache
 def _class_for(kind: type) -> type[PlainTensor]:
     members = {"__slots__": (), "__class__": kind, "__module__": kind.__module__}
-    hidden = {name: hints.Absent(name, {}) for name in ("numpy", "requires_grad")}
+    hidden: dict[str, Any] = {name: hints.Absent(name, {}) for name in ("numpy", "requires_grad")}
     lacking = {name: None for name in ("__iter__", "__len__") if not hasattr(kind, name)}
+    if not (is_mirrored(kind) or issubclass(kind, np.ndarray)):
+        hidden |= {name: _for_nnkit_alone(name) for name in ("dtype", "device", "size")}
     return type(kind.__name__, (PlainTensor,), {**members, **hidden, **lacking})
+
+
+def _for_nnkit_alone(name: str) -> property:
+    """Another library means something else by it: `x.dtype == torch.uint8` would be false."""
+
+    def get(self: PlainTensor) -> Any:
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith("nnkit."):
+            _refuse_foreign(self)
+        return getattr(TensorBase, name).fget(self)
+
+    return property(get)
 
 
 def _is_probing(frame: FrameType) -> bool:
@@ -175,7 +200,8 @@ def _sample_of(value: Any) -> Any:
     if is_tensor(value):
         if value._tracked and modes.recording:
             value._require_readable()
-        return np.zeros(value.shape, value.dtype)
+        is_traced = value.is_mutable or type(value._data) is Node
+        return np.zeros(value.shape, value.dtype) if is_traced else value._host()
     return value
 
 
@@ -302,7 +328,7 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
     def method(self: PlainTensor, *others: Any) -> Any:
         is_array = isinstance(_sample_of(self), np.ndarray)
         for other in others:  # as NumPy does, it leaves a tensor to answer
-            is_senior = getattr(type(other), "__array_priority__", 0) >= Tensor.__array_priority__
+            is_senior = getattr(other, "__array_priority__", 0) >= Tensor.__array_priority__
             if is_senior or (not is_array and (other is None or isinstance(other, str))):
                 return NotImplemented
         operands = (*others, self) if reflected else (self, *others)
@@ -405,7 +431,7 @@ def _call_method(name: str, x: PlainTensor, /, *arguments: Any, **options: Any) 
     settings, converts = (arguments, tuple(options.values())), not name.startswith("arg")
     try:
         result = _mirrored(what, on_numpy, on_tensors, x, *settings, converts=converts)
-    except TypeError:  # NumPy has no such call, as with flatten(1), but a tensor may
+    except (TypeError, ValueError):  # NumPy has no such call, as flatten(1), but a tensor may
         if not hasattr(Tensor, name):
             raise
         return _call_tensor_method(name, x, *arguments, **options)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from nnkit.autograd.base import TensorBase
 from nnkit.backends.devices import common_device, device_of
 from nnkit.errors import Error
 from nnkit.graph.dtypes import FLOAT64
-from nnkit.graph.nodes import CHECK, INPUT, Graph, Node, constant
-from nnkit.graph.primitives import Primitive
+from nnkit.graph.nodes import CHECK, INPUT, Graph, Node, constant, evaluate
+from nnkit.graph.primitives import Array, Primitive
 
 if TYPE_CHECKING:
     from nnkit.autograd.variable import Variable
@@ -25,6 +30,11 @@ class HostInput(NamedTuple):
 
     compute: Callable[[Any], float]
     argument: Node
+    writes: int  # how many fields the function has assigned by then
+
+
+# While a `HostInput` is computed: whether a field has yet to get the value that it should see.
+is_pending: ContextVar[Callable[[TensorBase], bool] | None] = ContextVar("is_pending", default=None)
 
 
 class Trace:
@@ -91,10 +101,25 @@ class Trace:
     def from_host(self, compute: Callable[[Any], float], argument: TensorBase) -> Node:
         if argument.device != "cpu":
             raise Untraceable("its schedule reads a count of steps that is on the GPU")
-        host = HostInput(compute, self.read(argument))
+        host = HostInput(compute, self.read(argument), len(self.writes))
         node = self.add(INPUT, shape=(), dtype=FLOAT64)
         self.hosts[node] = host
         return node
+
+    def with_host_values(self, inputs: list[Array]) -> list[Array]:
+        """Adds those of one run to the values of its arguments and fields."""
+        known = dict(zip([*self.arguments, *self.fields], inputs, strict=True))
+        try:
+            for node, (compute, argument, writes) in self.hosts.items():
+                is_pending.set(partial(self._is_among_writes, writes))
+                known[node] = np.array(compute(evaluate(argument, known).item()), FLOAT64)
+                inputs.append(known[node])
+        finally:
+            is_pending.set(None)
+        return inputs
+
+    def _is_among_writes(self, count: int, field: TensorBase) -> bool:
+        return self._field_inputs.get(id(field)) in islice(self.writes, count)
 
     def check(
         self, condition: TensorBase, failure: Callable[..., Error], evidence: Sequence[TensorBase]

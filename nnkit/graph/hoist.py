@@ -32,6 +32,8 @@ def hoist_views(graph: Graph) -> Graph:
 
     hoisted, either = {}, cheap | read_once
     for view in read_views:
+        if base_of(view) not in either:
+            continue
         base, views = views_on_base(view)
         if all(each.primitive in _MOVABLE for each in views):
             # Loads across memory are slow, so a transpose must not come to have more of them.

@@ -59,9 +59,7 @@ class Layout(NamedTuple):
 
 
 def base_of(node: Node) -> Node:
-    while node.kind is Kind.VIEW:
-        node = node.operands[0]
-    return node
+    return node.base or node
 
 
 def views_on_base(node: Node) -> tuple[Node, list[Node]]:

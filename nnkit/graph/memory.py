@@ -1,9 +1,10 @@
 """Gives every stored value a place: in a field, in an output, or in a slot of one shared arena."""
 
-from bisect import insort
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
+from sys import maxsize
 from typing import NamedTuple
 
 from nnkit.graph import primitives
@@ -118,11 +119,11 @@ def _pack(steps: Sequence[Step], placed: Mapping[Node, Place]) -> tuple[dict[Nod
     A loop writes over an operand that it is the last to read, since that is already in cache.
     """
     readers = _readers(steps)
-    live: list[tuple[int, int, int]] = []  # start, end, last step
+    gaps = [(0, maxsize)]  # start and end, in order
+    expiring: dict[int, set[tuple[int, int]]] = defaultdict(set)  # slots, by their last step
     offsets: dict[Node, int] = {}
     total = 0
     for position, step in enumerate(steps):
-        live = [slot for slot in live if slot[2] >= position]
         dying = dict.fromkeys(x for x in map(base_of, step.loaded) if readers[x][-1] == position)
         spent = [x for x in dying if x in offsets and step.domain and _may_overwrite(step, x)]
         for node in step.written:
@@ -133,17 +134,28 @@ def _pack(steps: Sequence[Step], placed: Mapping[Node, Place]) -> tuple[dict[Nod
             if heir_to and node in step.stored:
                 spent.remove(heir_to[0])
                 start = offsets[heir_to[0]]
-                live.remove((start, start + size, position))
+                expiring[position].discard((start, start + size))
             else:
-                start = next(start for start, end in _gaps(live) if end - start >= size)
-            insort(live, (start, start + size, max(readers[node], default=position)))
+                start = _take(gaps, size)
+            expiring[max(readers[node], default=position)].add((start, start + size))
             offsets[node], total = start, max(total, start + size)
+        for slot in expiring.pop(position, ()):
+            _release(gaps, *slot)
     return offsets, total
 
 
-def _gaps(live: Sequence[tuple[int, int, int]]) -> Iterator[tuple[int, float]]:
-    free = 0
-    for start, end, _ in live:
-        yield free, start
-        free = end
-    yield free, float("inf")
+def _take(gaps: list[tuple[int, int]], size: int) -> int:
+    at, start, end = next((n, *gap) for n, gap in enumerate(gaps) if gap[1] - gap[0] >= size)
+    gaps[at : at + 1] = [(start + size, end)] if start + size < end else []
+    return start
+
+
+def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:
+    if start == end:
+        return
+    at = bisect(gaps, (start, end))
+    if gaps[at][0] == end:
+        end = gaps.pop(at)[1]
+    if at and gaps[at - 1][1] == start:
+        at, start = at - 1, gaps.pop(at - 1)[0]
+    gaps.insert(at, (start, end))

@@ -32,6 +32,7 @@ class Node:
     """One application of a primitive. It stands in for an array while a function is traced."""
 
     __slots__ = (
+        "base",
         "device",
         "dtype",
         "kind",
@@ -48,6 +49,8 @@ class Node:
         self.shape, self.dtype = primitive.infer(*operands, **params)
         self.device = "cpu"  # as the traced program sees it; no pass looks at this
         self.kind, self.size = primitive.kind, prod(self.shape)
+        # Of a view, so that a long chain of them is never walked.
+        self.base: Node | None = operands[0].base or operands[0] if self.kind is Kind.VIEW else None
         self.layout: Any = None  # of a view, once `layout_of` has worked it out
 
     @property

@@ -4,8 +4,6 @@ import sys
 import threading
 from typing import Any
 
-import numpy as np
-
 from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
@@ -16,7 +14,7 @@ from nnkit.backends.cuda.plan import CudaPlan
 from nnkit.backends.devices import device_of, gpu_named
 from nnkit.backends.plans import Owner
 from nnkit.graph import primitives
-from nnkit.graph.nodes import Node, evaluate
+from nnkit.graph.nodes import Node
 from nnkit.graph.primitives import Array
 from nnkit.jit.outline import ARRAY, INTERIOR, LEAF, TENSOR, Outline, join
 from nnkit.jit.recording import Recording, rebuilt, require_writable
@@ -54,7 +52,7 @@ class Program(Owner):
         arrays += [f"{name(field)}._data" for field in trace.fields.values()]
         inputs = f"[{', '.join(arrays)}]"
         if trace.hosts:
-            inputs = f"{name(self._with_host_values)}({inputs})"
+            inputs = f"{name(trace.with_host_values)}({inputs})"
         lines = [f"outputs = {name(self.plan.run)}({inputs})"]
         if trace.writes:
             lines = [f"with {name(self._writing)}:", f"    {lines[0]}"]
@@ -65,13 +63,6 @@ class Program(Owner):
         if result[0] == TENSOR and result[4] != LEAF and self._recording.captured[0] is None:
             return [*lines, f"return {name(Tensor.wrap)}(outputs[0], {name(_source(result))})"]
         return [*lines, f"return {name(self._join)}(list(leaves), outputs)"]
-
-    def _with_host_values(self, inputs: list[Array]) -> list[Array]:
-        known = dict(zip(self._inputs, inputs, strict=False))
-        for node, (compute, argument) in self._trace.hosts.items():
-            known[node] = np.array(compute(evaluate(argument, known).item()), np.float64)
-            inputs.append(known[node])
-        return inputs
 
     def unshare(self, inputs: list[Array]) -> None:
         """The plan overwrites storage, so a field first leaves what it shares to the others."""

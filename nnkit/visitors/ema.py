@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any, Generic, TypeVar
 
-from nnkit.autograd.conversion import cast
+from nnkit.autograd.conversion import cast, move
 from nnkit.autograd.dispatch import check, from_host
 from nnkit.autograd.fusing import fused
 from nnkit.autograd.modes import untraced
@@ -132,7 +132,7 @@ class _Blend(Visitor):
         if not source.averages:
             return value.to(average.dtype)
         device = average.device
-        return _blended(average, value, self.weight.to(device), self.started.to(device))
+        return _blended(average, value, move(self.weight, device), self.started.to(device))
 
 
 @fused
