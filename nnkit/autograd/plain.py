@@ -302,7 +302,7 @@ def _mirrored_ufunc(ufunc: np.ufunc, on_numpy: Callable[..., Any], *operands: An
             for position, (value, dtype) in enumerate(zip(exact, dtypes, strict=True))
         )
         if in_python and on_numpy in (operator.truediv, operator.floordiv, operator.mod):
-            check(logic.not_equal(*others, 0), lambda: ZeroDivisionError("division by zero"))
+            check(logic.not_equal(others[0], 0), _division_by_zero)
         is_whole_power = ufunc is np.power and out.kind in "iu"
         return (_whole_power if is_whole_power else _UFUNCS[ufunc.__name__])(x, *others)
 
@@ -316,6 +316,10 @@ def _whole_power(x: Tensor, exponent: Any) -> Tensor:
     result = cast(x, FLOAT64) ** exponent
     check(((abs(result) <= 2**53) & (exponent >= 0)).all(), _inexact_power)
     return cast(result.round(), INT64)
+
+
+def _division_by_zero() -> Any:
+    return ZeroDivisionError("division by zero")
 
 
 def _inexact_power() -> CompileError:
@@ -385,8 +389,8 @@ def _take(x: Tensor, indices: Any, axis: int | None = None) -> Tensor:
 
 
 def _dot(x: Tensor, other: Any) -> Tensor:
-    other = from_plain(other, x.dtype, "cpu")
-    return x @ other if other.ndim <= 2 else _refuse("dot with more than two axes")
+    y = from_plain(other, x.dtype, "cpu")
+    return x @ y if y.ndim <= 2 else _refuse("dot with more than two axes")
 
 
 # With NumPy's signatures. Unless it gives positions, each finds `x` in the dtype of its result.

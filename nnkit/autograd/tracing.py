@@ -119,7 +119,7 @@ class Trace:
         return inputs
 
     def _is_among_writes(self, count: int, field: TensorBase) -> bool:
-        return self._field_inputs.get(id(field)) in islice(self.writes, count)
+        return any(self.fields[target] is field for target in islice(self.writes, count))
 
     def check(
         self, condition: TensorBase, failure: Callable[..., Error], evidence: Sequence[TensorBase]

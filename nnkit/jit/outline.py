@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
+from itertools import repeat
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +14,7 @@ from nnkit.autograd.base import TensorBase
 from nnkit.autograd.gradients import Gradients
 from nnkit.backends.devices import device_name
 from nnkit.errors import CompileError
-from nnkit.fields.stateful import Stateful, holds_state
+from nnkit.fields.stateful import StatefulType, holds_state
 from nnkit.jit.values import Known, is_plain
 
 # An outline is a tuple, since those hash and compare fast. It is one of:
@@ -41,25 +42,25 @@ class Call(NamedTuple):
         return [join(x, leaves, make) for x in self.positional], join(self.named, leaves, make)
 
 
-def split(value: Any, leaves: list[Any]) -> Outline:
+def split(value: Any, leaves: list[Any], positions: dict[int, int] | None = None) -> Outline:
     """Appends to `leaves` whatever in `value` has an identity that matters, each once.
 
     Those are the arrays, the tensors, and the containers that can change and are not empty.
+    `positions` finds them by their ids.
     """
-    positions = {}
-    for position, leaf in enumerate(leaves):
-        positions[id(leaf)] = position
-    return _split(value, leaves, positions)
-
-
-def _split(value: Any, leaves: list[Any], positions: dict[int, int]) -> Outline:
     kind = type(value)
+    if kind is str or isinstance(kind, StatefulType):
+        return KNOWN, Known(value)
+    if positions is None:
+        positions = {}
+        for position, leaf in enumerate(leaves):
+            positions[id(leaf)] = position
     if id(value) in positions:
         return AGAIN, positions[id(value)]
-    if kind is np.ndarray and value.flags.c_contiguous and value.dtype.isnative:
-        outline: Outline = ARRAY, value.shape, value.dtype, kind
-    elif kind is str or issubclass(kind, Stateful):
-        return KNOWN, Known(value)
+    leaf = value
+    if kind is np.ndarray:
+        leaf = value if value.dtype.isnative else _byte_swapped(value)
+        outline: Outline = ARRAY, leaf.shape, leaf.dtype, kind
     elif issubclass(kind, TensorBase):
         if value.is_mutable:
             return KNOWN, Known(value)
@@ -74,30 +75,27 @@ def _split(value: Any, leaves: list[Any], positions: dict[int, int]) -> Outline:
     elif is_plain(value) or issubclass(kind, (type, np.generic)):
         return KNOWN, Known(value)
     elif issubclass(kind, Gradients):
-        items = [_split(x, leaves, positions) for pair in value.stored_items() for x in pair]
+        items = [split(x, leaves, positions) for pair in value.stored_items() for x in pair]
         return PAIRS, kind, tuple(items), ()
     elif issubclass(kind, SimpleNamespace) or hasattr(kind, "__dataclass_fields__"):
         return _split_record(value, leaves, positions)
     elif hasattr(kind, "__array__"):
-        leaves.append(array := _readable(value))
-        positions[id(value)] = len(leaves) - 1
-        return ARRAY, array.shape, array.dtype, np.ndarray if kind is np.memmap else kind
+        if issubclass(kind, np.ma.MaskedArray):
+            raise CompileError("a compiled function takes no masked array; pass x.filled(value)")
+        leaf = np.asarray(value)
+        leaf = leaf if leaf.dtype.isnative else _byte_swapped(leaf)
+        outline = ARRAY, leaf.shape, leaf.dtype, np.ndarray if kind is np.memmap else kind
     else:
         return KNOWN, Known(value)
     positions[id(value)] = len(leaves)
-    leaves.append(value)
+    leaves.append(leaf)
     return outline
 
 
-def _readable(value: Any) -> Any:
-    """An array that kernels can read. A copy is read-only, since no write would reach `value`."""
-    if isinstance(value, np.ma.MaskedArray):
-        raise CompileError("a compiled function takes no masked array; pass x.filled(value)")
-    array = np.asarray(value)
-    if not (array.flags.c_contiguous and array.dtype.isnative):
-        array = np.array(array, array.dtype.newbyteorder("="), order="C")
-        array.flags.writeable = False
-    return array
+def _byte_swapped(array: Any) -> Any:
+    copy = array.astype(array.dtype.newbyteorder("="))
+    copy.flags.writeable = False  # no write would reach the original
+    return copy
 
 
 def _split_record(value: Any, leaves: list[Any], positions: dict[int, int]) -> Outline:
@@ -121,7 +119,7 @@ def _holds_arrays(outline: Outline) -> bool:
 
 def _split_container(value: Any, leaves: list[Any], positions: dict[int, int]) -> Outline:
     """Reads what it stores, past any method that a subclass overrides."""
-    kind = type(value)
+    kind: Any = type(value)
     attributes: dict[str, Any] = {}
     if kind is tuple or kind is list:
         tag, items = SEQUENCE, value
@@ -139,15 +137,15 @@ def _split_container(value: Any, leaves: list[Any], positions: dict[int, int]) -
     if (items or attributes) and not issubclass(kind, tuple):
         positions[id(value)] = len(leaves)
         leaves.append(value)
-    children = tuple([_split(item, leaves, positions) for item in items])
+    children = tuple([split(item, leaves, positions) for item in items])
     if not attributes:
         return tag, kind, children, ()
-    named = [(name, _split(item, leaves, positions)) for name, item in attributes.items()]
+    named = [(name, split(item, leaves, positions)) for name, item in attributes.items()]
     return tag, kind, children, tuple(named)
 
 
 @lru_cache(256)
-def _anatomy(kind: type) -> tuple[Any, Callable[..., Any], dict[str, Any]]:
+def _anatomy(kind: Any) -> tuple[Any, Callable[..., Any], dict[str, Any]]:
     """The built-in container that a class extends, what allocates an instance, and its slots."""
     base = next(x for x in (tuple, list, OrderedDict, dict, object) if issubclass(kind, x))
     allocators = (vars(x).get("__new__") for x in kind.__mro__)
@@ -174,7 +172,9 @@ def join(outline: Outline, leaves: list[Any], make: Callable[[Outline], Any]) ->
     if tag == KNOWN:
         return outline[1].value
     _, kind, children, attributes = outline
-    items = (join(child, leaves, make) for child in children)
+    if kind is tuple:
+        return tuple([join(child, leaves, make) for child in children])
+    items = map(join, children, repeat(leaves), repeat(make))
     if issubclass(kind, Gradients):
         return kind(zip(items, items, strict=True))
     base, allocate, slots = _anatomy(kind)  # a constructor may want other arguments, or do more
@@ -184,8 +184,9 @@ def join(outline: Outline, leaves: list[Any], make: Callable[[Outline], Any]) ->
         leaves.append(result)
         if base is list:
             base.extend(result, items)
-        for key, item in zip(items, items, strict=True):
-            base.__setitem__(result, key, item)
+        else:
+            for key in items:
+                base.__setitem__(result, key, next(items))
     for name, child in attributes:
         if name in slots:
             slots[name].__set__(result, join(child, leaves, make))

@@ -46,7 +46,9 @@ class Program(Owner):
         """The lines of `run`."""
         name, trace, result = source.name, self._trace, self._recording.result
         arrays = [
-            f"leaves[{n}]" if is_array else f"{name(_contiguous)}(leaves[{n}]._array())"
+            f"(leaves[{n}] if leaves[{n}].flags.c_contiguous else leaves[{n}].copy())"
+            if is_array
+            else f"{name(_contiguous)}(leaves[{n}]._array())"
             for n, is_array in self._recording.takes_array.items()
         ]
         arrays += [f"{name(field)}._data" for field in trace.fields.values()]

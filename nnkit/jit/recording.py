@@ -94,8 +94,8 @@ def _contents(*values: object) -> tuple[Outline, list[Known]]:
 
 
 def _split_result(returned: object, given: list[Any]) -> tuple[Outline, list[TensorBase]]:
-    """An array that was passed in is returned as a copy, and anything else as itself."""
-    leaves = [object() if isinstance(x, TensorBase) and x.is_plain else x for x in given]
+    """An argument comes back as itself if it is a container or has a gradient, else as a copy."""
+    leaves = [object() if isinstance(x, TensorBase) and not x._tracked else x for x in given]
     result = split(returned, leaves)
     for path, part in parts(result, "the result"):
         if part[0] == ARRAY and not is_mirrored(part[3]):
@@ -114,10 +114,10 @@ def rebuilt(part: Outline, array: Array) -> Any:
 
 
 def require_writable(leaves: Sequence[Any], positions: Sequence[int]) -> None:
-    """Before a run that changes these arguments in place."""
+    """Before a run that changes these arguments. Its trace took each as contiguous and apart."""
     for position in positions:
         array, others = leaves[position], (*leaves[:position], *leaves[position + 1 :])
-        if not array.flags.writeable or any(
+        if not (array.flags.writeable and array.flags.c_contiguous) or any(
             type(other) is np.ndarray and np.may_share_memory(array, other) for other in others
         ):
             raise CompileError(
@@ -159,7 +159,7 @@ def _refusing_exact_types() -> Iterator[None]:
     """A proxy passes `isinstance`, but nothing can make `type(x)` give `np.ndarray`."""
     debugger = sys.gettrace()
 
-    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+    def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
         code = frame.f_code
         if "ndarray" in code.co_names and "type" in code.co_names:
             package = frame.f_globals.get("__name__", "").partition(".")[0]
@@ -183,7 +183,7 @@ def _exact_type_test(code: CodeType) -> int | None:
     lines: dict[int | None, set[object]] = defaultdict(set)
     for step in dis.get_instructions(code):
         name = step.argval if step.opcode in dis.hasname else step.opname
-        lines[step.positions and step.positions.lineno].add(name)  # type: ignore[index]
+        lines[step.positions and step.positions.lineno].add(name)
     tests = {"type", "IS_OP", "COMPARE_OP", "CONTAINS_OP", "issubclass"}
     for line, words in lines.items():
         if "ndarray" in words and "isinstance" not in words and words & tests:

@@ -68,7 +68,7 @@ def _test(source: Source, value: str, part: Outline) -> str:
         )
 
     if part[0] == ARRAY and part[3] is np.ndarray:
-        return f"{is_array(value)} and {value}.flags.c_contiguous"
+        return is_array(value)
     if part[0] == TENSOR and part[4] == UNTRACKED:
         is_tensor = f"type({value}) is {source.name(Tensor)} and not {value}._tracked"
         return f"{is_tensor} and {is_array(f'{value}._data')}"

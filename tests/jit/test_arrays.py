@@ -31,7 +31,6 @@ SAMPLES = {
 
 class NumPyPlan:
     def __init__(self, graph, workspace, owner):
-        assert not graph.writes.keys() & set(graph.outputs)
         self.graph, self.owner = graph, owner
 
     def run(self, inputs):
@@ -39,12 +38,10 @@ class NumPyPlan:
         for node in self.graph.nodes:
             if node.primitive is CHECK and not evaluate(node.operands[0], known):
                 raise self.owner.fail(node, [evaluate(x, known) for x in node.operands])
-        results = [evaluate(node, known).copy() for node in self.graph.results]
-        for target, value in zip(
-            self.graph.writes, results[len(self.graph.outputs) :], strict=True
-        ):
-            self.owner.complete(target, value)
-        return results[: len(self.graph.outputs)]
+        outputs = [evaluate(node, known).copy() for node in self.graph.outputs]
+        for target, node in self.graph.writes.items():
+            self.owner.complete(target, evaluate(node, known).copy())
+        return outputs
 
 
 @pytest.fixture(autouse=True)
@@ -169,7 +166,8 @@ x.copy(); copy.copy(x); copy.deepcopy(x); x.flatten(); x.ravel(); x.reshape(3, 2
 x[None].squeeze(); x.swapaxes(0, 1); x.transpose(0, 1); x.transpose((1, 0)); x.T; x.mT; x.real
 x.repeat(2); x.repeat(2, 1); x.repeat([1, 2], axis=0); x.take([5, 0]); x.take([2, 0], -1)
 (x % 8).dot(x.T % 4); (x % 8) @ (x.T % 4.5); x[0]; x[0, 1]; x[0, 1, ...]; x[:, ::-1]; x[[1, 0], 1:]
-x[x.argmax(0), 0]; x[0][x[0].argmax()]; x[nn.tensor([1])]; list(x); abs(x); -(x * 1); +(x * 1)
+x[x.argmax(0), 0]; x[0][x[0].argmax()]; x[nn.tensor([1])]
+x[nn.tensor([True, False])]; list(x); abs(x); -(x * 1); +(x * 1)
 ~(x > 1); x + x; x * x; x > 300; x != -1; x ** 2; (x > 1) << 3; (x > 1) + (x > 2); x.max()[None]
 np.sqrt(x); np.maximum(x, 2.5); np.isnan(x); np.logical_and(x, x[0]); np.arange(3) * x
 x.shape; x.ndim; x.size; x.dtype == float; x.itemsize; x.nbytes; len(x); x.device; x.sum().ndim
@@ -240,7 +238,7 @@ def test_one_array_passed_twice_is_one_array():
 
 
 @pytest.mark.parametrize(
-    "make", [lambda x: (x.T, 0), lambda x: (x[0], x), lambda x: (np.broadcast_to(x, x.shape), 0)]
+    "make", [lambda x: (x.T, 0), lambda x: (x, x[:, 0]), lambda x: (np.broadcast_to(x, x.shape), 0)]
 )
 def test_a_write_that_cannot_be_made_raises(make):
     x = np.ones((2, 2))
@@ -253,7 +251,8 @@ def test_a_write_that_cannot_be_made_raises(make):
 REFUSED = """
 np.concatenate([x, x]); np.hypot(x, x); np.add.reduce(x); np.add(x, 1, dtype="float32"); x.cumprod()
 x.nonzero(); x.view("int64"); x.flatten("F"); x.reshape(6, order="F"); x.sum(where=x > 0); x.strides
-x.max(initial=0); (x > 0) @ (x > 0).T; x == None; x * 1j; x.astype(complex); x.astype(int) << x.argmax()
+x.max(initial=0); (x > 0) @ (x > 0).T; x == None; x * 1j; x.astype(complex)
+x.astype(int) << x.argmax()
 """
 
 
@@ -270,7 +269,11 @@ def test_what_is_computed_outside_can_be_passed_in():
 
 
 @pytest.mark.parametrize(
-    "text", ["x.item(0)", "x.tolist()", "x[x > 0]", "np.asarray(x)", "round(x[0])", "x[0] in {1}"]
+    "text",
+    [
+        *("x.item(0)", "x.tolist()", "x[x > 0]", "np.asarray(x)", "round(x[0])", "x[0] in {1}"),
+        *("x.reshape(x.argmax(), -1)", "x[: x.argmax()]", "operator.setitem(x, x > 0, x)"),
+    ],
 )
 def test_reading_values_raises(text):
     with pytest.raises(errors.CompileError):
