@@ -95,6 +95,9 @@ class PlainTensor(TensorBase):
     def __iter__(self) -> Iterator[Any]:
         return (self[position] for position in range(len(self)))
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return operator.floordiv(self, other), operator.mod(self, other)
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if "out" in options:
             raise CompileError(
@@ -209,7 +212,9 @@ def _exact(value: Any) -> Any:
     """Each proxy as a tensor of its own dtype."""
     if type(value) is tuple:
         return tuple(map(_exact, value))
-    return Tensor.wrap(read(value)).to("cpu") if isinstance(value, TensorBase) else value
+    if isinstance(value, PlainTensor):
+        return Tensor.wrap(read(value))
+    return value.to("cpu") if is_tensor(value) else value
 
 
 def _mirrored(

@@ -167,7 +167,7 @@ x[None].squeeze(); x.swapaxes(0, 1); x.transpose(0, 1); x.transpose((1, 0)); x.T
 x.repeat(2); x.repeat(2, 1); x.repeat([1, 2], axis=0); x.take([5, 0]); x.take([2, 0], -1)
 (x % 8).dot(x.T % 4); (x % 8) @ (x.T % 4.5); x[0]; x[0, 1]; x[0, 1, ...]; x[:, ::-1]; x[[1, 0], 1:]
 x[x.argmax(0), 0]; x[0][x[0].argmax()]; x[nn.tensor([1])]
-x[nn.tensor([True, False])]; list(x); abs(x); -(x * 1); +(x * 1)
+x[nn.tensor([True, False])]; divmod(x, 3); list(x); abs(x); -(x * 1); +(x * 1)
 ~(x > 1); x + x; x * x; x > 300; x != -1; x ** 2; (x > 1) << 3; (x > 1) + (x > 2); x.max()[None]
 np.sqrt(x); np.maximum(x, 2.5); np.isnan(x); np.logical_and(x, x[0]); np.arange(3) * x
 x.shape; x.ndim; x.size; x.dtype == float; x.itemsize; x.nbytes; len(x); x.device; x.sum().ndim

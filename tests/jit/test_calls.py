@@ -199,6 +199,7 @@ def test_the_switch_runs_plain_numpy(monkeypatch):
     compiled = nn.compile(lambda x: float(x.to("float32")))
     assert [compiled(np.array(number)) for number in (1, 2)] == [1, 2]
     assert "NNKIT_JIT=0" in compiled.explain()
+    assert nn.compile(lambda batch, y: batch["x"][0] + y)({"x": [nn.ones(())]}, np.array(2)) == 3
 
 
 @pytest.mark.parametrize(
@@ -211,6 +212,17 @@ def test_the_switch_runs_plain_numpy(monkeypatch):
 def test_changing_an_argument_raises_instead_of_being_lost(change):
     with pytest.raises(errors.CompileError, match="return"):
         nn.compile(change)({"h": nn.ones(())}, nn.Gradients(), nn.Parameter.of(1.0))
+
+
+def test_returning_the_new_values_carries_them_from_call_to_call():
+    @nn.compile
+    def advance(state, total):
+        return {"h": state["h"] + 1}, total + (w * state["h"]).backward()
+
+    w, carried = nn.Parameter.of(1.0), ({"h": nn.ones(())}, nn.Gradients())
+    for _ in range(3):
+        carried = advance(*carried)
+    assert (float(carried[0]["h"]), float(carried[1][w])) == (4, 6)
 
 
 @pytest.mark.parametrize(
