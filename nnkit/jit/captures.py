@@ -135,6 +135,18 @@ class Captures:
             self._drain()
         self.guards.changed()  # vouches for the state as it is now
 
+    def refuse_exact_type_tests(self) -> None:
+        """An array's proxy passes `isinstance`, but nothing can make `type` give `np.ndarray`."""
+        for function, reads in self._reads.items():
+            if any(read.name == "type" and read.scope == "global" for read in reads):
+                for read in reads:
+                    site = function.site(read.line)
+                    if read.name == "ndarray" and site not in self._globals["isinstance"]:
+                        self.refusal = CompileError(
+                            f"{site}: type(x) is never np.ndarray inside a compiled function; "
+                            "write isinstance(x, np.ndarray)"
+                        )
+
     def _drain(self) -> None:
         while self._work:
             self._work.popleft()()

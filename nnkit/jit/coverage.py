@@ -99,7 +99,7 @@ class Coverage:
 
     def _watch(self, frame: FrameType) -> Hook | None:
         origin = self._origin(frame)
-        if origin is None:
+        if origin is None or _serves_nnkit(self._frames(frame)):
             return None
         for outer in reversed(list(self._library_frames(frame))):
             receiver = _receiver(outer)
@@ -150,6 +150,16 @@ def _is_aside(frame: FrameType, trust: Trust) -> bool:
     if code.co_name in ("write", "flush"):
         stream = _receiver(frame)
         return isinstance(stream, IOBase) or stream is sys.stdout or stream is sys.stderr
+    return False
+
+
+def _serves_nnkit(frames: Iterator[FrameType]) -> bool:
+    """Whether these are frames of Python's own library that trusted code of nnkit's has called."""
+    for frame in frames:
+        module = frame.f_globals.get("__name__", "")
+        is_standard = module.partition(".")[0] in sys.stdlib_module_names
+        if not (is_standard and is_installed(frame.f_code.co_filename)):
+            return module.startswith("nnkit.") and trust_in(module) is Trust.PURE
     return False
 
 

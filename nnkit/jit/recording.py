@@ -1,11 +1,6 @@
 """Runs a function once on stand-ins, and keeps what it did."""
 
-import dis
-import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from types import CodeType, FrameType
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,8 +68,7 @@ def record(function: Callable[..., Any], call: Call) -> Recording:
     arrays = {n: (leaves[n], leaves[n]._data) for n in takes_array if takes_array[n]}
     given = _contents(*arguments, options)
     with tracing(trace):
-        with _refusing_exact_types() if arrays else nullcontext():
-            returned = function(*arguments, **options)
+        returned = function(*arguments, **options)
         if _contents(*arguments, options) != given:
             raise CompileError(
                 "the function changes a list, dict or object among its arguments, but it is given "
@@ -152,40 +146,3 @@ def run_uncompiled(function: Callable[..., Any], call: Call, leaves: list[Any]) 
         return rebuilt(part, np.array(value._data)) if is_proxy else value
 
     return join(outline, [], real)
-
-
-@contextmanager
-def _refusing_exact_types() -> Iterator[None]:
-    """A proxy passes `isinstance`, but nothing can make `type(x)` give `np.ndarray`."""
-    debugger = sys.gettrace()
-
-    def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
-        code = frame.f_code
-        if "ndarray" in code.co_names and "type" in code.co_names:
-            package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if package not in ("nnkit", "numpy") and (line := _exact_type_test(code)):
-                raise CompileError(
-                    f"{code.co_filename}, line {line}: type(x) is never np.ndarray inside a "
-                    "compiled function; write isinstance(x, np.ndarray)"
-                )
-        return debugger and debugger(frame, event, argument)
-
-    sys.settrace(on_call)
-    try:
-        yield
-    finally:
-        if sys.gettrace() in (on_call, None):  # else a debugger has just been started
-            sys.settrace(debugger)
-
-
-def _exact_type_test(code: CodeType) -> int | None:
-    """The first line that compares something with `ndarray` other than by `isinstance`."""
-    lines: dict[int | None, set[object]] = defaultdict(set)
-    for step in dis.get_instructions(code):
-        name = step.argval if step.opcode in dis.hasname else step.opname
-        lines[step.positions and step.positions.lineno].add(name)
-    tests = {"type", "IS_OP", "COMPARE_OP", "CONTAINS_OP", "issubclass"}
-    for line, words in lines.items():
-        if "ndarray" in words and "isinstance" not in words and words & tests:
-            return line
-    return None

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-from nnkit.autograd.ops.creation import tensor
-from nnkit.autograd.plain import PlainTensor
 from nnkit.autograd.tracing import Untraceable
 from nnkit.backends.cpu.large import kernels_allowed
 from nnkit.backends.cpu.workspace import Workspace
@@ -15,9 +13,9 @@ from nnkit.errors import CompileError
 from nnkit.jit.captures import Captures, first_change
 from nnkit.jit.coverage import Coverage, Site
 from nnkit.jit.guards import Guards
-from nnkit.jit.outline import ARRAY, KNOWN, PAIRS, SEQUENCE, Call, Outline, parts
+from nnkit.jit.outline import KNOWN, PAIRS, SEQUENCE, Call, parts
 from nnkit.jit.program import Program
-from nnkit.jit.recording import Recording, record
+from nnkit.jit.recording import Recording, record, run_uncompiled
 from nnkit.jit.shortcut import shortcut
 
 
@@ -31,7 +29,7 @@ class Variant(NamedTuple):
 def make_variant(
     function: Callable[..., Any], call: Call, workspace: Workspace, writing: threading.Lock
 ) -> Variant:
-    uncompiled = partial(_run_uncompiled, function, call)
+    uncompiled = partial(run_uncompiled, function, call)
     if not kernels_allowed():
         return Variant(
             Guards(), uncompiled, "not compiled, because NNKIT_JIT=0 or Python has no GIL"
@@ -83,7 +81,10 @@ def _observe(function: Callable[..., Any], call: Call, coverage: Coverage) -> _O
     with coverage.measuring():
         recording = record(function, call)
     used = [*recording.trace.modules, *recording.trace.fields.values()]
-    return _Observed(recording, coverage.instructions(), _captures(function, call, coverage, used))
+    captures = _captures(function, call, coverage, used)
+    if any(recording.takes_array.values()):
+        captures.refuse_exact_type_tests()
+    return _Observed(recording, coverage.instructions(), captures)
 
 
 def _captures(
@@ -102,13 +103,3 @@ def _captures(
                 captures.escape(path, part[1], None)
     captures.finish(used)
     return captures
-
-
-def _run_uncompiled(function: Callable[..., Any], call: Call, leaves: list[Any]) -> Any:
-    given = iter(leaves)
-
-    def stand_in(part: Outline) -> Any:
-        return PlainTensor._holding(tensor(next(given))._data) if part[0] == ARRAY else next(given)
-
-    arguments, options = call.arguments([], stand_in)
-    return function(*arguments, **options)

@@ -55,7 +55,7 @@ def of_schedules(
 ) -> Identity:
     """All that may depend on the step, by its values in a run of that many."""
     given = [_course(x._clock._rate._given, steps) for x in optimizers]
-    decay = ema and (getattr(ema, "_schedule", None) or ema.decay)
+    decay = ema and (ema._schedule or ema.decay)
     found = {RATE: _digest(given), DECAY: str(_course(decay, steps))}
     if not any(callable(x._clock._rate._given) for x in optimizers):
         text = "".join(f"{rate!a}," for rate in reversed(given))
