@@ -235,7 +235,7 @@ class Captures:
         bound = dict(zip(code.co_varnames[: code.co_argcount], arguments, strict=False))
         self.escape(f"the arguments of {code.co_name}", tuple(arguments[len(bound) :]), start)
         reads = list(self._local_reads(function))
-        if {"locals", "vars"} & set(code.co_names):
+        if {"locals", "vars", "eval", "exec"} & set(code.co_names):
             reads += [(Read("local", name, start.line), start) for name in (*cells, *bound)]
         if "super" in code.co_names and bound:
             self._receive(code.co_varnames[0], arguments[0], start)

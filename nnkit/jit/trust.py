@@ -27,8 +27,8 @@ _OUTPUT = """
     loguru pdb py_warnings rich structlog tqdm traceback warnings
 """
 _READ_FILES = """
-    importlib.metadata importlib.resources nnkit.checkpoint.reader numpy._core.memmap
-    numpy.lib._npyio_impl scipy.datasets scipy.io
+    importlib.metadata importlib.resources nnkit.checkpoint.files nnkit.checkpoint.reader
+    numpy._core.memmap numpy.lib._npyio_impl scipy.datasets scipy.io
 """
 _MODULES = {
     name: trust
@@ -39,7 +39,7 @@ _MODULES = {
 # The exceptions: what is impure in a pure module, and harmless in any other.
 _IMPURE = frozenset(
     """
-    __import__ __subclasses__ astimezone currentframe datetime64 eval exec fromfile get_num_threads
+    __import__ __subclasses__ astimezone currentframe datetime64 fromfile get_num_threads
     get_printoptions getcontext geterr globals import_module input now open today utcnow
     """.split()
 )

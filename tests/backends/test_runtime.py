@@ -110,7 +110,7 @@ def test_the_thread_count_changes_no_bit():
     results = set()
     for count in (1, 2, 5, before):
         nn.set_num_threads(count)
-        results.add(compiled(x).numpy().tobytes())
+        results.add(compiled(nn.tensor(x)).numpy().tobytes())
     assert len(results) == 1
     with pytest.raises(nn.Error, match="from 1 to 256"):
         nn.set_num_threads(0)

@@ -115,9 +115,10 @@ def test_a_step_waits_for_the_gpu_once(fake_cuda, monkeypatch):
     model = Classifier().to(fake_cuda).build(0)
     optimizer = nn.optim.AdamW(model, lambda step: 0.01, clip_norm=1.0)
     step, waits = nn.compile(training_step(model, optimizer)), []
-    step(*batch())
-    address, get = model.head.weight._data.data.ptr, stand_in.Array.get
+    get = stand_in.Array.get
     monkeypatch.setattr(stand_in.Array, "get", lambda array: waits.append(array) or get(array))
+    step(*batch())
+    address, waits[:] = model.head.weight._data.data.ptr, []
     step(*batch())
     assert (len(waits), optimizer.steps, model.head.weight._data.data.ptr) == (1, 2, address)
 

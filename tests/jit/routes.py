@@ -298,6 +298,8 @@ GUARDED = _routes("""
     logging.getLogger(__name__) | 1 + S.isEnabledFor(5) | S.setLevel(1)
     closure() | S() | S.put(3)
     lambda: GAIN | S() | GAIN = 3
+    lambda: eval("GAIN") | S() | GAIN = 3
+    Box() | (lambda box: eval("box.gain"))(S) | S.gain = 3
     lambda: 1 | S() | S.__code__ = (lambda: 3).__code__
     lambda gain=1: gain | S() | S.__defaults__ = (3,)
     lambda *, gain=1: gain | S() | S.__kwdefaults__["gain"] = 3
@@ -413,7 +415,6 @@ REFUSED = _routes("""
     np.geterr | len(S())
     nn.get_num_threads | S()
     lambda: globals()["GAIN"] | S()
-    lambda: eval("GAIN") | S()
     lambda: sys._getframe().f_globals["GAIN"] | S()
     importlib.import_module | S("world.config").gain
     lambda: __import__("world").GAIN | S()

@@ -183,7 +183,8 @@ nn.zeros((2, 3), "float64").index_assign(0, x[1]); nn.matmul((x[:, :2] - 1.5) / 
 
 @pytest.mark.parametrize("text", METHODS.strip().replace("\n", "; ").split("; "))
 def test_methods_and_questions(text):
-    assert_like_plain(lambda *arrays: [*map(expression(text), arrays)], *SAMPLES.values())
+    function = expression(text)
+    assert_like_plain(lambda *arrays: [*map(function, arrays)], *SAMPLES.values())
 
 
 WRITES = [

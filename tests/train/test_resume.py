@@ -300,7 +300,7 @@ def test_the_batch_size_may_change_and_no_sample_is_lost(tmp_path, plain):
     seen, latest = [], []
 
     def noting(model, x, y):
-        latest[:] = x.numpy()[:, 0].tolist()
+        latest[:] = np.asarray(x)[:, 0].tolist()
         return loss(model, x, y)
 
     def callback(run):
