@@ -368,7 +368,9 @@ class Captures:
             self._refuse_call(site, module, function.__name__)
         elif trust_in(module) is Trust.PURE:
             for cell in function.__closure__ or ():
-                self.escape(label, follow(cell, [_CONTENTS]), None)
+                held = follow(cell, [_CONTENTS])
+                if callable(held) or not is_nnkits(type(held)):
+                    self.escape(label, held, None)
         self.escape(label, vars(function).get("__wrapped__"), site)
 
     def _guard_module(self, label: str, module: ModuleType, site: Site | None) -> None:
@@ -424,6 +426,8 @@ class Captures:
             is_needed = reflection is not None or (name in self._names and not is_special)
         if is_needed or settled:
             self._guard(label, vars(place), [Access("item", name)], settled)
+        if is_trusted(place) and (not callable(member) or is_trusted(member)):
+            return  # nnkit's own, and not patched
         if is_needed:
             self._observe(label, member, reflection)
             self.escape(label, member, reflection)
@@ -440,7 +444,8 @@ class Captures:
         if isinstance(value, Gradients):
             self.guards.live.append(guards.mapping_guard(label, lambda: value._entries, "[...]"))
         elif is_nnkits(kind) and not isinstance(value, Stateful):
-            for name, child in attributes.items():  # what is private is a cache, or a constant
+            # What is private, or in a slot, is a cache or a constant.
+            for name, child in getattr(value, "__dict__", {}).items():
                 if not name.startswith("_") and _is_data(child):
                     self._guard(f"{label}.{name}", value, [Access("attribute", name)])
                     self.escape(f"{label}.{name}", child, None)
@@ -448,6 +453,9 @@ class Captures:
             return
         if self._is_new(("instance", id(value)), value):
             self._guard_attribute_values(label, value, attributes)
+        is_exposed = site or "training" in attributes or not is_trusted(kind)  # unlike a slot
+        if isinstance(value, Stateful) and is_exposed and self._is_new(("vars", id(value)), value):
+            self.guards.namespaces.append(vars(value))
         # Trusted code reads the attributes of its own objects, and is not seen to.
         is_unwatched = is_trusted(kind) and kind is not SimpleNamespace
         used = (
@@ -464,7 +472,6 @@ class Captures:
         if isinstance(value, Stateful):
             self.guards.settled.append(guards.mapping_guard(label, partial(vars, value), ".{}"))
             self.guards.settled.append(ValueGuard(label, value, [type]))
-            self.guards.namespaces.append(vars(value))
         elif attributes or hasattr(value, "__dict__"):
             if not is_immutable(type(value)):
                 self._guard(f"the class of {label}", value, [type])

@@ -27,7 +27,7 @@ _OUTPUT = """
     loguru pdb py_warnings rich structlog tqdm traceback warnings
 """
 _READ_FILES = """
-    importlib.metadata importlib.resources nnkit.checkpoint.files nnkit.checkpoint.reader
+    importlib.metadata importlib.resources nnkit.checkpoint.entries
     numpy._core.memmap numpy.lib._npyio_impl scipy.datasets scipy.io
 """
 _MODULES = {
@@ -70,7 +70,7 @@ def is_trusted(thing: object) -> bool:
     """For a module, a class or a function."""
     if isinstance(thing, FunctionType):  # `wraps` changes `__module__`, but not this
         return trust_in(thing.__globals__.get("__name__")) is not Trust.NONE
-    name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
+    name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", "")
     return trust_in(name) is not Trust.NONE
 
 
