@@ -4,7 +4,7 @@ import threading
 
 import lazy_loader
 
-from nnkit import interrupts, launcher
+from nnkit import interrupts, launcher, pickles
 
 __version__ = "0.1.0"
 
@@ -29,3 +29,4 @@ def __getattr__(name: str) -> object:
 
 
 launcher.end_job_on_errors()
+pickles.register_old_modules()

@@ -12,7 +12,7 @@ import numpy as np
 
 import nnkit as nn
 from nnkit import optim, visitors
-from nnkit.autograd.modes import modes
+from nnkit.core.modes import modes
 from nnkit.fields.construction import construction
 from tests.helpers import Holder, fingerprint
 

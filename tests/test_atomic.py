@@ -15,10 +15,9 @@ import pytest
 
 import nnkit as nn
 from nnkit import visitors
-from nnkit.autograd.modes import modes, tracing
-from nnkit.autograd.tracing import Trace
-from nnkit.backends.cpu.locks import atomic
-from nnkit.interrupts import uninterrupted
+from nnkit.core.modes import modes, tracing
+from nnkit.core.tracing import Trace
+from nnkit.interrupts import atomic, uninterrupted
 from nnkit.optim import staged
 from tests import interrupts
 from tests.helpers import Holder

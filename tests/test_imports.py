@@ -25,10 +25,12 @@ def run(program):
 
 
 def test_importing_the_package_imports_none_of_its_parts():
-    assert run("afresh(); print(*sorted(x for x in sys.modules if x.startswith('nnkit')))") == [
+    loaded = "x for x, y in sys.modules.items() if x.startswith('nnkit') and y.__spec__"
+    assert run(f"afresh(); print(*sorted({loaded}))") == [
         "nnkit",
         "nnkit.interrupts",
         "nnkit.launcher",
+        "nnkit.pickles",
     ]
 
 

@@ -1,3 +1,1 @@
-"""Tensors, the one dispatch point, gradient rules, the backward pass, and tracing."""
-
-from nnkit.autograd import tensor as tensor  # every op needs the `Tensor` class to be defined
+"""`Tensor`, and the ways to ask for and to define gradients."""

@@ -4,13 +4,13 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from nnkit.autograd.base import Storage
-from nnkit.autograd.dispatch import check
-from nnkit.autograd.modes import Caller, Watcher, modes, watched_by
-from nnkit.autograd.ops.logic import isnan
-from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.dispatch import check
+from nnkit.core.modes import Caller, Watcher, modes, watched_by
+from nnkit.core.storage import Storage
+from nnkit.core.tape import Record
 from nnkit.errors import AnomalyError
+from nnkit.ops.logic import isnan
 
 _callers: weakref.WeakKeyDictionary[Record, tuple[Caller, ...]] = weakref.WeakKeyDictionary()
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Never, overload
 
-from nnkit.autograd.base import TensorBase
-from nnkit.autograd.conversion import cast, snapshot
-from nnkit.autograd.engine import history, propagate
 from nnkit.autograd.gradients import Gradients
-from nnkit.autograd.modes import no_grad
-from nnkit.autograd.operands import TensorLike, as_tensor, from_plain
-from nnkit.autograd.ops.creation import positions_in, zeros, zeros_like
-from nnkit.autograd.ops.joining import stack
-from nnkit.autograd.records import Record, source_of
-from nnkit.autograd.rows import Rows
-from nnkit.autograd.views import reshape_to
+from nnkit.core.backpropagation import history, propagate
+from nnkit.core.conversion import cast, snapshot
+from nnkit.core.modes import no_grad
+from nnkit.core.promotion import TensorLike, as_tensor, from_plain
+from nnkit.core.storage import TensorBase
+from nnkit.core.tape import Record, source_of
+from nnkit.core.views import reshape_to
 from nnkit.errors import GradientError, ShapeError, hints
+from nnkit.ops.creation import positions_in, zeros, zeros_like
+from nnkit.ops.joining import stack
+from nnkit.ops.row_sparse import Rows
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from nnkit.autograd.backward import jacobian
-from nnkit.autograd.conversion import snapshot
-from nnkit.autograd.dispatch import attach
-from nnkit.autograd.modes import modes, recording
-from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor
-from nnkit.autograd.ops.creation import tensor, zeros_like
-from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import snapshot
+from nnkit.core.dispatch import attach
+from nnkit.core.modes import modes, recording
+from nnkit.core.promotion import TensorLike, as_tensor, is_tensor
+from nnkit.core.tape import Record
 from nnkit.errors import ArgumentError, GradientError, ShapeError
 from nnkit.graph.primitives import broadcast_shapes
+from nnkit.ops.creation import tensor, zeros_like
 
 
 def custom_op(

@@ -6,10 +6,10 @@ import ctypes
 import sys
 from typing import TYPE_CHECKING, Any
 
-from nnkit.autograd.base import TensorBase
 from nnkit.backends.capsules import open_capsule
 from nnkit.backends.devices import device_named, device_of
 from nnkit.backends.sharing import is_foreign, is_standalone, note_alias
+from nnkit.core.storage import TensorBase
 from nnkit.errors import DeviceError, DTypeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import as_dtype, is_bfloat16

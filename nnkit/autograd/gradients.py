@@ -7,13 +7,13 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
-from nnkit.autograd.conversion import cast, snapshot, widen
-from nnkit.autograd.modes import modes
-from nnkit.autograd.operands import TensorLike, as_plain, as_tensor
-from nnkit.autograd.ops.creation import zeros
-from nnkit.autograd.rows import Rows
+from nnkit.core.conversion import cast, snapshot, widen
+from nnkit.core.modes import modes
+from nnkit.core.promotion import TensorLike, as_plain, as_tensor
 from nnkit.errors import CompileError, DTypeError, MissingGradientError, ShapeError
 from nnkit.graph.dtypes import FLOAT32, FLOAT64
+from nnkit.ops.creation import zeros
+from nnkit.ops.row_sparse import Rows
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor

@@ -10,11 +10,11 @@ from functools import partial, update_wrapper, wraps
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
-from nnkit.autograd.base import Storage
-from nnkit.autograd.dispatch import redo
-from nnkit.autograd.modes import Watcher, modes, recording, watched_by
-from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.dispatch import redo
+from nnkit.core.modes import Watcher, modes, recording, watched_by
+from nnkit.core.storage import Storage
+from nnkit.core.tape import Record
 from nnkit.graph import primitives
 
 P = ParamSpec("P")

@@ -8,24 +8,24 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from nnkit.autograd.conversion import cast, parse_targets, snapshot, widen
-from nnkit.autograd.dispatch import apply
-from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, is_tensor
-from nnkit.autograd.ops.arithmetic import maximum
-from nnkit.autograd.ops.bounds import checked_indices
-from nnkit.autograd.ops.creation import blank, ones, zeros
-from nnkit.autograd.ops.gathering import add_along, take_rows
-from nnkit.autograd.ops.logic import where
-from nnkit.autograd.ops.shapes import as_shape
-from nnkit.autograd.records import Op
 from nnkit.autograd.tensor import Tensor
-from nnkit.autograd.views import reshape_to
+from nnkit.core.conversion import cast, parse_targets, snapshot, widen
+from nnkit.core.dispatch import apply
+from nnkit.core.fusing import fused
+from nnkit.core.promotion import TensorLike, as_floating, as_tensor, is_tensor
+from nnkit.core.tape import Op
+from nnkit.core.views import reshape_to
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import INT64, DTypeLike, working_dtype
 from nnkit.graph.primitives import Shape
 from nnkit.interrupts import uninterrupted
+from nnkit.ops.arithmetic import maximum
+from nnkit.ops.bounds import checked_indices
+from nnkit.ops.creation import blank, ones, zeros
+from nnkit.ops.gathering import add_along, take_rows
+from nnkit.ops.logic import where
+from nnkit.ops.shapes import as_shape
 
 
 def _dots(indices: Tensor, table: Tensor, rows: Tensor) -> Tensor:

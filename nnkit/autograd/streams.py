@@ -8,19 +8,19 @@ import os
 import numpy as np
 import xxhash
 
-from nnkit.autograd import edits
-from nnkit.autograd.base import Empty
-from nnkit.autograd.conversion import cast, move
-from nnkit.autograd.dispatch import apply
-from nnkit.autograd.modes import untraced
-from nnkit.autograd.ops.creation import positions_in, tensor
-from nnkit.autograd.records import Op
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
-from nnkit.autograd.views import subarray
+from nnkit.core import edits
+from nnkit.core.conversion import cast, move
+from nnkit.core.dispatch import apply
+from nnkit.core.modes import untraced
+from nnkit.core.storage import Empty
+from nnkit.core.tape import Op
+from nnkit.core.views import subarray
 from nnkit.errors import ArgumentError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import FLOAT64, INT64, UINT64, DType, working_dtype
+from nnkit.ops.creation import positions_in, tensor
 
 _splitmix = Op(primitives.splitmix)
 _ONE_DRAW = Tensor.wrap(np.array([0, 1], UINT64))

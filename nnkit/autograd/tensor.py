@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, Never, NoReturn
 
-from nnkit.autograd import backward, conversion, dlpack
-from nnkit.autograd.base import TensorBase
-from nnkit.autograd.dispatch import read
-from nnkit.autograd.operands import TensorLike
-from nnkit.autograd.ops import (
+from nnkit.autograd import backward, dlpack
+from nnkit.backends.sharing import is_foreign
+from nnkit.core import conversion
+from nnkit.core.dispatch import read
+from nnkit.core.promotion import TensorLike
+from nnkit.core.storage import TensorBase
+from nnkit.core.views import copied
+from nnkit.errors import DTypeError, hints, spellings
+from nnkit.ops import (
     arithmetic,
     elementary,
     gathering,
@@ -22,9 +26,6 @@ from nnkit.autograd.ops import (
     repeating,
     shapes,
 )
-from nnkit.autograd.views import copied
-from nnkit.backends.sharing import is_foreign
-from nnkit.errors import DTypeError, hints, spellings
 
 
 def _reflected(

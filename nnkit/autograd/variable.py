@@ -8,20 +8,20 @@ from typing import Any, Self
 
 import numpy as np
 
-from nnkit.autograd import edits
-from nnkit.autograd.base import Empty, Storage
-from nnkit.autograd.dispatch import read
-from nnkit.autograd.modes import modes
-from nnkit.autograd.operands import TensorLike, as_plain, is_tensor, narrow
-from nnkit.autograd.ops.creation import tensor
-from nnkit.autograd.ops.gathering import put_rows
 from nnkit.autograd.tensor import Tensor
 from nnkit.backends.devices import device_name, device_of
 from nnkit.backends.sharing import is_standalone
+from nnkit.core import edits
+from nnkit.core.dispatch import read
+from nnkit.core.modes import modes
+from nnkit.core.promotion import TensorLike, as_plain, is_tensor, narrow
+from nnkit.core.storage import Empty, Storage
 from nnkit.errors import DeviceError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import DType
 from nnkit.graph.primitives import Kind, Primitive
+from nnkit.ops.creation import tensor
+from nnkit.ops.gathering import put_rows
 
 
 class Variable(Tensor):

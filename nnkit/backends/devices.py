@@ -1,12 +1,14 @@
 """Finds the device that a name or an array belongs to."""
 
+import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, Protocol
 
-from nnkit.backends.cpu.arrays import CPU
 from nnkit.backends.cuda.arrays import Cuda
+from nnkit.backends.numpy_ops import CPU
 from nnkit.errors import DeviceError
 from nnkit.graph.primitives import Array, Primitive
 
@@ -59,3 +61,8 @@ def common_device(names: Iterable[str]) -> str:
 
 def device_of(array: Array) -> Device:
     return device_named(device_name(array))
+
+
+def kernels_allowed() -> bool:
+    """Kernels read CPython's objects, which lie differently in a build without the GIL."""
+    return os.environ.get("NNKIT_JIT") != "0" and "t" not in getattr(sys, "abiflags", "")

@@ -11,11 +11,10 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from nnkit.graph import primitives
+from nnkit.graph.ir import Node
 from nnkit.graph.layouts import Layout, layout_of
-from nnkit.graph.loops import loops_over
-from nnkit.graph.nodes import Node
 from nnkit.graph.primitives import BasicKey, Kind
-from nnkit.graph.steps import Domain, Step
+from nnkit.graph.schedule.steps import Domain, Step, loops_over
 
 
 class Nest(NamedTuple):

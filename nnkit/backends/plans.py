@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from nnkit.graph.ir import Graph, Node, describe
 from nnkit.graph.layouts import base_of
-from nnkit.graph.memory import Memory
-from nnkit.graph.nodes import Graph, Node, describe
 from nnkit.graph.primitives import Array, Kind
-from nnkit.graph.steps import Step
+from nnkit.graph.schedule.memory import Memory
+from nnkit.graph.schedule.steps import Step
 
 
 class Owner:

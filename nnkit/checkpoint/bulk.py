@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import xxhash
 
-from nnkit.backends.cpu import threads
+from nnkit.backends import threads
 from nnkit.checkpoint.blocks import Block, Blockwise, fill, whole
 from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.files import reporting

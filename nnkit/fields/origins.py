@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import xxhash
 
-from nnkit.autograd.base import Empty, Storage
 from nnkit.autograd.tensor import Tensor
 from nnkit.checkpoint.files import PathLike
-from nnkit.graph.nodes import Node
+from nnkit.core.storage import Empty, Storage
+from nnkit.graph.ir import Node
 from nnkit.graph.primitives import Array
 
 Place: TypeAlias = tuple[int, str]

@@ -6,7 +6,7 @@ from typing import Any, Generic, Self, TypeVar, overload
 
 import numpy as np
 
-from nnkit.autograd.base import TensorBase
+from nnkit.core.storage import TensorBase
 from nnkit.errors import DTypeError
 
 T = TypeVar("T", bool, int, float, str)

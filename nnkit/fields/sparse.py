@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nnkit.autograd.conversion import snapshot
-from nnkit.autograd.ops.bounds import checked_indices
-from nnkit.autograd.ops.creation import full
-from nnkit.autograd.ops.joining import concatenate
 from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
-from nnkit.backends.cpu.locks import atomic
+from nnkit.core.conversion import snapshot
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.stateful import Stateful
+from nnkit.interrupts import atomic
+from nnkit.ops.bounds import checked_indices
+from nnkit.ops.creation import full
+from nnkit.ops.joining import concatenate
 
 
 class SparseBuffer(Stateful, SparseBatch):

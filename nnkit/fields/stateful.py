@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping, MappingView, Set
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from nnkit.autograd import edits
-from nnkit.autograd.base import TensorBase
-from nnkit.autograd.modes import modes
 from nnkit.autograd.variable import Variable
 from nnkit.checkpoint.manifest import ScalarValue
+from nnkit.core import edits
+from nnkit.core.modes import modes
+from nnkit.core.storage import TensorBase
 from nnkit.errors import StructureError, hints
 from nnkit.fields.construction import construction
 from nnkit.fields.scalars import Scalar

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, overload
 
 import numpy as np
 
-from nnkit.autograd import edits
-from nnkit.autograd.base import Empty
-from nnkit.autograd.modes import modes
-from nnkit.autograd.operands import TensorLike, as_plain, is_tensor
-from nnkit.autograd.ops.shapes import Ints, as_shape
 from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.streams import derive_key
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
 from nnkit.backends.sharing import aliases
+from nnkit.core import edits
+from nnkit.core.modes import modes
+from nnkit.core.promotion import TensorLike, as_plain, is_tensor
+from nnkit.core.storage import Empty
 from nnkit.errors import DTypeError, EmptyFieldError, StructureError, hints
 from nnkit.fields.casts import cast_if_safe
 from nnkit.fields.construction import construction
@@ -26,6 +25,7 @@ from nnkit.fields.init import Constant, ResetRule, Uniform
 from nnkit.fields.origins import Origin
 from nnkit.fields.sparse import SparseBuffer
 from nnkit.graph.dtypes import FLOAT32, FLOAT64, DType, DTypeLike, as_dtype, is_floating, is_half
+from nnkit.ops.shapes import Ints, as_shape
 
 
 def _refusing(sign: str) -> Callable[[Field, object], NoReturn]:

@@ -3,8 +3,6 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from nnkit.autograd.ops.creation import one_hot
-from nnkit.autograd.ops.elementary import sigmoid, tanh
 from nnkit.errors import hints, spellings
 from nnkit.functional import random as random
 from nnkit.functional.activations import (
@@ -28,7 +26,6 @@ from nnkit.functional.activations import (
     squared_clipped_relu,
 )
 from nnkit.functional.attention import scaled_dot_product_attention
-from nnkit.functional.batch_normalization import batch_norm
 from nnkit.functional.classification import cross_entropy, nll_loss
 from nnkit.functional.convolution import (
     conv1d,
@@ -58,7 +55,7 @@ from nnkit.functional.losses import (
     rmse_loss,
     smooth_l1_loss,
 )
-from nnkit.functional.normalization import group_norm, layer_norm, rms_norm
+from nnkit.functional.normalization import batch_norm, group_norm, layer_norm, rms_norm
 from nnkit.functional.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -74,6 +71,8 @@ from nnkit.functional.pooling import (
     max_pool3d,
 )
 from nnkit.functional.rotary import rotary_embedding
+from nnkit.ops.creation import one_hot
+from nnkit.ops.elementary import sigmoid, tanh
 
 __all__ = [
     "adaptive_avg_pool1d",

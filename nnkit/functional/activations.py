@@ -7,18 +7,18 @@ import math
 from collections.abc import Callable
 from typing import Literal, Never
 
-from nnkit.autograd.conversion import cast, widen
-from nnkit.autograd.dispatch import apply
-from nnkit.autograd.fusing import from_result, fused
-from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, pair, unify
-from nnkit.autograd.ops import arithmetic
-from nnkit.autograd.ops.elementary import log1p_exp
-from nnkit.autograd.ops.logic import where
-from nnkit.autograd.ops.reductions import log_sum_exp_below_zero
-from nnkit.autograd.records import Op
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import cast, widen
+from nnkit.core.dispatch import apply
+from nnkit.core.fusing import from_result, fused
+from nnkit.core.promotion import TensorLike, as_floating, as_tensor, pair, unify
+from nnkit.core.tape import Op
 from nnkit.errors import ArgumentError, ShapeError, hints
 from nnkit.graph import primitives
+from nnkit.ops import arithmetic
+from nnkit.ops.elementary import log1p_exp
+from nnkit.ops.logic import where
+from nnkit.ops.reductions import log_sum_exp_below_zero
 
 _SATURATED = 1000.0  # from here on, each gate is exactly 0 or 1 and has slope 0
 

@@ -5,25 +5,25 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from nnkit.autograd.conversion import cast, widen
-from nnkit.autograd.fusing import from_result, fused
-from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, is_tensor, unify
-from nnkit.autograd.ops.creation import arange, blank, zeros
-from nnkit.autograd.ops.joining import concatenate
-from nnkit.autograd.ops.logic import where
-from nnkit.autograd.ops.products import product
-from nnkit.autograd.ops.shapes import flatten
 from nnkit.autograd.recompute import recompute
-from nnkit.autograd.stacked import matrix_by_matrix
 from nnkit.autograd.streams import RandomStream, bits_at, random_bits, rng
 from nnkit.autograd.tensor import Tensor
-from nnkit.autograd.views import reshape_to
+from nnkit.core.conversion import cast, widen
+from nnkit.core.fusing import from_result, fused
+from nnkit.core.promotion import TensorLike, as_floating, as_tensor, is_tensor, unify
+from nnkit.core.views import reshape_to
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.functional.activations import softmax_gradient
 from nnkit.functional.arguments import require_probability
 from nnkit.functional.layers import dropped_by
 from nnkit.graph.dtypes import BOOL, UINT64
 from nnkit.graph.primitives import Shape, broadcast_shapes
+from nnkit.ops.control_flow import matrix_by_matrix
+from nnkit.ops.creation import arange, blank, zeros
+from nnkit.ops.joining import concatenate
+from nnkit.ops.logic import where
+from nnkit.ops.products import product
+from nnkit.ops.shapes import flatten
 
 
 class _Settings(NamedTuple):

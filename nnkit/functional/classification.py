@@ -6,21 +6,21 @@ from typing import Any, ParamSpec
 
 from numpy.typing import NDArray
 
-from nnkit.autograd.conversion import cast, widen
-from nnkit.autograd.dispatch import attach, check
-from nnkit.autograd.fusing import fused
-from nnkit.autograd.modes import modes
-from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor
-from nnkit.autograd.ops.creation import arange, full
-from nnkit.autograd.ops.gathering import take_checked
-from nnkit.autograd.ops.logic import where
-from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import cast, widen
+from nnkit.core.dispatch import attach, check
+from nnkit.core.fusing import fused
+from nnkit.core.modes import modes
+from nnkit.core.promotion import TensorLike, as_tensor, is_tensor
+from nnkit.core.tape import Record
 from nnkit.errors import DTypeError, OutOfRangeError, ShapeError
 from nnkit.functional.activations import below_zero, log_softmax
 from nnkit.functional.arguments import require_probability
 from nnkit.functional.losses import Reduction, reduce_losses, weighted
 from nnkit.graph.dtypes import INT64
+from nnkit.ops.creation import arange, full
+from nnkit.ops.gathering import take_checked
+from nnkit.ops.logic import where
 
 P = ParamSpec("P")
 

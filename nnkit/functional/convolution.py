@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from nnkit.autograd.conversion import widen
-from nnkit.autograd.fusing import heavy
-from nnkit.autograd.operands import TensorLike, as_floating, unify
-from nnkit.autograd.ops.correlation import correlate, spread
-from nnkit.autograd.ops.shapes import Ints, flatten
-from nnkit.autograd.ops.windows import Slide
 from nnkit.autograd.tensor import Tensor
-from nnkit.autograd.views import reshape_to
+from nnkit.core.conversion import widen
+from nnkit.core.fusing import heavy
+from nnkit.core.promotion import TensorLike, as_floating, unify
+from nnkit.core.views import reshape_to
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.images import channels_first, channels_last, count_windows, per_axis
+from nnkit.ops.convolution import correlate, spread
+from nnkit.ops.shapes import Ints, flatten
+from nnkit.ops.windows import Slide
 
 
 class Convolution(Protocol):

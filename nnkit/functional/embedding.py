@@ -3,25 +3,25 @@
 import math
 from typing import Any, Literal, TypeAlias, get_args
 
-from nnkit.autograd.conversion import cast, widen
-from nnkit.autograd.dispatch import attach, check
-from nnkit.autograd.fusing import fused
-from nnkit.autograd.modes import modes
-from nnkit.autograd.operands import TensorLike, as_floating, as_tensor
-from nnkit.autograd.ops.bounds import checked_indices
-from nnkit.autograd.ops.creation import blank, ones, positions_in, zeros
-from nnkit.autograd.ops.gathering import add_rows, put_rows, take_rows
-from nnkit.autograd.ops.joining import concatenate
-from nnkit.autograd.ops.logic import isnan, where
-from nnkit.autograd.records import Record
-from nnkit.autograd.rows import Rows
 from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
-from nnkit.autograd.views import reshape_to
+from nnkit.core.conversion import cast, widen
+from nnkit.core.dispatch import attach, check
+from nnkit.core.fusing import fused
+from nnkit.core.modes import modes
+from nnkit.core.promotion import TensorLike, as_floating, as_tensor
+from nnkit.core.tape import Record
+from nnkit.core.views import reshape_to
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.arguments import require_choice
 from nnkit.graph.dtypes import INT64, is_half
+from nnkit.ops.bounds import checked_indices
+from nnkit.ops.creation import blank, ones, positions_in, zeros
+from nnkit.ops.gathering import add_rows, put_rows, take_rows
+from nnkit.ops.joining import concatenate
+from nnkit.ops.logic import isnan, where
+from nnkit.ops.row_sparse import Rows
 
 BagMode: TypeAlias = Literal["sum", "mean", "max"]
 BAG_MODES = get_args(BagMode)

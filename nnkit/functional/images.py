@@ -3,9 +3,9 @@
 Results are views of channels-last memory, so a chain of such layers never moves an element.
 """
 
-from nnkit.autograd.ops.shapes import Ints, as_ints, moveaxis
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, ShapeError
+from nnkit.ops.shapes import Ints, as_ints, moveaxis
 
 
 def channels_last(x: Tensor, axes: int) -> Tensor:

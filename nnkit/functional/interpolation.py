@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nnkit.autograd.conversion import cast, snapshot, widen
-from nnkit.autograd.fusing import heavy
-from nnkit.autograd.operands import TensorLike, as_floating, as_tensor
-from nnkit.autograd.ops.gathering import take_rows
-from nnkit.autograd.ops.repeating import repeat
-from nnkit.autograd.ops.shapes import Ints
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import cast, snapshot, widen
+from nnkit.core.fusing import heavy
+from nnkit.core.promotion import TensorLike, as_floating, as_tensor
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.arguments import require_choice
 from nnkit.functional.images import per_axis
+from nnkit.ops.gathering import take_rows
+from nnkit.ops.repeating import repeat
+from nnkit.ops.shapes import Ints
 
 Factors = float | Sequence[float]
 

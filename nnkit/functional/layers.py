@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 
-from nnkit.autograd.conversion import cast, snapshot, widen
-from nnkit.autograd.dispatch import check
-from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_floating, as_tensor, unify
-from nnkit.autograd.ops.joining import PadMode
-from nnkit.autograd.ops.logic import where
-from nnkit.autograd.ops.products import product
-from nnkit.autograd.ops.reductions import axes_of, count_along
-from nnkit.autograd.ops.shapes import broadcast_to
 from nnkit.autograd.streams import RandomStream, random_bits, rng
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import cast, snapshot, widen
+from nnkit.core.dispatch import check
+from nnkit.core.fusing import fused
+from nnkit.core.promotion import TensorLike, as_floating, as_tensor, unify
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.arguments import require_probability
 from nnkit.graph.primitives import broadcast_shapes
+from nnkit.ops.joining import PadMode
+from nnkit.ops.logic import where
+from nnkit.ops.products import product
+from nnkit.ops.reductions import axes_of, count_along
+from nnkit.ops.shapes import broadcast_to
 
 
 @fused

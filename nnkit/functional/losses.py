@@ -3,16 +3,16 @@
 import math
 from typing import Literal, TypeAlias
 
-from nnkit.autograd.conversion import widen
-from nnkit.autograd.dispatch import check
-from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_tensor, is_tensor, unify
-from nnkit.autograd.ops.elementary import log1p_exp
-from nnkit.autograd.ops.logic import where
-from nnkit.autograd.ops.reductions import root_mean_square
-from nnkit.autograd.ops.shapes import broadcast_to
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import widen
+from nnkit.core.dispatch import check
+from nnkit.core.fusing import fused
+from nnkit.core.promotion import TensorLike, as_tensor, is_tensor, unify
 from nnkit.errors import ArgumentError, ShapeError
+from nnkit.ops.elementary import log1p_exp
+from nnkit.ops.logic import where
+from nnkit.ops.reductions import root_mean_square
+from nnkit.ops.shapes import broadcast_to
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 

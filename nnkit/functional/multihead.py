@@ -5,16 +5,16 @@ Masks here are in that function's terms: True lets a query look, and a float add
 
 import math
 
-from nnkit.autograd.conversion import cast, widen
-from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_tensor
-from nnkit.autograd.ops.creation import ones
-from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import cast, widen
+from nnkit.core.fusing import fused
+from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.functional.activations import softmax
 from nnkit.graph.dtypes import BOOL
 from nnkit.graph.primitives import Shape
+from nnkit.ops.creation import ones
+from nnkit.ops.logic import where
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:

@@ -8,17 +8,17 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from nnkit.autograd.conversion import widen
-from nnkit.autograd.fusing import heavy
-from nnkit.autograd.operands import TensorLike, as_floating
-from nnkit.autograd.ops.joining import stack
-from nnkit.autograd.ops.logic import where
-from nnkit.autograd.ops.reductions import first_max
-from nnkit.autograd.ops.shapes import Ints
-from nnkit.autograd.ops.windows import Slide, windows
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import widen
+from nnkit.core.fusing import heavy
+from nnkit.core.promotion import TensorLike, as_floating
 from nnkit.errors import ArgumentError
 from nnkit.functional.images import channels_first, channels_last, count_windows, per_axis
+from nnkit.ops.joining import stack
+from nnkit.ops.logic import where
+from nnkit.ops.reductions import first_max
+from nnkit.ops.shapes import Ints
+from nnkit.ops.windows import Slide, windows
 
 P = ParamSpec("P")
 OutputSize: TypeAlias = int | Sequence[int | None] | None

@@ -2,15 +2,12 @@
 
 import math
 
-from nnkit.autograd.conversion import cast, widen
-from nnkit.autograd.dispatch import check
-from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_floating, require_fit
-from nnkit.autograd.ops.creation import blank, positions_in
-from nnkit.autograd.ops.ordering import by_packed_keys
-from nnkit.autograd.ops.shapes import Ints, as_ints, as_shape, broadcast_to
 from nnkit.autograd.streams import random_bits, rng, unit_interval
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import cast, widen
+from nnkit.core.dispatch import check
+from nnkit.core.fusing import fused
+from nnkit.core.promotion import TensorLike, as_floating, require_fit
 from nnkit.errors import ArgumentError, DTypeError
 from nnkit.graph.dtypes import (
     FLOAT64,
@@ -22,6 +19,9 @@ from nnkit.graph.dtypes import (
     largest,
     values_within,
 )
+from nnkit.ops.creation import blank, positions_in
+from nnkit.ops.ordering import by_packed_keys
+from nnkit.ops.shapes import Ints, as_ints, as_shape, broadcast_to
 
 __all__ = ["bernoulli", "categorical", "integers", "normal", "permutation", "uniform"]
 

@@ -1,11 +1,11 @@
 """Rotary position embeddings."""
 
-from nnkit.autograd.conversion import cast, widen
-from nnkit.autograd.fusing import fused
-from nnkit.autograd.operands import TensorLike, as_floating, as_tensor
-from nnkit.autograd.ops.joining import concatenate, stack
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import cast, widen
+from nnkit.core.fusing import fused
+from nnkit.core.promotion import TensorLike, as_floating, as_tensor
 from nnkit.errors import ShapeError
+from nnkit.ops.joining import concatenate, stack
 
 
 @fused

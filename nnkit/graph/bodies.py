@@ -9,7 +9,7 @@ from math import prod
 
 import xxhash
 
-from nnkit.graph.nodes import INPUT, Graph, Node, marker
+from nnkit.graph.ir import INPUT, Graph, Node, marker
 from nnkit.graph.primitives import Inferred, Kind, Shape, Shaped
 
 _RESULT_ALIGNMENT = 16  # elements

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from nnkit.graph import primitives
-from nnkit.graph.nodes import Node
+from nnkit.graph.ir import Node
 from nnkit.graph.primitives import Kind, Primitive, Shape
 
 _ORIGIN = np.zeros(1, np.uint8)

@@ -2,23 +2,77 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from functools import update_wrapper
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
-from nnkit.autograd.modes import modes
-from nnkit.backends.cpu.locks import fork_safe_lock
-from nnkit.backends.cpu.workspace import Workspace
+from nnkit.backends.allocation import Workspace
+from nnkit.core.modes import modes
 from nnkit.errors import DTypeError, hints, spellings
 from nnkit.fields.stateful import Stateful
-from nnkit.interrupts import uninterrupted
-from nnkit.jit.outline import KNOWN, Call, split
-from nnkit.jit.retraces import Retraces
+from nnkit.interrupts import fork_safe_lock, uninterrupted
+from nnkit.jit.structure import (
+    ARRAY,
+    KNOWN,
+    SEQUENCE,
+    TENSOR,
+    Call,
+    Outline,
+    in_words,
+    parts,
+    split,
+)
 
 if TYPE_CHECKING:
     from nnkit.jit.variant import Variant
+
+
+_TOO_MANY_IN_A_ROW = 4
+
+
+class Retraces:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        code = getattr(function, "__code__", None)
+        names = code.co_varnames[: code.co_argcount] if code else ()
+        self._names = names[isinstance(function, MethodType) :]
+        self.reason, self.in_a_row = "the first call", 0
+        self._culprit, self._warned = "", False
+
+    def note_guard(self, culprit: str) -> None:
+        self._note(culprit, f"a change in {culprit}")
+
+    def note_call(self, old: Call, new: Call) -> None:
+        for (path, before), (_, after) in zip(self._parts(old), self._parts(new), strict=False):
+            if before != after:
+                culprit = "" if after[0] in (ARRAY, TENSOR) else path  # a new shape is no mistake
+                change = f"from {in_words(before)} to {in_words(after)}"
+                return self._note(culprit, f"a change in {path}, {change}")
+        return self._note("", "a change in the gradient mode")
+
+    def _parts(self, call: Call) -> list[tuple[str, Outline]]:
+        found: list[tuple[str, Outline]] = [
+            ("the arguments", (SEQUENCE, tuple, len(call.positional)))
+        ]
+        for position, outline in enumerate(call.positional):
+            name = self._names[position] if position < len(self._names) else position
+            found += parts(outline, f"argument {name}")
+        return [*found, *parts(call.named, "kwargs")]
+
+    def _note(self, culprit: str, reason: str) -> None:
+        self.in_a_row = self.in_a_row + 1 if culprit and culprit == self._culprit else 1
+        self._culprit, self.reason = culprit, reason
+        if self.in_a_row >= _TOO_MANY_IN_A_ROW and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"nn.compile traces again on every call, which is slow, because {culprit} keeps "
+                "changing; pass it in as a tensor",
+                RuntimeWarning,
+                stacklevel=6,
+            )
+
 
 P = ParamSpec("P")
 R = TypeVar("R")

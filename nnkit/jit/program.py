@@ -2,22 +2,29 @@
 
 import sys
 import threading
+from collections import Counter
+from collections.abc import Callable
+from itertools import combinations
 from typing import Any
 
-from nnkit.autograd.records import Record
+import numpy as np
+
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
+from nnkit.backends.allocation import Workspace, aligned_empty
 from nnkit.backends.cpu.plan import Plan
-from nnkit.backends.cpu.source import Source
-from nnkit.backends.cpu.workspace import Workspace, aligned_empty
 from nnkit.backends.cuda.plan import CudaPlan
 from nnkit.backends.devices import device_of, gpu_named
 from nnkit.backends.plans import Owner
+from nnkit.backends.python_source import Source
+from nnkit.core.modes import modes
+from nnkit.core.tape import Record
 from nnkit.graph import primitives
-from nnkit.graph.nodes import Node
+from nnkit.graph.ir import Node
 from nnkit.graph.primitives import Array
-from nnkit.jit.outline import ARRAY, INTERIOR, LEAF, TENSOR, Outline, join
+from nnkit.jit.guards.checks import Guards
 from nnkit.jit.recording import Recording, rebuilt, require_writable
+from nnkit.jit.structure import AGAIN, ARRAY, INTERIOR, LEAF, TENSOR, UNTRACKED, Call, Outline, join
 
 _COMPILED = Record(
     obstacle="gradients cannot flow back into a compiled function; call backward() inside it"
@@ -113,3 +120,64 @@ def _wrap(part: Outline, array: Array) -> Any:
     result = Tensor.wrap(array, _source(part))
     result._tracked |= part[4] == LEAF
     return result
+
+
+_MOST_COMPARED = 6  # arguments of one outline, each with each; more go into a set
+
+
+def shortcut(
+    call: Call, guards: Guards, program: Program
+) -> Callable[[tuple[Any, ...]], Any] | None:
+    """A function that runs the program on positional arguments, or else gives `NotImplemented`.
+
+    There is none unless the call passes only arrays and tensors. Declining is always safe.
+    """
+    source = Source()
+    firsts = [n for n, part in enumerate(call.positional) if part[0] != AGAIN]
+    tests = [_test(source, f"leaves[{n}]", call.positional[n]) for n in firsts]
+    if call.named[2] or not all(tests):
+        return None
+    for n, part in enumerate(call.positional):
+        if part[0] == AGAIN:
+            tests.append(f"leaves[{n}] is leaves[{firsts[part[1]]}]")
+    for part, count in Counter(call.positional[n] for n in firsts).items():
+        alike = [f"leaves[{n}]" for n in firsts if call.positional[n] == part]
+        if count > _MOST_COMPARED:
+            tests.append(f"len({{{', '.join(f'id({x})' for x in alike)}}}) == {count}")
+        else:
+            tests += [f"{first} is not {second}" for first, second in combinations(alike, 2)]
+    distinct = f"leaves = [{', '.join(f'leaves[{n}]' for n in firsts)}]"
+    ordinary = {**vars(modes), "recording": call.recording}  # no trace is under way, and no watcher
+    tests[:0] = [
+        f"len(leaves) == {len(call.positional)}",
+        f"{source.name(modes)}.__dict__ == {source.name(ordinary)}",
+    ]
+    return source.function(
+        "leaves",
+        [
+            "try:",
+            f"    if not ({' and '.join([*tests, guards.quick_test(source)])}):",
+            "        return NotImplemented",
+            "except Exception:",
+            "    return NotImplemented",
+            *([distinct] if len(firsts) < len(call.positional) else []),
+            *program.body(source),
+        ],
+    )
+
+
+def _test(source: Source, value: str, part: Outline) -> str:
+    """An expression that holds only if `split` would give `part` for the value."""
+
+    def is_array(array: str) -> str:
+        return (
+            f"type({array}) is {source.name(np.ndarray)} and {array}.shape == {part[1]} "
+            f"and {array}.dtype is {source.name(part[2])}"
+        )
+
+    if part[0] == ARRAY and part[3] is np.ndarray:
+        return is_array(value)
+    if part[0] == TENSOR and part[4] == UNTRACKED:
+        is_tensor = f"type({value}) is {source.name(Tensor)} and not {value}._tracked"
+        return f"{is_tensor} and {is_array(f'{value}._data')}"
+    return ""

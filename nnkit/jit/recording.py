@@ -5,19 +5,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnkit.autograd.base import TensorBase
-from nnkit.autograd.modes import tracing
-from nnkit.autograd.ops.creation import tensor
-from nnkit.autograd.plain import is_mirrored, proxy
-from nnkit.autograd.records import Record
 from nnkit.autograd.tensor import Tensor
-from nnkit.autograd.tracing import Trace
+from nnkit.core.modes import tracing
+from nnkit.core.storage import TensorBase
+from nnkit.core.tape import Record
+from nnkit.core.tracing import Trace
 from nnkit.errors import CompileError
 from nnkit.graph.dtypes import as_dtype, is_supported
-from nnkit.graph.nodes import INPUT, Graph, Node
+from nnkit.graph.ir import INPUT, Graph, Node
 from nnkit.graph.primitives import Array
-from nnkit.jit.outline import ARRAY, INTERIOR, LEAF, TENSOR, Call, Outline, join, parts, split
-from nnkit.jit.values import Known
+from nnkit.jit.proxies import is_mirrored, proxy
+from nnkit.jit.structure import (
+    ARRAY,
+    INTERIOR,
+    LEAF,
+    TENSOR,
+    Call,
+    Known,
+    Outline,
+    join,
+    parts,
+    split,
+)
+from nnkit.ops.creation import tensor
 
 _FROM_OUTSIDE = (
     "gradients cannot flow out of a compiled function into the history of its argument; compute "
@@ -43,7 +53,7 @@ class Recording(NamedTuple):
 
 
 def record(function: Callable[..., Any], call: Call) -> Recording:
-    trace = Trace(may_use_gpu=True)
+    trace = Trace(proxy)
 
     def stand_in(part: Outline) -> TensorBase | None:
         if part[0] not in (ARRAY, TENSOR):

@@ -6,17 +6,16 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-from nnkit.autograd.tracing import Untraceable
-from nnkit.backends.cpu.large import kernels_allowed
-from nnkit.backends.cpu.workspace import Workspace
+from nnkit.backends.allocation import Workspace
+from nnkit.backends.devices import kernels_allowed
+from nnkit.core.tracing import Untraceable
 from nnkit.errors import CompileError
-from nnkit.jit.captures import Captures, first_change
-from nnkit.jit.coverage import Coverage, Site
-from nnkit.jit.guards import Guards
-from nnkit.jit.outline import KNOWN, PAIRS, SEQUENCE, Call, parts
-from nnkit.jit.program import Program
+from nnkit.jit.guards.captures import Captures, first_change
+from nnkit.jit.guards.checks import Guards
+from nnkit.jit.guards.coverage import Coverage, Site
+from nnkit.jit.program import Program, shortcut
 from nnkit.jit.recording import Recording, record, run_uncompiled
-from nnkit.jit.shortcut import shortcut
+from nnkit.jit.structure import KNOWN, PAIRS, SEQUENCE, Call, parts
 
 
 class Variant(NamedTuple):

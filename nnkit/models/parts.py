@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import nnkit as nn
 from nnkit import functional as F
-from nnkit.autograd.dispatch import check
+from nnkit.core.dispatch import check
 from nnkit.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 
 Data: TypeAlias = Any  # a tensor, an array or nested lists

@@ -6,8 +6,8 @@
 from typing import Literal
 
 from nnkit import functional as F
-from nnkit.autograd.operands import TensorLike
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike
 from nnkit.errors import ArgumentError
 from nnkit.fields.init import Constant
 from nnkit.fields.tensors import Parameter

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from nnkit.autograd.operands import TensorLike, as_tensor
-from nnkit.autograd.ops.creation import zeros
-from nnkit.autograd.ops.joining import concatenate
 from nnkit.autograd.streams import RandomStream
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.errors import ShapeError
 from nnkit.fields import init
 from nnkit.fields.tensors import Parameter
@@ -24,6 +22,8 @@ from nnkit.graph.primitives import Shape
 from nnkit.modules.kv_cache import KVCache
 from nnkit.modules.linear import Linear
 from nnkit.modules.module import Module
+from nnkit.ops.creation import zeros
+from nnkit.ops.joining import concatenate
 
 
 class MultiheadAttention(Module):

@@ -2,14 +2,14 @@
 
 from typing import ClassVar
 
-from nnkit.autograd.operands import TensorLike, as_plain
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike, as_plain
 from nnkit.errors import ShapeError
 from nnkit.fields import init
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.tensors import Buffer, Parameter
 from nnkit.functional.arguments import require_counts, require_probability
-from nnkit.functional.batch_normalization import batch_norm
+from nnkit.functional.normalization import batch_norm
 from nnkit.modules.module import Module
 
 

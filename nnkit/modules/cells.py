@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from nnkit.autograd.operands import TensorLike, as_tensor
-from nnkit.autograd.ops.creation import zeros
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.fields import init
 from nnkit.fields.tensors import Parameter
@@ -14,6 +13,7 @@ from nnkit.functional.arguments import require_choice, require_counts
 from nnkit.functional.recurrence import gru_cell, lstm_cell, relu_cell, tanh_cell
 from nnkit.graph.primitives import Shape
 from nnkit.modules.module import Module
+from nnkit.ops.creation import zeros
 
 Nonlinearity = Literal["tanh", "relu"]
 Pair = tuple[TensorLike, TensorLike]

@@ -5,14 +5,14 @@ from contextlib import suppress
 from itertools import count, takewhile
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from nnkit.autograd.operands import TensorLike, from_plain, is_tensor, unify
-from nnkit.autograd.ops.joining import concatenate
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike, from_plain, is_tensor, unify
 from nnkit.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, StructureError
 from nnkit.fields.tensors import Parameter
 from nnkit.functional.arguments import require_choice
 from nnkit.graph.dtypes import FLOAT64
 from nnkit.modules.module import Module
+from nnkit.ops.joining import concatenate
 from nnkit.visitors.walk import walk
 
 Layer: TypeAlias = Callable[..., Any]

@@ -5,15 +5,15 @@ from math import prod
 from typing import ClassVar, Literal
 
 from nnkit import functional as F
-from nnkit.autograd.operands import TensorLike, as_tensor
-from nnkit.autograd.ops.shapes import Ints, as_ints
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.fields import init
 from nnkit.fields.tensors import Parameter
 from nnkit.functional.arguments import require_choice, require_multiple
 from nnkit.functional.images import per_axis
 from nnkit.modules.module import Module
+from nnkit.ops.shapes import Ints, as_ints
 
 PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
 

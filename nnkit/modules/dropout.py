@@ -1,13 +1,13 @@
 """Dropout."""
 
-from nnkit.autograd.operands import TensorLike, as_floating
-from nnkit.autograd.ops.creation import ones
 from nnkit.autograd.streams import RandomStream
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike, as_floating
 from nnkit.errors import ShapeError
 from nnkit.functional.arguments import require_probability
 from nnkit.functional.layers import dropout
 from nnkit.modules.module import Module
+from nnkit.ops.creation import ones
 
 
 class Dropout(Module):

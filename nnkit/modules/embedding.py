@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from nnkit.autograd.operands import TensorLike
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike
 from nnkit.errors import ShapeError
 from nnkit.fields import init
 from nnkit.fields.tensors import Parameter

@@ -6,18 +6,18 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from nnkit.autograd.conversion import cast
-from nnkit.autograd.dispatch import check
-from nnkit.autograd.modes import modes, untraced
-from nnkit.autograd.operands import TensorLike, as_floating
-from nnkit.autograd.ops.creation import arange
-from nnkit.autograd.ops.gathering import put_rows
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import cast
+from nnkit.core.dispatch import check
+from nnkit.core.modes import modes, untraced
+from nnkit.core.promotion import TensorLike, as_floating
 from nnkit.errors import OutOfRangeError, PrecisionError, ShapeError
 from nnkit.fields import init
 from nnkit.fields.tensors import Buffer
 from nnkit.functional.arguments import require_counts
 from nnkit.modules.module import Module
+from nnkit.ops.creation import arange
+from nnkit.ops.gathering import put_rows
 
 
 class KVCache(Module):

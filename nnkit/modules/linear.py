@@ -1,8 +1,8 @@
 """Linear layers."""
 
-from nnkit.autograd.operands import TensorLike
 from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike
 from nnkit.errors import DTypeError
 from nnkit.fields import init
 from nnkit.fields.tensors import Parameter

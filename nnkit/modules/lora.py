@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 from numbers import Integral
 
-from nnkit.autograd.conversion import widen
-from nnkit.autograd.modes import no_grad
-from nnkit.autograd.operands import TensorLike
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import widen
+from nnkit.core.modes import no_grad
+from nnkit.core.promotion import TensorLike
 from nnkit.errors import ArgumentError, DTypeError, StructureError
 from nnkit.fields import init
 from nnkit.fields.scalars import Scalar

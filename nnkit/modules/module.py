@@ -7,8 +7,8 @@ from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack
 from numpy.typing import NDArray
 
 from nnkit import visitors
-from nnkit.autograd.modes import Caller, called_from, modes
 from nnkit.checkpoint.files import PathLike
+from nnkit.core.modes import Caller, called_from, modes
 from nnkit.errors import Error, StructureError, hints, spellings
 from nnkit.fields.construction import construction
 from nnkit.fields.tensors import Field

@@ -1,14 +1,14 @@
 """Layers that normalize each sample by itself."""
 
-from nnkit.autograd.operands import TensorLike
-from nnkit.autograd.ops.shapes import Ints, as_shape
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike
 from nnkit.fields import init
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.tensors import Parameter
 from nnkit.functional import group_norm, layer_norm, rms_norm
 from nnkit.functional.arguments import require_multiple
 from nnkit.modules.module import Module
+from nnkit.ops.shapes import Ints, as_shape
 
 
 class LayerNorm(Module):

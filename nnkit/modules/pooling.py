@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from nnkit import functional as F
-from nnkit.autograd.operands import TensorLike
-from nnkit.autograd.ops.shapes import Ints
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike
 from nnkit.functional.arguments import require_choice
 from nnkit.modules.module import Module
+from nnkit.ops.shapes import Ints
 
 
 class _Pool(Module):

@@ -8,10 +8,9 @@ there on, its last state is the one at that point, and the reverse direction sta
 
 from typing import Any
 
-from nnkit.autograd.operands import TensorLike, as_tensor
-from nnkit.autograd.ops.joining import concatenate, stack
 from nnkit.autograd.streams import RandomStream
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.fields import init
 from nnkit.fields.tensors import Parameter
@@ -20,6 +19,7 @@ from nnkit.functional.arguments import require_choice, require_counts, require_p
 from nnkit.functional.recurrence import recur
 from nnkit.modules.cells import KINDS, Nonlinearity, Pair
 from nnkit.modules.module import Module
+from nnkit.ops.joining import concatenate, stack
 
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nnkit.autograd.operands import TensorLike, as_tensor
-from nnkit.autograd.ops.bounds import checked_indices
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.errors import ArgumentError, OutOfRangeError, ShapeError
 from nnkit.fields.tensors import Buffer
 from nnkit.functional.arguments import require_counts, require_multiple
 from nnkit.functional.rotary import rotary_embedding
 from nnkit.graph.primitives import Shape
 from nnkit.modules.module import Module
+from nnkit.ops.bounds import checked_indices
 
 
 class RotaryEmbedding(Module):

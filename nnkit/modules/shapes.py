@@ -2,11 +2,11 @@
 
 from typing import Any, TypeVar
 
-from nnkit.autograd.operands import TensorLike, as_tensor
-from nnkit.autograd.ops.shapes import Ints, as_axes, as_ints, flatten
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.functional.interpolation import Factors, interpolate, require_resizing
 from nnkit.modules.module import Module
+from nnkit.ops.shapes import Ints, as_axes, as_ints, flatten
 
 T = TypeVar("T")
 

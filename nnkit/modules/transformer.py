@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
-from nnkit.autograd.operands import TensorLike
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike
 from nnkit.errors import DTypeError
 from nnkit.functional import gelu, relu
 from nnkit.functional.arguments import require_choice

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nnkit.autograd.operands import TensorLike
 from nnkit.autograd.streams import RandomStream
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike
 from nnkit.errors import ArgumentError
 from nnkit.functional.arguments import require_counts
 from nnkit.modules.kv_cache import KVCache, rewound_on_error

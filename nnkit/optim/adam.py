@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Unpack
 
-from nnkit.autograd.ops.arithmetic import maximum
-from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
+from nnkit.ops.arithmetic import maximum
+from nnkit.ops.logic import where
 from nnkit.optim.groups import RateLike
 from nnkit.optim.optimizer import Optimizer, Options
 from nnkit.optim.rule import Rule, State, bounded, flushed, require_numbers, require_range

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from nnkit.autograd import edits
 from nnkit.autograd.gradients import Gradients, Stored
-from nnkit.autograd.modes import untraced
-from nnkit.autograd.rows import Rows
 from nnkit.autograd.variable import Variable
-from nnkit.backends.cpu.locks import atomic
+from nnkit.core import edits
+from nnkit.core.modes import untraced
 from nnkit.errors import GradientError
 from nnkit.fields.construction import construction
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Parameter
+from nnkit.interrupts import atomic
+from nnkit.ops.row_sparse import Rows
 from nnkit.optim.groups import Grouping, Rate
 from nnkit.optim.recipe import Recipe
 from nnkit.optim.slots import Slots

@@ -2,11 +2,11 @@
 
 import math
 
-from nnkit.autograd.ops.logic import isnan, where
 from nnkit.autograd.tensor import Tensor
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Buffer
 from nnkit.graph.dtypes import FLOAT64, INT64
+from nnkit.ops.logic import isnan, where
 from nnkit.optim.groups import Rate, RateLike
 from nnkit.optim.rule import require_range
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from nnkit.autograd.dispatch import from_host
-from nnkit.autograd.ops.creation import tensor
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.dispatch import from_host
 from nnkit.errors import ArgumentError
 from nnkit.graph.dtypes import FLOAT64
+from nnkit.ops.creation import tensor
 from nnkit.optim.recipe import Recipe
 from nnkit.optim.rule import require_range
 from nnkit.visitors.members import Member

@@ -14,23 +14,23 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 
 from nnkit.autograd.gradients import Stored
-from nnkit.autograd.modes import modes, no_grad, tracing
-from nnkit.autograd.rows import Rows
 from nnkit.autograd.tensor import Tensor
-from nnkit.autograd.tracing import Trace
 from nnkit.autograd.variable import Variable
-from nnkit.backends.cpu.large import (
+from nnkit.backends.devices import kernels_allowed
+from nnkit.backends.large import (
     MOST_PLANS,
     input_for,
     input_like,
-    kernels_allowed,
     layout_key,
     pure_plan,
     unguarded_plan,
 )
+from nnkit.core.modes import modes, no_grad, tracing
+from nnkit.core.tracing import Trace
 from nnkit.graph.dtypes import FLOAT16, FLOAT64, DType
-from nnkit.graph.nodes import CHECK
+from nnkit.graph.ir import CHECK
 from nnkit.graph.primitives import Array, Shape
+from nnkit.ops.row_sparse import Rows
 from nnkit.optim import staged
 from nnkit.optim.binding import Bound, Job
 from nnkit.optim.clock import Clock

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal, TypedDict, Unpack
 
-from nnkit.autograd import edits
-from nnkit.autograd.dispatch import after_call
 from nnkit.autograd.gradients import Gradients
-from nnkit.autograd.modes import modes
-from nnkit.autograd.plain import as_number
+from nnkit.core import edits
+from nnkit.core.dispatch import after_call, as_number
+from nnkit.core.modes import modes
 from nnkit.errors import ArgumentError, DTypeError, StructureError, hints, spellings
 from nnkit.fields.stateful import holds_state
 from nnkit.functional.arguments import require_choice

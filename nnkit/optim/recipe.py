@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError
+from nnkit.ops.logic import where
 from nnkit.optim.rule import Rule, State, require_range
 
 _SHARED = ("maximize", "clip_value", "l1", "clamp", "touched_rows_only")

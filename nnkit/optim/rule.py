@@ -8,11 +8,11 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError
 from nnkit.functional.arguments import require_counts
 from nnkit.graph.primitives import Shape
+from nnkit.ops.logic import where
 
 State: TypeAlias = Mapping[str, Tensor]
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Unpack
 
-from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError
+from nnkit.ops.logic import where
 from nnkit.optim.groups import RateLike
 from nnkit.optim.optimizer import Optimizer, Options
 from nnkit.optim.rule import Rule, State, flushed, require_range

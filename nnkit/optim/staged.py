@@ -4,14 +4,14 @@ import operator
 from collections.abc import Sequence
 from functools import partial, reduce
 
-from nnkit.autograd.conversion import move
-from nnkit.autograd.dispatch import check
-from nnkit.autograd.modes import no_grad
-from nnkit.autograd.ops.arithmetic import minimum
-from nnkit.autograd.ops.logic import isinf, isnan, where
-from nnkit.autograd.rows import Rows
-from nnkit.backends.cpu.locks import atomic
+from nnkit.core.conversion import move
+from nnkit.core.dispatch import check
+from nnkit.core.modes import no_grad
 from nnkit.graph.dtypes import FLOAT64
+from nnkit.interrupts import atomic
+from nnkit.ops.arithmetic import minimum
+from nnkit.ops.logic import isinf, isnan, where
+from nnkit.ops.row_sparse import Rows
 from nnkit.optim.binding import Job
 from nnkit.optim.clock import Clock
 from nnkit.optim.update import NORM_EPSILON, Write, huge_scale, measured, nonfinite_error, update

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from nnkit.autograd.conversion import cast, move, widen
 from nnkit.autograd.gradients import Stored, sum_of_squares
-from nnkit.autograd.operands import narrow
-from nnkit.autograd.ops.arithmetic import maximum, minimum
-from nnkit.autograd.ops.gathering import take_rows
-from nnkit.autograd.ops.logic import isfinite, where
-from nnkit.autograd.rows import Rows
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
+from nnkit.core.conversion import cast, move, widen
+from nnkit.core.promotion import narrow
 from nnkit.errors import NonFiniteError, ShapeError
 from nnkit.graph.dtypes import FLOAT16, FLOAT64
+from nnkit.ops.arithmetic import maximum, minimum
+from nnkit.ops.gathering import take_rows
+from nnkit.ops.logic import isfinite, where
+from nnkit.ops.row_sparse import Rows
 from nnkit.optim.recipe import Recipe
 from nnkit.visitors.names import abridged
 

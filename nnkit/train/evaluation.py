@@ -6,15 +6,15 @@ from functools import partial
 from itertools import chain
 from typing import Any, TypeAlias
 
-from nnkit.autograd.dispatch import check
-from nnkit.autograd.modes import modes, no_grad
-from nnkit.autograd.operands import TensorLike, as_tensor
-from nnkit.autograd.ops.creation import tensor
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.dispatch import check
+from nnkit.core.modes import modes, no_grad
+from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.errors import DTypeError, OutOfRangeError, ShapeError
 from nnkit.functional.losses import reduce_losses
 from nnkit.graph.primitives import Array
 from nnkit.jit.compiled import Compiled
+from nnkit.ops.creation import tensor
 from nnkit.train.batches import Batches
 from nnkit.train.means import Mean, Report, combined, needs_pooling, pool
 from nnkit.train.world import world

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnkit.autograd.dispatch import check
-from nnkit.autograd.modes import modes, reporting_means
-from nnkit.autograd.ops.creation import tensor
-from nnkit.autograd.ops.joining import stack
-from nnkit.autograd.ops.logic import where
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.dispatch import check
+from nnkit.core.modes import modes, reporting_means
 from nnkit.errors import ArgumentError, DTypeError, ShapeError
 from nnkit.jit.compiled import Compiled
+from nnkit.ops.creation import tensor
+from nnkit.ops.joining import stack
+from nnkit.ops.logic import where
 
 
 class Mean:

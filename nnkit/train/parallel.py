@@ -5,20 +5,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nnkit.autograd.conversion import widen
-from nnkit.autograd.dispatch import apply
 from nnkit.autograd.gradients import Gradients, dense
-from nnkit.autograd.modes import modes, no_grad
-from nnkit.autograd.operands import TensorLike, as_floating, as_tensor
-from nnkit.autograd.ops.creation import arange, zeros_like
-from nnkit.autograd.ops.joining import concatenate
-from nnkit.autograd.ops.logic import where
-from nnkit.autograd.records import Op
-from nnkit.autograd.rows import Rows
 from nnkit.autograd.streams import RandomStream, derive_key
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import widen
+from nnkit.core.dispatch import apply
+from nnkit.core.modes import modes, no_grad
+from nnkit.core.promotion import TensorLike, as_floating, as_tensor
+from nnkit.core.tape import Op
 from nnkit.fields.tensors import Field, Parameter
 from nnkit.graph.primitives import Array, Kind, Primitive
+from nnkit.ops.creation import arange, zeros_like
+from nnkit.ops.joining import concatenate
+from nnkit.ops.logic import where
+from nnkit.ops.row_sparse import Rows
 from nnkit.train.nccl import sum_on_gpu
 from nnkit.train.world import world
 from nnkit.visitors.members import Tree

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnkit.autograd.conversion import widen
-from nnkit.autograd.modes import no_grad
-from nnkit.autograd.ops.creation import tensor
-from nnkit.autograd.plain import PlainTensor
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import widen
+from nnkit.core.modes import no_grad
 from nnkit.fields.tensors import Buffer, Parameter
 from nnkit.graph.primitives import Array
+from nnkit.jit.proxies import PlainTensor
+from nnkit.ops.creation import tensor
 from nnkit.optim.optimizer import Optimizer
 from nnkit.train.batches import Batches
 from nnkit.train.evaluation import Metrics

@@ -5,20 +5,20 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
-from nnkit.autograd.conversion import widen
-from nnkit.autograd.dispatch import check
 from nnkit.autograd.gradients import Gradients
-from nnkit.autograd.modes import no_grad
-from nnkit.autograd.operands import TensorLike, as_tensor
-from nnkit.autograd.ops.logic import isfinite, where
-from nnkit.autograd.rows import Rows
 from nnkit.autograd.tensor import Tensor
-from nnkit.backends.cpu.locks import atomic
+from nnkit.core.conversion import widen
+from nnkit.core.dispatch import check
+from nnkit.core.modes import no_grad
+from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.errors import ArgumentError, NonFiniteError
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Buffer
 from nnkit.functional.arguments import require_counts
 from nnkit.graph.dtypes import FLOAT32, INT64
+from nnkit.interrupts import atomic
+from nnkit.ops.logic import isfinite, where
+from nnkit.ops.row_sparse import Rows
 from nnkit.optim.optimizer import Optimizer
 
 LEAST, MOST = 2.0**-8, 2.0**32

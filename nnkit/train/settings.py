@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import xxhash
 
-from nnkit.autograd.modes import no_grad
-from nnkit.autograd.ops.creation import arange, tensor, zeros_like
+from nnkit.core.modes import no_grad
 from nnkit.fields.tensors import Parameter
+from nnkit.ops.creation import arange, tensor, zeros_like
 from nnkit.optim.binding import search
 from nnkit.optim.groups import RateLike
 from nnkit.optim.optimizer import Optimizer

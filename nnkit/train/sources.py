@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnkit.autograd.ops.joining import pad, stack
 from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.streams import as_seed, derive_key
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, DTypeError, ShapeError
 from nnkit.graph.primitives import Array
+from nnkit.ops.joining import pad, stack
 
 Batch: TypeAlias = tuple[Any, ...]
 

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnkit.autograd.gradients import Gradients
-from nnkit.autograd.operands import TensorLike
-from nnkit.autograd.ops.creation import tensor
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.promotion import TensorLike
 from nnkit.errors import DTypeError
 from nnkit.fields.tensors import Parameter
+from nnkit.ops.creation import tensor
 from nnkit.optim.optimizer import Optimizer
 from nnkit.train.means import Mean, Report, combined, needs_pooling, packed, pool
 from nnkit.train.parallel import average_gradients

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import xxhash
 
-from nnkit.backends.cpu import threads
+from nnkit.backends import threads
 from nnkit.errors import DeviceError, StructureError
 from nnkit.graph.primitives import Array
 from nnkit.launcher import launched_ranks

@@ -3,12 +3,13 @@
 from functools import cached_property
 from typing import Any, TypeVar
 
-from nnkit.autograd import edits, streams
+from nnkit.autograd import streams
 from nnkit.autograd.streams import RandomStream, as_seed
 from nnkit.autograd.tensor import Tensor
-from nnkit.backends.cpu.locks import atomic
+from nnkit.core import edits
 from nnkit.fields.origins import Origin
 from nnkit.fields.tensors import Field
+from nnkit.interrupts import atomic
 from nnkit.visitors.members import Member, ScalarSlot
 from nnkit.visitors.visitor import Visitor
 from nnkit.visitors.walk import walk

@@ -7,17 +7,17 @@ from typing import Any, Self, TypeGuard
 
 import numpy as np
 
-from nnkit.autograd import edits
-from nnkit.autograd.base import Storage
-from nnkit.autograd.modes import modes
-from nnkit.autograd.operands import TensorLike, is_tensor
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
-from nnkit.backends.cpu.locks import atomic
+from nnkit.core import edits
+from nnkit.core.modes import modes
+from nnkit.core.promotion import TensorLike, is_tensor
+from nnkit.core.storage import Storage
 from nnkit.errors import DTypeError, ShapeError, StructureError
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import is_floating
+from nnkit.interrupts import atomic
 from nnkit.visitors.closures import Hold, holds
 from nnkit.visitors.members import ScalarSlot, Tree, members
 from nnkit.visitors.snapshots import Snapshot

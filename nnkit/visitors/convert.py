@@ -6,9 +6,9 @@ from typing import TypeAlias, TypedDict, TypeVar
 
 import numpy as np
 
-from nnkit.autograd.conversion import parse_targets
-from nnkit.autograd.operands import narrow
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import parse_targets
+from nnkit.core.promotion import narrow
 from nnkit.errors import ArgumentError, DTypeError
 from nnkit.fields.casts import cast_all
 from nnkit.fields.tensors import Field

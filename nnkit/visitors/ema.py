@@ -4,19 +4,18 @@ from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any, Generic, TypeVar
 
-from nnkit.autograd.conversion import cast, move
-from nnkit.autograd.dispatch import check, from_host
-from nnkit.autograd.fusing import fused
-from nnkit.autograd.modes import untraced
-from nnkit.autograd.ops.creation import tensor
-from nnkit.autograd.ops.logic import isfinite, where
-from nnkit.autograd.plain import PlainTensor, as_number
 from nnkit.autograd.tensor import Tensor
-from nnkit.backends.cpu.locks import atomic
+from nnkit.core.conversion import cast, move
+from nnkit.core.dispatch import as_number, check, from_host
+from nnkit.core.fusing import fused
+from nnkit.core.modes import untraced
 from nnkit.errors import ArgumentError
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.tensors import Buffer, Field
 from nnkit.graph.dtypes import FLOAT64, INT64, working_dtype
+from nnkit.interrupts import atomic
+from nnkit.ops.creation import tensor
+from nnkit.ops.logic import isfinite, where
 from nnkit.visitors.copy import copy
 from nnkit.visitors.freeze import freeze
 from nnkit.visitors.snapshots import Snapshotted
@@ -98,12 +97,13 @@ def _checked(decay: Any) -> Any:
     def failure(value: object) -> ArgumentError:
         return ArgumentError(f"expected a decay from 0 to 1, such as 0.999; got {value!r}")
 
-    if isinstance(decay, PlainTensor) and isinstance(decay, Real):
-        value = tensor(decay, FLOAT64)
+    is_traced = getattr(decay, "is_plain", False)
+    if is_traced and isinstance(decay, Real):
+        value = tensor(decay, FLOAT64)  # type: ignore[arg-type]
         check((value >= 0) & (value <= 1), lambda found: failure(found.item()), value)
     elif not (isinstance(decay, Real) and 0 <= float(decay) <= 1):
         raise failure(decay)
-    return decay if isinstance(decay, PlainTensor) else float(decay)
+    return decay if is_traced else float(decay)
 
 
 class _Follow(Visitor):

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from nnkit.autograd import edits
-from nnkit.backends.cpu.locks import atomic
+from nnkit.core import edits
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Buffer, Parameter
+from nnkit.interrupts import atomic
 from nnkit.visitors.members import Tree, members
 from nnkit.visitors.names import restricted
 from nnkit.visitors.walk import walk

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Never
 
 from nnkit import checkpoint
-from nnkit.autograd import edits
-from nnkit.autograd.modes import no_grad
 from nnkit.checkpoint.collector import collector_paused
 from nnkit.checkpoint.files import PathLike
+from nnkit.core import edits
+from nnkit.core.modes import no_grad
 from nnkit.errors import ArgumentError, DTypeError, hints
 from nnkit.fields.origins import Origin, place_of
 from nnkit.fields.stateful import StatefulType

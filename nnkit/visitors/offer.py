@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nnkit.autograd.base import TensorBase
 from nnkit.autograd.dlpack import from_dlpack
-from nnkit.autograd.operands import as_plain
 from nnkit.checkpoint import Checkpoint
 from nnkit.checkpoint.blocks import Blockwise, hold
 from nnkit.checkpoint.casting import dequantized
@@ -15,6 +13,8 @@ from nnkit.checkpoint.manifest import Manifest
 from nnkit.checkpoint.names import collision, renaming
 from nnkit.checkpoint.quantized import scaled_weights
 from nnkit.checkpoint.transfers import from_device
+from nnkit.core.promotion import as_plain
+from nnkit.core.storage import TensorBase
 from nnkit.graph.primitives import Shape
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nnkit.autograd.modes import modes
 from nnkit.autograd.streams import RandomStream
 from nnkit.checkpoint.blocks import Blockwise
 from nnkit.checkpoint.contents import Contents
@@ -14,6 +13,7 @@ from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.manifest import Manifest, ScalarValue
 from nnkit.checkpoint.transfers import from_device
 from nnkit.checkpoint.writer import Size, store
+from nnkit.core.modes import modes
 from nnkit.errors import CompileError
 from nnkit.fields.tensors import Field
 from nnkit.visitors.members import Member, ScalarSlot, Tree, members, stored_members

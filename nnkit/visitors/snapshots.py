@@ -8,12 +8,12 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
-from nnkit.autograd.base import Storage
-from nnkit.autograd.modes import modes
 from nnkit.autograd.variable import Variable, standalone
-from nnkit.backends.cpu.locks import atomic
+from nnkit.core.modes import modes
+from nnkit.core.storage import Storage
 from nnkit.errors import StructureError
 from nnkit.fields.stateful import Stateful
+from nnkit.interrupts import atomic
 from nnkit.visitors.closures import refuse_closures
 from nnkit.visitors.members import Member
 from nnkit.visitors.traversal import Tree, paths

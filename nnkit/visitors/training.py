@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
-from nnkit.backends.cpu.locks import atomic
 from nnkit.errors import DTypeError
 from nnkit.fields.stateful import Stateful
+from nnkit.interrupts import atomic
 from nnkit.visitors.walk import walk
 
 T = TypeVar("T")

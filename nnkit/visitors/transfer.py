@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 from nnkit.autograd.streams import RandomStream
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
-from nnkit.backends.cpu.locks import atomic
 from nnkit.errors import StructureError
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.tensors import Field
+from nnkit.interrupts import atomic
 from nnkit.visitors.members import ScalarSlot, Tree, members
 from nnkit.visitors.visitor import Visitor
 from nnkit.visitors.walk import is_absent

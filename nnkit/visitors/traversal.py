@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from nnkit.autograd.base import TensorBase
 from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.variable import Variable
 from nnkit.checkpoint.manifest import ScalarValue
+from nnkit.core.storage import TensorBase
 from nnkit.errors import StructureError
 from nnkit.fields.stateful import Stateful, StatefulType, holds_state
 

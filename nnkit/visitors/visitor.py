@@ -5,11 +5,11 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar, TypeVar
 
-from nnkit.autograd.modes import no_grad
-from nnkit.autograd.operands import TensorLike
 from nnkit.autograd.streams import RandomStream
 from nnkit.autograd.variable import Variable
 from nnkit.checkpoint.manifest import ScalarValue
+from nnkit.core.modes import no_grad
+from nnkit.core.promotion import TensorLike
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Field
 from nnkit.visitors.changes import Changes

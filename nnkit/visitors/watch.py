@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from nnkit.autograd.conversion import snapshot
-from nnkit.autograd.modes import Caller, Watcher, modes, watched_by
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.conversion import snapshot
+from nnkit.core.modes import Caller, Watcher, modes, watched_by
 from nnkit.fields.stateful import Stateful
 from nnkit.visitors.members import Tree
 from nnkit.visitors.names import select_modules

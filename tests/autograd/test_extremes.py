@@ -9,7 +9,7 @@ import pytest
 import nnkit as nn
 from nnkit import errors
 from nnkit import functional as F
-from nnkit.backends.cpu import workspace
+from nnkit.backends import allocation
 from tests.helpers import assert_close, assert_equal
 
 INF = np.inf
@@ -154,7 +154,7 @@ def test_a_reduction_stores_no_wide_copy(name, dtype, monkeypatch):
     x, reduce = nn.tensor(array).to(dtype), getattr(nn, name)
     expected = reduce(nn.tensor(array, "float64"))
     reduce(x[: 1 << 18])  # loads the kernels
-    monkeypatch.setattr(workspace, "_spare", [])
+    monkeypatch.setattr(allocation, "_spare", [])
     tracemalloc.start()
     with ThreadPoolExecutor(1) as pool:  # a new thread has no arena yet
         result = pool.submit(reduce, x).result()

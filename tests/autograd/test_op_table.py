@@ -8,9 +8,9 @@ import pytest
 
 import nnkit as nn
 from nnkit import errors
-from nnkit.autograd import fusing
-from nnkit.autograd.modes import Watcher, watched_by
-from nnkit.autograd.records import Op
+from nnkit.core import fusing
+from nnkit.core.modes import Watcher, watched_by
+from nnkit.core.tape import Op
 from tests.autograd.op_table import (
     INDEXING,
     LOSSES,

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 import nnkit as nn
-from nnkit.autograd.modes import Watcher, watched_by
+from nnkit.core.modes import Watcher, watched_by
 from tests.helpers import assert_equal
 
 COUNT = 20_000

@@ -7,8 +7,8 @@ import pytest
 
 import nnkit as nn
 from nnkit import functional as F
-from nnkit.autograd.fusing import CALLS_BEFORE_SCRIPTING
-from nnkit.backends.cpu.large import FUSED, HEAVY
+from nnkit.backends.large import FUSED, HEAVY
+from nnkit.core.fusing import CALLS_BEFORE_SCRIPTING
 from tests.autograd.op_table import upstream_for, weighted
 from tests.helpers import assert_close
 

@@ -3,8 +3,8 @@
 import pytest
 
 import nnkit as nn
-from nnkit.autograd.dispatch import apply
-from nnkit.autograd.records import Op
+from nnkit.core.dispatch import apply
+from nnkit.core.tape import Op
 from nnkit.graph import primitives
 from tests import interrupts
 from tests.helpers import Holder

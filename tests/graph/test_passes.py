@@ -5,16 +5,15 @@ import pytest
 
 import nnkit as nn
 from nnkit import functional as F
-from nnkit.graph.hoist import hoist_views
 from nnkit.graph.layouts import NotAView, layout_of
-from nnkit.graph.loops import loops_over
-from nnkit.graph.orders import follow_memory_order
-from nnkit.graph.schedule import schedule
-from nnkit.graph.simplify import simplify
-from nnkit.graph.split import split_reductions
-from nnkit.graph.steps import Domain
-from nnkit.jit.outline import Call, split
+from nnkit.graph.passes.hoist_views import hoist_views
+from nnkit.graph.passes.memory_order import follow_memory_order
+from nnkit.graph.passes.simplify import simplify
+from nnkit.graph.passes.split_reductions import split_reductions
+from nnkit.graph.pipeline import schedule
+from nnkit.graph.schedule.steps import Domain, loops_over
 from nnkit.jit.recording import record
+from nnkit.jit.structure import Call, split
 from tests.helpers import assert_close
 
 

@@ -13,9 +13,9 @@ import pytest
 
 import nnkit as nn
 from nnkit import errors
-from nnkit.graph.nodes import CHECK, evaluate
+from nnkit.graph.ir import CHECK, evaluate
 from nnkit.jit import program, recording
-from nnkit.jit.outline import Call, split
+from nnkit.jit.structure import Call, split
 from tests.autograd.op_table import ROWS
 from tests.helpers import assert_close, assert_equal
 

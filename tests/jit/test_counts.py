@@ -9,7 +9,7 @@ import pytest
 import nnkit as nn
 from nnkit import errors
 from nnkit.graph import primitives
-from nnkit.graph.nodes import Node, constant, evaluate
+from nnkit.graph.ir import Node, constant, evaluate
 from tests.helpers import Holder, assert_close
 
 

@@ -17,7 +17,7 @@ import pytest
 
 import nnkit as nn
 from nnkit import errors
-from nnkit.autograd.tracing import Trace
+from nnkit.core.tracing import Trace
 from tests.helpers import Classifier, Holder, assert_close, assert_equal, batch, training_step
 
 GAIN = 1.0

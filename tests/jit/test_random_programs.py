@@ -9,14 +9,15 @@ import pytest
 import nnkit as nn
 from nnkit import functional as F
 from nnkit.backends.cpu import codegen, products
-from nnkit.graph import split, steps
+from nnkit.graph.passes import split_reductions
+from nnkit.graph.schedule import steps
 from tests.autograd.op_table import weighted
 from tests.helpers import assert_close
 
 SIZES = (1, 2, 5, 17)
 # Lowered for half of the programs, so that what is done for large tensors meets small ones.
 THRESHOLDS = [
-    (split, "_WORTH_SPLITTING"),
+    (split_reductions, "_WORTH_SPLITTING"),
     (steps, "_TALL"),
     (codegen, "_WORTH_A_THREAD"),
     (products, "_WORTH_A_THREAD"),

@@ -8,7 +8,7 @@ import pytest
 
 import nnkit as nn
 from nnkit import errors
-from nnkit.autograd.rows import Rows
+from nnkit.ops.row_sparse import Rows
 from nnkit.optim import SGD, Adam, AdamW
 from tests.cuda.conftest import cuda, fake_cuda, install  # noqa: F401 (fixtures)
 from tests.helpers import Holder, assert_close, assert_equal, fingerprint

@@ -24,7 +24,7 @@ PAIRS = [
 @pytest.fixture(params=[1, 3], autouse=True)
 def threads(request, monkeypatch):
     monkeypatch.setattr(casts, "MANY", 1)
-    monkeypatch.setattr("nnkit.backends.cpu.threads.count", request.param)
+    monkeypatch.setattr("nnkit.backends.threads.count", request.param)
 
 
 def buffers(arrays):

@@ -12,7 +12,7 @@ from nnkit.backends.cpu.tasks import Task, shared_out
 from nnkit.backends.nests import Nest, NestWriter
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import is_floating
-from nnkit.graph.nodes import Node
+from nnkit.graph.ir import Node
 from nnkit.graph.primitives import LONGEST_FLOAT32_CHAIN, Kind
 
 _WORTH_A_THREAD = 1 << 14  # vector instructions, roughly

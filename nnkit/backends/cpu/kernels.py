@@ -16,8 +16,8 @@ from typing import Any
 import xxhash
 from llvmlite import binding
 
-from nnkit.backends.cpu.locks import atomic
 from nnkit.backends.cpu.target import processor
+from nnkit.interrupts import atomic
 
 _CHECKSUM_BYTES = 16
 _addresses: dict[str, int] = {}

@@ -17,8 +17,8 @@ from nnkit.backends.cpu.tasks import (
 )
 from nnkit.graph import primitives
 from nnkit.graph.bodies import result_starts
+from nnkit.graph.ir import INPUT, Graph, Node
 from nnkit.graph.layouts import Layout, layout_of
-from nnkit.graph.nodes import INPUT, Graph, Node
 
 Lower: TypeAlias = Callable[[Graph], Nested]
 

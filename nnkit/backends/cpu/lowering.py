@@ -12,13 +12,13 @@ from nnkit.backends.nests import Nest, assembling
 from nnkit.graph import primitives
 from nnkit.graph.bodies import EACH, SCAN
 from nnkit.graph.dtypes import DType
-from nnkit.graph.folding import FOLDED_MATMUL
+from nnkit.graph.ir import CHECK, Graph, Node
 from nnkit.graph.layouts import Layout, layout_of
-from nnkit.graph.memory import Memory
-from nnkit.graph.nodes import CHECK, Graph, Node
+from nnkit.graph.passes.products import FOLDED_MATMUL
+from nnkit.graph.pipeline import schedule
 from nnkit.graph.primitives import Primitive
-from nnkit.graph.schedule import schedule
-from nnkit.graph.steps import Domain, Step
+from nnkit.graph.schedule.memory import Memory
+from nnkit.graph.schedule.steps import Domain, Step
 
 Stages: TypeAlias = list[list[Task]]
 

@@ -7,19 +7,19 @@ from functools import partial
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from nnkit.backends.cpu import threads
-from nnkit.backends.cpu.arrays import CPU
-from nnkit.backends.cpu.locks import atomic
+from nnkit.backends import threads
+from nnkit.backends.allocation import Workspace, allocator_for
 from nnkit.backends.cpu.pool import pool
 from nnkit.backends.cpu.table import REQUIRE_UNSHARED, TAKE_GIL, Table
 from nnkit.backends.cpu.tasks import TASK_BYTES
-from nnkit.backends.cpu.workspace import Workspace, allocator_for
+from nnkit.backends.numpy_ops import CPU
 from nnkit.backends.plans import Owner, in_words
+from nnkit.graph.ir import CHECK, Graph, Node
 from nnkit.graph.layouts import layout_of
-from nnkit.graph.nodes import CHECK, Graph, Node
-from nnkit.graph.orders import outputs_as_they_lie
+from nnkit.graph.passes.memory_order import outputs_as_they_lie
+from nnkit.graph.pipeline import lay_out, optimize
 from nnkit.graph.primitives import Array
-from nnkit.graph.schedule import lay_out, optimize
+from nnkit.interrupts import atomic
 
 
 class Plan:

@@ -8,10 +8,10 @@ import ctypes
 import os
 import threading
 
-from nnkit.backends.cpu import threads
+from nnkit.backends import threads
 from nnkit.backends.cpu.kernels import function_of, immortal
-from nnkit.backends.cpu.locks import atomic
 from nnkit.backends.cpu.tasks import ACQUIRE, ALARM, RELEASE, SEAT_WORDS, calling
+from nnkit.interrupts import atomic
 
 _PATIENCE = 50_000  # turns of spinning, about a millisecond: a training loop is back by then
 

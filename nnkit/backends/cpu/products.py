@@ -8,9 +8,9 @@ import numpy as np
 from nnkit.backends.cpu.target import LANES, PANEL_DEPTH, PANEL_ROWS, tile_shape
 from nnkit.backends.cpu.tasks import Block, Scratch, Task, calling, spans
 from nnkit.graph import primitives
-from nnkit.graph.folding import MOST_FOLDED_AXES
+from nnkit.graph.ir import Node
 from nnkit.graph.layouts import Layout, layout_of
-from nnkit.graph.nodes import Node
+from nnkit.graph.passes.products import MOST_FOLDED_AXES
 
 _WORTH_A_THREAD = 1 << 19  # multiply-adds
 _WIDE = 1024

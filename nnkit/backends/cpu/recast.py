@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnkit.backends.cpu import threads
+from nnkit.backends import threads
 from nnkit.backends.cpu.kernels import address_of, function_of
 from nnkit.backends.cpu.pool import pool
 from nnkit.backends.cpu.tasks import calling, spans

@@ -18,11 +18,11 @@ from nnkit.backends.cpu.tasks import (
     calling,
     scratch_needed,
 )
+from nnkit.graph.ir import Graph
 from nnkit.graph.layouts import Layout
-from nnkit.graph.memory import Memory
-from nnkit.graph.nodes import Graph
 from nnkit.graph.primitives import Array
-from nnkit.graph.steps import Step
+from nnkit.graph.schedule.memory import Memory
+from nnkit.graph.schedule.steps import Step
 
 # Two steps that stand before the first write to an input.
 TAKE_GIL, REQUIRE_UNSHARED = Step(None), Step(None)

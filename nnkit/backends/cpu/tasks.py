@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
+from nnkit.graph.ir import Node
 from nnkit.graph.layouts import Layout
-from nnkit.graph.memory import ALIGNMENT, Memory
-from nnkit.graph.nodes import Node
+from nnkit.graph.schedule.memory import ALIGNMENT, Memory
 
 # A task is five words: a kernel, its argument block, its first and last unit, and the number of
 # tasks in its step.

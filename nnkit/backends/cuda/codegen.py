@@ -15,8 +15,8 @@ from nnkit.backends.cuda.prelude import THREADS
 from nnkit.backends.nests import Nest, NestWriter
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import DType, is_floating
+from nnkit.graph.ir import Node
 from nnkit.graph.layouts import Layout
-from nnkit.graph.nodes import Node
 
 _WARP = 32
 _SHORTEST_TURN = 8  # terms that a lane adds before it merges

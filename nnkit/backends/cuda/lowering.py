@@ -16,11 +16,11 @@ from nnkit.backends.cuda.codegen import Launch, launch_of
 from nnkit.backends.cuda.prelude import CHECK_SOURCE
 from nnkit.backends.nests import Nest, assembling
 from nnkit.graph import primitives
+from nnkit.graph.ir import CHECK, Node
 from nnkit.graph.layouts import layout_of
-from nnkit.graph.memory import Memory
-from nnkit.graph.nodes import CHECK, Node
 from nnkit.graph.primitives import Array, last_of_repeats
-from nnkit.graph.steps import Domain, Step
+from nnkit.graph.schedule.memory import Memory
+from nnkit.graph.schedule.steps import Domain, Step
 
 
 class Call(NamedTuple):

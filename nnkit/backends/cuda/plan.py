@@ -13,18 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from nnkit.backends.cpu.locks import atomic
 from nnkit.backends.cuda.arrays import Cuda
 from nnkit.backends.cuda.codegen import Launch
 from nnkit.backends.cuda.lowering import Action, Call, actions_of
 from nnkit.backends.plans import Owner, in_words
 from nnkit.graph.dtypes import INT64
+from nnkit.graph.ir import CHECK, Graph, Node
 from nnkit.graph.layouts import Layout, layout_of
-from nnkit.graph.memory import ALIGNMENT
-from nnkit.graph.nodes import CHECK, Graph, Node
-from nnkit.graph.orders import outputs_as_they_lie
+from nnkit.graph.passes.memory_order import outputs_as_they_lie
+from nnkit.graph.pipeline import lay_out, optimize
 from nnkit.graph.primitives import Array
-from nnkit.graph.schedule import lay_out, optimize
+from nnkit.graph.schedule.memory import ALIGNMENT
+from nnkit.interrupts import atomic
 
 
 class _Arenas(threading.local):

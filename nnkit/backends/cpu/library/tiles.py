@@ -18,7 +18,7 @@ from nnkit.backends.cpu.library.memory import (
     size_of,
 )
 from nnkit.backends.cpu.target import LANES, PANEL_DEPTH, tile_shape
-from nnkit.graph.memory import ALIGNMENT
+from nnkit.graph.schedule.memory import ALIGNMENT
 
 TILE_ROWS, TILE_COLUMNS = tile_shape()
 _BURST = 16  # turns between two requests for the next panel; memory keeps about that pace

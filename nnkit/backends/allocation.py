@@ -1,0 +1,66 @@
+"""Memory for plans to work in."""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from math import prod
+
+import numpy as np
+
+from nnkit.graph.dtypes import DType
+from nnkit.graph.primitives import Array, Shape
+from nnkit.graph.schedule.memory import ALIGNMENT
+
+_RECYCLED_FROM = 1 << 17  # bytes; the allocator gives larger blocks back, and they fault in anew
+_MOST_SPARE = 1 << 26
+_PAGE = 4096
+_page_offsets = count(0, 21 * ALIGNMENT)
+_spare: list[Array] = []  # oldest first
+
+
+def aligned_empty(shape: Shape, dtype: DType) -> Array:
+    """An array that starts on a cache line. Views of it refer to it, not to the memory below."""
+    size = prod(shape) * dtype.itemsize
+    # A load waits for an earlier store that is a whole number of pages away, so the arrays that a
+    # kernel walks together should start at different places in their pages.
+    span = _PAGE if size >= _PAGE else ALIGNMENT
+    memory = _reclaim(size + span)
+    start = (next(_page_offsets) - memory.ctypes.data) % span
+    window: Array = (ctypes.c_char * size).from_buffer(memory, start)
+    if _RECYCLED_FROM <= size <= _MOST_SPARE:
+        weakref.finalize(window, _recycle, memory).atexit = False
+    return np.ndarray(shape, dtype, window)
+
+
+def allocator_for(size: int) -> Callable[[Shape, DType], Array]:
+    return aligned_empty if size >= _RECYCLED_FROM else np.empty
+
+
+def _reclaim(size: int) -> Array:
+    # There is no lock, since a finalizer can run at any point; each `pop` is atomic.
+    with suppress(IndexError):
+        for position in reversed(range(len(_spare))):
+            if len(_spare[position]) == size and len(memory := _spare.pop(position)) == size:
+                return memory
+    return np.empty(size, np.uint8)
+
+
+def _recycle(memory: Array) -> None:
+    _spare.append(memory)
+    with suppress(IndexError):
+        while sum(map(len, _spare)) > _MOST_SPARE:
+            _spare.pop(0)
+
+
+class Workspace(threading.local):
+    """An arena for each thread, shared by the plans of one function and reused by every call."""
+
+    def __init__(self) -> None:
+        self.arena: Array = np.empty(0, np.uint8)
+
+    def grow(self, size: int) -> Array:
+        self.arena = aligned_empty((size,), self.arena.dtype)
+        return self.arena

@@ -1,0 +1,1 @@
+"""Storage, promotion, dispatch, the tape, backpropagation, tracing, and the trace cache."""

@@ -1,0 +1,150 @@
+"""The one point that every operation passes: it runs or is traced, and is recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from nnkit.backends.devices import Device, common_device, device_named
+from nnkit.backends.large import LARGE, LARGE_CPU
+from nnkit.backends.numpy_ops import CPU
+from nnkit.core.modes import modes, recording, watched_by
+from nnkit.core.storage import Storage, TensorBase
+from nnkit.core.tape import FunctionRecord, Op, OpRecord, Pull, Record, edges_of
+from nnkit.core.tracing import is_pending
+from nnkit.errors import CompileError, Error
+from nnkit.graph.dtypes import FLOAT64, is_floating
+from nnkit.graph.primitives import Primitive
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+
+N = TypeVar("N", int, float)
+
+
+def apply(op: Op, *operands: TensorBase, **params: Any) -> Tensor:
+    trace, tracked = modes.trace, False
+    device: Device = CPU
+    values = []
+    for operand in operands:
+        data = operand._data if trace is None else trace.read(operand)
+        values.append(data)
+        tracked |= operand._tracked
+        if type(data) is np.ndarray:
+            if data.size >= op.large_from and device is CPU:
+                device = LARGE_CPU
+        elif trace is None:
+            device = _common_device(operands)
+
+    if trace is not None:
+        data = trace.add(op.primitive, *values, **params)
+    else:
+        try:
+            data = device.run(op.primitive, values, params)
+        except ValueError:
+            op.primitive.infer(*values, **params)  # raises the clearer error, if there is one
+            raise
+
+    record = None
+    if tracked and op.rules and modes.recording and is_floating(data.dtype):
+        record = OpRecord(op, edges_of(operands), values, data, params, device is LARGE_CPU)
+    result = TensorBase.wrap(data, record)
+    if modes.watchers:
+        _announce(op.primitive.name, values, result)
+    return result
+
+
+def attach(
+    name: str,
+    forward: Callable[..., Tensor] | None,
+    backward: Pull,
+    operands: Sequence[TensorBase],
+    result: Tensor,
+) -> Tensor:
+    """Records `result`, which `forward(*operands)` gave unrecorded, as one step."""
+    edges = edges_of(operands) if modes.recording and result.is_floating else ()
+    values, data = [read(operand) for operand in operands], read(result)
+    record = FunctionRecord(name, forward, backward, edges, values, data) if edges else None
+    result = TensorBase.wrap(data, record)
+    if modes.watchers:
+        _announce(name, values, result)
+    return result
+
+
+def redo(record: Record, values: Sequence[Storage]) -> Storage:
+    """The result of a recorded step, computed again from the storage of its operands."""
+    operands = [TensorBase.wrap(value) for value in values]
+    if isinstance(record, OpRecord):
+        return apply(record.op, *operands, **record.params)._data
+    assert isinstance(record, FunctionRecord)
+    assert record.forward is not None
+    return read(record.forward(*operands))
+
+
+def _announce(name: str, values: Sequence[Storage], result: Tensor) -> None:
+    watchers = modes.watchers
+    with watched_by(), recording(False):
+        for watcher in watchers:
+            watcher.computed(name, values, result)
+
+
+def create(primitive: Primitive, device: str, **params: Any) -> Tensor:
+    """Runs a primitive that has no operand to say where."""
+    if modes.trace is None:
+        is_large = device == "cpu" and params["size"] >= LARGE
+        return TensorBase.wrap(
+            (LARGE_CPU if is_large else device_named(device)).run(primitive, (), params)
+        )
+    return TensorBase.wrap(modes.trace.add_on(device_named(device).name, primitive, **params))
+
+
+def read(tensor: TensorBase) -> Storage:
+    """The storage that an operation would see now."""
+    return tensor._array() if modes.trace is None else modes.trace.read(tensor)
+
+
+def check(condition: Tensor, failure: Callable[..., Error], *evidence: Tensor) -> None:
+    """Raises `failure(*arrays of the evidence)` unless the one-element `condition` holds.
+
+    A compiled function makes the check on every call, and no write that follows a failure happens.
+    """
+    if modes.trace is not None:
+        modes.trace.check(condition, failure, evidence)
+    elif not condition:
+        raise failure(*(tensor._host() for tensor in evidence))
+
+
+def from_host(compute: Callable[[Any], float], argument: Tensor) -> Tensor:
+    """`compute(argument.item())` as a float64 tensor. A compiled function asks on each call."""
+    if modes.trace is not None:
+        return TensorBase.wrap(modes.trace.from_host(compute, argument))
+    return TensorBase.wrap(np.array(compute(argument.item()), FLOAT64))
+
+
+def as_number(value: Tensor, kind: type[N]) -> N:
+    """`kind(value)`. A compiled function gets a proxy for it, and so reads it at each call."""
+    if (is_stale := is_pending.get()) and is_stale(value):
+        raise CompileError(
+            "a schedule is called before its compiled function runs, so it cannot read a count "
+            "that the function has changed by then; use the count that the schedule is passed"
+        )
+    if modes.trace is None or modes.trace.proxy is None:
+        return kind(value)
+    number: N = modes.trace.proxy(read(value.to("cpu")), kind)
+    return number
+
+
+def after_call(action: Callable[[], object]) -> None:
+    """Runs `action` now or, in a compiled function, after each call that succeeds."""
+    if modes.trace is not None:
+        modes.trace.afterwards.append(action)
+    else:
+        action()
+
+
+def _common_device(operands: Sequence[TensorBase]) -> Device:
+    for operand in operands:
+        operand._array()
+    return device_named(common_device(operand.device for operand in operands))

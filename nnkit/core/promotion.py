@@ -1,0 +1,192 @@
+"""Turns numbers and NumPy arrays into tensors, and brings operands to one dtype and device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache, reduce
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, Union
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnkit.backends.devices import device_named
+from nnkit.backends.numpy_ops import quiet
+from nnkit.core.arguments import Plain
+from nnkit.core.conversion import cast, move
+from nnkit.core.dispatch import check
+from nnkit.core.storage import TensorBase
+from nnkit.errors import DTypeError, Error, GradientError, PrecisionError, ShapeError
+from nnkit.graph.dtypes import (
+    BOOL,
+    FLOAT32,
+    INT64,
+    DType,
+    as_dtype,
+    is_floating,
+    is_supported,
+    promote,
+)
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+
+TensorLike: TypeAlias = Union["Tensor", NDArray[Any], np.generic, float, Sequence[Any]]
+
+
+def is_tensor(value: object) -> TypeGuard[Tensor]:
+    """Whether `value` has a dtype and device of its own, as plain numbers and arrays do not."""
+    return isinstance(value, TensorBase) and not value.is_plain
+
+
+def as_tensor(value: TensorLike, like: Tensor | None = None) -> Tensor:
+    """A tensor as it is; plain data on the device of `like`, its floats in the dtype of `like`."""
+    if isinstance(value, TensorBase) and not value.is_plain:
+        return value
+    plain = as_plain(value)
+    dtype = as_dtype(plain.dtype)
+    if is_floating(dtype):
+        dtype = like.dtype if like is not None and like.is_floating else FLOAT32
+    return from_plain(plain, dtype, "cpu" if like is None else like.device)
+
+
+def unify(*values: TensorLike) -> list[Tensor]:
+    """The values as tensors of one dtype. Plain ones go to the device of the others."""
+    for value in values:
+        if not isinstance(value, TensorBase) or value.is_plain:
+            break
+        if value._data.dtype is not values[0]._data.dtype:  # type: ignore[union-attr]
+            break
+    else:
+        return list(values)  # type: ignore[arg-type]
+    tensors = [value for value in values if is_tensor(value)]
+    dtype = reduce(promote, [tensor.dtype for tensor in tensors], BOOL)
+    device = tensors[0].device if tensors else "cpu"
+    if not is_floating(dtype):
+        for value in values:
+            if not is_tensor(value):
+                dtype = _admit(dtype, value)
+    return [cast(x, dtype) if is_tensor(x) else from_plain(x, dtype, device) for x in values]
+
+
+def pair(x: Any, y: Any) -> tuple[Tensor, Tensor]:
+    """`unify` for two values, with short cuts. A number too large for a float becomes infinite."""
+    if isinstance(x, TensorBase) and not x.is_plain:
+        if type(y) is int or type(y) is float:
+            y = _number_for(y, x)
+        if isinstance(y, TensorBase) and y._data.dtype is x._data.dtype and not y.is_plain:
+            return x, y  # type: ignore[return-value]
+    elif (type(x) is int or type(x) is float) and is_tensor(y):
+        x = _number_for(x, y)
+    x, y = unify(x, y)
+    return x, y
+
+
+def _number_for(number: float, tensor: TensorBase) -> TensorLike:
+    data = tensor._data
+    if type(data) is np.ndarray and (number or str(number) != "-0.0"):  # 0.0, to a cache
+        return _cached_number(number, data.dtype, "cpu")
+    return _number(number, data.dtype, tensor.device)
+
+
+def _number(number: float, dtype: DType, device: str) -> Tensor:
+    if is_floating(dtype):
+        return from_plain(np.array(float(number)), dtype, device)
+    return from_plain(number, _admit(dtype, number), device)
+
+
+_cached_number = lru_cache(1024, typed=True)(_number)
+
+
+def require_fit(number: float, dtype: DType) -> None:
+    """For a number that is to be stored, where turning infinite would go unnoticed."""
+    could_overflow = 65504 < abs(number) < math.inf and is_floating(dtype)
+    if could_overflow and not np.isfinite(quiet.run(np.array(float(number)).astype, dtype)):
+        raise PrecisionError(f"{number} does not fit {dtype}; use a wider dtype, or infinity")
+
+
+def _admit(dtype: DType, value: TensorLike) -> DType:
+    """The dtype in which tensors of `dtype` meet a plain value."""
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return INT64 if dtype == BOOL else dtype
+    own = as_dtype(as_plain(value).dtype)
+    return promote(dtype, FLOAT32 if is_floating(own) else own)
+
+
+def as_plain(value: Any) -> Any:
+    """`value` as something with a shape and a numeric dtype, without copying it."""
+    if isinstance(value, TensorBase):  # a proxy for a float becomes an array, as the float does
+        return Plain._holding(value._data) if isinstance(value, float) else value
+    if isinstance(value, np.ma.MaskedArray):
+        raise DTypeError("a tensor has no mask; choose the masked values with .filled(value)")
+    try:
+        array = np.asarray(value)
+    except GradientError as error:
+        raise GradientError("to make one tensor of several, use nn.stack") from error
+    except Error:
+        raise
+    except ValueError as error:
+        raise ShapeError(f"expected rectangular data: {error}") from error
+    if not is_supported(array.dtype):
+        raise DTypeError(
+            f"expected a tensor, a number or numeric data; got {type(value).__name__} "
+            f"(of dtype {array.dtype})"
+        )
+    return array
+
+
+def from_plain(value: Any, dtype: DType, device: str) -> Tensor:
+    """Copies plain data, so that changing it later changes no tensor and no gradient."""
+    if isinstance(value, TensorBase):
+        exact = TensorBase.wrap(value._data)
+        may_wrap = {exact.dtype.kind, dtype.kind} <= {*"iu"} and not np.can_cast(exact.dtype, dtype)
+        return move(narrow(exact, dtype, "the data") if may_wrap else cast(exact, dtype), device)
+    if isinstance(value, np.integer):
+        value = int(value)  # NumPy checks the range of Python's integers only
+    if isinstance(value, int | float):
+        require_fit(value, dtype)
+    else:
+        value = as_plain(value)
+    try:
+        array = quiet.run(np.array, value, dtype, order="C")
+    except (OverflowError, ValueError):
+        raise PrecisionError(f"{value} does not fit {dtype}; use a wider dtype") from None
+    if dtype.kind in "iu" and type(value) is np.ndarray and value.dtype.kind in "iu":
+        _require_unchanged(value, array)
+    return TensorBase.wrap(array if device == "cpu" else device_named(device).upload(array))
+
+
+def _require_unchanged(integers: NDArray[Any], converted: NDArray[Any]) -> None:
+    if integers.dtype != converted.dtype and (lost := integers[integers != converted]).size:
+        raise PrecisionError(f"{lost[0]} does not fit {converted.dtype}; use a wider dtype")
+
+
+def as_floating(value: TensorLike) -> Tensor:
+    x = as_tensor(value)
+    return x if is_floating(x._data.dtype) else cast(x, FLOAT32)
+
+
+def narrow(value: Tensor, dtype: DType, name: str) -> Tensor:
+    """`value` cast to `dtype`. Floats may round; anything else that would be lost is an error."""
+    if value.dtype == dtype:
+        return value
+    if value.is_floating and not is_floating(dtype):
+        raise DTypeError(
+            f"expected {name} to be {dtype}, got {value.dtype}; declare the field with "
+            f'dtype="float32", or drop the fractions with .astype("{dtype}")'
+        )
+    result = cast(value, dtype)
+    if not is_floating(dtype):
+        lost = (cast(result, value.dtype) != value) | ((result < 0) != (value < 0))
+    elif value.is_floating and promote(value.dtype, dtype) == dtype:
+        return result
+    else:
+        lost = value.isfinite() & ~result.isfinite()
+
+    def failure(values: NDArray[Any], mask: NDArray[np.bool_]) -> PrecisionError:
+        return PrecisionError(
+            f"{name} holds {values[mask][0]}, which does not fit {dtype}; use a wider dtype"
+        )
+
+    check(~lost.any(), failure, value, lost)
+    return result

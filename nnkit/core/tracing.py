@@ -1,0 +1,137 @@
+"""Records the operations of a function as a graph, in place of running them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from nnkit.backends.devices import common_device, device_of
+from nnkit.core.storage import TensorBase
+from nnkit.errors import Error
+from nnkit.graph.dtypes import FLOAT64
+from nnkit.graph.ir import CHECK, INPUT, Graph, Node, constant, evaluate
+from nnkit.graph.primitives import Array, Primitive
+
+if TYPE_CHECKING:
+    from nnkit.autograd.variable import Variable
+
+
+class Untraceable(BaseException):
+    """Ends a trace that no plan can run, and says why. It passes the traced code's handlers."""
+
+
+class HostInput(NamedTuple):
+    """An input that Python computes before each run, from the value of `argument`."""
+
+    compute: Callable[[Any], float]
+    argument: Node
+    writes: int  # how many fields the function has assigned by then
+
+
+# While a `HostInput` is computed: whether a field has yet to get the value that it should see.
+is_pending: ContextVar[Callable[[TensorBase], bool] | None] = ContextVar("is_pending", default=None)
+
+
+class Trace:
+    """Fields keep their real values meanwhile: the trace tracks what they would hold.
+
+    `proxy(node, kind)` stands in for a Python number. Only a compiled function's trace has one.
+    """
+
+    def __init__(self, proxy: Callable[[Node, type], Any] | None = None) -> None:
+        self.proxy = proxy
+        self.gpu: str | None = None
+        self._nodes: dict[Node, None] = {}
+        self._constants: dict[int, tuple[object, Node]] = {}
+        self._field_inputs: dict[int, Node] = {}
+        self.arguments: list[Node] = []
+        self.fields: dict[Node, Variable] = {}
+        self.hosts: dict[Node, HostInput] = {}
+        self.writes: dict[Node, Node] = {}
+        self.failures: list[Callable[..., Error]] = []  # by the number of the check
+        self.afterwards: list[Callable[[], object]] = []
+        self.modules: list[object] = []
+
+    def add(self, primitive: Primitive, *operands: Node, **params: Any) -> Node:
+        device = "cpu" if self.gpu is None else common_device(x.device for x in operands)
+        return self.add_on(device, primitive, *operands, **params)
+
+    def add_on(self, device: str, primitive: Primitive, *operands: Node, **params: Any) -> Node:
+        return self._keep(self.placed(Node(primitive, *operands, **params), device))
+
+    def placed(self, node: Node, device: str) -> Node:
+        if device != "cpu":
+            if self.proxy is None or self.gpu not in (None, device):
+                raise Untraceable("it uses more than one GPU")
+            node.device = self.gpu = device
+        return node
+
+    def _keep(self, node: Node) -> Node:
+        self._nodes[node] = None
+        return node
+
+    def argument(self, node: Node) -> Node:
+        self.arguments.append(self._keep(node))
+        return node
+
+    def read(self, tensor: TensorBase) -> Node:
+        if type(tensor._data) is Node and tensor._data in self._nodes:
+            return tensor._data
+        if tensor.is_mutable:
+            target = self._input_for(tensor)
+            return self.writes.get(target, target)
+        array = tensor._array()
+        if id(array) not in self._constants:
+            node = self.placed(constant(device_of(array).download(array)), tensor.device)
+            self._constants[id(array)] = array, self._keep(node)
+        return self._constants[id(array)][1]
+
+    def write(self, field: Variable, value: Node) -> None:
+        self.writes[self._input_for(field)] = value
+
+    def _input_for(self, field: Any) -> Node:
+        if id(field) not in self._field_inputs:
+            array = field._array()
+            node = self.add_on(field.device, INPUT, shape=array.shape, dtype=array.dtype)
+            self._field_inputs[id(field)], self.fields[node] = node, field
+        return self._field_inputs[id(field)]
+
+    def from_host(self, compute: Callable[[Any], float], argument: TensorBase) -> Node:
+        if argument.device != "cpu":
+            raise Untraceable("its schedule reads a count of steps that is on the GPU")
+        host = HostInput(compute, self.read(argument), len(self.writes))
+        node = self.add(INPUT, shape=(), dtype=FLOAT64)
+        self.hosts[node] = host
+        return node
+
+    def with_host_values(self, inputs: list[Array]) -> list[Array]:
+        """Adds those of one run to the values of its arguments and fields."""
+        known = dict(zip([*self.arguments, *self.fields], inputs, strict=True))
+        try:
+            for node, (compute, argument, writes) in self.hosts.items():
+                is_pending.set(partial(self._is_among_writes, writes))
+                known[node] = np.array(compute(evaluate(argument, known).item()), FLOAT64)
+                inputs.append(known[node])
+        finally:
+            is_pending.set(None)
+        return inputs
+
+    def _is_among_writes(self, count: int, field: TensorBase) -> bool:
+        return any(self.fields[target] is field for target in islice(self.writes, count))
+
+    def check(
+        self, condition: TensorBase, failure: Callable[..., Error], evidence: Sequence[TensorBase]
+    ) -> None:
+        operands = [*map(self.read, (condition, *evidence)), *self.writes.values()]
+        self.add_on("cpu", CHECK, *operands, number=len(self.failures), pending=tuple(self.writes))
+        self.failures.append(failure)
+
+    def graph(self, outputs: Sequence[Node]) -> Graph:
+        """Its inputs are the arguments, then the fields, then what the host computes."""
+        inputs = [*self.arguments, *self.fields, *self.hosts]
+        return Graph(list(self._nodes), inputs, outputs, self.writes).pruned()

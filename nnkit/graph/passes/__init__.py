@@ -1,0 +1,1 @@
+"""Rewrites of a graph into one that computes the same at less cost."""

@@ -1,0 +1,118 @@
+"""Rewrites of matrix products.
+
+A product with a few vectors becomes multiplications and sums, which fuse: it uses each element of
+its matrix once, so tiles and packing would only slow it. Another reads its operands where they lie.
+The left one may be behind a reshape that no strides can express, as a convolution's patches are
+(implicit GEMM). The right one may be a weight in 16 bits.
+"""
+
+from collections import Counter
+from functools import partial, reduce
+from itertools import accumulate
+from operator import mul
+
+from nnkit.graph import primitives
+from nnkit.graph.dtypes import FLOAT32, is_half
+from nnkit.graph.ir import Graph, Node, marker
+from nnkit.graph.layouts import NotAView, is_view, layout_of, views_on_base
+from nnkit.graph.primitives import BasicKey, Kind
+
+_FEW = 3
+
+
+def unfold_vector_products(graph: Graph) -> Graph:
+    return graph.rewrite(_unfolded)
+
+
+def _flipped(node: Node) -> Node:
+    *stack, down, across = range(len(node.shape))
+    return Node(primitives.transpose, node, axes=(*stack, across, down))
+
+
+def _key(node: Node, axis: int, position: int) -> BasicKey:
+    return *[slice(None)] * (len(node.shape) + axis), slice(position, position + 1), ...
+
+
+def _line(node: Node, axis: int, position: int) -> Node:
+    return Node(primitives.subarray, node, key=_key(node, axis, position))
+
+
+def _lies_by_columns(node: Node) -> bool:
+    try:
+        return min(node.shape[-2:]) > 1 and layout_of(node).strides[-2] == 1
+    except NotAView:
+        return False
+
+
+def _unfolded(node: Node) -> Node:
+    if node.primitive is not primitives.matmul:
+        return node
+    x, y = node.operands
+    y = _flipped(y) if node.params["transposed"] else y
+    (rows, inner), columns = x.shape[-2:], y.shape[-1]
+    if 0 < inner <= _FEW:
+        terms = [Node(primitives.multiply, _line(x, -1, n), _line(y, -2, n)) for n in range(inner)]
+        return reduce(partial(Node, primitives.add), terms)
+    if 1 < min(rows, columns) <= _FEW and is_view(x):
+        axis = -2 if rows < columns else -1
+        pairs = [
+            (_line(x, -2, n), y) if axis == -2 else (x, _line(y, -1, n))
+            for n in range(node.shape[axis])
+        ]
+        lines = [_unfolded(Node(primitives.matmul, *pair, transposed=False)) for pair in pairs]
+        keys = tuple(_key(node, axis, n) for n in range(len(lines)))
+        return Node(primitives.assemble, *lines, shape=node.shape, keys=keys, adding=False)
+    if 1 not in node.shape[-2:] or (node.shape[-2] > 1 and not is_view(x)):  # that would be copied
+        return node
+    # Either way round, the summed axis comes last; then it is turned to follow the memory.
+    pair, axis = (x, _flipped(y)), len(node.shape) - 1
+    if any(map(_lies_by_columns, pair)):
+        pair, axis = (_flipped(x), y), axis - 1
+    total = Node(primitives.reduce_sum, Node(primitives.multiply, *pair), axes=(axis,))
+    return Node(primitives.reshape, total, shape=node.shape)
+
+
+MOST_FOLDED_AXES = 4
+
+# `matmul`, whose left operand has its axes from `rows` up to `inner` in place of its rows, and
+# those from `inner` on in place of its columns. Its right operand is widened as it is read.
+FOLDED_MATMUL = marker("folded_matmul", Kind.ROUTINE, lambda x, y, shape, **_: (shape, x.dtype))
+
+
+def fold_products(graph: Graph) -> Graph:
+    uses = Counter([*graph.results, *(x for node in graph.nodes for x in node.operands)])
+    replacements = {}
+    for node in graph.nodes:
+        if node.primitive is primitives.matmul:
+            x, y = node.operands
+            left, axes = _before_reshape(x) if uses[x] == 1 else (x, {})
+            right = _before_widening(y)
+            if left is not x or right is not y:
+                params = {"shape": node.shape, **axes, **node.params}
+                replacements[node] = Node(FOLDED_MATMUL, left, right, **params)
+    return graph.replaced(replacements)
+
+
+def _before_widening(y: Node) -> Node:
+    base, views = views_on_base(y)
+    is_widened = base.primitive is primitives.cast and base.dtype == FLOAT32
+    if not (is_widened and is_half(base.operands[0].dtype)):
+        return y
+    return reduce(lambda narrow, view: view.on([narrow]), views, base.operands[0])
+
+
+def _before_reshape(x: Node) -> tuple[Node, dict[str, int]]:
+    """What a reshape was made from, and which of its axes start the rows and the columns."""
+    if x.primitive is not primitives.reshape or is_view(x):
+        return x, {}
+    *stack, _, inner = x.shape
+    sizes = [size for size in x.operands[0].shape if size > 1]
+    stacked = sum(size > 1 for size in stack)
+    tails = [1, *accumulate(sizes[stacked:][::-1], mul)]
+    if sizes[:stacked] != [size for size in stack if size > 1] or inner not in tails:
+        return x, {}
+    across = tails.index(inner)
+    if max(across, len(tails) - 1 - across) > MOST_FOLDED_AXES:
+        return x, {}
+    unfolded = Node(primitives.reshape, x.operands[0], shape=(*stack, *sizes[stacked:]))
+    return unfolded, {"rows": len(stack), "inner": len(unfolded.shape) - across}

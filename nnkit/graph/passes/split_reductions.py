@@ -1,0 +1,33 @@
+"""Does a large reduction over the outermost axis in stages, so that threads can share that axis."""
+
+from math import prod
+
+from nnkit.graph.ir import Graph, Node
+from nnkit.graph.primitives import LONGEST_FLOAT32_CHAIN, Kind
+
+# Elements under one index of the outermost axis. That axis is mostly the batch, and does not count
+# unless it is huge: so a new batch size needs no other kernel.
+_WORTH_SPLITTING = 128
+_HUGE = 1 << 20
+
+
+def split_reductions(graph: Graph) -> Graph:
+    return graph.rewrite(_split)
+
+
+def _split(node: Node) -> Node:
+    if node.kind is not Kind.REDUCTION:
+        return node
+    (operand,), axes = node.operands, node.params["axes"]
+    if len(axes) == 1 or prod(node.shape[: axes[0]]) > 1:
+        return node
+    if prod(operand.shape[axes[0] + 1 :]) < _WORTH_SPLITTING and operand.size < _HUGE:
+        return node
+    cut = 1
+    if prod(node.shape[axes[-1] :]) > 1:  # down columns: short ones stay in the first-level cache
+        heights = [prod(operand.shape[axis] for axis in axes[n:]) for n in range(len(axes) - 1)]
+        cut = max(sum(height > LONGEST_FLOAT32_CHAIN for height in heights), 1)
+    elif node.size > 1:
+        return node  # threads share the kept axes, and each has whole rows
+    inner = Node(node.primitive, operand, axes=axes[cut:])
+    return _split(Node(node.primitive, inner, axes=axes[:cut]))

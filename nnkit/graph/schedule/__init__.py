@@ -1,0 +1,1 @@
+"""Groups an optimized graph into steps, and gives each value its memory."""

@@ -1,0 +1,297 @@
+"""Flattens arguments and results into their tensors and a hashable tree structure of all else."""
+
+import enum
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import repeat
+from pathlib import PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
+from types import (
+    BuiltinFunctionType,
+    BuiltinMethodType,
+    EllipsisType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    NoneType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from nnkit.autograd.gradients import Gradients
+from nnkit.backends.devices import device_name
+from nnkit.core.storage import TensorBase
+from nnkit.errors import CompileError
+from nnkit.fields.stateful import StatefulType, holds_state
+from nnkit.graph.ir import digest
+
+# Exact types: a user's subclass may hold more than its `repr` shows.
+_PLAIN = frozenset(
+    {NoneType, EllipsisType, bool, int, float, complex, str, bytes, range, slice}
+    | {PurePosixPath, PureWindowsPath, PosixPath, WindowsPath}
+)
+
+
+def is_plain(value: object) -> bool:
+    """Whether `value` cannot change, and is known by its type and its `repr`."""
+    if isinstance(value, np.generic):
+        return type(value) is value.dtype.type is not np.void  # a record is a view
+    return type(value) in _PLAIN or isinstance(value, enum.Enum | np.dtype)
+
+
+def same(first: object, second: object) -> bool:
+    """Unlike `==`, tells 1 from 1.0 and 0.0 from -0.0, finds NaN in NaN, and runs no user code."""
+    if first is second:
+        return True
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(same, first, second))
+    if isinstance(first, MethodType | BuiltinMethodType):  # each lookup makes a new one
+        return first == second
+    return is_plain(first) and repr(first) == repr(second)
+
+
+def summary(value: object) -> object:
+    """What must be equal for two objects to play the same part in two traces, their insides apart.
+
+    A function may make an object anew on each call, and keep it.
+    """
+    if isinstance(value, tuple):
+        return tuple(map(summary, tuple.__iter__(value)))
+    if isinstance(value, TensorBase) and not value.is_mutable:
+        return digest(value._data) if type(value._data) is np.ndarray else None
+    if is_plain(value) or isinstance(value, TensorBase | type | ModuleType):
+        return Known(value)
+    if isinstance(value, int | float | str):  # a subclass
+        return type(value), value.__getnewargs__()
+    return Known(value.__code__) if isinstance(value, FunctionType) else type(value)
+
+
+class Known:
+    """A dictionary key for a plain value, or else for one particular object."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return hash(repr(self.value)) if is_plain(self.value) else id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Known) and same(self.value, other.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value) if is_plain(self.value) else f"a {type(self.value).__name__}"
+
+
+# An outline is a tuple, since those hash and compare fast. It is one of:
+#   (ARRAY, shape, dtype, type), where the type may be a number's, or another library's array
+#   (TENSOR, shape, dtype, device, role), where the role is UNTRACKED, LEAF or INTERIOR
+#   (AGAIN, position), for what is among the leaves already
+#   (KNOWN, Known(value)), for a plain value, a field, a module or any other object
+#   (SEQUENCE, type, children, attributes) or (PAIRS, type, keys and values in turn, attributes),
+#   where each attribute is a name and an outline
+Outline: TypeAlias = tuple[Any, ...]
+ARRAY, TENSOR, AGAIN, KNOWN, SEQUENCE, PAIRS = range(6)
+UNTRACKED, LEAF, INTERIOR = "", "requiring a gradient", "with a history"
+
+
+class Call(NamedTuple):
+    """All that chooses among a function's traces, short of guards."""
+
+    recording: bool
+    positional: tuple[Outline, ...]
+    named: Outline
+
+    def arguments(
+        self, leaves: list[Any], make: Callable[[Outline], Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        return [join(x, leaves, make) for x in self.positional], join(self.named, leaves, make)
+
+
+def split(value: Any, leaves: list[Any], positions: dict[int, int] | None = None) -> Outline:
+    """Appends to `leaves` whatever in `value` has an identity that matters, each once.
+
+    Those are the arrays, the tensors, and the containers that can change and are not empty.
+    `positions` finds them by their ids.
+    """
+    kind = type(value)
+    if kind is str or isinstance(kind, StatefulType):
+        return KNOWN, Known(value)
+    if positions is None:
+        positions = {}
+        for position, leaf in enumerate(leaves):
+            positions[id(leaf)] = position
+    if id(value) in positions:
+        return AGAIN, positions[id(value)]
+    leaf = value
+    if kind is np.ndarray:
+        leaf = value if value.dtype.isnative else _byte_swapped(value)
+        outline: Outline = ARRAY, leaf.shape, leaf.dtype, kind
+    elif issubclass(kind, TensorBase):
+        if value.is_mutable:
+            return KNOWN, Known(value)
+        data = value._data
+        if value.is_plain:
+            outline = ARRAY, data.shape, data.dtype, value.__class__
+        else:
+            role = UNTRACKED if not value._tracked else LEAF if value._source is None else INTERIOR
+            outline = TENSOR, data.shape, data.dtype, device_name(data), role
+    elif issubclass(kind, (tuple, list, dict)):
+        return _split_container(value, leaves, positions)
+    elif is_plain(value) or issubclass(kind, (type, np.generic)):
+        return KNOWN, Known(value)
+    elif issubclass(kind, Gradients):
+        items = [split(x, leaves, positions) for pair in value.stored_items() for x in pair]
+        return PAIRS, kind, tuple(items), ()
+    elif issubclass(kind, SimpleNamespace) or hasattr(kind, "__dataclass_fields__"):
+        return _split_record(value, leaves, positions)
+    elif hasattr(kind, "__array__"):
+        if issubclass(kind, np.ma.MaskedArray):
+            raise CompileError("a compiled function takes no masked array; pass x.filled(value)")
+        leaf = np.asarray(value)
+        leaf = leaf if leaf.dtype.isnative else _byte_swapped(leaf)
+        outline = ARRAY, leaf.shape, leaf.dtype, np.ndarray if kind is np.memmap else kind
+    else:
+        return KNOWN, Known(value)
+    positions[id(value)] = len(leaves)
+    leaves.append(leaf)
+    return outline
+
+
+def _byte_swapped(array: Any) -> Any:
+    copy = array.astype(array.dtype.newbyteorder("="))
+    copy.flags.writeable = False  # no write would reach the original
+    return copy
+
+
+def _split_record(value: Any, leaves: list[Any], positions: dict[int, int]) -> Outline:
+    """A dataclass or a namespace is taken apart if it is a batch, not a trainer or a setting."""
+    if not holds_state(value):
+        count, known = len(leaves), len(positions)
+        outline = _split_container(value, leaves, positions)
+        if _holds_arrays(outline):
+            return outline
+        del leaves[count:]
+        while len(positions) > known:
+            positions.popitem()
+    return KNOWN, Known(value)
+
+
+def _holds_arrays(outline: Outline) -> bool:
+    if outline[0] not in (SEQUENCE, PAIRS):
+        return bool(outline[0] != KNOWN)
+    return any(map(_holds_arrays, (*outline[2], *[child for _, child in outline[3]])))
+
+
+def _split_container(value: Any, leaves: list[Any], positions: dict[int, int]) -> Outline:
+    """Reads what it stores, past any method that a subclass overrides."""
+    kind: Any = type(value)
+    attributes: dict[str, Any] = {}
+    if kind is tuple or kind is list:
+        tag, items = SEQUENCE, value
+    elif kind is dict:
+        tag, items = PAIRS, [item for pair in value.items() for item in pair]
+    else:
+        base, _, slots = _anatomy(kind)
+        tag, items = (SEQUENCE, [*base.__iter__(value)]) if base in (tuple, list) else (PAIRS, [])
+        if issubclass(base, dict):
+            items = [item for pair in base.items(value) for item in pair]
+        attributes = dict(vars(value)) if kind.__dictoffset__ else {}
+        for name, slot in slots.items():
+            with suppress(AttributeError):  # it was never set
+                attributes[name] = slot.__get__(value)
+    if (items or attributes) and not issubclass(kind, tuple):
+        positions[id(value)] = len(leaves)
+        leaves.append(value)
+    children = tuple([split(item, leaves, positions) for item in items])
+    if not attributes:
+        return tag, kind, children, ()
+    named = [(name, split(item, leaves, positions)) for name, item in attributes.items()]
+    return tag, kind, children, tuple(named)
+
+
+@lru_cache(256)
+def _anatomy(kind: Any) -> tuple[Any, Callable[..., Any], dict[str, Any]]:
+    """The built-in container that a class extends, what allocates an instance, and its slots."""
+    base = next(x for x in (tuple, list, OrderedDict, dict, object) if issubclass(kind, x))
+    allocators = (vars(x).get("__new__") for x in kind.__mro__)
+    slots = {
+        name: member
+        for parent in kind.__mro__[::-1]
+        for name, member in vars(parent).items()
+        if isinstance(member, MemberDescriptorType) and name != "__dict__" and base is not tuple
+    }
+    return base, next(x for x in allocators if isinstance(x, BuiltinFunctionType)), slots
+
+
+def join(outline: Outline, leaves: list[Any], make: Callable[[Outline], Any]) -> Any:
+    """The inverse of `split`, which appends each new leaf to `leaves`.
+
+    `make` is called for each of them in turn, and gives those that are arrays or tensors.
+    """
+    tag = outline[0]
+    if tag in (ARRAY, TENSOR):
+        leaves.append(make(outline))
+        return leaves[-1]
+    if tag == AGAIN:
+        return leaves[outline[1]]
+    if tag == KNOWN:
+        return outline[1].value
+    _, kind, children, attributes = outline
+    if kind is tuple:
+        return tuple([join(child, leaves, make) for child in children])
+    items = map(join, children, repeat(leaves), repeat(make))
+    if issubclass(kind, Gradients):
+        return kind(zip(items, items, strict=True))
+    base, allocate, slots = _anatomy(kind)  # a constructor may want other arguments, or do more
+    result = allocate(kind, list(items)) if base is tuple else allocate(kind)
+    if (children or attributes) and base is not tuple:
+        make(outline)
+        leaves.append(result)
+        if base is list:
+            base.extend(result, items)
+        else:
+            for key in items:
+                base.__setitem__(result, key, next(items))
+    for name, child in attributes:
+        if name in slots:
+            slots[name].__set__(result, join(child, leaves, make))
+        else:
+            vars(result)[name] = join(child, leaves, make)
+    return result
+
+
+def parts(outline: Outline, path: str) -> Iterator[tuple[str, Outline]]:
+    """Each part of an outline, under a path such as `batch['x']`. Containers come emptied."""
+    if outline[0] not in (SEQUENCE, PAIRS):
+        yield path, outline
+        return
+    tag, kind, children, attributes = outline
+    yield path, (tag, kind, len(children) // (2 if tag == PAIRS else 1) + len(attributes))
+    if tag == SEQUENCE:
+        for position, child in enumerate(children):
+            yield from parts(child, f"{path}[{position}]")
+    else:
+        for key, child in zip(children[::2], children[1::2], strict=True):
+            yield from parts(key, f"a key of {path}")
+            yield from parts(child, f"{path}[{in_words(next(parts(key, path))[1])}]")
+    for name, child in attributes:
+        yield from parts(child, f"{path}.{name}")
+
+
+def in_words(part: Outline) -> str:
+    if part[0] == ARRAY:
+        kind = "an array" if part[3] is np.ndarray else f"a {part[3].__name__}"
+        return f"{kind} {part[2]}{list(part[1])}"
+    if part[0] == TENSOR:
+        return " ".join([f"a tensor {part[2]}{list(part[1])}", *part[3:]]).strip()
+    if part[0] in (SEQUENCE, PAIRS):
+        return f"a {part[1].__name__} of {part[2]}"
+    return repr(part[1]) if part[0] == KNOWN else "one that was passed already"

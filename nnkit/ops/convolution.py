@@ -1,0 +1,101 @@
+"""Convolution as a product of windows and weights. Both of its gradients are convolutions too.
+
+An image is `(batch, *space, groups, channels)`, and a weight `(groups, out, channels, *window)`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import product as combinations
+from math import gcd, prod
+from typing import TYPE_CHECKING, NamedTuple
+
+from nnkit.core.dispatch import attach
+from nnkit.core.fusing import fused
+from nnkit.core.tape import Record
+from nnkit.core.views import assemble, reshape_to, subarray
+from nnkit.graph.primitives import Shape
+from nnkit.ops.creation import zeros
+from nnkit.ops.products import product
+from nnkit.ops.shapes import moveaxis, permute, swapaxes
+from nnkit.ops.windows import Slide, Slides, framed, windows
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+
+
+def correlate(x: Tensor, weight: Tensor, slides: Slides) -> Tensor:
+    """For float32 or wider, and shapes that are known to fit."""
+
+    def forward(x: Tensor, weight: Tensor) -> Tensor:
+        return _weighted(windows(x, slides), weight)
+
+    def pull(record: Record, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+        x, weight = record.all_operands()
+        return [
+            _weight_gradient(x, g, slides) if n else spread(g, weight, slides, x.shape[1:-2])
+            for n in wanted
+        ]
+
+    return attach("convolution", forward, pull, [x, weight], forward(x.detach(), weight.detach()))
+
+
+@fused
+def _weighted(patches: Tensor, weight: Tensor) -> Tensor:
+    groups, out, channels, *window = weight.shape
+    rows, taps = [0, *range(1, patches.ndim - 2, 2)], range(2, patches.ndim - 2, 2)
+    counts = [patches.shape[axis] for axis in rows]
+    if out == 1 < groups:  # no matrix to speak of, so vectors run across the groups
+        spaced = [size for length in window for size in (1, length)]
+        factors = reshape_to(moveaxis(weight, 0, -1), (channels, *spaced, groups))
+        total = (moveaxis(patches, -1, 1) * factors).sum((1, *(axis + 1 for axis in taps)))
+        return reshape_to(total, (*counts, groups, 1))
+    inner = channels * prod(window)
+    matrix = reshape_to(permute(patches, -2, *rows, -1, *taps), (groups, prod(counts), inner))
+    result = product(matrix, reshape_to(weight, (groups, out, inner)), transposed=True)
+    return moveaxis(reshape_to(result, (groups, *counts, out)), 0, -2)
+
+
+def _weight_gradient(x: Tensor, g: Tensor, slides: Slides) -> Tensor:
+    """Samples and channels change roles, and so do windows and the positions in them."""
+    turned = [Slide(slide.size, slide.count, slide.dilation, slide.stride) for slide in slides]
+    result = correlate(swapaxes(framed(x, slides), 0, -1), moveaxis(g, (-2, -1), (0, 1)), turned)
+    return moveaxis(result, (-2, -1), (0, 1))
+
+
+class _Phase(NamedTuple):
+    """Every `stride`-th element of an axis. The same `taps` of the window reach all of them."""
+
+    key: slice
+    taps: slice
+    slide: Slide
+
+
+def _phases(slide: Slide, length: int) -> list[_Phase]:
+    common, phases = gcd(slide.stride, slide.dilation), []
+    for start in range(min(slide.stride, length)):
+        behind = [tap * slide.dilation - slide.before - start for tap in range(slide.size)]
+        taps = [tap for tap in range(slide.size) if behind[tap] % slide.stride == 0]
+        last, count = max(taps, default=0), len(range(start, length, slide.stride))
+        back = Slide(count, len(taps), 1, slide.dilation // common, behind[last] // slide.stride)
+        reverse = slice(last, None, -slide.stride // common)
+        phases.append(_Phase(slice(start, None, slide.stride), reverse, back))
+    return phases
+
+
+def spread(g: Tensor, weight: Tensor, slides: Slides, space: Shape) -> Tensor:
+    """The adjoint of `correlate` for its image: a transposed convolution.
+
+    Each phase is a convolution of stride 1, so no zeros are put between elements and multiplied.
+    """
+    weight, channels = swapaxes(weight, 1, 2), (weight.shape[0], weight.shape[2])
+    pieces, keys = [], []
+    for phases in combinations(*map(_phases, slides, space)):
+        key, taps, backs = zip(*phases, strict=True)
+        keys.append((slice(None), *key, ...))
+        if all(back.size for back in backs):
+            pieces.append(correlate(g, subarray(weight, (..., *taps)), backs))
+        else:
+            counts = [back.count for back in backs]
+            pieces.append(zeros((len(g), *counts, *channels), g.dtype, g.device))
+    return pieces[0] if len(pieces) == 1 else assemble((len(g), *space, *channels), pieces, keys)

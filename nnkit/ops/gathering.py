@@ -1,0 +1,133 @@
+"""Reads and writes by index, along the middle one of three axes; and what is built on that."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import TYPE_CHECKING
+
+from nnkit.core.conversion import cast, widen
+from nnkit.core.dispatch import apply
+from nnkit.core.fusing import fused
+from nnkit.core.promotion import TensorLike, as_tensor, unify
+from nnkit.core.tape import Op
+from nnkit.core.views import reshape_to, subarray
+from nnkit.errors import DTypeError, ShapeError
+from nnkit.graph import primitives
+from nnkit.graph.dtypes import BOOL, INT64
+from nnkit.graph.primitives import BasicKey, Shape, broadcast_shapes
+from nnkit.ops.bounds import checked_indices
+from nnkit.ops.creation import arange, blank, positions_in, zeros, zeros_like
+from nnkit.ops.logic import where
+from nnkit.ops.shapes import as_axes, broadcast_to
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+
+
+def take_rows(table: Tensor, indices: Tensor) -> Tensor:
+    return apply(_take, table, indices)
+
+
+def add_rows(rows: Tensor, indices: Tensor, size: int) -> Tensor:
+    return apply(_scatter_add, widen(rows) if rows.is_floating else rows, indices, size=size)
+
+
+def put_rows(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+    return apply(_put, x, indices, rows) if rows.size else reshape_to(x, x.shape)
+
+
+def _of_rows_that_stayed(g: Tensor, y: Tensor, operand_shape: Shape) -> Tensor:
+    """Of rows that were put at the same index, only the last is in the result."""
+    outer, count, width = operand_shape
+    table = reshape_to(g, (outer, g.size // (outer * width), width))
+    turns = reshape_to(arange(count, device=g.device), (1, count, 1))
+    last = put_rows(zeros((1, table.shape[1], 1), INT64, g.device), y, turns)
+    return where(take_rows(last, y) == turns, take_rows(table, y), 0)
+
+
+_take = Op(primitives.take, lambda g, y, operand_shape: add_rows(g, y, operand_shape[1]), None)
+_scatter_add = Op(primitives.scatter_add, lambda g, y: take_rows(g, y), None)
+_put = Op(primitives.put, lambda g, y, z: put_rows(g, y, zeros_like(z)), None, _of_rows_that_stayed)
+
+
+def _as_lines(shape: Shape, indices: Tensor, axis: int) -> tuple[Shape, Tensor, Shape]:
+    """A table's three axes, and indices into its middle one, for picking from `shape` along `axis`.
+
+    Last comes the shape of what is picked.
+    """
+    before, after = shape[:axis], shape[axis + 1 :]
+    if len(shape) != indices.ndim:
+        raise ShapeError(f"expected indices with as many axes as {shape}, got {indices.shape}")
+    picked = broadcast_shapes((*before, 1, *after), indices.shape)
+    if picked[:axis] == before and prod(picked[axis + 1 :]) == prod(after) == 1:
+        lines = reshape_to(broadcast_to(indices, picked), (prod(before), picked[axis]))
+        return (prod(before), shape[axis], 1), lines, picked
+    corners = positions_in(blank(before, indices.device)) * shape[axis]
+    rows = reshape_to(corners, (*before, *[1] * (len(after) + 1))) + indices
+    rows = where(indices < 0, rows + shape[axis], rows)
+    positions = rows * prod(after) + positions_in(blank(after, indices.device))
+    return (1, prod(shape), 1), reshape_to(positions, (positions.size,)), picked
+
+
+@fused
+def take_checked(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`take_along_axis`, for indices that are known to be in range."""
+    table, lines, picked = _as_lines(x.shape, indices, axis)
+    return reshape_to(take_rows(reshape_to(x, table), lines), picked)
+
+
+def add_along(shape: Shape, indices: Tensor, values: Tensor, axis: int) -> Tensor:
+    """The adjoint of `take_checked`, in float32 or wider."""
+    (outer, size, _), lines, picked = _as_lines(shape, indices, axis)
+    rows = reshape_to(broadcast_to(values, picked), (outer, lines.shape[-1], 1))
+    return reshape_to(add_rows(rows, lines, size), shape)
+
+
+def _covered(shape: Shape, indices: Tensor, axis: int | None) -> BasicKey:
+    """The leading part of `shape` that is as large as the indices, and all of it along `axis`."""
+    sizes = [None if n == axis else size for n, size in enumerate(indices.shape)]
+    if len(shape) != indices.ndim or any((n or 0) > m for n, m in zip(sizes, shape, strict=True)):
+        raise ShapeError(f"indices of shape {indices.shape} do not fit within shape {shape}")
+    return *map(slice, sizes), ...
+
+
+@fused
+def take_along_axis(
+    x: TensorLike, indices: TensorLike, axis: int = -1, *, broadcast: bool = True
+) -> Tensor:
+    """Picks from each line along `axis` by its own indices. The other axes broadcast, as in NumPy.
+
+    With `broadcast=False` it is PyTorch's `gather`: the result has the shape of the indices, which
+    may cover just the first lines.
+    """
+    x = as_tensor(x)
+    (axis,) = as_axes(axis, x.ndim)
+    indices = checked_indices(as_tensor(indices, x), x.shape[axis], f"axis {axis}")
+    x = x if broadcast else subarray(x, _covered(x.shape, indices, axis))
+    return take_checked(x, indices, axis)
+
+
+@fused
+def scatter_add(
+    x: TensorLike,
+    indices: TensorLike,
+    values: TensorLike,
+    axis: int = -1,
+    *,
+    broadcast: bool = True,
+) -> Tensor:
+    """`x`, with each value added where `take_along_axis` would read it. Repeated indices add up.
+
+    With `broadcast=False` it is PyTorch's: each index adds the one value at its own position.
+    """
+    x, values = unify(x, values)
+    if x.dtype == BOOL:
+        raise DTypeError("scatter_add expects numbers, got bool; convert with .to")
+    (axis,) = as_axes(axis, x.ndim)
+    indices = checked_indices(as_tensor(indices, x), x.shape[axis], f"axis {axis}")
+    if broadcast:
+        return cast(x + add_along(x.shape, indices, values, axis), x.dtype)
+    part = subarray(x, _covered(x.shape, indices, axis)).shape
+    sums = add_along(part, indices, subarray(values, _covered(values.shape, indices, None)), axis)
+    margins = [(0, whole - size) for whole, size in zip(x.shape, part, strict=True)]
+    return cast(x + (sums if part == x.shape else sums.pad(margins)), x.dtype)

@@ -1,0 +1,104 @@
+"""Operations that repeat elements, and that follow the diagonals of a matrix."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nnkit.core.conversion import cast
+from nnkit.core.fusing import fused
+from nnkit.core.promotion import TensorLike, as_tensor
+from nnkit.core.views import copied, reshape_to
+from nnkit.errors import ArgumentError, ShapeError
+from nnkit.graph.dtypes import BOOL, INT64, DType, DTypeLike, as_dtype
+from nnkit.graph.primitives import Shape
+from nnkit.ops.creation import arange, blank, ones
+from nnkit.ops.gathering import add_rows
+from nnkit.ops.indexing import index
+from nnkit.ops.logic import where
+from nnkit.ops.shapes import Ints, as_axes, as_shape, broadcast_to, flatten
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+
+_UNSTATED: Any = object()
+
+
+def _spread(x: Tensor, spaced: Shape, full: Shape, merged: Shape) -> Tensor:
+    return reshape_to(copied(broadcast_to(reshape_to(x, spaced), full)), merged)
+
+
+@fused
+def repeat(x: TensorLike, repeats: Ints, axis: int | None = None) -> Tensor:
+    """Repeats each element in place, one number of times or each its own. With no axis, flat."""
+    x = as_tensor(x) if axis is not None else flatten(x)
+    (axis,), counts = as_axes(axis or 0, x.ndim), as_shape(repeats)
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if len(counts) == 1:
+        spaced, full = ((*before, length, count, *after) for count in (1, counts[0]))
+        return _spread(x, spaced, full, (*before, length * counts[0], *after))
+    if len(counts) != length:
+        raise ShapeError(f"expected one count, or {length}; got {len(counts)}")
+    return index(x, (*[slice(None)] * axis, np.repeat(np.arange(length), counts)))
+
+
+def repeat_method(x: Tensor, repeats: Ints, *more: int, axis: int | None = _UNSTATED) -> Tensor:
+    """`nn.repeat`. The axis must be named, since PyTorch's method of this name is `tile`."""
+    if more or axis is _UNSTATED:
+        raise ArgumentError(
+            "t.repeat repeats each element in NumPy and the whole tensor in PyTorch; "
+            "write either t.repeat(2, axis=None), with an axis if you like, or t.tile(2)"
+        )
+    return repeat(x, repeats, axis)
+
+
+@fused
+def tile(x: TensorLike, *reps: Ints) -> Tensor:
+    """Repeats the whole tensor along its last axes, or along new ones in front."""
+    x, counts = as_tensor(x), as_shape(reps)
+    ndim = max(x.ndim, len(counts))
+    pairs = list(
+        zip((1,) * (ndim - len(counts)) + counts, (1,) * (ndim - x.ndim) + x.shape, strict=True)
+    )
+    spaced = tuple(size for _, length in pairs for size in (1, length))
+    full = tuple(size for both in pairs for size in both)
+    return _spread(x, spaced, full, tuple(count * length for count, length in pairs))
+
+
+def _diagonals(x: Tensor) -> Tensor:
+    """How far above the main diagonal each element of a matrix lies."""
+    if x.ndim < 2:
+        raise ShapeError(f"expected a matrix or a stack of them, got shape {x.shape}")
+    dtype = "int32" if max(x.shape[-2:]) < 2**31 else "int64"  # narrower is faster
+    rows, columns = (arange(size, dtype=dtype, device=x.device) for size in x.shape[-2:])
+    return columns - rows[:, None]
+
+
+@fused
+def tril(x: TensorLike, k: int = 0) -> Tensor:
+    """Zeroes what lies above the `k`-th diagonal of the last two axes."""
+    x = as_tensor(x)
+    return where(_diagonals(x) <= k, x, False)
+
+
+@fused
+def triu(x: TensorLike, k: int = 0) -> Tensor:
+    """Zeroes what lies below the `k`-th diagonal of the last two axes."""
+    x = as_tensor(x)
+    return where(_diagonals(x) >= k, x, False)
+
+
+def eye(
+    rows: int, columns: int | None = None, dtype: DTypeLike = "float32", device: str | None = None
+) -> Tensor:
+    """Ones on the diagonal, and zeros elsewhere."""
+    return _identity(blank((rows, rows if columns is None else columns), device), as_dtype(dtype))
+
+
+@fused
+def _identity(like: Tensor, dtype: DType) -> Tensor:
+    count = min(like.shape)
+    diagonal = arange(count, device=like.device) * (like.shape[1] + 1)
+    marks = ones((1, count, 1), INT64 if dtype == BOOL else dtype, like.device)
+    return cast(reshape_to(add_rows(marks, diagonal, like.size), like.shape), dtype)

@@ -1,0 +1,170 @@
+"""Operations that rearrange elements and change none."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any, Never, TypeAlias
+
+from nnkit.core.dispatch import apply
+from nnkit.core.promotion import TensorLike, as_tensor
+from nnkit.core.tape import Op
+from nnkit.core.views import reshape_to, spread_to
+from nnkit.errors import ArgumentError, ShapeError, hints
+from nnkit.graph import primitives
+from nnkit.graph.primitives import Axes, Shape
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+
+Ints: TypeAlias = int | Sequence[int]
+
+_transpose = Op(
+    primitives.transpose,
+    lambda g, axes: permute(g, [axes.index(axis) for axis in range(len(axes))]),
+)
+_flip: Op = Op(primitives.subarray, lambda g, key: apply(_flip, g, key=key))
+
+
+def as_ints(values: Any) -> tuple[int, ...]:
+    """Reads `3`, `(2, 3)`, or the `*args` of a call given either `2, 3` or `(2, 3)`."""
+    if isinstance(values, tuple) and len(values) == 1:
+        values = values[0]
+    if type(values) is int:
+        return (values,)
+    try:
+        return tuple(map(operator.index, values if isinstance(values, Iterable) else (values,)))
+    except TypeError:
+        raise ArgumentError(f"expected an integer or a tuple of integers, got {values!r}") from None
+
+
+def as_shape(sizes: Any) -> Shape:
+    shape = as_ints(sizes)
+    if shape and min(shape) < 0:
+        raise ShapeError(f"sizes cannot be negative, got shape {shape}")
+    return shape
+
+
+def as_axes(axes: Any, ndim: int) -> Axes:
+    """Distinct axes counted from the front, in the order given."""
+    if type(axes) is int and -ndim <= axes < ndim:
+        return (axes % ndim,)
+    given = as_ints(axes)
+    for axis in given:
+        if not -ndim <= axis < ndim:
+            raise ShapeError(f"axis {axis} does not exist in a tensor with {ndim} axes")
+    resolved = tuple([axis % ndim for axis in given])
+    if len(set(resolved)) < len(resolved):
+        raise ShapeError(f"axes {given} name one axis twice")
+    return resolved
+
+
+def reshape(x: TensorLike, *shape: Ints) -> Tensor:
+    """The same elements, in row-major order, in another shape. One size may be -1."""
+    x, asked = as_tensor(x), as_ints(shape)
+    sizes = asked
+    known = prod(size for size in asked if size != -1)
+    if asked.count(-1) == 1 and known > 0:
+        sizes = tuple(x.size // known if size == -1 else size for size in asked)
+    if prod(sizes) != x.size or min(sizes, default=0) < 0:
+        raise ShapeError(f"cannot reshape {x.shape}, which has {x.size} elements, to {asked}")
+    return reshape_to(x, sizes)
+
+
+def flatten(x: TensorLike, start_axis: int = 0, end_axis: int = -1, **unknown: Never) -> Tensor:
+    """Merges the axes from `start_axis` to `end_axis`, both included, into one."""
+    if unknown:
+        hints.refuse_keywords("flatten", unknown)
+    x = as_tensor(x)
+    shape = x.shape or (1,)
+    (start,), (end,) = as_axes(start_axis, len(shape)), as_axes(end_axis, len(shape))
+    if start > end:
+        raise ShapeError(f"start_axis {start_axis} comes after end_axis {end_axis}")
+    return reshape_to(x, (*shape[:start], prod(shape[start : end + 1]), *shape[end + 1 :]))
+
+
+def squeeze(x: TensorLike, axis: Ints | None = None, **unknown: Never) -> Tensor:
+    """Removes the given axes of size 1, or all of them."""
+    if unknown:
+        hints.refuse_keywords("squeeze", unknown)
+    x = as_tensor(x)
+    ones = [position for position, size in enumerate(x.shape) if size == 1]
+    axes = ones if axis is None else as_axes(axis, x.ndim)
+    if not set(axes) <= set(ones):
+        raise ShapeError(f"only axes of size 1 can be squeezed; got axis {axis} of shape {x.shape}")
+    return reshape_to(x, tuple(n for position, n in enumerate(x.shape) if position not in axes))
+
+
+def expand_dims(x: TensorLike, axis: Ints) -> Tensor:
+    """Inserts axes of size 1 at the given positions of the result."""
+    x = as_tensor(x)
+    ndim = x.ndim + len(as_ints(axis))
+    axes, sizes = as_axes(axis, ndim), iter(x.shape)
+    return reshape_to(x, tuple(1 if position in axes else next(sizes) for position in range(ndim)))
+
+
+def permute(x: TensorLike, *axes: Ints) -> Tensor:
+    """Reorders the axes: axis `i` of the result is axis `axes[i]` of `x`."""
+    x = as_tensor(x)
+    order = as_axes(axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ShapeError(
+            f"expected an order of all {x.ndim} axes, got {as_ints(axes)}; "
+            "to exchange two axes, use swapaxes"
+        )
+    return apply(_transpose, x, axes=order)
+
+
+def transpose(x: TensorLike, *axes: Ints) -> Tensor:
+    """NumPy's transpose: reverses the axes, or puts them in the given order."""
+    x = as_tensor(x)
+    if len(axes) == 2 and x.ndim == 2 and as_axes(axes, 2) == (0, 1):
+        raise ArgumentError(
+            f"transpose{axes} leaves a matrix as it is in NumPy and flips it in PyTorch; "
+            "write swapaxes(0, 1) to flip it, or permute(0, 1) to leave it"
+        )
+    return permute(x, *axes) if axes else permute(x, range(x.ndim)[::-1])
+
+
+def swapaxes(x: TensorLike, first: int, second: int) -> Tensor:
+    """A view with two axes exchanged."""
+    x = as_tensor(x)
+    (first,), (second,) = as_axes(first, x.ndim), as_axes(second, x.ndim)
+    order = list(range(x.ndim))
+    order[first], order[second] = second, first
+    return apply(_transpose, x, axes=tuple(order))
+
+
+def broadcast_to(x: TensorLike, shape: Ints) -> Tensor:
+    """A view that repeats `x` along new leading axes and those of length 1."""
+    x, sizes = as_tensor(x), as_shape(shape)
+    own = x._data.shape
+    if own and (
+        len(own) > len(sizes)
+        or any(a not in (1, b) for a, b in zip(own[::-1], sizes[::-1], strict=False))
+    ):
+        raise ShapeError(f"cannot broadcast shape {own} to {sizes}")
+    return spread_to(x, sizes)
+
+
+def moveaxis(x: TensorLike, source: Ints, destination: Ints) -> Tensor:
+    """Moves axes to new positions; the others keep their order."""
+    x = as_tensor(x)
+    sources, destinations = as_axes(source, x.ndim), as_axes(destination, x.ndim)
+    if len(sources) != len(destinations):
+        raise ShapeError(f"expected a destination for each of the axes {source}, got {destination}")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for position, axis in sorted(zip(destinations, sources, strict=True)):
+        order.insert(position, axis)
+    return apply(_transpose, x, axes=tuple(order))
+
+
+def flip(x: TensorLike, axis: Ints | None = None, **unknown: Never) -> Tensor:
+    """Reverses the order of the elements along the given axes, or along all."""
+    if unknown:
+        hints.refuse_keywords("flip", unknown)
+    x = as_tensor(x)
+    axes = range(x.ndim) if axis is None else as_axes(axis, x.ndim)
+    key = *[slice(None, None, -1 if n in axes else 1) for n in range(x.ndim)], ...
+    return apply(_flip, x, key=key)

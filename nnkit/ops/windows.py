@@ -1,0 +1,77 @@
+"""Sliding windows over the middle axes of a channels-last tensor, `(batch, *space, channels)`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import product
+from typing import TYPE_CHECKING, NamedTuple
+
+from nnkit.core.conversion import widen
+from nnkit.core.dispatch import apply
+from nnkit.core.tape import Op, Patch
+from nnkit.core.views import add_patches, reshape_to, subarray
+from nnkit.graph import primitives
+from nnkit.graph.primitives import Shape
+from nnkit.ops.joining import pad
+
+if TYPE_CHECKING:
+    from nnkit.autograd.tensor import Tensor
+
+
+class Slide(NamedTuple):
+    """Along one axis: `count` windows of `size` elements. The first starts `before` the axis."""
+
+    count: int  # type: ignore[assignment]
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+
+    @property
+    def span(self) -> int:
+        """From the start of the first window to the end of the last."""
+        return (self.count - 1) * self.stride + (self.size - 1) * self.dilation + 1
+
+    def tap(self, position: int) -> slice:
+        """The elements that have one position in their windows."""
+        start = position * self.dilation
+        return slice(start, start + (self.count - 1) * self.stride + 1, self.stride)
+
+
+Slides = Sequence[Slide]
+
+
+def framed(x: Tensor, slides: Slides, fill: float = 0) -> Tensor:
+    """`x` padded or cropped to just what the windows cover."""
+    crops, widths = [], []
+    for length, slide in zip(x.shape[1:], slides, strict=False):
+        start, stop = (min(max(at - slide.before, 0), length) for at in (0, slide.span))
+        before = min(max(slide.before, 0), slide.span)
+        crops.append(slice(start, stop))
+        widths.append((before, slide.span - before - (stop - start)))
+    if any(crop != slice(0, length) for crop, length in zip(crops, x.shape[1:], strict=False)):
+        x = subarray(x, (slice(None), *crops, ...))
+    if not any(map(any, widths)):
+        return x
+    return pad(x, [(0, 0), *widths, *[(0, 0)] * (x.ndim - len(slides) - 1)], value=fill)
+
+
+def _overlapped(g: Tensor, slides: Slides, operand_shape: Shape) -> Tensor:
+    patches = []
+    for positions in product(*(range(slide.size) for slide in slides)):
+        inside = [item for position in positions for item in (slice(None), position)]
+        key = (slice(None), *map(Slide.tap, slides, positions), ...)
+        patches.append(Patch(widen(subarray(g, (slice(None), *inside, ...))), key))
+    return add_patches(operand_shape, patches)
+
+
+_windows = Op(primitives.windows, _overlapped)
+
+
+def windows(x: Tensor, slides: Slides, fill: float = 0) -> Tensor:
+    """A view in which each axis of space has become two: the window, and the position in it."""
+    x = framed(x, slides, fill)
+    if all(slide.dilation == 1 and slide.span == slide.count * slide.size for slide in slides):
+        pairs = [size for slide in slides for size in (slide.count, slide.size)]
+        return reshape_to(x, (x.shape[0], *pairs, *x.shape[len(slides) + 1 :]))
+    return apply(_windows, x, slides=tuple(slides))

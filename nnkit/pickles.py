@@ -1,0 +1,30 @@
+"""Keeps old pickles loading. They name classes and functions by the modules that held them."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+
+_OPS = """
+    arithmetic creation einsum elementary gathering indexing joining logic ordering products
+    reductions repeating shapes
+"""
+_MOVED = {
+    "autograd.base": "core.storage",
+    "autograd.conversion": "core.conversion",
+    "autograd.ops": "ops",
+    **{f"autograd.ops.{name}": f"ops.{name}" for name in _OPS.split()},
+}
+
+
+class _Moved(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if name == "__path__":
+            return []
+        if name.startswith("__"):
+            raise AttributeError(name)
+        home = import_module("nnkit." + _MOVED[self.__name__.removeprefix("nnkit.")])
+        return getattr(home, name)
+
+
+def register_old_modules() -> None:
+    sys.modules.update({f"nnkit.{name}": _Moved(f"nnkit.{name}") for name in _MOVED})
