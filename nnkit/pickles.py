@@ -13,7 +13,9 @@ _MOVED = {
     "autograd.conversion": "core.conversion",
     "autograd.ops": "ops",
     **{f"autograd.ops.{name}": f"ops.{name}" for name in _OPS.split()},
+    "optim.recipe": "optim.rule",
 }
+_RENAMED = {"Recipe": "RuleWithOptions"}
 
 
 class _Moved(ModuleType):
@@ -23,7 +25,7 @@ class _Moved(ModuleType):
         if name.startswith("__"):
             raise AttributeError(name)
         home = import_module("nnkit." + _MOVED[self.__name__.removeprefix("nnkit.")])
-        return getattr(home, name)
+        return getattr(home, _RENAMED.get(name, name))
 
 
 def register_old_modules() -> None:

@@ -96,7 +96,7 @@ def _is_interrupted(action, moment, number):
     try:
         signalled(action, [moment], number)
     except SIGNALS[number]:  # a handler for it may go on to train or save
-        assert (modes.recording, modes.trace) == (True, None)
+        assert (modes.grad_enabled, modes.trace) == (True, None)
         return True
     except nn.errors.CheckpointError as error:  # a parser takes any `Exception` for damage
         return isinstance(error.__cause__, TimeUp)

@@ -76,7 +76,7 @@ def test_no_scope_outlasts_an_interrupt():
                 signalled(nested, [moment])
             except KeyboardInterrupt as interrupt:
                 kept[:] = interrupt, moment
-            assert (modes.recording, modes.trace) == (True, None)
+            assert (modes.grad_enabled, modes.trace) == (True, None)
     assert kept[1] > 50
 
 

@@ -8,11 +8,11 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.core.dispatch import check
 from nnkit.core.modes import Caller, Watcher, modes, watched_by
 from nnkit.core.storage import Storage
-from nnkit.core.tape import Record
+from nnkit.core.tape import TapeNode
 from nnkit.errors import AnomalyError
 from nnkit.ops.logic import isnan
 
-_callers: weakref.WeakKeyDictionary[Record, tuple[Caller, ...]] = weakref.WeakKeyDictionary()
+_callers: weakref.WeakKeyDictionary[TapeNode, tuple[Caller, ...]] = weakref.WeakKeyDictionary()
 
 
 @contextmanager
@@ -27,14 +27,14 @@ def detect_anomaly() -> Iterator[None]:
 
 class _Detector(Watcher):
     def computed(self, name: str, operands: Sequence[Storage], result: Tensor) -> None:
-        if isinstance(result._source, Record):
+        if isinstance(result._source, TapeNode):
             _callers[result._source] = modes.callers
         _forbid_new_nan(name, [Tensor.wrap(x) for x in operands], result, modes.callers)
 
-    def pulled(self, record: Record, upstream: Tensor, gradients: Sequence[Tensor]) -> None:
+    def differentiated(self, node: TapeNode, upstream: Tensor, gradients: Sequence[Tensor]) -> None:
         for gradient in gradients:
-            culprit = f"the gradient of {record.name}"
-            _forbid_new_nan(culprit, [upstream], gradient, _callers.get(record, ()))
+            culprit = f"the gradient of {node.name}"
+            _forbid_new_nan(culprit, [upstream], gradient, _callers.get(node, ()))
 
 
 def _forbid_new_nan(

@@ -9,14 +9,14 @@ from nnkit.autograd.gradients import Gradients
 from nnkit.core.backpropagation import history, propagate
 from nnkit.core.conversion import cast, snapshot
 from nnkit.core.modes import no_grad
-from nnkit.core.promotion import TensorLike, as_tensor, from_plain
+from nnkit.core.promotion import TensorLike, as_tensor, from_data
 from nnkit.core.storage import TensorBase
-from nnkit.core.tape import Record, source_of
-from nnkit.core.views import reshape_to
+from nnkit.core.tape import TapeNode, source_of
+from nnkit.core.views import reshape_unchecked
 from nnkit.errors import GradientError, ShapeError, hints
 from nnkit.ops.creation import positions_in, zeros, zeros_like
 from nnkit.ops.joining import stack
-from nnkit.ops.row_sparse import Rows
+from nnkit.ops.row_sparse import RowSparseGradient
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -33,11 +33,14 @@ def backward(
     if unknown:
         hints.refuse_keywords("backward", unknown)
     upstream = _upstream_of(loss, None)
-    records, leaves = history(loss)
-    rows: dict[int, list[Rows]] = {}
-    found = propagate(loss, upstream, records, set(map(id, leaves)), False, retain_graph, rows)
+    nodes, leaves = history(loss)
+    rows: dict[int, list[RowSparseGradient]] = {}
+    found = propagate(loss, upstream, nodes, set(map(id, leaves)), False, retain_graph, rows)
     gradients = Gradients.of_checked(
-        [(x, Rows.joined(rows[id(x)]) if id(x) in rows else found[id(x)]) for x in leaves]
+        [
+            (x, RowSparseGradient.joined(rows[id(x)]) if id(x) in rows else found[id(x)])
+            for x in leaves
+        ]
     )
     if into is None:
         return gradients
@@ -92,7 +95,7 @@ def grad(
     for key, tensor in zip(wanted, tensors):  # noqa: B905 (one each, and `strict` is slow)
         result = found[key] if key in found else zeros_like(tensor)
         if result._tracked != create_graph:  # a constant gradient can be differentiated: to zero
-            result = TensorBase.wrap(result._data, Record() if create_graph else None)
+            result = TensorBase.wrap(result._data, TapeNode() if create_graph else None)
         results.append(result)
     return results[0] if isinstance(wrt, TensorBase) else results
 
@@ -110,8 +113,8 @@ def _upstream_of(y: Tensor, given: TensorLike | None) -> Tensor:
                 f"expected a loss of one element, got shape {y.shape}; reduce it with .mean(), or "
                 "write (y * g).sum() to give each element the upstream gradient g"
             )
-        one = from_plain(1, y.dtype, y.device)
-        return reshape_to(one, y.shape) if y.shape else one
+        one = from_data(1, y.dtype, y.device)
+        return reshape_unchecked(one, y.shape) if y.shape else one
     upstream = cast(snapshot(as_tensor(given, y)), y._data.dtype)
     if upstream._data.shape != y._data.shape:
         raise ShapeError(f"expected an upstream gradient of shape {y.shape}, got {upstream.shape}")
@@ -136,4 +139,4 @@ def jacobian(y: Tensor, wrt: Any, create_graph: bool = False) -> Tensor | list[T
     positions = positions_in(y)
     rows = [grad(y, wrt, create_graph, True, positions == n) for n in range(y.size)]
     columns = zip(wrt, zip(*rows, strict=True), strict=True)
-    return [reshape_to(stack(column), y.shape + x.shape) for x, column in columns]
+    return [reshape_unchecked(stack(column), y.shape + x.shape) for x, column in columns]

@@ -10,10 +10,10 @@ import numpy as np
 from nnkit.autograd.backward import jacobian
 from nnkit.autograd.tensor import Tensor
 from nnkit.core.conversion import snapshot
-from nnkit.core.dispatch import attach
-from nnkit.core.modes import modes, recording
+from nnkit.core.dispatch import custom_vjp
+from nnkit.core.modes import modes, set_grad_enabled
 from nnkit.core.promotion import TensorLike, as_tensor, is_tensor
-from nnkit.core.tape import Record
+from nnkit.core.tape import TapeNode
 from nnkit.errors import ArgumentError, GradientError, ShapeError
 from nnkit.graph.primitives import broadcast_shapes
 from nnkit.ops.creation import tensor, zeros_like
@@ -37,23 +37,24 @@ def custom_op(
 
         settings = {key: _as_it_is_now(value) for key, value in settings.items()}
         result = as_tensor(forward(*(x.detach() for x in tensors), **settings), like)
-        if result.requires_grad and modes.recording:
+        if result.requires_grad and modes.grad_enabled:
             raise GradientError(
                 f"{name} uses a tensor that requires a gradient and would get none; "
                 "pass it as a positional input"
             )
 
-        def pull(record: Record, gradient: Tensor, positions: Sequence[int]) -> list[Tensor]:
-            operands = record.all_operands()
-            shares = backward(gradient, Tensor.wrap(record.result, record), *operands, **settings)
-            shares = shares if isinstance(shares, tuple) else (shares,)
-            if len(shares) != len(operands):
+        def vjp(node: TapeNode, gradient: Tensor, positions: Sequence[int]) -> list[Tensor]:
+            operands = node.all_operands()
+            cotangents = backward(gradient, Tensor.wrap(node.result, node), *operands, **settings)
+            cotangents = cotangents if isinstance(cotangents, tuple) else (cotangents,)
+            if len(cotangents) != len(operands):
                 raise GradientError(
-                    f"expected a tuple of {len(operands)} gradients for {name}, got {len(shares)}"
+                    f"expected a tuple of {len(operands)} gradients for {name}, "
+                    f"got {len(cotangents)}"
                 )
-            return [_checked(shares[n], operands[n], name) for n in positions]
+            return [_checked(cotangents[n], operands[n], name) for n in positions]
 
-        return attach(name, None, pull, tensors, result)
+        return custom_vjp(name, None, vjp, tensors, result)
 
     return op
 
@@ -65,8 +66,8 @@ def _as_it_is_now(setting: Any) -> Any:
     return deepcopy(setting) if isinstance(setting, np.ndarray | list | dict) else setting
 
 
-def _checked(share: TensorLike | None, operand: Tensor, name: str) -> Tensor:
-    gradient = zeros_like(operand) if share is None else snapshot(as_tensor(share, operand))
+def _checked(cotangent: TensorLike | None, operand: Tensor, name: str) -> Tensor:
+    gradient = zeros_like(operand) if cotangent is None else snapshot(as_tensor(cotangent, operand))
     if broadcast_shapes(gradient.shape, operand.shape) != gradient.shape:
         raise ShapeError(
             f"expected a gradient of shape {operand.shape} for {name}, got {gradient.shape}"
@@ -92,7 +93,7 @@ def gradcheck(
         raise ArgumentError("gradcheck expects at least one floating input")
     for n in checked:
         values[n] = tensor(inputs[n], "float64", requires_grad=True)
-    with recording(True):
+    with set_grad_enabled(True):
         result = function(*values)
         if not is_tensor(result) or result.dtype != np.float64:
             raise GradientError(f"gradcheck needs one float64 tensor as the result, got {result!r}")

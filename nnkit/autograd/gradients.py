@@ -9,28 +9,30 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from nnkit.core.conversion import cast, snapshot, widen
 from nnkit.core.modes import modes
-from nnkit.core.promotion import TensorLike, as_plain, as_tensor
+from nnkit.core.promotion import TensorLike, as_array_like, as_tensor
 from nnkit.errors import CompileError, DTypeError, MissingGradientError, ShapeError
 from nnkit.graph.dtypes import FLOAT32, FLOAT64
 from nnkit.ops.creation import zeros
-from nnkit.ops.row_sparse import Rows
+from nnkit.ops.row_sparse import RowSparseGradient
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
-Stored: TypeAlias = "Tensor | Rows"
+Stored: TypeAlias = "Tensor | RowSparseGradient"
 
 
 class Gradients(MutableMapping["Tensor", "Tensor"]):
     """Maps a tensor, by identity, to its gradient. Iterates in the order of insertion.
 
-    A sparse gradient is stored as `Rows`. Looking it up gives the dense tensor all the same.
+    A sparse gradient is stored by its rows. Looking it up gives the dense tensor all the same.
     """
 
     __slots__ = ("_entries", "_made_in")
     __array_priority__ = 1000
 
-    def __init__(self, entries: Iterable[tuple[Tensor, TensorLike | Rows]] = ()) -> None:
+    def __init__(
+        self, entries: Iterable[tuple[Tensor, TensorLike | RowSparseGradient]] = ()
+    ) -> None:
         self._entries: dict[int, tuple[Tensor, Stored]] = {}
         self._made_in = modes.trace and weakref.ref(modes.trace)
         for tensor, gradient in entries:
@@ -47,7 +49,7 @@ class Gradients(MutableMapping["Tensor", "Tensor"]):
         return dense(self.stored(tensor))
 
     def stored(self, tensor: Tensor) -> Stored:
-        """The gradient as it is kept: a tensor, or `Rows` if it is sparse."""
+        """The gradient as it is kept: a tensor, or `RowSparseGradient` if it is sparse."""
         if id(tensor) not in self._entries:
             raise MissingGradientError(
                 "this tensor has no gradient here: it is frozen, it took no part in the loss, or "
@@ -58,9 +60,9 @@ class Gradients(MutableMapping["Tensor", "Tensor"]):
     def stored_items(self) -> list[tuple[Tensor, Stored]]:
         return list(self._entries.values())
 
-    def __setitem__(self, tensor: Tensor, gradient: TensorLike | Rows) -> None:
+    def __setitem__(self, tensor: Tensor, gradient: TensorLike | RowSparseGradient) -> None:
         self._require_changeable()
-        if not isinstance(gradient, Rows):
+        if not isinstance(gradient, RowSparseGradient):
             gradient = snapshot(as_tensor(gradient, like=tensor))
         if gradient.shape != tensor.shape:
             raise ShapeError(f"expected a gradient of shape {tensor.shape}, got {gradient.shape}")
@@ -119,7 +121,7 @@ class Gradients(MutableMapping["Tensor", "Tensor"]):
 
     def _scaled(self, scale: Callable[[Tensor, Any], Tensor], factor: TensorLike) -> Gradients:
         def scaled(gradient: Stored) -> Stored:
-            if isinstance(gradient, Rows) and not as_plain(factor).shape:
+            if isinstance(gradient, RowSparseGradient) and not as_array_like(factor).shape:
                 return gradient._replace(values=scale(gradient.values, factor))
             return scale(dense(gradient), factor)
 
@@ -128,7 +130,8 @@ class Gradients(MutableMapping["Tensor", "Tensor"]):
     def norm(self) -> Tensor:
         """The Euclidean norm of all the gradients together."""
         gradients = [
-            x.merged().values if isinstance(x, Rows) else x for _, x in self.stored_items()
+            x.merged().values if isinstance(x, RowSparseGradient) else x
+            for _, x in self.stored_items()
         ]
         total = zeros((), FLOAT64, gradients[0].device if gradients else None)
         for gradient in gradients:
@@ -138,7 +141,7 @@ class Gradients(MutableMapping["Tensor", "Tensor"]):
 
 
 def dense(gradient: Stored) -> Tensor:
-    return gradient.dense() if isinstance(gradient, Rows) else gradient
+    return gradient.dense() if isinstance(gradient, RowSparseGradient) else gradient
 
 
 def sum_of_squares(gradient: Tensor) -> Tensor:
@@ -147,6 +150,6 @@ def sum_of_squares(gradient: Tensor) -> Tensor:
 
 
 def _sum(first: Stored, second: Stored) -> Stored:
-    if isinstance(first, Rows) and isinstance(second, Rows):
-        return Rows.joined([first, second])
+    if isinstance(first, RowSparseGradient) and isinstance(second, RowSparseGradient):
+        return RowSparseGradient.joined([first, second])
     return widen(dense(first)) + dense(second)

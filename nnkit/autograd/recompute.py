@@ -11,10 +11,10 @@ from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
 from nnkit.autograd.tensor import Tensor
-from nnkit.core.dispatch import redo
-from nnkit.core.modes import Watcher, modes, recording, watched_by
+from nnkit.core.dispatch import replay
+from nnkit.core.modes import Watcher, modes, set_grad_enabled, watched_by
 from nnkit.core.storage import Storage
-from nnkit.core.tape import Record
+from nnkit.core.tape import TapeNode
 from nnkit.graph import primitives
 
 P = ParamSpec("P")
@@ -35,7 +35,7 @@ def recompute(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def _run(function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
-    if not modes.recording or any(isinstance(x, _Segment) for x in modes.watchers):
+    if not modes.grad_enabled or any(isinstance(x, _Segment) for x in modes.watchers):
         return function(*args, **kwargs)
     segment = _Segment()
     with watched_by(*modes.watchers, segment):
@@ -48,29 +48,31 @@ class _Segment(Watcher):
     def __init__(self) -> None:
         # Each record's operands: storage, or the earlier record that makes it. Records hold this
         # segment, so it holds them weakly.
-        self._steps: weakref.WeakKeyDictionary[Record, list[Storage]] = weakref.WeakKeyDictionary()
+        self._steps: weakref.WeakKeyDictionary[TapeNode, list[Storage]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def computed(self, name: str, operands: Sequence[Storage], result: Tensor) -> None:
-        record = result._source
-        if isinstance(record, Record) and getattr(record, "forward", True):
-            step = self._steps[record] = list(operands)
-            for position, source, _, _ in record.edges:
-                if isinstance(source, Record) and source in self._steps:
+        node = result._source
+        if isinstance(node, TapeNode) and getattr(node, "forward", True):
+            step = self._steps[node] = list(operands)
+            for position, source, _, _ in node.edges:
+                if isinstance(source, TapeNode) and source in self._steps:
                     step[position] = weakref.ref(source)
 
     def forget(self) -> None:
-        for record in self._steps:
-            if record.obstacle is None:
-                record.operands, record.result, record.restore = (), None, self._restore
+        for node in self._steps:
+            if node.obstacle is None:
+                node.operands, node.result, node.restore = (), None, self._restore
 
     def _restore(self) -> None:
-        results: dict[Record, Storage] = {}
-        with watched_by(), recording(False):
-            for record, step in self._steps.items():
-                if record.restore is not None:
+        results: dict[TapeNode, Storage] = {}
+        with watched_by(), set_grad_enabled(False):
+            for node, step in self._steps.items():
+                if node.restore is not None:
                     values = [results[x()] if _is_link(x) else _anew(x) for x in step]
-                    results[record] = redo(record, values)
-                    record.operands, record.result, record.restore = values, results[record], None
+                    results[node] = replay(node, values)
+                    node.operands, node.result, node.restore = values, results[node], None
 
 
 def _is_link(value: object) -> bool:

@@ -14,7 +14,7 @@ from nnkit.core.dispatch import apply
 from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor, is_tensor
 from nnkit.core.tape import Op
-from nnkit.core.views import reshape_to
+from nnkit.core.views import reshape_unchecked
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import INT64, DTypeLike, working_dtype
@@ -30,7 +30,7 @@ from nnkit.ops.shapes import as_shape
 
 def _dots(indices: Tensor, table: Tensor, rows: Tensor) -> Tensor:
     """For each entry, its row of `table` times its sample's row of `rows`."""
-    flat = reshape_to(maximum(indices, 0), (indices.size,))
+    flat = reshape_unchecked(maximum(indices, 0), (indices.size,))
     picked = take_rows(table[None], flat).reshape(*indices.shape, table.shape[1])
     return where(indices < 0, 0, (picked * rows[:, None]).sum(2))
 
@@ -57,8 +57,10 @@ def _multiplied(indices: Tensor, values: Tensor | None, weight: Tensor) -> Tenso
     if not len(weight):  # there is no row for the padding to stand in for
         return zeros((*batch, weight.shape[1]), weight.dtype, weight.device)
     values = ones(rows, wide, indices.device) if values is None else cast(values, wide)
-    result = apply(_matmul, reshape_to(indices, rows), reshape_to(values, rows), widen(weight))
-    return cast(reshape_to(result, (*batch, weight.shape[1])), weight.dtype)
+    result = apply(
+        _matmul, reshape_unchecked(indices, rows), reshape_unchecked(values, rows), widen(weight)
+    )
+    return cast(reshape_unchecked(result, (*batch, weight.shape[1])), weight.dtype)
 
 
 @fused

@@ -16,7 +16,7 @@ from nnkit.core.dispatch import apply
 from nnkit.core.modes import untraced
 from nnkit.core.storage import Empty
 from nnkit.core.tape import Op
-from nnkit.core.views import subarray
+from nnkit.core.views import basic_slice
 from nnkit.errors import ArgumentError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import FLOAT64, INT64, UINT64, DType, working_dtype
@@ -56,7 +56,7 @@ class RandomStream(Variable):
 
 def random_bits(state: Tensor, like: Tensor, round: int = 0) -> Tensor:
     """64 bits for each element of `like`. Each round of one draw gives others."""
-    key = apply(_splitmix, subarray(state, (0, ...)), subarray(state, (1, ...)))
+    key = apply(_splitmix, basic_slice(state, (0, ...)), basic_slice(state, (1, ...)))
     return bits_at(key + round if round else key, cast(positions_in(like), UINT64))
 
 

@@ -14,7 +14,7 @@ from nnkit.backends.sharing import is_standalone
 from nnkit.core import edits
 from nnkit.core.dispatch import read
 from nnkit.core.modes import modes
-from nnkit.core.promotion import TensorLike, as_plain, is_tensor, narrow
+from nnkit.core.promotion import TensorLike, as_array_like, is_tensor, narrow
 from nnkit.core.storage import Empty, Storage
 from nnkit.errors import DeviceError, ShapeError
 from nnkit.graph import primitives
@@ -52,7 +52,7 @@ class Variable(Tensor):
 
     def _fit(self, value: TensorLike, name: str) -> Tensor:
         """`value` in this field's shape, dtype and device, or an error that names it."""
-        exact = value.detach() if is_tensor(value) else tensor(as_plain(value))
+        exact = value.detach() if is_tensor(value) else tensor(as_array_like(value))
         if not exact.shape and not is_tensor(value):
             exact = exact.broadcast_to(self.shape)
         if exact.shape != self.shape:
@@ -131,7 +131,7 @@ def _overwrite(xp: Any, table: Storage, indices: Storage, rows: Storage) -> Stor
 
 
 # It changes its operand, so it is never part of a graph.
-_OVERWRITE = Primitive("overwrite", Kind.ROUTINE, _overwrite, primitives.put.infer)
+_OVERWRITE = Primitive("overwrite", Kind.OPAQUE, _overwrite, primitives.put.infer)
 
 
 def _type_of(data: Storage) -> tuple[object, ...]:

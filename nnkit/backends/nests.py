@@ -14,26 +14,26 @@ from nnkit.graph import primitives
 from nnkit.graph.ir import Node
 from nnkit.graph.layouts import Layout, layout_of
 from nnkit.graph.primitives import BasicKey, Kind
-from nnkit.graph.schedule.steps import Domain, Step, loops_over
+from nnkit.graph.schedule.steps import IterationSpace, Step, loops_over
 
 
 class Nest(NamedTuple):
-    domain: Domain
+    space: IterationSpace
     nodes: Sequence[Node]
     stores: Mapping[Node, Layout]
 
     @classmethod
     def of(cls, step: Step) -> "Nest":
-        assert step.domain is not None
+        assert step.space is not None
         places = {node: node for node in step.stored} | step.laid
-        return cls(step.domain, step.nodes, {node: layout_of(x) for node, x in places.items()})
+        return cls(step.space, step.nodes, {node: layout_of(x) for node, x in places.items()})
 
     @classmethod
     def laying(cls, piece: Node, whole: Node, key: BasicKey, adding: bool = False) -> "Nest":
         """Copies a piece into a region of `whole`, or adds it to what is there."""
-        region = Node(primitives.subarray, whole, key=key)
+        region = Node(primitives.basic_slice, whole, key=key)
         value = Node(primitives.add, region, piece) if adding else Node(primitives.copy, piece)
-        return cls(Domain(piece.shape), [value], {value: layout_of(region)})
+        return cls(IterationSpace(piece.shape), [value], {value: layout_of(region)})
 
 
 def assembling(node: Node) -> tuple[bool, list[Nest]]:
@@ -51,12 +51,12 @@ class NestWriter(ABC):
     """`block` gathers the kernel's arguments; a layout takes two words there."""
 
     def __init__(self, nest: Nest) -> None:
-        self.domain, self.nodes, self.stores = nest
+        self.space, self.nodes, self.stores = nest
         inside = set(self.nodes)
         operands = (x for node in self.nodes for x in node.operands if x not in inside)
         self.loads = {operand: layout_of(operand) for operand in operands}
         self.layouts = {**self.loads, **self.stores}
-        self.loops = loops_over(self.domain, list(self.layouts.values()))
+        self.loops = loops_over(self.space, list(self.layouts.values()))
         self.last = len(self.loops) - 1
         self.kept = [n for n, loop in enumerate(self.loops) if not loop.reduced]
         self.reduced = [n for n, loop in enumerate(self.loops) if loop.reduced]

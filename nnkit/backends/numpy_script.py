@@ -5,7 +5,7 @@ from typing import Any
 
 from nnkit.backends.large import large_from
 from nnkit.backends.numpy_ops import on_numpy
-from nnkit.backends.python_source import Source
+from nnkit.backends.python_source import FunctionBuilder
 from nnkit.graph import primitives
 from nnkit.graph.ir import CHECK, CONSTANT, INPUT, Graph, Node, evaluate
 from nnkit.graph.layouts import base_of
@@ -27,7 +27,7 @@ def script(
     With `upstream`, an input that comes later, it gives the first output and a function instead.
     That one takes the late input, and gives the other outputs from what the first has kept.
     """
-    source, names = Source(), graph.labels()
+    source, names = FunctionBuilder(), graph.labels()
     first = graph if upstream is None else graph._replace(outputs=graph.outputs[:1]).pruned()
     early = set(first.nodes)
     now: list[str] = []

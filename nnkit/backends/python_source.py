@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 
-class Source:
+class FunctionBuilder:
     """Objects enter the code under generated names, so no text of the user's becomes code."""
 
     def __init__(self) -> None:

@@ -19,7 +19,7 @@ class Plain(TensorBase):
     """A NumPy array among the arguments, which has yet to take its dtype from a tensor."""
 
     __slots__ = ()
-    is_plain = True
+    is_weak = True
 
     def __eq__(self, other: object) -> NoReturn:
         raise TypeError("the array is used as a setting, so a trace cannot stand in for it")
@@ -43,7 +43,7 @@ def describe(
             argument = Plain._holding(_kept(argument))
         data = getattr(argument, "_data", None)
         if type(data) is np.ndarray and isinstance(argument, TensorBase):
-            key += data.shape, data.strides, data.dtype, argument.is_plain, argument._tracked
+            key += data.shape, data.strides, data.dtype, argument.is_weak, argument._tracked
             tensors.append(argument)
             arrays.append(data)
         elif setting := _setting_key(argument):
@@ -55,7 +55,12 @@ def describe(
 
 def _kept(array: Array) -> Array:
     """The array as a kernel can read it, and as a backward pass will still find it."""
-    if array.size >= LARGE and array.flags.aligned and array.dtype.isnative and not modes.recording:
+    if (
+        array.size >= LARGE
+        and array.flags.aligned
+        and array.dtype.isnative
+        and not modes.grad_enabled
+    ):
         return array
     # In the order of a tensor made from it, which decides how NumPy rounds a sum.
     return array.astype(array.dtype.newbyteorder("="), order="C")

@@ -8,88 +8,86 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from nnkit.core.conversion import cast, widen
-from nnkit.core.modes import modes, recording, watched_by
+from nnkit.core.modes import modes, set_grad_enabled, watched_by
 from nnkit.core.storage import Source, TensorBase
-from nnkit.core.tape import Edge, Patch, Record, Share, source_of
-from nnkit.core.views import add_patches, reshape_to
+from nnkit.core.tape import Cotangent, Edge, SliceGradient, TapeNode, source_of
+from nnkit.core.views import add_slices, reshape_unchecked
 from nnkit.errors import GradientError
 from nnkit.graph.dtypes import working_dtype
 from nnkit.graph.primitives import Shape
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
-    from nnkit.ops.row_sparse import Rows
+    from nnkit.ops.row_sparse import RowSparseGradient
 
 _time = attrgetter("time")
-_WHOLE_OR_SLICE = (TensorBase, Patch)
+_WHOLE_OR_SLICE = (TensorBase, SliceGradient)
 
 
-def history(y: Tensor) -> tuple[list[Record], list[Any]]:
+def history(y: Tensor) -> tuple[list[TapeNode], list[Any]]:
     """The records that led to `y`, oldest first, and the tensors that they start from."""
-    records, leaves, reached = [], [], set()
+    nodes, leaves, reached = [], [], set()
     pending: list[Source] = [source_of(y)]
     while pending:
         source = pending.pop()
         if id(source) not in reached:
             reached.add(id(source))
-            if isinstance(source, Record):
-                records.append(source)
+            if isinstance(source, TapeNode):
+                nodes.append(source)
                 for edge in source.edges[::-1]:
                     pending.append(edge[1])
             else:
                 leaves.append(source)
-    records.sort(key=_time)
-    return records, leaves
+    nodes.sort(key=_time)
+    return nodes, leaves
 
 
 def propagate(
     y: Tensor,
     upstream: Tensor,
-    records: list[Record],
+    nodes: list[TapeNode],
     wanted: Collection[int],
     create_graph: bool,
     retain_graph: bool,
-    rows: dict[int, list[Rows]] | None = None,
+    rows: dict[int, list[RowSparseGradient]] | None = None,
 ) -> dict[int, Tensor]:
     """The gradients of the sources whose ids are `wanted`, by id. No others are computed.
 
     If `rows` is given, a leaf whose shares are all rows gets them there instead.
     """
     useful, steps = set(wanted), []
-    for record in records:
-        if record.obstacle is not None and id(record) not in wanted:
-            raise GradientError(record.obstacle)
+    for node in nodes:
+        if node.obstacle is not None and id(node) not in wanted:
+            raise GradientError(node.obstacle)
         edges = []
-        for edge in record.edges:
+        for edge in node.edges:
             if id(edge[1]) in useful:
                 edges.append(edge)
         if edges:
             edges.sort()  # by position: a tensor that is passed twice sums alike, however it ran
-            useful.add(id(record))
-            steps.append((record, edges))
+            useful.add(id(node))
+            steps.append((node, edges))
 
     sums = _Sums(id(source_of(y)), upstream, rows)
-    was_recording, modes.recording = modes.recording, create_graph
+    was_enabled, modes.grad_enabled = modes.grad_enabled, create_graph
     try:
-        for record, edges in reversed(steps):
-            gradient = sums.total(id(record))
-            if id(record) not in wanted:
-                del sums.dense[id(record)]
-            if record.restore is not None:
-                record.restore()
-            shares = (
-                _pull_watched(record, gradient, edges)
-                if modes.watchers
-                else record.pull(gradient, edges)
+        for node, edges in reversed(steps):
+            gradient = sums.total(id(node))
+            if id(node) not in wanted:
+                del sums.dense[id(node)]
+            if node.restore is not None:
+                node.restore()
+            cotangents = (
+                _watched_vjp(node, gradient, edges) if modes.watchers else node.vjp(gradient, edges)
             )
-            for edge, share in zip(edges, shares):  # noqa: B905 (one each, and `strict` is slow)
-                sums.add(edge, share)
+            for edge, cotangent in zip(edges, cotangents):  # noqa: B905 (one each, and `strict` is slow)
+                sums.add(edge, cotangent)
             if not retain_graph:
-                record.release()
+                node.release()
         for key in list(sums.unfinished):
             sums.total(key)
     finally:
-        modes.recording = was_recording
+        modes.grad_enabled = was_enabled
     return sums.dense
 
 
@@ -98,42 +96,44 @@ class _Sums:
 
     __slots__ = ("dense", "rows", "unfinished", "waiting")
 
-    def __init__(self, key: int, gradient: Tensor, rows: dict[int, list[Rows]] | None) -> None:
+    def __init__(
+        self, key: int, gradient: Tensor, rows: dict[int, list[RowSparseGradient]] | None
+    ) -> None:
         self.dense, self.rows = {key: gradient}, rows
-        self.unfinished: dict[int, tuple[Edge, list[Patch]]] = {}
+        self.unfinished: dict[int, tuple[Edge, list[SliceGradient]]] = {}
         self.waiting: dict[int, int] = {}  # how many elements each source's patches hold
 
-    def add(self, edge: Edge, share: Share) -> None:
+    def add(self, edge: Edge, cotangent: Cotangent) -> None:
         _, source, shape, dtype = edge
         key = id(source)
-        if not isinstance(share, _WHOLE_OR_SLICE):
-            self._add_rows(edge, share)
+        if not isinstance(cotangent, _WHOLE_OR_SLICE):
+            self._add_rows(edge, cotangent)
             return
         if self.rows and key in self.rows:
             for rows in self.rows.pop(key):
                 self.add(edge, rows.dense())
-        if isinstance(share, Patch):
-            self._add_patch(edge, share)
+        if isinstance(cotangent, SliceGradient):
+            self._add_patch(edge, cotangent)
             return
-        if share._data.shape != shape:
-            share = _unbroadcast(share, shape)
+        if cotangent._data.shape != shape:
+            cotangent = _unbroadcast(cotangent, shape)
         if key not in self.dense:
-            self.dense[key] = cast(share, dtype)
+            self.dense[key] = cast(cotangent, dtype)
         elif dtype.itemsize > 2:
-            self.dense[key] = self.dense[key] + cast(share, dtype)
+            self.dense[key] = self.dense[key] + cast(cotangent, dtype)
         else:  # in 16 bits, a sum of ones would stop at 256
-            self.dense[key] = widen(self.dense[key]) + widen(share)
+            self.dense[key] = widen(self.dense[key]) + widen(cotangent)
             self.unfinished.setdefault(key, (edge, []))
 
-    def _add_rows(self, edge: Edge, rows: Rows) -> None:
+    def _add_rows(self, edge: Edge, rows: RowSparseGradient) -> None:
         key = id(edge[1])
         is_begun = key in self.dense or key in self.unfinished
-        if self.rows is None or is_begun or isinstance(edge[1], Record):
+        if self.rows is None or is_begun or isinstance(edge[1], TapeNode):
             self.add(edge, rows.dense())
         else:
             self.rows.setdefault(key, []).append(rows)
 
-    def _add_patch(self, edge: Edge, patch: Patch) -> None:
+    def _add_patch(self, edge: Edge, patch: SliceGradient) -> None:
         key = id(edge[1])
         self.unfinished.setdefault(key, (edge, []))[1].append(patch)
         self.waiting[key] = self.waiting.get(key, 0) + patch.values.size
@@ -142,9 +142,11 @@ class _Sums:
 
     def _apply_patches(self, key: int) -> None:
         (_, _, shape, dtype), patches = self.unfinished[key]
-        whole = [Patch(self.dense[key], (...,))] if key in self.dense else []
-        parts = [Patch(cast(values, working_dtype(dtype)), at) for values, at in whole + patches]
-        self.dense[key] = add_patches(shape, parts)
+        whole = [SliceGradient(self.dense[key], (...,))] if key in self.dense else []
+        parts = [
+            SliceGradient(cast(values, working_dtype(dtype)), at) for values, at in whole + patches
+        ]
+        self.dense[key] = add_slices(shape, parts)
         patches.clear()
         del self.waiting[key]
 
@@ -161,14 +163,16 @@ def _unbroadcast(gradient: Tensor, shape: Shape) -> Tensor:
     padded = (1,) * (len(broadcast) - len(shape)) + shape
     axes = tuple([axis for axis, size in enumerate(padded) if size != broadcast[axis]])
     summed = gradient.sum(axes, keepdims=True)
-    return summed if len(padded) == len(shape) else reshape_to(summed, shape)
+    return summed if len(padded) == len(shape) else reshape_unchecked(summed, shape)
 
 
-def _pull_watched(record: Record, gradient: Tensor, edges: list[Edge]) -> Sequence[Share]:
+def _watched_vjp(node: TapeNode, gradient: Tensor, edges: list[Edge]) -> Sequence[Cotangent]:
     watchers = modes.watchers
     with watched_by():
-        shares = record.pull(gradient, edges)
-        with recording(False):
+        cotangents = node.vjp(gradient, edges)
+        with set_grad_enabled(False):
             for watcher in watchers:
-                watcher.pulled(record, gradient, [x for x in shares if isinstance(x, TensorBase)])
-    return shares
+                watcher.differentiated(
+                    node, gradient, [x for x in cotangents if isinstance(x, TensorBase)]
+                )
+    return cotangents

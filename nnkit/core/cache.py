@@ -13,7 +13,7 @@ from nnkit.backends.devices import kernels_allowed
 from nnkit.backends.numpy_ops import fresh_quiet
 from nnkit.backends.numpy_script import is_small, script
 from nnkit.core.arguments import describe
-from nnkit.core.modes import modes, recording, tracing
+from nnkit.core.modes import modes, set_grad_enabled, tracing
 from nnkit.core.storage import TensorBase
 from nnkit.core.tracing import Trace
 from nnkit.errors import Error
@@ -38,7 +38,7 @@ def run_natively(
     if call is None:
         return None
     key, tensors, arrays = call
-    assert not any(x.is_plain for x in tensors)
+    assert not any(x.is_weak for x in tensors)
     request = large.Keyed(key, (function, arguments))
     run = _runner(request)
     request.value = None  # the cache may have kept the request
@@ -67,7 +67,7 @@ def traced(
             return argument
         return TensorBase.wrap(trace.argument(large.input_like(argument._data)))
 
-    with tracing(trace), recording(False):
+    with tracing(trace), set_grad_enabled(False):
         graph = trace.graph([trace.read(x) for x in function(*map(stand_in, arguments))])
     if checked:
         graph = graph._replace(nodes=[x for x in graph.nodes if x.primitive is not CHECK]).pruned()

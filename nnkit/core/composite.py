@@ -10,12 +10,12 @@ import numpy as np
 from nnkit.backends.large import input_like
 from nnkit.core.arguments import Plain
 from nnkit.core.backpropagation import history, propagate
-from nnkit.core.modes import modes, recording, tracing
-from nnkit.core.promotion import from_plain
+from nnkit.core.modes import modes, set_grad_enabled, tracing
+from nnkit.core.promotion import from_data
 from nnkit.core.storage import Storage, TensorBase
-from nnkit.core.tape import FunctionRecord, Pull, Record, source_of
+from nnkit.core.tape import VJP, CustomTapeNode, TapeNode, source_of
 from nnkit.core.tracing import Trace, Untraceable
-from nnkit.core.views import reshape_to, spread_to
+from nnkit.core.views import broadcast_unchecked, reshape_unchecked
 from nnkit.errors import hints
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def _aliased(arguments: Sequence[Any]) -> list[Any]:
     when the op is one step. So every way of running the op on NumPy gives the same bits.
     """
     aliases = [
-        reshape_to(x, x._data.shape) if getattr(x, "_tracked", False) else x
+        reshape_unchecked(x, x._data.shape) if getattr(x, "_tracked", False) else x
         for x in arguments[::-1]
     ]
     return aliases[::-1]
@@ -39,7 +39,7 @@ def op_by_op(
     function: Callable[..., Tensor], arguments: Sequence[Any], names: Collection[str]
 ) -> Tensor:
     """Passes the last of `arguments` by `names`, and the others by position."""
-    if modes.recording:
+    if modes.grad_enabled:
         arguments = _aliased(arguments)
     return _call(function, arguments, names)
 
@@ -69,22 +69,22 @@ class Composite:
     ) -> None:
         self._function, self._names = function, names
         # For the place of each tensor among the arguments, whether it is a NumPy array.
-        self._is_plain = {
-            place: getattr(x, "is_plain", True)
+        self._is_weak = {
+            place: getattr(x, "is_weak", True)
             for place, x in enumerate(arguments)
             if isinstance(x, TensorBase | np.ndarray)
         }
-        self._settings = [None if n in self._is_plain else _own(x) for n, x in enumerate(arguments)]
+        self._settings = [None if n in self._is_weak else _own(x) for n, x in enumerate(arguments)]
 
     def call(self, tensors: Sequence[TensorBase]) -> Tensor:
         arguments = list(self._settings)
-        for (place, is_plain), tensor in zip(self._is_plain.items(), tensors, strict=True):
-            arguments[place] = Plain._holding(tensor._data) if is_plain else tensor
+        for (place, is_weak), tensor in zip(self._is_weak.items(), tensors, strict=True):
+            arguments[place] = Plain._holding(tensor._data) if is_weak else tensor
         return _call(self._function, arguments, self._names)
 
     def traced(self, trace: Trace, tensors: Sequence[TensorBase]) -> Differentiable | None:
         """The call on stand-ins, or None if only op by op can give its result or its error."""
-        tracked = [n for n, x in enumerate(tensors) if x._tracked and modes.recording]
+        tracked = [n for n, x in enumerate(tensors) if x._tracked and modes.grad_enabled]
         stand_ins = [TensorBase.wrap(trace.argument(input_like(x._data))) for x in tensors]
         try:
             with tracing(trace):
@@ -95,7 +95,7 @@ class Composite:
     def as_one_step(
         self,
         result: Storage,
-        pull: Pull,
+        vjp: VJP,
         tensors: Sequence[TensorBase],
         arrays: Sequence[Storage],
         reached: Sequence[int],
@@ -105,14 +105,14 @@ class Composite:
         for position in reached:
             array = arrays[position]
             edges.append((position, source_of(tensors[position]), array.shape, array.dtype))
-        record = FunctionRecord(self._function.__name__, None, pull, edges, arrays, None)
-        return TensorBase.wrap(result, record)
+        node = CustomTapeNode(self._function.__name__, None, vjp, edges, arrays, None)
+        return TensorBase.wrap(result, node)
 
     def gradients(self, wanted: Sequence[int], gradient: Tensor, *tensors: Tensor) -> list[Tensor]:
-        return Differentiable(self, wanted, tensors, modes.recording).pull(gradient, wanted)
+        return Differentiable(self, wanted, tensors, modes.grad_enabled).vjp(gradient, wanted)
 
-    def pull(self, record: Record, gradient: Tensor, wanted: Sequence[int]) -> list[Tensor]:
-        return self.gradients(wanted, gradient, *record.all_operands())
+    def vjp(self, node: TapeNode, gradient: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+        return self.gradients(wanted, gradient, *node.all_operands())
 
 
 class Differentiable:
@@ -130,7 +130,7 @@ class Differentiable:
         for position in () if create_graph else wanted:
             self._starts[position] = TensorBase.wrap(tensors[position]._data)
             self._starts[position]._tracked = True
-        with recording(bool(wanted)):
+        with set_grad_enabled(bool(wanted)):
             self._aliases = _aliased(self._starts)
             self.result = composite.call(self._aliases)
 
@@ -143,20 +143,22 @@ class Differentiable:
         leaves = history(self.result)[1] if self.result._tracked else []
         return [positions[id(leaf)] for leaf in leaves]
 
-    def pull(self, gradient: Tensor, positions: Sequence[int]) -> list[Tensor]:
+    def vjp(self, gradient: Tensor, positions: Sequence[int]) -> list[Tensor]:
         """The gradients of some of the wanted tensors, given that of the result."""
         y, inputs = self.result, [self._aliases[position] for position in positions]
         keys, keeps = [id(source_of(x)) for x in inputs], self._create_graph
         found = propagate(y, gradient, history(y)[0], keys, keeps, keeps)
         return [
-            found[key] if key in found else spread_to(from_plain(0, x.dtype, x.device), x.shape)
+            found[key]
+            if key in found
+            else broadcast_unchecked(from_data(0, x.dtype, x.device), x.shape)
             for key, x in zip(keys, inputs, strict=True)
         ]
 
 
-def is_plain_pull(gradient: Tensor) -> bool:
+def is_first_order(gradient: Tensor) -> bool:
     """Whether nothing needs to see the single ops of a step of the backward pass."""
-    return type(gradient._data) is np.ndarray and not modes.recording and modes.trace is None
+    return type(gradient._data) is np.ndarray and not modes.grad_enabled and modes.trace is None
 
 
 def gradients_of(

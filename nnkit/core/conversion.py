@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nnkit.backends.devices import device_named
-from nnkit.core.dispatch import apply, attach, read
+from nnkit.core.dispatch import apply, custom_vjp, read
 from nnkit.core.modes import modes
 from nnkit.core.storage import TensorBase
 from nnkit.core.tape import Op
@@ -50,14 +50,16 @@ def move(x: Tensor, device: str) -> Tensor:
         same = modes.trace.add_on(target.name, primitives.reshape, read(value), shape=value.shape)
         return TensorBase.wrap(same)
 
-    return attach("to", forward, lambda _, gradient, __: [move(gradient, origin)], [x], forward(x))
+    return custom_vjp(
+        "to", forward, lambda _, gradient, __: [move(gradient, origin)], [x], forward(x)
+    )
 
 
 def snapshot(x: Tensor) -> Tensor:
     """`x` as a value: what a field holds now, still passing gradients to that field."""
     if not x.is_mutable:
         return x
-    return TensorBase.wrap(read(x), x if x._tracked and modes.recording else None)
+    return TensorBase.wrap(read(x), x if x._tracked and modes.grad_enabled else None)
 
 
 def parse_targets(targets: Sequence[DTypeLike | None]) -> tuple[DType | None, str | None]:

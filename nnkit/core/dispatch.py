@@ -10,9 +10,9 @@ import numpy as np
 from nnkit.backends.devices import Device, common_device, device_named
 from nnkit.backends.large import LARGE, LARGE_CPU
 from nnkit.backends.numpy_ops import CPU
-from nnkit.core.modes import modes, recording, watched_by
+from nnkit.core.modes import modes, set_grad_enabled, watched_by
 from nnkit.core.storage import Storage, TensorBase
-from nnkit.core.tape import FunctionRecord, Op, OpRecord, Pull, Record, edges_of
+from nnkit.core.tape import VJP, CustomTapeNode, Op, OpTapeNode, TapeNode, edges_of
 from nnkit.core.tracing import is_pending
 from nnkit.errors import CompileError, Error
 from nnkit.graph.dtypes import FLOAT64, is_floating
@@ -47,45 +47,45 @@ def apply(op: Op, *operands: TensorBase, **params: Any) -> Tensor:
             op.primitive.infer(*values, **params)  # raises the clearer error, if there is one
             raise
 
-    record = None
-    if tracked and op.rules and modes.recording and is_floating(data.dtype):
-        record = OpRecord(op, edges_of(operands), values, data, params, device is LARGE_CPU)
-    result = TensorBase.wrap(data, record)
+    node = None
+    if tracked and op.rules and modes.grad_enabled and is_floating(data.dtype):
+        node = OpTapeNode(op, edges_of(operands), values, data, params, device is LARGE_CPU)
+    result = TensorBase.wrap(data, node)
     if modes.watchers:
         _announce(op.primitive.name, values, result)
     return result
 
 
-def attach(
+def custom_vjp(
     name: str,
     forward: Callable[..., Tensor] | None,
-    backward: Pull,
+    backward: VJP,
     operands: Sequence[TensorBase],
     result: Tensor,
 ) -> Tensor:
     """Records `result`, which `forward(*operands)` gave unrecorded, as one step."""
-    edges = edges_of(operands) if modes.recording and result.is_floating else ()
+    edges = edges_of(operands) if modes.grad_enabled and result.is_floating else ()
     values, data = [read(operand) for operand in operands], read(result)
-    record = FunctionRecord(name, forward, backward, edges, values, data) if edges else None
-    result = TensorBase.wrap(data, record)
+    node = CustomTapeNode(name, forward, backward, edges, values, data) if edges else None
+    result = TensorBase.wrap(data, node)
     if modes.watchers:
         _announce(name, values, result)
     return result
 
 
-def redo(record: Record, values: Sequence[Storage]) -> Storage:
+def replay(node: TapeNode, values: Sequence[Storage]) -> Storage:
     """The result of a recorded step, computed again from the storage of its operands."""
     operands = [TensorBase.wrap(value) for value in values]
-    if isinstance(record, OpRecord):
-        return apply(record.op, *operands, **record.params)._data
-    assert isinstance(record, FunctionRecord)
-    assert record.forward is not None
-    return read(record.forward(*operands))
+    if isinstance(node, OpTapeNode):
+        return apply(node.op, *operands, **node.params)._data
+    assert isinstance(node, CustomTapeNode)
+    assert node.forward is not None
+    return read(node.forward(*operands))
 
 
 def _announce(name: str, values: Sequence[Storage], result: Tensor) -> None:
     watchers = modes.watchers
-    with watched_by(), recording(False):
+    with watched_by(), set_grad_enabled(False):
         for watcher in watchers:
             watcher.computed(name, values, result)
 

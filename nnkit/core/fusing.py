@@ -18,12 +18,12 @@ from nnkit.backends.devices import kernels_allowed
 from nnkit.backends.large import FUSED, HEAVY
 from nnkit.core.arguments import describe
 from nnkit.core.composite import Composite, op_by_op
-from nnkit.core.dispatch import attach
+from nnkit.core.dispatch import custom_vjp
 from nnkit.core.modes import modes
 from nnkit.core.planned import Planned, make_plans
 from nnkit.core.scripting import Script, ScriptTrace, make_script
 from nnkit.core.storage import TensorBase
-from nnkit.core.tape import Record
+from nnkit.core.tape import TapeNode
 from nnkit.core.tracing import Untraceable
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class CompositeOp:
             if modes.trace is not None or modes.watchers:  # they must see each of its operations
                 if type(modes.trace) is ScriptTrace and self._is_large(arguments):
                     raise Untraceable("a part of it takes kernels")
-            elif call := describe(arguments, [modes.recording, *kwargs]):
+            elif call := describe(arguments, [modes.grad_enabled, *kwargs]):
                 key, tensors, arrays = call
                 way = self.ways.get(key) or self._choose(key, arguments, tuple(kwargs), tensors)
                 if type(way) is Script or (way is not None and kernels_allowed()):
@@ -110,12 +110,12 @@ def from_result(
 ) -> Tensor:
     """`forward(x, *settings)`, with the gradient `backward(g, out, *settings)`."""
 
-    def pull(record: Record, gradient: Tensor, wanted: Sequence[int]) -> list[Tensor]:
-        return [backward(gradient, TensorBase.wrap(record.result, record), *settings)]
+    def vjp(node: TapeNode, gradient: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+        return [backward(gradient, TensorBase.wrap(node.result, node), *settings)]
 
-    result = attach(
-        name, lambda x: forward(x, *settings), pull, [x], forward(x.detach(), *settings)
+    result = custom_vjp(
+        name, lambda x: forward(x, *settings), vjp, [x], forward(x.detach(), *settings)
     )
-    if isinstance(result._source, Record):
+    if isinstance(result._source, TapeNode):
         result._source.operands = ()
     return result

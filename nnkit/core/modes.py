@@ -15,7 +15,7 @@ from nnkit.interrupts import intercepted
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
     from nnkit.core.storage import Storage
-    from nnkit.core.tape import Record
+    from nnkit.core.tape import TapeNode
     from nnkit.core.tracing import Trace
     from nnkit.errors import Error
 
@@ -26,7 +26,7 @@ class Watcher:
     def computed(self, name: str, operands: Sequence[Storage], result: Tensor) -> None:
         pass
 
-    def pulled(self, record: Record, upstream: Tensor, gradients: Sequence[Tensor]) -> None:
+    def differentiated(self, node: TapeNode, upstream: Tensor, gradients: Sequence[Tensor]) -> None:
         pass
 
     def returned(self, caller: Caller, output: object) -> None:
@@ -41,7 +41,7 @@ class Caller(Protocol):
 
 class _Modes(threading.local):
     def __init__(self) -> None:
-        self.recording = True
+        self.grad_enabled = True
         self.trace: Trace | None = None
         self.watchers: tuple[Watcher, ...] = ()
         self.callers: tuple[Caller, ...] = ()  # outermost first; kept only while there are watchers
@@ -85,13 +85,13 @@ class _Tracing(_Scope):
         state[self._name] = self._value
 
 
-def recording(enabled: bool) -> _Scope:
-    return _Scope("recording", enabled)
+def set_grad_enabled(enabled: bool) -> _Scope:
+    return _Scope("grad_enabled", enabled)
 
 
 def no_grad() -> _Scope:
     """A scope, or a decorator, in which this thread records no gradients."""
-    return recording(False)
+    return set_grad_enabled(False)
 
 
 def tracing(trace: Trace) -> _Scope:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from nnkit.backends.large import layout_key, pure_plan
 from nnkit.core.cache import computes, traced
-from nnkit.core.composite import Composite, is_plain_pull
+from nnkit.core.composite import Composite, is_first_order
 from nnkit.core.storage import TensorBase
-from nnkit.core.tape import Record
+from nnkit.core.tape import TapeNode
 from nnkit.core.tracing import Trace
 
 if TYPE_CHECKING:
@@ -31,19 +31,19 @@ class Planned:
         if not self._reached:
             return TensorBase.wrap(self._forward.run(arrays)[0])
         (data,) = self._forward.run(arrays.copy())
-        return self._composite.as_one_step(data, self._pull, tensors, arrays, self._reached)
+        return self._composite.as_one_step(data, self._vjp, tensors, arrays, self._reached)
 
-    def _pull(self, record: Record, gradient: Tensor, wanted: Sequence[int]) -> list[Tensor]:
-        plan = self._plan_for(record, gradient, wanted) if is_plain_pull(gradient) else None
+    def _vjp(self, node: TapeNode, gradient: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+        plan = self._plan_for(node, gradient, wanted) if is_first_order(gradient) else None
         if plan is None:
-            return self._composite.pull(record, gradient, wanted)
-        return [*map(TensorBase.wrap, plan.run([gradient._data, *record.operands]))]
+            return self._composite.vjp(node, gradient, wanted)
+        return [*map(TensorBase.wrap, plan.run([gradient._data, *node.operands]))]
 
-    def _plan_for(self, record: Record, gradient: Tensor, wanted: Sequence[int]) -> Plan | None:
+    def _plan_for(self, node: TapeNode, gradient: Tensor, wanted: Sequence[int]) -> Plan | None:
         key = *wanted, layout_key(gradient._data)
         if key not in self._backward:
             backward = partial(self._composite.gradients, wanted)
-            graph, _ = traced(backward, [gradient, *record.all_operands()], checked=True)
+            graph, _ = traced(backward, [gradient, *node.all_operands()], checked=True)
             self._backward[key] = pure_plan(graph) if computes(graph) else None
         return self._backward[key]
 

@@ -36,24 +36,24 @@ TensorLike: TypeAlias = Union["Tensor", NDArray[Any], np.generic, float, Sequenc
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:
     """Whether `value` has a dtype and device of its own, as plain numbers and arrays do not."""
-    return isinstance(value, TensorBase) and not value.is_plain
+    return isinstance(value, TensorBase) and not value.is_weak
 
 
 def as_tensor(value: TensorLike, like: Tensor | None = None) -> Tensor:
     """A tensor as it is; plain data on the device of `like`, its floats in the dtype of `like`."""
-    if isinstance(value, TensorBase) and not value.is_plain:
+    if isinstance(value, TensorBase) and not value.is_weak:
         return value
-    plain = as_plain(value)
+    plain = as_array_like(value)
     dtype = as_dtype(plain.dtype)
     if is_floating(dtype):
         dtype = like.dtype if like is not None and like.is_floating else FLOAT32
-    return from_plain(plain, dtype, "cpu" if like is None else like.device)
+    return from_data(plain, dtype, "cpu" if like is None else like.device)
 
 
 def unify(*values: TensorLike) -> list[Tensor]:
     """The values as tensors of one dtype. Plain ones go to the device of the others."""
     for value in values:
-        if not isinstance(value, TensorBase) or value.is_plain:
+        if not isinstance(value, TensorBase) or value.is_weak:
             break
         if value._data.dtype is not values[0]._data.dtype:  # type: ignore[union-attr]
             break
@@ -66,15 +66,15 @@ def unify(*values: TensorLike) -> list[Tensor]:
         for value in values:
             if not is_tensor(value):
                 dtype = _admit(dtype, value)
-    return [cast(x, dtype) if is_tensor(x) else from_plain(x, dtype, device) for x in values]
+    return [cast(x, dtype) if is_tensor(x) else from_data(x, dtype, device) for x in values]
 
 
 def pair(x: Any, y: Any) -> tuple[Tensor, Tensor]:
     """`unify` for two values, with short cuts. A number too large for a float becomes infinite."""
-    if isinstance(x, TensorBase) and not x.is_plain:
+    if isinstance(x, TensorBase) and not x.is_weak:
         if type(y) is int or type(y) is float:
             y = _number_for(y, x)
-        if isinstance(y, TensorBase) and y._data.dtype is x._data.dtype and not y.is_plain:
+        if isinstance(y, TensorBase) and y._data.dtype is x._data.dtype and not y.is_weak:
             return x, y  # type: ignore[return-value]
     elif (type(x) is int or type(x) is float) and is_tensor(y):
         x = _number_for(x, y)
@@ -91,8 +91,8 @@ def _number_for(number: float, tensor: TensorBase) -> TensorLike:
 
 def _number(number: float, dtype: DType, device: str) -> Tensor:
     if is_floating(dtype):
-        return from_plain(np.array(float(number)), dtype, device)
-    return from_plain(number, _admit(dtype, number), device)
+        return from_data(np.array(float(number)), dtype, device)
+    return from_data(number, _admit(dtype, number), device)
 
 
 _cached_number = lru_cache(1024, typed=True)(_number)
@@ -109,11 +109,11 @@ def _admit(dtype: DType, value: TensorLike) -> DType:
     """The dtype in which tensors of `dtype` meet a plain value."""
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         return INT64 if dtype == BOOL else dtype
-    own = as_dtype(as_plain(value).dtype)
+    own = as_dtype(as_array_like(value).dtype)
     return promote(dtype, FLOAT32 if is_floating(own) else own)
 
 
-def as_plain(value: Any) -> Any:
+def as_array_like(value: Any) -> Any:
     """`value` as something with a shape and a numeric dtype, without copying it."""
     if isinstance(value, TensorBase):  # a proxy for a float becomes an array, as the float does
         return Plain._holding(value._data) if isinstance(value, float) else value
@@ -135,7 +135,7 @@ def as_plain(value: Any) -> Any:
     return array
 
 
-def from_plain(value: Any, dtype: DType, device: str) -> Tensor:
+def from_data(value: Any, dtype: DType, device: str) -> Tensor:
     """Copies plain data, so that changing it later changes no tensor and no gradient."""
     if isinstance(value, TensorBase):
         exact = TensorBase.wrap(value._data)
@@ -146,7 +146,7 @@ def from_plain(value: Any, dtype: DType, device: str) -> Tensor:
     if isinstance(value, int | float):
         require_fit(value, dtype)
     else:
-        value = as_plain(value)
+        value = as_array_like(value)
     try:
         array = quiet.run(np.array, value, dtype, order="C")
     except (OverflowError, ValueError):

@@ -10,10 +10,10 @@ import numpy as np
 
 from nnkit.backends.numpy_ops import fresh_quiet
 from nnkit.backends.numpy_script import is_small, script
-from nnkit.core.composite import Composite, is_plain_pull
+from nnkit.core.composite import Composite, is_first_order
 from nnkit.core.modes import tracing
 from nnkit.core.storage import TensorBase
-from nnkit.core.tape import Record
+from nnkit.core.tape import TapeNode
 from nnkit.core.tracing import Trace, Untraceable
 from nnkit.graph.ir import INPUT, Node
 
@@ -36,18 +36,18 @@ class Script:
         data = np.asarray(results[0])
         if not self._reached:
             return TensorBase.wrap(data)
-        pull = partial(self._pull, results[1])
-        return self._composite.as_one_step(data, pull, tensors, arrays, self._reached)
+        vjp = partial(self._vjp, results[1])
+        return self._composite.as_one_step(data, vjp, tensors, arrays, self._reached)
 
-    def _pull(
-        self, backward: Callable[..., Any], record: Record, gradient: Tensor, wanted: Sequence[int]
+    def _vjp(
+        self, backward: Callable[..., Any], node: TapeNode, gradient: Tensor, wanted: Sequence[int]
     ) -> list[Tensor]:
-        if not is_plain_pull(gradient):
-            return self._composite.pull(record, gradient, wanted)
-        arrays, shares = fresh_quiet().run(backward, gradient._data), []
+        if not is_first_order(gradient):
+            return self._composite.vjp(node, gradient, wanted)
+        arrays, cotangents = fresh_quiet().run(backward, gradient._data), []
         for position in wanted:
-            shares.append(TensorBase.wrap(np.asarray(arrays[self._reached.index(position)])))
-        return shares
+            cotangents.append(TensorBase.wrap(np.asarray(arrays[self._reached.index(position)])))
+        return cotangents
 
 
 class ScriptTrace(Trace):
@@ -65,7 +65,7 @@ def make_script(composite: Composite, tensors: Sequence[TensorBase]) -> Script |
         upstream = trace.argument(Node(INPUT, shape=call.result.shape, dtype=call.result.dtype))
         try:
             with tracing(trace):
-                results += call.pull(TensorBase.wrap(upstream), reached)
+                results += call.vjp(TensorBase.wrap(upstream), reached)
         except Untraceable:
             return None
     graph = trace.graph([trace.read(x) for x in results])

@@ -18,10 +18,10 @@ from nnkit.interrupts import imported
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
-    from nnkit.core.tape import Record
+    from nnkit.core.tape import TapeNode
 
 Storage: TypeAlias = Any  # an array, a `Node` while tracing, or `Empty`
-Source: TypeAlias = "Record | TensorBase"
+Source: TypeAlias = "TapeNode | TensorBase"
 
 
 class Empty(NamedTuple):
@@ -51,7 +51,7 @@ class TensorBase:
     # `Tensor` is made of ops that return one, so it is defined after them, and replaces this.
     wrap: ClassVar[Wrap] = staticmethod(_wrap_first)
     is_mutable: ClassVar[bool] = False
-    is_plain: ClassVar[bool] = False
+    is_weak: ClassVar[bool] = False
 
     _data: Storage
     _source: Source | None
@@ -165,7 +165,7 @@ class TensorBase:
 
     def _require_readable(self) -> None:
         """Before the values go to another library."""
-        if self._tracked and modes.recording:
+        if self._tracked and modes.grad_enabled:
             raise GradientError(
                 "another library would silently cut this tensor's gradients; use nnkit's own "
                 "operations, or call .numpy() or .detach() to take the values alone"

@@ -15,19 +15,21 @@ from nnkit.graph.primitives import BasicKey, Primitive, Shape
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
-    from nnkit.ops.row_sparse import Rows
+    from nnkit.ops.row_sparse import RowSparseGradient
 
-Share: TypeAlias = "Tensor | Patch | Rows"  # what one step adds to an operand's gradient
-Rule: TypeAlias = Callable[..., Share]
+Cotangent: TypeAlias = (
+    "Tensor | SliceGradient | RowSparseGradient"  # what one step adds to an operand's gradient
+)
+Rule: TypeAlias = Callable[..., Cotangent]
 Edge: TypeAlias = tuple[int, Source, Shape, DType]  # an operand that wants a gradient
 # From a record, its result's gradient and some positions, the gradients of the operands there.
-Pull: TypeAlias = Callable[["Record", "Tensor", Sequence[int]], Sequence[Share]]
+VJP: TypeAlias = Callable[["TapeNode", "Tensor", Sequence[int]], Sequence[Cotangent]]
 
 _OPERANDS = {"x": 0, "y": 1, "z": 2}
 _clock = count()
 
 
-class Patch(NamedTuple):
+class SliceGradient(NamedTuple):
     """A gradient that is zero outside one slice. Many of them add up in a single pass."""
 
     values: Tensor
@@ -56,7 +58,7 @@ class Op:
         self.keeps_result = "out" in needed
 
 
-class Record:
+class TapeNode:
     """One step of a forward pass. `obstacle` says why gradients cannot cross it, if they cannot.
 
     It holds storage, not tensors: a field may be assigned before the backward pass reads it.
@@ -78,7 +80,7 @@ class Record:
         self.restore: Callable[[], None] | None = None
         self.time = next(_clock)
 
-    def pull(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Share]:
+    def vjp(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Cotangent]:
         """The gradients of some operands, given that of the result."""
         raise NotImplementedError
 
@@ -99,7 +101,7 @@ class Record:
         )
 
 
-class OpRecord(Record):
+class OpTapeNode(TapeNode):
     __slots__ = ("is_large", "op", "params")
 
     def __init__(
@@ -120,8 +122,8 @@ class OpRecord(Record):
     def name(self) -> str:  # type: ignore[override]
         return self.op.primitive.name
 
-    def pull(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Share]:
-        rules, shares = self.op.rules, []
+    def vjp(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Cotangent]:
+        rules, cotangents = self.op.rules, []
         for edge in edges:
             which = edge[0] if edge[0] < len(rules) else -1
             rule: Any = rules[which]
@@ -129,10 +131,10 @@ class OpRecord(Record):
             for name in self.op.needs[which]:
                 arguments.append(self._recall(name, edge))
             fused = None
-            if self.is_large and not modes.recording:
+            if self.is_large and not modes.grad_enabled:
                 fused = run_natively(lambda *xs, rule=rule: [rule(*xs)], rule, arguments)
-            shares.append(rule(*arguments) if fused is None else fused[0])
-        return shares
+            cotangents.append(rule(*arguments) if fused is None else fused[0])
+        return cotangents
 
     def _recall(self, name: str, edge: Edge) -> object:
         if name in _OPERANDS:
@@ -144,7 +146,7 @@ class OpRecord(Record):
         return edge[0] if name == "position" else self.params[name]
 
 
-class FunctionRecord(Record):
+class CustomTapeNode(TapeNode):
     """A step that is no primitive.
 
     `forward(*operands)` gives its result again, and is None if that might then be another.
@@ -156,7 +158,7 @@ class FunctionRecord(Record):
         self,
         name: str,
         forward: Callable[..., Tensor] | None,
-        backward: Pull,
+        backward: VJP,
         edges: Sequence[Edge],
         operands: Sequence[Storage],
         result: Storage,
@@ -165,7 +167,7 @@ class FunctionRecord(Record):
         self.operands, self.result = operands, result
         self.name, self.forward, self.backward = name, forward, backward
 
-    def pull(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Share]:
+    def vjp(self, gradient: Tensor, edges: Sequence[Edge]) -> Sequence[Cotangent]:
         return self.backward(self, gradient, [edge[0] for edge in edges])
 
 

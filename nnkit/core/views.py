@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nnkit.core.dispatch import apply
-from nnkit.core.tape import Op, Patch
+from nnkit.core.tape import Op, SliceGradient
 from nnkit.graph import primitives
 from nnkit.graph.primitives import BasicKey, Shape
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
-_reshape = Op(primitives.reshape, lambda g, operand_shape: reshape_to(g, operand_shape))
+_reshape = Op(primitives.reshape, lambda g, operand_shape: reshape_unchecked(g, operand_shape))
 _broadcast_to = Op(primitives.broadcast_to, lambda g: g)
 _copy = Op(primitives.copy, lambda g: g)
-_subarray = Op(primitives.subarray, lambda g, key: Patch(g, key))
-_assemble = Op(primitives.assemble, lambda g, position, keys: subarray(g, keys[position]))
+_basic_slice = Op(primitives.basic_slice, lambda g, key: SliceGradient(g, key))
+_assemble = Op(primitives.assemble, lambda g, position, keys: basic_slice(g, keys[position]))
 
 
 def copied(x: Tensor) -> Tensor:
@@ -25,19 +25,19 @@ def copied(x: Tensor) -> Tensor:
     return apply(_copy, x)
 
 
-def spread_to(x: Tensor, shape: Shape) -> Tensor:
+def broadcast_unchecked(x: Tensor, shape: Shape) -> Tensor:
     """`broadcast_to` for a shape that is known to fit."""
     return apply(_broadcast_to, x, shape=shape)
 
 
-def reshape_to(x: Tensor, shape: Shape) -> Tensor:
+def reshape_unchecked(x: Tensor, shape: Shape) -> Tensor:
     """`reshape` for a shape that is known to fit."""
     return apply(_reshape, x, shape=shape)
 
 
-def subarray(x: Tensor, key: BasicKey) -> Tensor:
+def basic_slice(x: Tensor, key: BasicKey) -> Tensor:
     """Basic indexing by a key that is known to fit."""
-    return apply(_subarray, x, key=key)
+    return apply(_basic_slice, x, key=key)
 
 
 def along(axis: int, item: int | slice) -> BasicKey:
@@ -50,6 +50,6 @@ def assemble(shape: Shape, pieces: Sequence[Tensor], keys: Sequence[BasicKey]) -
     return apply(_assemble, *pieces, shape=shape, keys=tuple(keys), adding=False)
 
 
-def add_patches(shape: Shape, patches: Sequence[Patch]) -> Tensor:
+def add_slices(shape: Shape, patches: Sequence[SliceGradient]) -> Tensor:
     pieces, keys = zip(*patches, strict=True)
     return apply(_assemble, *pieces, shape=shape, keys=keys, adding=True)

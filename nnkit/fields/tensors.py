@@ -15,7 +15,7 @@ from nnkit.autograd.variable import Variable
 from nnkit.backends.sharing import aliases
 from nnkit.core import edits
 from nnkit.core.modes import modes
-from nnkit.core.promotion import TensorLike, as_plain, is_tensor
+from nnkit.core.promotion import TensorLike, as_array_like, is_tensor
 from nnkit.core.storage import Empty
 from nnkit.errors import DTypeError, EmptyFieldError, StructureError, hints
 from nnkit.fields.casts import cast_if_safe
@@ -81,7 +81,7 @@ class Field(Variable):
         It has their dtype, except that plain float64 data gives float32. No gradient flows back to
         `values`.
         """
-        array = values.numpy() if is_tensor(values) else np.array(as_plain(values))
+        array = values.numpy() if is_tensor(values) else np.array(as_array_like(values))
         if dtype is None:
             dtype = FLOAT32 if array.dtype == FLOAT64 and not is_tensor(values) else array.dtype
         field = cls(array.shape, Constant(array), dtype=dtype, **options)

@@ -11,7 +11,7 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.core.conversion import cast, widen
 from nnkit.core.fusing import from_result, fused
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor, is_tensor, unify
-from nnkit.core.views import reshape_to
+from nnkit.core.views import reshape_unchecked
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.functional.activations import softmax_gradient
 from nnkit.functional.arguments import require_probability
@@ -93,7 +93,7 @@ def _as_mask(given: TensorLike, like: Tensor) -> Tensor:
             'look, pass mask != 0; if it is added to the scores, pass mask.astype("float32")'
         )
     mask = mask if mask.dtype == BOOL else cast(mask, like.dtype)
-    return reshape_to(mask, (1,) * (2 - mask.ndim) + mask.shape)
+    return reshape_unchecked(mask, (1,) * (2 - mask.ndim) + mask.shape)
 
 
 def _in_groups(operands: Sequence[Tensor], heads: int, groups: int) -> list[Tensor]:
@@ -105,7 +105,7 @@ def _in_groups(operands: Sequence[Tensor], heads: int, groups: int) -> list[Tens
         own = shape[-3] if len(shape) > 2 else 1
         return *shape[:-3], *((groups, heads // groups) if own == heads else (own, 1)), *shape[-2:]
 
-    return [reshape_to(x, split(x.shape)) for x in operands]
+    return [reshape_unchecked(x, split(x.shape)) for x in operands]
 
 
 def _attend(settings: _Settings, query: Tensor, *others: Tensor) -> Tensor:

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from nnkit.autograd.tensor import Tensor
 from nnkit.core.conversion import cast, widen
-from nnkit.core.dispatch import attach, check
+from nnkit.core.dispatch import check, custom_vjp
 from nnkit.core.fusing import fused
 from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, as_tensor, is_tensor
-from nnkit.core.tape import Record
+from nnkit.core.tape import TapeNode
 from nnkit.errors import DTypeError, OutOfRangeError, ShapeError
 from nnkit.functional.activations import below_zero, log_softmax
 from nnkit.functional.arguments import require_probability
@@ -174,12 +174,14 @@ def _surprise(own: Tensor, others: Tensor) -> Tensor:
     def forward(own: Tensor, others: Tensor) -> Tensor:
         return (own.expm1() + others).log1p() - own
 
-    def pull(record: Record, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
-        own, others = record.all_operands()
+    def vjp(node: TapeNode, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+        own, others = node.all_operands()
         share = g / (own.exp() + others)
         return [-share * others, share]
 
-    return attach("surprise", forward, pull, [own, others], forward(own.detach(), others.detach()))
+    return custom_vjp(
+        "surprise", forward, vjp, [own, others], forward(own.detach(), others.detach())
+    )
 
 
 def _checked_labels(target: Tensor, logits: Tensor, axis: int, ignore_index: int) -> Tensor:

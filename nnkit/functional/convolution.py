@@ -7,10 +7,10 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.core.conversion import widen
 from nnkit.core.fusing import heavy
 from nnkit.core.promotion import TensorLike, as_floating, unify
-from nnkit.core.views import reshape_to
+from nnkit.core.views import reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.images import channels_first, channels_last, count_windows, per_axis
-from nnkit.ops.convolution import correlate, spread
+from nnkit.ops.convolution import convolve, convolve_transposed
 from nnkit.ops.shapes import Ints, flatten
 from nnkit.ops.windows import Slide
 
@@ -57,7 +57,7 @@ def _convolution(axes: int) -> Convolution:
         `padding` adds zeros, and may be `"valid"` or `"same"`.
         """
 
-        def convolve(image: Tensor, weight: Tensor) -> Tensor:
+        def on_groups(image: Tensor, weight: Tensor) -> Tensor:
             strides = per_axis("stride", stride, axes)
             dilations, sizes = per_axis("dilation", dilation, axes), weight.shape[3:]
             totals = _total_padding(padding, sizes, strides, dilations)
@@ -67,9 +67,9 @@ def _convolution(axes: int) -> Convolution:
                     image.shape[1:-2], totals, sizes, strides, dilations, strict=True
                 )
             ]
-            return correlate(image, weight, slides)
+            return convolve(image, weight, slides)
 
-        return _in_groups(convolve, x, weight, bias, groups, axes, reads=2)
+        return _in_groups(on_groups, x, weight, bias, groups, axes, reads=2)
 
     convolution.__name__ = convolution.__qualname__ = f"conv{axes}d"
     return heavy(convolution)
@@ -88,7 +88,7 @@ def _transposed(axes: int) -> TransposedConvolution:
     ) -> Tensor:
         """The adjoint of a convolution, for a weight of `(in, out / groups, *window)`."""
 
-        def convolve(image: Tensor, weight: Tensor) -> Tensor:
+        def on_groups(image: Tensor, weight: Tensor) -> Tensor:
             steps = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
             cuts = per_axis("padding", padding, axes, least=0)
             slides = list(map(Slide, image.shape[1:], weight.shape[3:], *steps, cuts))
@@ -98,9 +98,9 @@ def _transposed(axes: int) -> TransposedConvolution:
             space = [s.span - 2 * s.before + n for s, n in zip(slides, extras, strict=True)]
             if min(space) < 1:
                 raise ShapeError(f"padding {padding} leaves nothing of the output; use less")
-            return spread(image, weight, slides, tuple(space))
+            return convolve_transposed(image, weight, slides, tuple(space))
 
-        return _in_groups(convolve, x, weight, bias, groups, axes, reads=1)
+        return _in_groups(on_groups, x, weight, bias, groups, axes, reads=1)
 
     transposed.__name__ = transposed.__qualname__ = f"conv_transpose{axes}d"
     return heavy(transposed)
@@ -121,7 +121,7 @@ def _total_padding(
 
 
 def _in_groups(
-    convolve: Callable[[Tensor, Tensor], Tensor],
+    on_groups: Callable[[Tensor, Tensor], Tensor],
     x: TensorLike,
     weight: TensorLike,
     bias: TensorLike | None,
@@ -137,14 +137,14 @@ def _in_groups(
             f"expected a weight with {axes + 2} axes, the first a multiple of groups={groups}; "
             f"got shape {weight.shape}"
         )
-    weight = reshape_to(widen(weight), (groups, len(weight) // groups, *weight.shape[1:]))
+    weight = reshape_unchecked(widen(weight), (groups, len(weight) // groups, *weight.shape[1:]))
     if image.shape[-1] != groups * weight.shape[reads]:
         raise ShapeError(
             f"expected {groups * weight.shape[reads]} channels on axis {x.ndim - axes - 1}, got "
             f"shape {x.shape}; in_channels must equal the channels of what comes before"
         )
-    grouped = reshape_to(image, (*image.shape[:-1], groups, weight.shape[reads]))
-    y = flatten(convolve(grouped, weight), -2)
+    grouped = reshape_unchecked(image, (*image.shape[:-1], groups, weight.shape[reads]))
+    y = flatten(on_groups(grouped, weight), -2)
     if biases and biases[0].shape != y.shape[-1:]:
         raise ShapeError(f"expected a bias of shape {y.shape[-1:]}, got {biases[0].shape}")
     return channels_first(y + biases[0] if biases else y, like=x)

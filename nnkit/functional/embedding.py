@@ -7,12 +7,12 @@ from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
 from nnkit.core.conversion import cast, widen
-from nnkit.core.dispatch import attach, check
+from nnkit.core.dispatch import check, custom_vjp
 from nnkit.core.fusing import fused
 from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor
-from nnkit.core.tape import Record
-from nnkit.core.views import reshape_to
+from nnkit.core.tape import TapeNode
+from nnkit.core.views import reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.arguments import require_choice
 from nnkit.graph.dtypes import INT64, is_half
@@ -21,7 +21,7 @@ from nnkit.ops.creation import blank, ones, positions_in, zeros
 from nnkit.ops.gathering import add_rows, put_rows, take_rows
 from nnkit.ops.joining import concatenate
 from nnkit.ops.logic import isnan, where
-from nnkit.ops.row_sparse import Rows
+from nnkit.ops.row_sparse import RowSparseGradient
 
 BagMode: TypeAlias = Literal["sum", "mean", "max"]
 BAG_MODES = get_args(BagMode)
@@ -47,23 +47,25 @@ def embedding(
     padding = padding_row(padding_idx, height)
     if max_norm is not None and indices.size:
         weight = _renormed(weight, _as_indices(indices, weight).flatten(), max_norm, norm_type)
-    if not (modes.recording and weight.requires_grad):
+    if not (modes.grad_enabled and weight.requires_grad):
         return _picked(weight, indices)
     indices = indices.detach()
 
-    def pull(record: Record, gradient: Tensor, wanted: object) -> list[Any]:
-        flat = reshape_to(cast(indices, INT64), (indices.size,))
-        values = reshape_to(gradient, (flat.size, width))
+    def vjp(node: TapeNode, gradient: Tensor, wanted: object) -> list[Any]:
+        flat = reshape_unchecked(cast(indices, INT64), (indices.size,))
+        values = reshape_unchecked(gradient, (flat.size, width))
         if scale_grad_by_freq:
             values = values / _counts(flat, height)[flat]
-        rows = Rows(flat, values, height)
+        rows = RowSparseGradient(flat, values, height)
         rows = rows if padding is None else rows.without(padding)
         return [rows if sparse else rows.dense()]
 
-    result = attach(
-        "embedding", _picked, pull, [weight, indices], _picked(weight.detach(), indices)
+    result = custom_vjp(
+        "embedding", _picked, vjp, [weight, indices], _picked(weight.detach(), indices)
     )
-    if isinstance(result._source, Record):  # a table that is held would be copied by the next step
+    if isinstance(
+        result._source, TapeNode
+    ):  # a table that is held would be copied by the next step
         result._source.operands, result._source.result = (), None
     return result
 
@@ -98,7 +100,7 @@ def embedding_bag(
         )
     padding = padding_row(padding_idx, len(weight))
     is_plain_sum = mode != "max" and offsets is None and per_sample_weights is None
-    is_only_read = max_norm is None and not (modes.recording and weight.requires_grad)
+    is_only_read = max_norm is None and not (modes.grad_enabled and weight.requires_grad)
     if is_plain_sum and is_only_read and not is_half(weight.dtype):
         return _summed(weight, indices, padding, mode)
     rows = embedding(indices, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
@@ -174,7 +176,7 @@ def _renormed(table: Tensor, indices: Tensor, max_norm: float, norm_type: float)
     if isinstance(table, Variable):
         table.assign(shortened)
         return table
-    return attach("max_norm", None, lambda _, gradient, __: [gradient], [table], shortened)
+    return custom_vjp("max_norm", None, lambda _, gradient, __: [gradient], [table], shortened)
 
 
 @fused

@@ -8,10 +8,10 @@ import numpy as np
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
 from nnkit.core.conversion import cast, widen
-from nnkit.core.dispatch import attach
+from nnkit.core.dispatch import custom_vjp
 from nnkit.core.fusing import fused, heavy
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor, is_tensor, unify
-from nnkit.core.tape import Record
+from nnkit.core.tape import TapeNode
 from nnkit.errors import ArgumentError, DTypeError, ShapeError
 from nnkit.functional.arguments import require_multiple, require_probability
 from nnkit.graph.primitives import Shape
@@ -90,12 +90,12 @@ def standardized(x: Tensor, axes: Sequence[int], eps: float, centered: bool = Tr
     def forward(x: Tensor) -> Tensor:
         return with_factor(x)[0]
 
-    def pull(record: Record, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
-        y, factor = with_factor(record.operand(0))
+    def vjp(node: TapeNode, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+        y, factor = with_factor(node.operand(0))
         shift, slope = (term.mean(axes, keepdims=True) for term in (g, g * y))
         return [((g - shift if centered else g) - y * slope) * factor]
 
-    return attach("standardize", forward, pull, [x], forward(x.detach()))
+    return custom_vjp("standardize", forward, vjp, [x], forward(x.detach()))
 
 
 def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

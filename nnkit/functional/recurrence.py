@@ -15,10 +15,10 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.backends.large import HEAVY
 from nnkit.core.composite import gradients_of
 from nnkit.core.conversion import cast, widen
-from nnkit.core.dispatch import attach, check
+from nnkit.core.dispatch import check, custom_vjp
 from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor, unify
-from nnkit.core.tape import Record
+from nnkit.core.tape import TapeNode
 from nnkit.core.views import copied
 from nnkit.errors import DTypeError, OutOfRangeError, ShapeError
 from nnkit.ops.arithmetic import relu
@@ -57,7 +57,7 @@ def state_history(
     if results is None:
         history = layer.unrolled(*operands, projection=projection)
         return stack([states[0] for states in history[1:]]), history[-1]
-    whole = attach("recurrence", None, layer.pull, [*operands, results[1]], results[0])
+    whole = custom_vjp("recurrence", None, layer.vjp, [*operands, results[1]], results[0])
     return whole[0, 1:], tuple(whole[:, -1])
 
 
@@ -98,13 +98,13 @@ class _Layer(NamedTuple):
         *history, from_hidden = scan(step, first, steps, [*operands[:2], copied(weight.mT)])
         return [stack(history), from_hidden]
 
-    def pull(self, record: Record, g: Tensor, wanted: Sequence[int]) -> Sequence[Tensor]:
-        *operands, from_hidden = record.all_operands()
-        if not modes.recording:
+    def vjp(self, node: TapeNode, g: Tensor, wanted: Sequence[int]) -> Sequence[Tensor]:
+        *operands, from_hidden = node.all_operands()
+        if not modes.grad_enabled:
             backward = partial(_Layer.backward, self, tuple(wanted))
-            shares = natively(backward, g, g.wrap(record.result), from_hidden, *operands)
-            if shares is not None:
-                return shares
+            cotangents = natively(backward, g, g.wrap(node.result), from_hidden, *operands)
+            if cotangents is not None:
+                return cotangents
 
         def whole(*operands: Tensor) -> Tensor:
             return stack([stack(states) for states in self.unrolled(*operands)], axis=1)
@@ -138,14 +138,14 @@ class _Layer(NamedTuple):
             step, [*g[:, -1]], sequences, [*biases, weight], True
         )
         rows = flatten(of_hidden, 0, 1)
-        shares = [
+        cotangents = [
             product(rows.mT, flatten(history[0, :-1], 0, 1)),
             flatten(of_input, 0, 1).sum(0),
             rows.sum(0),
             *(each[0] for each in of_states),
             of_input,
         ]
-        return [shares[position] for position in wanted]
+        return [cotangents[position] for position in wanted]
 
 
 def tanh_cell(from_input: Tensor, from_hidden: Tensor, hidden: Tensor) -> States:

@@ -41,8 +41,8 @@ def _infer(*operands: Shaped, body: Body, results: Sequence[Shape], **_: int) ->
 
 
 # The body runs on each matrix of its operands, which are stacked alike.
-EACH = marker("each", Kind.ROUTINE, _infer)
+EACH = marker("each", Kind.OPAQUE, _infer)
 # The operands are `states` first states, `sequences` with time as their first axis, and constants.
 # The body turns states, items and constants into the next states and further results. A state's
 # result includes its first state. The rows of states and items are independent samples.
-SCAN = marker("scan", Kind.ROUTINE, _infer)
+SCAN = marker("scan", Kind.OPAQUE, _infer)

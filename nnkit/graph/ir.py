@@ -25,7 +25,7 @@ INPUT = marker("input", Kind.SOURCE, lambda shape, dtype, strides=None: (shape, 
 CONSTANT = marker("constant", Kind.SOURCE, lambda value: (value.shape, value.dtype))
 # Stops the run if its first operand is false. Then comes evidence for the error message, and last
 # the values that the program has so far assigned to the `pending` inputs.
-CHECK = marker("check", Kind.ROUTINE, lambda *operands, number, pending: ((), BOOL))
+CHECK = marker("check", Kind.OPAQUE, lambda *operands, number, pending: ((), BOOL))
 
 
 class Node:

@@ -16,14 +16,14 @@ from nnkit.fields.stateful import Stateful
 from nnkit.interrupts import fork_safe_lock, uninterrupted
 from nnkit.jit.structure import (
     ARRAY,
-    KNOWN,
     SEQUENCE,
+    STATIC,
     TENSOR,
     Call,
-    Outline,
+    Structure,
+    flatten,
     in_words,
     parts,
-    split,
 )
 
 if TYPE_CHECKING:
@@ -52,13 +52,13 @@ class Retraces:
                 return self._note(culprit, f"a change in {path}, {change}")
         return self._note("", "a change in the gradient mode")
 
-    def _parts(self, call: Call) -> list[tuple[str, Outline]]:
-        found: list[tuple[str, Outline]] = [
+    def _parts(self, call: Call) -> list[tuple[str, Structure]]:
+        found: list[tuple[str, Structure]] = [
             ("the arguments", (SEQUENCE, tuple, len(call.positional)))
         ]
-        for position, outline in enumerate(call.positional):
+        for position, structure in enumerate(call.positional):
             name = self._names[position] if position < len(self._names) else position
-            found += parts(outline, f"argument {name}")
+            found += parts(structure, f"argument {name}")
         return [*found, *parts(call.named, "kwargs")]
 
     def _note(self, culprit: str, reason: str) -> None:
@@ -79,7 +79,7 @@ R = TypeVar("R")
 
 _MOST_CALLS = 256
 _MOST_VARIANTS = 8  # for one kind of call
-_NOTHING_NAMED = split({}, [])
+_NOTHING_NAMED = flatten({}, [])
 
 
 @hints.lacking(spellings.COMPILED)
@@ -111,9 +111,9 @@ class Compiled(Generic[P, R]):
         if modes.trace is not None or modes.watchers:  # they must see each of its operations
             return self._function(*args, **kwargs)
         leaves: list[Any] = []
-        positional = tuple([split(argument, leaves) for argument in args])
+        positional = tuple([flatten(argument, leaves) for argument in args])
         call = Call(
-            modes.recording, positional, split(kwargs, leaves) if kwargs else _NOTHING_NAMED
+            modes.grad_enabled, positional, flatten(kwargs, leaves) if kwargs else _NOTHING_NAMED
         )
         variant = self._find(call) or self._trace(call)
         self._latest, self._shortcut = (call, variant), variant.shortcut
@@ -123,7 +123,7 @@ class Compiled(Generic[P, R]):
     def _cache_for(self, call: Call) -> dict[Call, list[Variant]]:
         """Traces hold the modules that they were passed, so the first such module holds them."""
         for part in call.positional:
-            if part[0] == KNOWN and isinstance(module := part[1].value, Stateful):
+            if part[0] == STATIC and isinstance(module := part[1].value, Stateful):
                 if not hasattr(module, "_traces"):
                     object.__setattr__(module, "_traces", WeakKeyDictionary())
                 cache: dict[Call, list[Variant]] = module._traces.setdefault(self, {})

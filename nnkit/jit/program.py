@@ -16,17 +16,27 @@ from nnkit.backends.cpu.plan import Plan
 from nnkit.backends.cuda.plan import CudaPlan
 from nnkit.backends.devices import device_of, gpu_named
 from nnkit.backends.plans import Owner
-from nnkit.backends.python_source import Source
+from nnkit.backends.python_source import FunctionBuilder
 from nnkit.core.modes import modes
-from nnkit.core.tape import Record
+from nnkit.core.tape import TapeNode
 from nnkit.graph import primitives
 from nnkit.graph.ir import Node
 from nnkit.graph.primitives import Array
 from nnkit.jit.guards.checks import Guards
 from nnkit.jit.recording import Recording, rebuilt, require_writable
-from nnkit.jit.structure import AGAIN, ARRAY, INTERIOR, LEAF, TENSOR, UNTRACKED, Call, Outline, join
+from nnkit.jit.structure import (
+    AGAIN,
+    ARRAY,
+    INTERIOR,
+    LEAF,
+    TENSOR,
+    UNTRACKED,
+    Call,
+    Structure,
+    unflatten,
+)
 
-_COMPILED = Record(
+_COMPILED = TapeNode(
     obstacle="gradients cannot flow back into a compiled function; call backward() inside it"
 )
 
@@ -46,10 +56,10 @@ class Program(Owner):
         with writing:
             for target in self._trace.writes:  # once, for the speed of whole cache lines
                 _move_to_new_storage(self._trace.fields[target])
-        source = Source()
+        source = FunctionBuilder()
         self.run = source.function("leaves", self.body(source))
 
-    def body(self, source: Source) -> list[str]:
+    def body(self, source: FunctionBuilder) -> list[str]:
         """The lines of `run`."""
         name, trace, result = source.name, self._trace, self._recording.result
         arrays = [
@@ -71,7 +81,7 @@ class Program(Owner):
         lines += [f"{name(action)}()" for action in trace.afterwards]
         if result[0] == TENSOR and result[4] != LEAF and self._recording.captured[0] is None:
             return [*lines, f"return {name(Tensor.wrap)}(outputs[0], {name(_source(result))})"]
-        return [*lines, f"return {name(self._join)}(list(leaves), outputs)"]
+        return [*lines, f"return {name(self._unflatten)}(list(leaves), outputs)"]
 
     def unshare(self, inputs: list[Array]) -> None:
         """The plan overwrites storage, so a field first leaves what it shares to the others."""
@@ -84,16 +94,16 @@ class Program(Owner):
         field = self._trace.fields[target]
         field._data = device_of(field._data).upload(value)
 
-    def _join(self, leaves: list[Any], outputs: list[Array]) -> Any:
+    def _unflatten(self, leaves: list[Any], outputs: list[Array]) -> Any:
         arrays, captured = iter(outputs), iter(self._recording.captured)
 
-        def make(part: Outline) -> Any:
+        def make(part: Structure) -> Any:
             if part[0] not in (ARRAY, TENSOR):
                 return None
             kept = next(captured)
             return _wrap(part, next(arrays)) if kept is None else kept
 
-        return join(self._recording.result, leaves, make)
+        return unflatten(self._recording.result, leaves, make)
 
 
 def _move_to_new_storage(field: Variable) -> Array:
@@ -110,11 +120,11 @@ def _contiguous(array: Array) -> Array:
     return array if array.flags.c_contiguous else device_of(array).run(primitives.copy, [array], {})
 
 
-def _source(part: Outline) -> Record | None:
+def _source(part: Structure) -> TapeNode | None:
     return _COMPILED if part[4] == INTERIOR else None
 
 
-def _wrap(part: Outline, array: Array) -> Any:
+def _wrap(part: Structure, array: Array) -> Any:
     if part[0] == ARRAY:
         return rebuilt(part, array)
     result = Tensor.wrap(array, _source(part))
@@ -132,7 +142,7 @@ def shortcut(
 
     There is none unless the call passes only arrays and tensors. Declining is always safe.
     """
-    source = Source()
+    source = FunctionBuilder()
     firsts = [n for n, part in enumerate(call.positional) if part[0] != AGAIN]
     tests = [_test(source, f"leaves[{n}]", call.positional[n]) for n in firsts]
     if call.named[2] or not all(tests):
@@ -147,7 +157,10 @@ def shortcut(
         else:
             tests += [f"{first} is not {second}" for first, second in combinations(alike, 2)]
     distinct = f"leaves = [{', '.join(f'leaves[{n}]' for n in firsts)}]"
-    ordinary = {**vars(modes), "recording": call.recording}  # no trace is under way, and no watcher
+    ordinary = {
+        **vars(modes),
+        "grad_enabled": call.grad_enabled,
+    }  # no trace is under way, and no watcher
     tests[:0] = [
         f"len(leaves) == {len(call.positional)}",
         f"{source.name(modes)}.__dict__ == {source.name(ordinary)}",
@@ -166,8 +179,8 @@ def shortcut(
     )
 
 
-def _test(source: Source, value: str, part: Outline) -> str:
-    """An expression that holds only if `split` would give `part` for the value."""
+def _test(source: FunctionBuilder, value: str, part: Structure) -> str:
+    """An expression that holds only if `flatten` would give `part` for the value."""
 
     def is_array(array: str) -> str:
         return (

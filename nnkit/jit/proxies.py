@@ -22,7 +22,7 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.core.conversion import cast, snapshot
 from nnkit.core.dispatch import check, read
 from nnkit.core.modes import modes
-from nnkit.core.promotion import from_plain, is_tensor
+from nnkit.core.promotion import from_data, is_tensor
 from nnkit.core.storage import Storage, TensorBase
 from nnkit.errors import CompileError, Error, hints
 from nnkit.graph.dtypes import BOOL, FLOAT64, INT64, UINT64, as_dtype
@@ -33,19 +33,19 @@ from nnkit.ops.creation import positions_in
 _NUMBERS = {bool: INT64, int: INT64, float: FLOAT64}  # and what Python computes them in
 
 
-class PlainTensor(TensorBase):
+class ArrayProxy(TensorBase):
     """It acts as the array or number that it stands for, and `isinstance` takes it for one.
 
     So it computes in NumPy's dtypes until it meets a tensor, and then adapts to that tensor.
     """
 
     __slots__ = ("_base", "_replay", "_sample", "_views")
-    is_plain = True
+    is_weak = True
 
     _sample: Any  # None for another library's array, which has no operations here
-    _base: PlainTensor | None  # what it is a view of
+    _base: ArrayProxy | None  # what it is a view of
     _replay: Callable[[Tensor], Tensor]  # takes that view
-    _views: list[PlainTensor]
+    _views: list[ArrayProxy]
 
     @classmethod
     def _holding(cls, data: Storage, source: object = None) -> Any:
@@ -71,7 +71,7 @@ class PlainTensor(TensorBase):
         return _mirrored("this index", operator.getitem, operator.getitem, self, key)
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        converted = from_plain(_exact(values), self.dtype, "cpu")
+        converted = from_data(_exact(values), self.dtype, "cpu")
         result = _exact(self).index_assign(_exact(key), converted)
         copy(_sample_of(self))[_sample_of(key)] = _sample_of(values)  # raises what NumPy would
         self._overwrite(result)
@@ -108,7 +108,7 @@ class PlainTensor(TensorBase):
     def __array_function__(self, function: Callable[..., Any], *_: object) -> NoReturn:
         _refuse(f"np.{function.__name__}")
 
-    def __copy__(self, memo: object = None) -> PlainTensor:
+    def __copy__(self, memo: object = None) -> ArrayProxy:
         return proxy(self._data, self.__class__)
 
     __deepcopy__ = __copy__
@@ -123,9 +123,9 @@ class PlainTensor(TensorBase):
         return hash(self.item())
 
 
-def proxy(data: Storage, kind: type, sample: Any = None) -> PlainTensor:
+def proxy(data: Storage, kind: type, sample: Any = None) -> ArrayProxy:
     """A proxy for an instance of `kind` with these values."""
-    made: PlainTensor = object.__new__(_class_for(kind))
+    made: ArrayProxy = object.__new__(_class_for(kind))
     if sample is None and kind is np.ndarray:
         sample = np.zeros(data.shape, data.dtype)
     elif sample is None and is_mirrored(kind):
@@ -141,19 +141,19 @@ def is_mirrored(kind: type) -> bool:
 
 
 @cache
-def _class_for(kind: type) -> type[PlainTensor]:
+def _class_for(kind: type) -> type[ArrayProxy]:
     members = {"__slots__": (), "__class__": kind, "__module__": kind.__module__}
     hidden: dict[str, Any] = {name: hints.Absent(name, {}) for name in ("numpy", "requires_grad")}
     lacking = {name: None for name in ("__iter__", "__len__") if not hasattr(kind, name)}
     if not (is_mirrored(kind) or issubclass(kind, np.ndarray)):
         hidden |= {name: _for_nnkit_alone(name) for name in ("dtype", "device", "size")}
-    return type(kind.__name__, (PlainTensor,), {**members, **hidden, **lacking})
+    return type(kind.__name__, (ArrayProxy,), {**members, **hidden, **lacking})
 
 
 def _for_nnkit_alone(name: str) -> property:
     """Another library means something else by it: `x.dtype == torch.uint8` would be false."""
 
-    def get(self: PlainTensor) -> Any:
+    def get(self: ArrayProxy) -> Any:
         if not sys._getframe(1).f_globals.get("__name__", "").startswith("nnkit."):
             _refuse_foreign(self)
         return getattr(TensorBase, name).fget(self)
@@ -184,10 +184,10 @@ def _refuse_foreign(value: object) -> NoReturn:
 def _sample_of(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(_sample_of, value))
-    if isinstance(value, PlainTensor):
+    if isinstance(value, ArrayProxy):
         return _refuse_foreign(value) if value._sample is None else value._sample
     if is_tensor(value):
-        if value._tracked and modes.recording:
+        if value._tracked and modes.grad_enabled:
             value._require_readable()
         is_traced = value.is_mutable or type(value._data) is Node
         return np.zeros(value.shape, value.dtype) if is_traced else value._host()
@@ -198,7 +198,7 @@ def _exact(value: Any) -> Any:
     """Each proxy as a tensor of its own dtype."""
     if type(value) is tuple:
         return tuple(map(_exact, value))
-    if isinstance(value, PlainTensor):
+    if isinstance(value, ArrayProxy):
         return Tensor.wrap(read(value))
     return value.to("cpu") if is_tensor(value) else value
 
@@ -226,7 +226,7 @@ def _mirrored(
         _refuse(what)
     if kind is not np.ndarray:
         return proxy(read(result), kind)
-    if not (isinstance(base, PlainTensor) and np.may_share_memory(expected, base._sample)):
+    if not (isinstance(base, ArrayProxy) and np.may_share_memory(expected, base._sample)):
         return proxy(read(result), kind, np.zeros_like(expected))
     view = proxy(read(result), kind, expected)
     view._base, view._replay = base, lambda whole: on_tensors(whole, *others)
@@ -289,7 +289,7 @@ def _mirrored_ufunc(ufunc: np.ufunc, on_numpy: Callable[..., Any], *operands: An
         if out == BOOL:  # NumPy compares with integers that the dtype cannot hold
             dtypes = [INT64 if x.kind in "iu" and x != UINT64 else x for x in dtypes]
         x, *others = (
-            value if position and type(value) in (int, float) else from_plain(value, dtype, "cpu")
+            value if position and type(value) in (int, float) else from_data(value, dtype, "cpu")
             for position, (value, dtype) in enumerate(zip(exact, dtypes, strict=True))
         )
         if in_python and on_numpy in (operator.truediv, operator.floordiv, operator.mod):
@@ -320,7 +320,7 @@ def _inexact_power() -> CompileError:
 
 
 def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: PlainTensor, *others: Any) -> Any:
+    def method(self: ArrayProxy, *others: Any) -> Any:
         is_array = isinstance(_sample_of(self), np.ndarray)
         for other in others:  # as NumPy does, it leaves a tensor to answer
             is_senior = getattr(other, "__array_priority__", 0) >= Tensor.__array_priority__
@@ -333,7 +333,7 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
 
 
 def _in_place(name: str) -> Callable[..., Any]:
-    def method(self: PlainTensor, other: Any) -> Any:
+    def method(self: ArrayProxy, other: Any) -> Any:
         result = getattr(self, f"__{name}__")(other)
         if result is NotImplemented or not isinstance(self._sample, np.ndarray):
             return result
@@ -346,10 +346,10 @@ def _in_place(name: str) -> Callable[..., Any]:
 
 
 for _name, _ufunc in (_OPERATORS | _UNREFLECTED).items():
-    setattr(PlainTensor, f"__{_name}__", _operator(_name, _ufunc))
+    setattr(ArrayProxy, f"__{_name}__", _operator(_name, _ufunc))
 for _name, _ufunc in _OPERATORS.items():
-    setattr(PlainTensor, f"__r{_name}__", _operator(_name, _ufunc, reflected=True))
-    setattr(PlainTensor, f"__i{_name}__", _in_place(_name))
+    setattr(ArrayProxy, f"__r{_name}__", _operator(_name, _ufunc, reflected=True))
+    setattr(ArrayProxy, f"__i{_name}__", _in_place(_name))
 
 
 # Methods
@@ -375,12 +375,12 @@ def _ordering(name: str) -> Callable[..., Tensor]:
 
 
 def _take(x: Tensor, indices: Any, axis: int | None = None) -> Tensor:
-    indices = from_plain(indices, INT64, "cpu")
+    indices = from_data(indices, INT64, "cpu")
     return x.flatten()[indices] if axis is None else x[(*[slice(None)] * (axis % x.ndim), indices)]
 
 
 def _dot(x: Tensor, other: Any) -> Tensor:
-    y = from_plain(other, x.dtype, "cpu")
+    y = from_data(other, x.dtype, "cpu")
     return x @ y if y.ndim <= 2 else _refuse("dot with more than two axes")
 
 
@@ -393,7 +393,7 @@ _METHODS: dict[str, Callable[..., Tensor]] = {
     "astype": lambda x, dtype, *, copy=True: x,
     "copy": lambda x: x,
     "dot": _dot,
-    "fill": lambda x, value: from_plain(value, x.dtype, "cpu").broadcast_to(x.shape),
+    "fill": lambda x, value: from_data(value, x.dtype, "cpu").broadcast_to(x.shape),
     "flatten": lambda x: x.flatten(),
     "ravel": lambda x: x.flatten(),
     "repeat": lambda x, repeats, axis=None: x.repeat(repeats, axis=axis),
@@ -408,7 +408,7 @@ _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _call_method(name: str, x: PlainTensor, /, *arguments: Any, **options: Any) -> Any:
+def _call_method(name: str, x: ArrayProxy, /, *arguments: Any, **options: Any) -> Any:
     what, is_in_place = f"this call of an array's {name}()", name in ("sort", "fill")
     if name not in _METHODS:
         _refuse(what)
@@ -436,7 +436,7 @@ def _call_method(name: str, x: PlainTensor, /, *arguments: Any, **options: Any) 
     return None
 
 
-def _call_tensor_method(name: str, x: PlainTensor, /, *arguments: Any, **options: Any) -> Any:
+def _call_tensor_method(name: str, x: ArrayProxy, /, *arguments: Any, **options: Any) -> Any:
     """What only tensors have, such as `x.exp()`. It keeps the array's dtype too."""
     method = getattr(Tensor, name)
     if name in ("to", "detach"):

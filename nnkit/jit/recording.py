@@ -8,7 +8,7 @@ import numpy as np
 from nnkit.autograd.tensor import Tensor
 from nnkit.core.modes import tracing
 from nnkit.core.storage import TensorBase
-from nnkit.core.tape import Record
+from nnkit.core.tape import TapeNode
 from nnkit.core.tracing import Trace
 from nnkit.errors import CompileError
 from nnkit.graph.dtypes import as_dtype, is_supported
@@ -21,11 +21,11 @@ from nnkit.jit.structure import (
     LEAF,
     TENSOR,
     Call,
-    Known,
-    Outline,
-    join,
+    Static,
+    Structure,
+    flatten,
     parts,
-    split,
+    unflatten,
 )
 from nnkit.ops.creation import tensor
 
@@ -42,7 +42,7 @@ class Recording(NamedTuple):
     trace: Trace
     graph: Graph
     takes_array: dict[int, bool]  # by position among the leaves; the other inputs are tensors
-    result: Outline
+    result: Structure
     captured: list[TensorBase | None]
     overwritten: list[int]  # the arrays among the leaves whose new values are the last outputs
 
@@ -55,7 +55,7 @@ class Recording(NamedTuple):
 def record(function: Callable[..., Any], call: Call) -> Recording:
     trace = Trace(proxy)
 
-    def stand_in(part: Outline) -> TensorBase | None:
+    def stand_in(part: Structure) -> TensorBase | None:
         if part[0] not in (ARRAY, TENSOR):
             return None
         if not is_supported(part[2]):
@@ -67,14 +67,14 @@ def record(function: Callable[..., Any], call: Call) -> Recording:
         if part[0] == ARRAY:
             return proxy(node, part[3])
         trace.placed(node, part[3])
-        source = Record(obstacle=_FROM_OUTSIDE) if part[4] == INTERIOR else None
+        source = TapeNode(obstacle=_FROM_OUTSIDE) if part[4] == INTERIOR else None
         argument = Tensor.wrap(node, source)
         argument._tracked |= part[4] == LEAF
         return argument
 
     leaves: list[Any] = []
     arguments, options = call.arguments(leaves, stand_in)
-    takes_array = {n: x.is_plain for n, x in enumerate(leaves) if isinstance(x, TensorBase)}
+    takes_array = {n: x.is_weak for n, x in enumerate(leaves) if isinstance(x, TensorBase)}
     arrays = {n: (leaves[n], leaves[n]._data) for n in takes_array if takes_array[n]}
     given = _contents(*arguments, options)
     with tracing(trace):
@@ -84,7 +84,7 @@ def record(function: Callable[..., Any], call: Call) -> Recording:
                 "the function changes a list, dict or object among its arguments, but it is given "
                 "copies, and later calls run no Python; return the new values instead"
             )
-        result, values = _split_result(returned, leaves)
+        result, values = _flatten_result(returned, leaves)
         captured = [x if x._tracked and type(x._data) is not Node else None for x in values]
         outputs = [trace.read(x) for x, kept in zip(values, captured, strict=True) if kept is None]
     changed = {n: array._data for n, (array, node) in arrays.items() if array._data is not node}
@@ -92,15 +92,15 @@ def record(function: Callable[..., Any], call: Call) -> Recording:
     return Recording(trace, graph, takes_array, result, captured, list(changed))
 
 
-def _contents(*values: object) -> tuple[Outline, list[Known]]:
+def _contents(*values: object) -> tuple[Structure, list[Static]]:
     leaves: list[Any] = []
-    return split(values, leaves), [Known(leaf) for leaf in leaves]
+    return flatten(values, leaves), [Static(leaf) for leaf in leaves]
 
 
-def _split_result(returned: object, given: list[Any]) -> tuple[Outline, list[TensorBase]]:
+def _flatten_result(returned: object, given: list[Any]) -> tuple[Structure, list[TensorBase]]:
     """An argument comes back as itself if it is a container or has a gradient, else as a copy."""
     leaves = [object() if isinstance(x, TensorBase) and not x._tracked else x for x in given]
-    result = split(returned, leaves)
+    result = flatten(returned, leaves)
     for path, part in parts(result, "the result"):
         if part[0] == ARRAY and not is_mirrored(part[3]):
             raise CompileError(
@@ -111,7 +111,7 @@ def _split_result(returned: object, given: list[Any]) -> tuple[Outline, list[Ten
     return result, [x if isinstance(x, TensorBase) else tensor(x) for x in new]
 
 
-def rebuilt(part: Outline, array: Array) -> Any:
+def rebuilt(part: Structure, array: Array) -> Any:
     """An `ARRAY` among the results, as the array or the number that it was."""
     kind = part[3]
     return array if kind is np.ndarray else kind(array[()])
@@ -134,25 +134,25 @@ def run_uncompiled(function: Callable[..., Any], call: Call, leaves: list[Any]) 
     """For a call that gets no plan. Its arrays have the methods that they have in a trace."""
     given = iter(leaves)
 
-    def stand_in(part: Outline) -> Any:
+    def stand_in(part: Structure) -> Any:
         leaf = next(given)
         return proxy(tensor(leaf)._data, part[3]) if part[0] == ARRAY else leaf
 
     made: list[Any] = []
     arguments, options = call.arguments(made, stand_in)
-    arrays = {n: x._data for n, x in enumerate(made) if isinstance(x, TensorBase) and x.is_plain}
+    arrays = {n: x._data for n, x in enumerate(made) if isinstance(x, TensorBase) and x.is_weak}
     returned = function(*arguments, **options)
     for position, before in arrays.items():
         if made[position]._data is not before:
             require_writable(leaves, [position])
             leaves[position][...] = made[position]._data
     results: list[Any] = []
-    outline = split(returned, results)
+    structure = flatten(returned, results)
     values = iter(results)
 
-    def real(part: Outline) -> Any:
+    def real(part: Structure) -> Any:
         value = next(values)
         is_proxy = part[0] == ARRAY and isinstance(value, TensorBase)
         return rebuilt(part, np.array(value._data)) if is_proxy else value
 
-    return join(outline, [], real)
+    return unflatten(structure, [], real)

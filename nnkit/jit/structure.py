@@ -36,7 +36,7 @@ _PLAIN = frozenset(
 )
 
 
-def is_plain(value: object) -> bool:
+def is_literal(value: object) -> bool:
     """Whether `value` cannot change, and is known by its type and its `repr`."""
     if isinstance(value, np.generic):
         return type(value) is value.dtype.type is not np.void  # a record is a view
@@ -53,7 +53,7 @@ def same(first: object, second: object) -> bool:
         return len(first) == len(second) and all(map(same, first, second))
     if isinstance(first, MethodType | BuiltinMethodType):  # each lookup makes a new one
         return first == second
-    return is_plain(first) and repr(first) == repr(second)
+    return is_literal(first) and repr(first) == repr(second)
 
 
 def summary(value: object) -> object:
@@ -65,14 +65,14 @@ def summary(value: object) -> object:
         return tuple(map(summary, tuple.__iter__(value)))
     if isinstance(value, TensorBase) and not value.is_mutable:
         return digest(value._data) if type(value._data) is np.ndarray else None
-    if is_plain(value) or isinstance(value, TensorBase | type | ModuleType):
-        return Known(value)
+    if is_literal(value) or isinstance(value, TensorBase | type | ModuleType):
+        return Static(value)
     if isinstance(value, int | float | str):  # a subclass
         return type(value), value.__getnewargs__()
-    return Known(value.__code__) if isinstance(value, FunctionType) else type(value)
+    return Static(value.__code__) if isinstance(value, FunctionType) else type(value)
 
 
-class Known:
+class Static:
     """A dictionary key for a plain value, or else for one particular object."""
 
     __slots__ = ("value",)
@@ -81,13 +81,13 @@ class Known:
         self.value = value
 
     def __hash__(self) -> int:
-        return hash(repr(self.value)) if is_plain(self.value) else id(self.value)
+        return hash(repr(self.value)) if is_literal(self.value) else id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Known) and same(self.value, other.value)
+        return isinstance(other, Static) and same(self.value, other.value)
 
     def __repr__(self) -> str:
-        return repr(self.value) if is_plain(self.value) else f"a {type(self.value).__name__}"
+        return repr(self.value) if is_literal(self.value) else f"a {type(self.value).__name__}"
 
 
 # An outline is a tuple, since those hash and compare fast. It is one of:
@@ -97,25 +97,27 @@ class Known:
 #   (KNOWN, Known(value)), for a plain value, a field, a module or any other object
 #   (SEQUENCE, type, children, attributes) or (PAIRS, type, keys and values in turn, attributes),
 #   where each attribute is a name and an outline
-Outline: TypeAlias = tuple[Any, ...]
-ARRAY, TENSOR, AGAIN, KNOWN, SEQUENCE, PAIRS = range(6)
+Structure: TypeAlias = tuple[Any, ...]
+ARRAY, TENSOR, AGAIN, STATIC, SEQUENCE, PAIRS = range(6)
 UNTRACKED, LEAF, INTERIOR = "", "requiring a gradient", "with a history"
 
 
 class Call(NamedTuple):
     """All that chooses among a function's traces, short of guards."""
 
-    recording: bool
-    positional: tuple[Outline, ...]
-    named: Outline
+    grad_enabled: bool
+    positional: tuple[Structure, ...]
+    named: Structure
 
     def arguments(
-        self, leaves: list[Any], make: Callable[[Outline], Any]
+        self, leaves: list[Any], make: Callable[[Structure], Any]
     ) -> tuple[list[Any], dict[str, Any]]:
-        return [join(x, leaves, make) for x in self.positional], join(self.named, leaves, make)
+        return [unflatten(x, leaves, make) for x in self.positional], unflatten(
+            self.named, leaves, make
+        )
 
 
-def split(value: Any, leaves: list[Any], positions: dict[int, int] | None = None) -> Outline:
+def flatten(value: Any, leaves: list[Any], positions: dict[int, int] | None = None) -> Structure:
     """Appends to `leaves` whatever in `value` has an identity that matters, each once.
 
     Those are the arrays, the tensors, and the containers that can change and are not empty.
@@ -123,7 +125,7 @@ def split(value: Any, leaves: list[Any], positions: dict[int, int] | None = None
     """
     kind = type(value)
     if kind is str or isinstance(kind, StatefulType):
-        return KNOWN, Known(value)
+        return STATIC, Static(value)
     if positions is None:
         positions = {}
         for position, leaf in enumerate(leaves):
@@ -133,36 +135,36 @@ def split(value: Any, leaves: list[Any], positions: dict[int, int] | None = None
     leaf = value
     if kind is np.ndarray:
         leaf = value if value.dtype.isnative else _byte_swapped(value)
-        outline: Outline = ARRAY, leaf.shape, leaf.dtype, kind
+        structure: Structure = ARRAY, leaf.shape, leaf.dtype, kind
     elif issubclass(kind, TensorBase):
         if value.is_mutable:
-            return KNOWN, Known(value)
+            return STATIC, Static(value)
         data = value._data
-        if value.is_plain:
-            outline = ARRAY, data.shape, data.dtype, value.__class__
+        if value.is_weak:
+            structure = ARRAY, data.shape, data.dtype, value.__class__
         else:
             role = UNTRACKED if not value._tracked else LEAF if value._source is None else INTERIOR
-            outline = TENSOR, data.shape, data.dtype, device_name(data), role
+            structure = TENSOR, data.shape, data.dtype, device_name(data), role
     elif issubclass(kind, (tuple, list, dict)):
-        return _split_container(value, leaves, positions)
-    elif is_plain(value) or issubclass(kind, (type, np.generic)):
-        return KNOWN, Known(value)
+        return _flatten_container(value, leaves, positions)
+    elif is_literal(value) or issubclass(kind, (type, np.generic)):
+        return STATIC, Static(value)
     elif issubclass(kind, Gradients):
-        items = [split(x, leaves, positions) for pair in value.stored_items() for x in pair]
+        items = [flatten(x, leaves, positions) for pair in value.stored_items() for x in pair]
         return PAIRS, kind, tuple(items), ()
     elif issubclass(kind, SimpleNamespace) or hasattr(kind, "__dataclass_fields__"):
-        return _split_record(value, leaves, positions)
+        return _flatten_record(value, leaves, positions)
     elif hasattr(kind, "__array__"):
         if issubclass(kind, np.ma.MaskedArray):
             raise CompileError("a compiled function takes no masked array; pass x.filled(value)")
         leaf = np.asarray(value)
         leaf = leaf if leaf.dtype.isnative else _byte_swapped(leaf)
-        outline = ARRAY, leaf.shape, leaf.dtype, np.ndarray if kind is np.memmap else kind
+        structure = ARRAY, leaf.shape, leaf.dtype, np.ndarray if kind is np.memmap else kind
     else:
-        return KNOWN, Known(value)
+        return STATIC, Static(value)
     positions[id(value)] = len(leaves)
     leaves.append(leaf)
-    return outline
+    return structure
 
 
 def _byte_swapped(array: Any) -> Any:
@@ -171,26 +173,26 @@ def _byte_swapped(array: Any) -> Any:
     return copy
 
 
-def _split_record(value: Any, leaves: list[Any], positions: dict[int, int]) -> Outline:
+def _flatten_record(value: Any, leaves: list[Any], positions: dict[int, int]) -> Structure:
     """A dataclass or a namespace is taken apart if it is a batch, not a trainer or a setting."""
     if not holds_state(value):
         count, known = len(leaves), len(positions)
-        outline = _split_container(value, leaves, positions)
-        if _holds_arrays(outline):
-            return outline
+        structure = _flatten_container(value, leaves, positions)
+        if _holds_arrays(structure):
+            return structure
         del leaves[count:]
         while len(positions) > known:
             positions.popitem()
-    return KNOWN, Known(value)
+    return STATIC, Static(value)
 
 
-def _holds_arrays(outline: Outline) -> bool:
-    if outline[0] not in (SEQUENCE, PAIRS):
-        return bool(outline[0] != KNOWN)
-    return any(map(_holds_arrays, (*outline[2], *[child for _, child in outline[3]])))
+def _holds_arrays(structure: Structure) -> bool:
+    if structure[0] not in (SEQUENCE, PAIRS):
+        return bool(structure[0] != STATIC)
+    return any(map(_holds_arrays, (*structure[2], *[child for _, child in structure[3]])))
 
 
-def _split_container(value: Any, leaves: list[Any], positions: dict[int, int]) -> Outline:
+def _flatten_container(value: Any, leaves: list[Any], positions: dict[int, int]) -> Structure:
     """Reads what it stores, past any method that a subclass overrides."""
     kind: Any = type(value)
     attributes: dict[str, Any] = {}
@@ -210,10 +212,10 @@ def _split_container(value: Any, leaves: list[Any], positions: dict[int, int]) -
     if (items or attributes) and not issubclass(kind, tuple):
         positions[id(value)] = len(leaves)
         leaves.append(value)
-    children = tuple([split(item, leaves, positions) for item in items])
+    children = tuple([flatten(item, leaves, positions) for item in items])
     if not attributes:
         return tag, kind, children, ()
-    named = [(name, split(item, leaves, positions)) for name, item in attributes.items()]
+    named = [(name, flatten(item, leaves, positions)) for name, item in attributes.items()]
     return tag, kind, children, tuple(named)
 
 
@@ -231,29 +233,29 @@ def _anatomy(kind: Any) -> tuple[Any, Callable[..., Any], dict[str, Any]]:
     return base, next(x for x in allocators if isinstance(x, BuiltinFunctionType)), slots
 
 
-def join(outline: Outline, leaves: list[Any], make: Callable[[Outline], Any]) -> Any:
-    """The inverse of `split`, which appends each new leaf to `leaves`.
+def unflatten(structure: Structure, leaves: list[Any], make: Callable[[Structure], Any]) -> Any:
+    """The inverse of `flatten`, which appends each new leaf to `leaves`.
 
     `make` is called for each of them in turn, and gives those that are arrays or tensors.
     """
-    tag = outline[0]
+    tag = structure[0]
     if tag in (ARRAY, TENSOR):
-        leaves.append(make(outline))
+        leaves.append(make(structure))
         return leaves[-1]
     if tag == AGAIN:
-        return leaves[outline[1]]
-    if tag == KNOWN:
-        return outline[1].value
-    _, kind, children, attributes = outline
+        return leaves[structure[1]]
+    if tag == STATIC:
+        return structure[1].value
+    _, kind, children, attributes = structure
     if kind is tuple:
-        return tuple([join(child, leaves, make) for child in children])
-    items = map(join, children, repeat(leaves), repeat(make))
+        return tuple([unflatten(child, leaves, make) for child in children])
+    items = map(unflatten, children, repeat(leaves), repeat(make))
     if issubclass(kind, Gradients):
         return kind(zip(items, items, strict=True))
     base, allocate, slots = _anatomy(kind)  # a constructor may want other arguments, or do more
     result = allocate(kind, list(items)) if base is tuple else allocate(kind)
     if (children or attributes) and base is not tuple:
-        make(outline)
+        make(structure)
         leaves.append(result)
         if base is list:
             base.extend(result, items)
@@ -262,18 +264,18 @@ def join(outline: Outline, leaves: list[Any], make: Callable[[Outline], Any]) ->
                 base.__setitem__(result, key, next(items))
     for name, child in attributes:
         if name in slots:
-            slots[name].__set__(result, join(child, leaves, make))
+            slots[name].__set__(result, unflatten(child, leaves, make))
         else:
-            vars(result)[name] = join(child, leaves, make)
+            vars(result)[name] = unflatten(child, leaves, make)
     return result
 
 
-def parts(outline: Outline, path: str) -> Iterator[tuple[str, Outline]]:
+def parts(structure: Structure, path: str) -> Iterator[tuple[str, Structure]]:
     """Each part of an outline, under a path such as `batch['x']`. Containers come emptied."""
-    if outline[0] not in (SEQUENCE, PAIRS):
-        yield path, outline
+    if structure[0] not in (SEQUENCE, PAIRS):
+        yield path, structure
         return
-    tag, kind, children, attributes = outline
+    tag, kind, children, attributes = structure
     yield path, (tag, kind, len(children) // (2 if tag == PAIRS else 1) + len(attributes))
     if tag == SEQUENCE:
         for position, child in enumerate(children):
@@ -286,7 +288,7 @@ def parts(outline: Outline, path: str) -> Iterator[tuple[str, Outline]]:
         yield from parts(child, f"{path}.{name}")
 
 
-def in_words(part: Outline) -> str:
+def in_words(part: Structure) -> str:
     if part[0] == ARRAY:
         kind = "an array" if part[3] is np.ndarray else f"a {part[3].__name__}"
         return f"{kind} {part[2]}{list(part[1])}"
@@ -294,4 +296,4 @@ def in_words(part: Outline) -> str:
         return " ".join([f"a tensor {part[2]}{list(part[1])}", *part[3:]]).strip()
     if part[0] in (SEQUENCE, PAIRS):
         return f"a {part[1].__name__} of {part[2]}"
-    return repr(part[1]) if part[0] == KNOWN else "one that was passed already"
+    return repr(part[1]) if part[0] == STATIC else "one that was passed already"

@@ -15,7 +15,7 @@ from nnkit.jit.guards.checks import Guards
 from nnkit.jit.guards.coverage import Coverage, Site
 from nnkit.jit.program import Program, shortcut
 from nnkit.jit.recording import Recording, record, run_uncompiled
-from nnkit.jit.structure import KNOWN, PAIRS, SEQUENCE, Call, parts
+from nnkit.jit.structure import PAIRS, SEQUENCE, STATIC, Call, parts
 
 
 class Variant(NamedTuple):
@@ -92,11 +92,11 @@ def _captures(
     captures = Captures(coverage)
     first = next(iter(coverage.functions.values()), None)
     site = first.site(first.code.co_firstlineno) if first else Site("<unknown>", 0)
-    known = [part[1].value if part[0] == KNOWN else None for part in call.positional]
+    known = [part[1].value if part[0] == STATIC else None for part in call.positional]
     captures.call(getattr(function, "__name__", "the function"), function, known, site)
-    for nested in (*(part for part in call.positional if part[0] != KNOWN), call.named):
+    for nested in (*(part for part in call.positional if part[0] != STATIC), call.named):
         for path, part in parts(nested, "an argument"):
-            if part[0] == KNOWN:
+            if part[0] == STATIC:
                 captures.escape(path, part[1].value, site)
             elif part[0] in (SEQUENCE, PAIRS):  # its class may have attributes and methods
                 captures.escape(path, part[1], None)

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from nnkit.autograd.tensor import Tensor
-from nnkit.core.promotion import TensorLike, as_plain
+from nnkit.core.promotion import TensorLike, as_array_like
 from nnkit.errors import ShapeError
 from nnkit.fields import init
 from nnkit.fields.scalars import Scalar
@@ -46,7 +46,7 @@ class BatchNorm(Module):
         self.num_batches_tracked = Buffer((), init.zeros, "int64") if track_running_stats else None
 
     def forward(self, x: TensorLike) -> Tensor:
-        if len(shape := as_plain(x).shape) not in self._ranks:
+        if len(shape := as_array_like(x).shape) not in self._ranks:
             ranks = " or ".join(map(str, self._ranks))
             raise ShapeError(f"expected (batch, channels, ...) with {ranks} axes, got {shape}")
         by_batch = self.running_mean is None or (self.training and not self.statistics_frozen)

@@ -6,7 +6,7 @@ from itertools import count, takewhile
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from nnkit.autograd.tensor import Tensor
-from nnkit.core.promotion import TensorLike, from_plain, is_tensor, unify
+from nnkit.core.promotion import TensorLike, from_data, is_tensor, unify
 from nnkit.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, StructureError
 from nnkit.fields.tensors import Parameter
 from nnkit.functional.arguments import require_choice
@@ -80,7 +80,7 @@ class Sequential(_Layers):
 
     def forward(self, x: Any) -> Any:
         if not is_tensor(x) and getattr(x, "dtype", None) is FLOAT64 and self._would_round():
-            x = from_plain(x, FLOAT64, "cpu")
+            x = from_data(x, FLOAT64, "cpu")
         for layer in self:
             x = layer(x)
         return x

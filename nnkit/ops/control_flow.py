@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, TypeAlias
 from nnkit.backends.large import FUSED
 from nnkit.core.cache import run_natively
 from nnkit.core.composite import gradients_of
-from nnkit.core.dispatch import attach
-from nnkit.core.modes import modes, recording, tracing, watched_by
+from nnkit.core.dispatch import custom_vjp
+from nnkit.core.modes import modes, set_grad_enabled, tracing, watched_by
 from nnkit.core.storage import TensorBase
-from nnkit.core.tape import Record
+from nnkit.core.tape import TapeNode
 from nnkit.core.tracing import Trace
-from nnkit.core.views import reshape_to, spread_to, subarray
+from nnkit.core.views import basic_slice, broadcast_unchecked, reshape_unchecked
 from nnkit.graph.bodies import EACH, SCAN, Body, result_starts
 from nnkit.graph.ir import INPUT, Graph, Node
 from nnkit.graph.primitives import Primitive, Shape, broadcast_shapes
@@ -33,7 +33,7 @@ def natively(function: partial[list[Tensor]], *arguments: Tensor) -> list[Tensor
         return run_natively(function, (function.func, *function.args), arguments)
     if any(x.device != "cpu" for x in arguments):  # a GPU wants all of the turns at once
         return None
-    with recording(False), watched_by():
+    with set_grad_enabled(False), watched_by():
         return function(*arguments)
 
 
@@ -41,7 +41,7 @@ def each(function: Function, *operands: Tensor) -> list[Tensor]:
     """`function` of one matrix of each operand at a time. The axes before those broadcast."""
     stack = broadcast_shapes(*(x.shape[:-2] for x in operands))
     loop = _Loop(function, [(x.shape[-2:], x) for x in operands], repeatable_from=0)
-    spread = [spread_to(x, stack + x.shape[-2:]) for x in operands]
+    spread = [broadcast_unchecked(x, stack + x.shape[-2:]) for x in operands]
     return loop.emit(EACH, spread, [stack + x.shape for x in loop.body.sample.outputs])
 
 
@@ -77,7 +77,7 @@ class _Loop:
 
     def _trace(self, inputs: Sequence[Node]) -> Graph:
         trace, own = Trace(), self._own
-        with tracing(trace), recording(False), watched_by():
+        with tracing(trace), set_grad_enabled(False), watched_by():
             results = self._function(*(TensorBase.wrap(trace.argument(x)) for x in inputs))
             nodes = [trace.read(x) for x in results]
         distinct = list(dict.fromkeys(nodes[own:]))
@@ -93,7 +93,7 @@ class _Loop:
             modes.trace.add(loop, *nodes, body=self.body, results=tuple(results), **params)
         )
         views = [
-            reshape_to(subarray(flat, (slice(start, start + prod(shape)), ...)), shape)
+            reshape_unchecked(basic_slice(flat, (slice(start, start + prod(shape)), ...)), shape)
             for start, shape in zip(result_starts(results), results, strict=False)
         ]
         return [views[pick] for pick in self._picks]
@@ -116,16 +116,16 @@ def matrix_by_matrix(
     if results is None:
         return function(*operands)
 
-    def pull(record: Record, gradient: Tensor, wanted: Sequence[int]) -> Sequence[Tensor]:
-        given = [gradient, *record.all_operands()]
+    def vjp(node: TapeNode, gradient: Tensor, wanted: Sequence[int]) -> Sequence[Tensor]:
+        given = [gradient, *node.all_operands()]
         backward = partial(_backward, tuple(wanted), *identity)
-        shares = None if modes.recording else natively(backward, *given)
-        return gradients_of(function, wanted, *given) if shares is None else shares
+        cotangents = None if modes.grad_enabled else natively(backward, *given)
+        return gradients_of(function, wanted, *given) if cotangents is None else cotangents
 
-    def redo(*operands: Tensor) -> Tensor:
+    def replay(*operands: Tensor) -> Tensor:
         return matrix_by_matrix(name, function, operands, work)
 
-    return attach(name, redo, pull, operands, results[0])
+    return custom_vjp(name, replay, vjp, operands, results[0])
 
 
 def _forward(function: Callable[..., Tensor], settings: object, *operands: Tensor) -> list[Tensor]:

@@ -10,10 +10,10 @@ from itertools import product as combinations
 from math import gcd, prod
 from typing import TYPE_CHECKING, NamedTuple
 
-from nnkit.core.dispatch import attach
+from nnkit.core.dispatch import custom_vjp
 from nnkit.core.fusing import fused
-from nnkit.core.tape import Record
-from nnkit.core.views import assemble, reshape_to, subarray
+from nnkit.core.tape import TapeNode
+from nnkit.core.views import assemble, basic_slice, reshape_unchecked
 from nnkit.graph.primitives import Shape
 from nnkit.ops.creation import zeros
 from nnkit.ops.products import product
@@ -24,20 +24,24 @@ if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
 
-def correlate(x: Tensor, weight: Tensor, slides: Slides) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, slides: Slides) -> Tensor:
     """For float32 or wider, and shapes that are known to fit."""
 
     def forward(x: Tensor, weight: Tensor) -> Tensor:
         return _weighted(windows(x, slides), weight)
 
-    def pull(record: Record, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
-        x, weight = record.all_operands()
+    def vjp(node: TapeNode, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+        x, weight = node.all_operands()
         return [
-            _weight_gradient(x, g, slides) if n else spread(g, weight, slides, x.shape[1:-2])
+            _weight_gradient(x, g, slides)
+            if n
+            else convolve_transposed(g, weight, slides, x.shape[1:-2])
             for n in wanted
         ]
 
-    return attach("convolution", forward, pull, [x, weight], forward(x.detach(), weight.detach()))
+    return custom_vjp(
+        "convolution", forward, vjp, [x, weight], forward(x.detach(), weight.detach())
+    )
 
 
 @fused
@@ -47,19 +51,21 @@ def _weighted(patches: Tensor, weight: Tensor) -> Tensor:
     counts = [patches.shape[axis] for axis in rows]
     if out == 1 < groups:  # no matrix to speak of, so vectors run across the groups
         spaced = [size for length in window for size in (1, length)]
-        factors = reshape_to(moveaxis(weight, 0, -1), (channels, *spaced, groups))
+        factors = reshape_unchecked(moveaxis(weight, 0, -1), (channels, *spaced, groups))
         total = (moveaxis(patches, -1, 1) * factors).sum((1, *(axis + 1 for axis in taps)))
-        return reshape_to(total, (*counts, groups, 1))
+        return reshape_unchecked(total, (*counts, groups, 1))
     inner = channels * prod(window)
-    matrix = reshape_to(permute(patches, -2, *rows, -1, *taps), (groups, prod(counts), inner))
-    result = product(matrix, reshape_to(weight, (groups, out, inner)), transposed=True)
-    return moveaxis(reshape_to(result, (groups, *counts, out)), 0, -2)
+    matrix = reshape_unchecked(
+        permute(patches, -2, *rows, -1, *taps), (groups, prod(counts), inner)
+    )
+    result = product(matrix, reshape_unchecked(weight, (groups, out, inner)), transposed=True)
+    return moveaxis(reshape_unchecked(result, (groups, *counts, out)), 0, -2)
 
 
 def _weight_gradient(x: Tensor, g: Tensor, slides: Slides) -> Tensor:
     """Samples and channels change roles, and so do windows and the positions in them."""
     turned = [Slide(slide.size, slide.count, slide.dilation, slide.stride) for slide in slides]
-    result = correlate(swapaxes(framed(x, slides), 0, -1), moveaxis(g, (-2, -1), (0, 1)), turned)
+    result = convolve(swapaxes(framed(x, slides), 0, -1), moveaxis(g, (-2, -1), (0, 1)), turned)
     return moveaxis(result, (-2, -1), (0, 1))
 
 
@@ -83,8 +89,8 @@ def _phases(slide: Slide, length: int) -> list[_Phase]:
     return phases
 
 
-def spread(g: Tensor, weight: Tensor, slides: Slides, space: Shape) -> Tensor:
-    """The adjoint of `correlate` for its image: a transposed convolution.
+def convolve_transposed(g: Tensor, weight: Tensor, slides: Slides, space: Shape) -> Tensor:
+    """The adjoint of `convolve` for its image: a transposed convolution.
 
     Each phase is a convolution of stride 1, so no zeros are put between elements and multiplied.
     """
@@ -94,7 +100,7 @@ def spread(g: Tensor, weight: Tensor, slides: Slides, space: Shape) -> Tensor:
         key, taps, backs = zip(*phases, strict=True)
         keys.append((slice(None), *key, ...))
         if all(back.size for back in backs):
-            pieces.append(correlate(g, subarray(weight, (..., *taps)), backs))
+            pieces.append(convolve(g, basic_slice(weight, (..., *taps)), backs))
         else:
             counts = [back.count for back in backs]
             pieces.append(zeros((len(g), *counts, *channels), g.dtype, g.device))

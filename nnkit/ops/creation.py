@@ -14,15 +14,15 @@ from nnkit.core.fusing import fused
 from nnkit.core.modes import modes
 from nnkit.core.promotion import (
     TensorLike,
-    as_plain,
+    as_array_like,
     as_tensor,
-    from_plain,
+    from_data,
     is_tensor,
     narrow,
     require_fit,
 )
 from nnkit.core.storage import TensorBase
-from nnkit.core.views import copied, reshape_to, spread_to
+from nnkit.core.views import broadcast_unchecked, copied, reshape_unchecked
 from nnkit.errors import ArgumentError, hints
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import (
@@ -55,7 +55,7 @@ def tensor(
     if is_tensor(data):
         result = copied(data.detach().to(dtype=dtype, device=device))
     else:
-        array = as_plain(data)
+        array = as_array_like(data)
         if dtype is None:
             from_python = array.dtype == FLOAT64 and not hasattr(data.__class__, "__array__")
             dtype = FLOAT32 if from_python else array.dtype
@@ -64,7 +64,7 @@ def tensor(
         elif is_half(as_dtype(dtype)):
             finite = np.abs(array[np.isfinite(array)].astype(FLOAT64))
             require_fit(float(finite.max(initial=0)), as_dtype(dtype))
-        result = from_plain(data if np.isscalar(data) else array, as_dtype(dtype), device or "cpu")
+        result = from_data(data if np.isscalar(data) else array, as_dtype(dtype), device or "cpu")
     result.requires_grad = requires_grad
     return result
 
@@ -75,7 +75,7 @@ def full(
     """A tensor of `shape` with `value` in every place."""
     if dtype is None or not isinstance(value, int | float):
         return broadcast_to(tensor(value, dtype, device), shape)
-    return spread_to(from_plain(value, as_dtype(dtype), device or "cpu"), as_shape(shape))
+    return broadcast_unchecked(from_data(value, as_dtype(dtype), device or "cpu"), as_shape(shape))
 
 
 def blank(shape: Ints, device: str | None) -> Tensor:
@@ -92,7 +92,7 @@ def _host_blank(shape: Shape) -> Tensor:
 
 def positions_in(x: Tensor) -> Tensor:
     """Each element's position in row-major order."""
-    return reshape_to(arange(x.size, device=x.device), x.shape)
+    return reshape_unchecked(arange(x.size, device=x.device), x.shape)
 
 
 def zeros(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from nnkit.core.conversion import cast, snapshot, widen
 from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, unify
-from nnkit.core.views import reshape_to
+from nnkit.core.views import reshape_unchecked
 from nnkit.errors import ArgumentError, DTypeError, ShapeError
 from nnkit.graph.dtypes import BOOL
 from nnkit.graph.primitives import Shape
@@ -96,7 +96,10 @@ def _distinct(x: Tensor, labels: str, sizes: dict[str, int]) -> Term:
     """Drops axes that only broadcast, and takes the diagonal for a label that repeats."""
     kept = [n for n, label in enumerate(labels) if x.shape[n] == sizes[label]]
     if len(kept) < len(labels):
-        x, labels = reshape_to(x, tuple(x.shape[n] for n in kept)), "".join(labels[n] for n in kept)
+        x, labels = (
+            reshape_unchecked(x, tuple(x.shape[n] for n in kept)),
+            "".join(labels[n] for n in kept),
+        )
     for label in dict.fromkeys(labels):
         if labels.count(label) > 1:
             axes = [n for n, other in enumerate(labels) if other == label]
@@ -129,8 +132,10 @@ def _contract(first: Term, second: Term, needed: str, sizes: dict[str, int]) -> 
     def matrices(term: Term, down: str, across: str) -> Tensor:
         sides = (prod(sizes[label] for label in side) for side in (down, across))
         shape = (*(sizes[label] for label in batch), *sides)
-        return reshape_to(_arranged(term, batch + down + across), shape)
+        return reshape_unchecked(_arranged(term, batch + down + across), shape)
 
     x, y = matrices(first, rows, inner), matrices(second, inner, columns)
     labels = batch + rows + columns
-    return reshape_to(product(x, y) if inner else x * y, tuple(sizes[x] for x in labels)), labels
+    return reshape_unchecked(
+        product(x, y) if inner else x * y, tuple(sizes[x] for x in labels)
+    ), labels

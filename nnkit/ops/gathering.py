@@ -10,7 +10,7 @@ from nnkit.core.dispatch import apply
 from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_tensor, unify
 from nnkit.core.tape import Op
-from nnkit.core.views import reshape_to, subarray
+from nnkit.core.views import basic_slice, reshape_unchecked
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, INT64
@@ -33,14 +33,14 @@ def add_rows(rows: Tensor, indices: Tensor, size: int) -> Tensor:
 
 
 def put_rows(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
-    return apply(_put, x, indices, rows) if rows.size else reshape_to(x, x.shape)
+    return apply(_put, x, indices, rows) if rows.size else reshape_unchecked(x, x.shape)
 
 
 def _of_rows_that_stayed(g: Tensor, y: Tensor, operand_shape: Shape) -> Tensor:
     """Of rows that were put at the same index, only the last is in the result."""
     outer, count, width = operand_shape
-    table = reshape_to(g, (outer, g.size // (outer * width), width))
-    turns = reshape_to(arange(count, device=g.device), (1, count, 1))
+    table = reshape_unchecked(g, (outer, g.size // (outer * width), width))
+    turns = reshape_unchecked(arange(count, device=g.device), (1, count, 1))
     last = put_rows(zeros((1, table.shape[1], 1), INT64, g.device), y, turns)
     return where(take_rows(last, y) == turns, take_rows(table, y), 0)
 
@@ -60,27 +60,27 @@ def _as_lines(shape: Shape, indices: Tensor, axis: int) -> tuple[Shape, Tensor, 
         raise ShapeError(f"expected indices with as many axes as {shape}, got {indices.shape}")
     picked = broadcast_shapes((*before, 1, *after), indices.shape)
     if picked[:axis] == before and prod(picked[axis + 1 :]) == prod(after) == 1:
-        lines = reshape_to(broadcast_to(indices, picked), (prod(before), picked[axis]))
+        lines = reshape_unchecked(broadcast_to(indices, picked), (prod(before), picked[axis]))
         return (prod(before), shape[axis], 1), lines, picked
     corners = positions_in(blank(before, indices.device)) * shape[axis]
-    rows = reshape_to(corners, (*before, *[1] * (len(after) + 1))) + indices
+    rows = reshape_unchecked(corners, (*before, *[1] * (len(after) + 1))) + indices
     rows = where(indices < 0, rows + shape[axis], rows)
     positions = rows * prod(after) + positions_in(blank(after, indices.device))
-    return (1, prod(shape), 1), reshape_to(positions, (positions.size,)), picked
+    return (1, prod(shape), 1), reshape_unchecked(positions, (positions.size,)), picked
 
 
 @fused
 def take_checked(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """`take_along_axis`, for indices that are known to be in range."""
     table, lines, picked = _as_lines(x.shape, indices, axis)
-    return reshape_to(take_rows(reshape_to(x, table), lines), picked)
+    return reshape_unchecked(take_rows(reshape_unchecked(x, table), lines), picked)
 
 
 def add_along(shape: Shape, indices: Tensor, values: Tensor, axis: int) -> Tensor:
     """The adjoint of `take_checked`, in float32 or wider."""
     (outer, size, _), lines, picked = _as_lines(shape, indices, axis)
-    rows = reshape_to(broadcast_to(values, picked), (outer, lines.shape[-1], 1))
-    return reshape_to(add_rows(rows, lines, size), shape)
+    rows = reshape_unchecked(broadcast_to(values, picked), (outer, lines.shape[-1], 1))
+    return reshape_unchecked(add_rows(rows, lines, size), shape)
 
 
 def _covered(shape: Shape, indices: Tensor, axis: int | None) -> BasicKey:
@@ -103,7 +103,7 @@ def take_along_axis(
     x = as_tensor(x)
     (axis,) = as_axes(axis, x.ndim)
     indices = checked_indices(as_tensor(indices, x), x.shape[axis], f"axis {axis}")
-    x = x if broadcast else subarray(x, _covered(x.shape, indices, axis))
+    x = x if broadcast else basic_slice(x, _covered(x.shape, indices, axis))
     return take_checked(x, indices, axis)
 
 
@@ -127,7 +127,9 @@ def scatter_add(
     indices = checked_indices(as_tensor(indices, x), x.shape[axis], f"axis {axis}")
     if broadcast:
         return cast(x + add_along(x.shape, indices, values, axis), x.dtype)
-    part = subarray(x, _covered(x.shape, indices, axis)).shape
-    sums = add_along(part, indices, subarray(values, _covered(values.shape, indices, None)), axis)
+    part = basic_slice(x, _covered(x.shape, indices, axis)).shape
+    sums = add_along(
+        part, indices, basic_slice(values, _covered(values.shape, indices, None)), axis
+    )
     margins = [(0, whole - size) for whole, size in zip(x.shape, part, strict=True)]
     return cast(x + (sums if part == x.shape else sums.pad(margins)), x.dtype)

@@ -12,10 +12,10 @@ import numpy as np
 from nnkit.core.conversion import cast
 from nnkit.core.dispatch import apply
 from nnkit.core.fusing import fused
-from nnkit.core.promotion import TensorLike, as_tensor, from_plain, is_tensor
+from nnkit.core.promotion import TensorLike, as_tensor, from_data, is_tensor
 from nnkit.core.storage import TensorBase
 from nnkit.core.tape import Op
-from nnkit.core.views import reshape_to, subarray
+from nnkit.core.views import basic_slice, reshape_unchecked
 from nnkit.errors import ArgumentError, DTypeError, OutOfRangeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, INT64
@@ -34,8 +34,8 @@ _Picks: TypeAlias = tuple[Axes, Axes, bool]
 
 _overlay = Op(
     primitives.assemble,
-    lambda g, keys: _overlaid(g, keys[1], zeros_like(subarray(g, keys[1]))),
-    lambda g, keys: subarray(g, keys[1]),
+    lambda g, keys: _overlaid(g, keys[1], zeros_like(basic_slice(g, keys[1]))),
+    lambda g, keys: basic_slice(g, keys[1]),
 )
 
 
@@ -47,8 +47,8 @@ def index(x: Tensor, key: Any) -> Tensor:
     """`x[key]`. The gradients of an element that is picked twice add up."""
     basic, picks, indices = _parse(x, key)
     if not indices:
-        return subarray(x, basic)
-    return _gathered(x if _is_whole(basic) else subarray(x, basic), picks, *indices)
+        return basic_slice(x, basic)
+    return _gathered(x if _is_whole(basic) else basic_slice(x, basic), picks, *indices)
 
 
 def index_assign(x: Tensor, key: Any, values: TensorLike) -> Tensor:
@@ -65,15 +65,15 @@ def index_assign(x: Tensor, key: Any, values: TensorLike) -> Tensor:
     # `tensor` refuses what would wrap around or overflow.
     values = cast(values, x.dtype) if is_tensor(given) else tensor(given, x.dtype, x.device)
     while values.shape[:1] == (1,):  # NumPy accepts spare axes in front
-        values = reshape_to(values, values.shape[1:])
+        values = reshape_unchecked(values, values.shape[1:])
     if not values.shape and getattr(key, "dtype", None) == BOOL and key.shape == x.shape:
         return where(key, values, x)  # needs no count of the mask, so it compiles
     basic, picks, indices = _parse(x, key)
     if not indices:
-        return _overlaid(x, basic, broadcast_to(values, subarray(x.detach(), basic).shape))
+        return _overlaid(x, basic, broadcast_to(values, basic_slice(x.detach(), basic).shape))
     if _is_whole(basic):
         return _replaced(x, values, picks, *indices)
-    return _overlaid(x, basic, _replaced(subarray(x, basic), values, picks, *indices))
+    return _overlaid(x, basic, _replaced(basic_slice(x, basic), values, picks, *indices))
 
 
 def _is_whole(basic: BasicKey) -> bool:
@@ -83,14 +83,16 @@ def _is_whole(basic: BasicKey) -> bool:
 @fused
 def _gathered(x: Tensor, picks: _Picks, *indices: Tensor) -> Tensor:
     rows = _Rows.of(x, picks, indices)
-    return reshape_to(take_rows(reshape_to(rows.table, rows.folded()), rows.indices), rows.picked)
+    return reshape_unchecked(
+        take_rows(reshape_unchecked(rows.table, rows.folded()), rows.indices), rows.picked
+    )
 
 
 @fused
 def _replaced(x: Tensor, values: Tensor, picks: _Picks, *indices: Tensor) -> Tensor:
     rows = _Rows.of(x, picks, indices)
     outer, _, width = rows.folded()
-    values = reshape_to(broadcast_to(values, rows.picked), (outer, rows.indices.size, width))
+    values = reshape_unchecked(broadcast_to(values, rows.picked), (outer, rows.indices.size, width))
     result = put_rows(rows.table, rows.indices, values)
     axes, _, adjacent = picks
     return result if adjacent else moveaxis(result, range(len(axes)), axes)
@@ -108,7 +110,7 @@ def _parse(x: Tensor, key: Any) -> tuple[BasicKey, _Picks, list[Tensor]]:
             if not -shape[axis] <= item < shape[axis]:
                 raise out_of_range(item, shape[axis], f"axis {axis}")
             if gathers:  # NumPy counts it among the arrays when it places their axes
-                item = from_plain(item, INT64, x.device)
+                item = from_data(item, INT64, x.device)
         if gathers and not _is_basic(item):
             axes.append(len(basic))
             origins.append(axis)
@@ -148,7 +150,7 @@ class _Rows(NamedTuple):
             x, first = moveaxis(x, axes, range(len(axes))), 0
         end = first + len(axes)
         picked = (*x.shape[:first], *flat.shape, *x.shape[end:])
-        return cls(x, first, end, reshape_to(flat, (flat.size,)), picked)
+        return cls(x, first, end, reshape_unchecked(flat, (flat.size,)), picked)
 
     def folded(self) -> Shape:
         shape = self.table.shape
@@ -200,7 +202,7 @@ def _spell_out(items: list[Any], x: Tensor) -> list[Any]:
         elif _is_basic(item) or item.dtype != BOOL:
             spelled.append(item)
         elif item.shape == x.shape[axis : axis + item.ndim]:
-            spelled += [from_plain(found, INT64, item.device) for found in item._host().nonzero()]
+            spelled += [from_data(found, INT64, item.device) for found in item._host().nonzero()]
         else:
             raise OutOfRangeError(f"a mask of shape {item.shape} does not fit {x.shape[axis:]}")
         axis += width(item)

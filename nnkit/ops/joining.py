@@ -10,8 +10,8 @@ import numpy as np
 
 from nnkit.core.conversion import snapshot
 from nnkit.core.fusing import fused
-from nnkit.core.promotion import TensorLike, as_tensor, from_plain, unify
-from nnkit.core.views import along, assemble, reshape_to, subarray
+from nnkit.core.promotion import TensorLike, as_tensor, from_data, unify
+from nnkit.core.views import along, assemble, basic_slice, reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError, hints
 from nnkit.ops.shapes import Ints, as_axes, as_ints, as_shape, broadcast_to, flatten
 
@@ -90,7 +90,7 @@ def split(
     if not sizes or sum(sizes) != length:
         wanted = f"{sections} equal sections" if size is None else f"parts of size {size}"
         raise ShapeError(f"an axis of size {length} cannot be split into {wanted}")
-    return [subarray(x, along(axis, slice(*span))) for span in pairwise([0, *accumulate(sizes)])]
+    return [basic_slice(x, along(axis, slice(*span))) for span in pairwise([0, *accumulate(sizes)])]
 
 
 def chunks(x: TensorLike, block_shape: Ints) -> list[Tensor]:
@@ -102,7 +102,7 @@ def chunks(x: TensorLike, block_shape: Ints) -> list[Tensor]:
         [slice(start, start + step) for start in range(0, length - step + 1, step)]
         for length, step in zip(x.shape, block, strict=True)
     ]
-    return [subarray(x, (*key, ...)) for key in product(*cuts)]
+    return [basic_slice(x, (*key, ...)) for key in product(*cuts)]
 
 
 def _rearranged(
@@ -126,7 +126,9 @@ def _rearranged(
     for choice in product(*placed):
         sources = [source for _, source in choice]
         piece = (
-            from_plain(fill, x.dtype, x.device) if None in sources else subarray(x, (*sources, ...))
+            from_data(fill, x.dtype, x.device)
+            if None in sources
+            else basic_slice(x, (*sources, ...))
         )
         sizes = tuple([target.stop - target.start for target, _ in choice])
         pieces.append(piece if piece.shape == sizes else broadcast_to(piece, sizes))
@@ -134,7 +136,7 @@ def _rearranged(
     return (
         assemble(shape, pieces, keys)
         if pieces
-        else reshape_to(subarray(flatten(x), (slice(0), ...)), shape)
+        else reshape_unchecked(basic_slice(flatten(x), (slice(0), ...)), shape)
     )
 
 
@@ -183,7 +185,7 @@ def roll(x: TensorLike, shift: Ints, axis: Ints | None = None) -> Tensor:
     """Moves elements forward, and those that fall off to the front. With no axis, as if flat."""
     x = as_tensor(x)
     if axis is None:
-        return reshape_to(roll(flatten(x), shift, 0), x.shape)
+        return reshape_unchecked(roll(flatten(x), shift, 0), x.shape)
     axes, shifts = as_axes(axis, x.ndim), as_ints(shift)
     if len(shifts) not in (1, len(axes)):
         raise ShapeError(f"expected a shift for each of the axes {axis}, got {shift}")

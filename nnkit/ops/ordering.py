@@ -10,7 +10,7 @@ from nnkit.core.dispatch import apply
 from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.core.tape import Op
-from nnkit.core.views import reshape_to
+from nnkit.core.views import reshape_unchecked
 from nnkit.errors import ShapeError, hints
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import FLOAT32, INT64
@@ -39,8 +39,8 @@ def cumsum(x: TensorLike, axis: int | None = None) -> Tensor:
     """Running sums along an axis, or over all elements in row-major order."""
     x = as_tensor(x) if axis is not None else flatten(x)
     (axis,), shape = as_axes(axis or 0, x.ndim), x.shape
-    rows = reshape_to(x, (prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])))
-    return reshape_to(apply(_cumsum, rows), shape)
+    rows = reshape_unchecked(x, (prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])))
+    return reshape_unchecked(apply(_cumsum, rows), shape)
 
 
 def _order(x: Tensor, axis: int, count: int, descending: bool) -> Tensor:

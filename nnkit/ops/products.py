@@ -10,7 +10,7 @@ from nnkit.core.dispatch import apply
 from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, unify
 from nnkit.core.tape import Op
-from nnkit.core.views import reshape_to
+from nnkit.core.views import reshape_unchecked
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, is_half
@@ -35,8 +35,8 @@ def product(x: Tensor, y: Tensor, transposed: bool = False) -> Tensor:
         return cast(product(widen(x), widen(y), transposed), x.dtype)
     if y.ndim == 2 and x.ndim != 2:  # one large product is faster than a stack of small ones
         *leading, width = x.shape
-        rows = product(reshape_to(x, (prod(leading), width)), y, transposed)
-        return reshape_to(rows, (*leading, rows.shape[1]))
+        rows = product(reshape_unchecked(x, (prod(leading), width)), y, transposed)
+        return reshape_unchecked(rows, (*leading, rows.shape[1]))
     return apply(_matmul, x, y, transposed=transposed)
 
 

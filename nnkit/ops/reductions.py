@@ -8,13 +8,13 @@ from numbers import Real
 from typing import TYPE_CHECKING, Never
 
 from nnkit.core.conversion import cast, snapshot, widen
-from nnkit.core.dispatch import apply, attach
+from nnkit.core.dispatch import apply, custom_vjp
 from nnkit.core.fusing import fused, scripted
 from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor
 from nnkit.core.storage import TensorBase
-from nnkit.core.tape import Op, Record
-from nnkit.core.views import reshape_to, spread_to
+from nnkit.core.tape import Op, TapeNode
+from nnkit.core.views import broadcast_unchecked, reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError, hints
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, sum_dtype
@@ -39,17 +39,17 @@ def _share_among_ties(g: Tensor, x: Tensor, out: Tensor, axes: Axes) -> Tensor:
 
 def _to_the_first(g: Tensor, x: Tensor, out: Tensor, axes: Axes) -> Tensor:
     window = tuple([size if axis in axes else 1 for axis, size in enumerate(x.shape)])
-    positions = reshape_to(arange(math.prod(window), dtype="int32", device=x.device), window)
+    positions = reshape_unchecked(arange(math.prod(window), dtype="int32", device=x.device), window)
     first = apply(_min, where(_is_extreme(x, out), positions, positions.size), axes=axes)
     return where(positions == first, g, 0)
 
 
 def _product_of_others(g: Tensor, x: Tensor, axes: Axes) -> Tensor:
-    if modes.recording:  # to be differentiated again, and dividing by zeros would lose terms
+    if modes.grad_enabled:  # to be differentiated again, and dividing by zeros would lose terms
         last = range(-len(axes), 0)
         moved = moveaxis(x, axes, last)
         others = _others(flatten(moved, last[0]))
-        return g * moveaxis(reshape_to(others, moved.shape), last, axes)
+        return g * moveaxis(reshape_unchecked(others, moved.shape), last, axes)
     zero = x == 0
     factors = where(zero, 1, x)
     alone = sum(zero, axes, keepdims=True) == cast(zero, INT64)
@@ -67,7 +67,7 @@ def _others(x: Tensor) -> Tensor:
     return concatenate([rest * right, rest * left], -1)[..., :length]
 
 
-_sum = Op(primitives.reduce_sum, lambda g, operand_shape: spread_to(g, operand_shape))
+_sum = Op(primitives.reduce_sum, lambda g, operand_shape: broadcast_unchecked(g, operand_shape))
 _prod = Op(primitives.reduce_prod, _product_of_others)
 _max = Op(primitives.reduce_max, _share_among_ties)
 _first_max = Op(primitives.reduce_max, _to_the_first)
@@ -89,7 +89,7 @@ def count_along(x: Tensor, axes: Sequence[int]) -> int:
 def _dropping(kept: Tensor, axes: Axes, keepdims: bool) -> Tensor:
     if keepdims:
         return kept
-    return reshape_to(
+    return reshape_unchecked(
         kept, tuple([n for axis, n in enumerate(kept._data.shape) if axis not in axes])
     )
 
@@ -209,11 +209,11 @@ def root_mean_square(x: Tensor, axes: Ints, count: float, eps: float = 0) -> Ten
         scale = _scale_for_power(x, axes, 2, least=math.sqrt(eps))
         return (sum_of_squares(x / scale, axes) / count + eps / scale / scale).sqrt() * scale
 
-    def pull(record: Record, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
-        out = TensorBase.wrap(record.result, record)
-        return [record.operand(0) / where(out == 0, math.inf, out) * (g / count)]
+    def vjp(node: TapeNode, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+        out = TensorBase.wrap(node.result, node)
+        return [node.operand(0) / where(out == 0, math.inf, out) * (g / count)]
 
-    return attach("root_mean_square", forward, pull, [x], forward(x.detach()))
+    return custom_vjp("root_mean_square", forward, vjp, [x], forward(x.detach()))
 
 
 def _scale_for_power(x: Tensor, axes: Ints, power: float, least: float = 0) -> Tensor:
@@ -327,9 +327,13 @@ def argmin(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Te
 
 def _first_extreme(op: Op, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
     if axis is None:
-        return reshape_to(_first_extreme(op, flatten(x), 0, True), (1,) * (x.ndim * keepdims))
+        return reshape_unchecked(
+            _first_extreme(op, flatten(x), 0, True), (1,) * (x.ndim * keepdims)
+        )
     (axis,) = as_axes(axis, x.ndim)
     length = x.shape[axis]
-    positions = reshape_to(arange(length, device=x.device), (length, *[1] * (x.ndim - axis - 1)))
+    positions = reshape_unchecked(
+        arange(length, device=x.device), (length, *[1] * (x.ndim - axis - 1))
+    )
     chosen = _is_extreme(x, _reduce(op, x, axis, keepdims=True))
     return min(where(chosen, positions, length), axis, keepdims)

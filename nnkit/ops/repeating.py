@@ -9,7 +9,7 @@ import numpy as np
 from nnkit.core.conversion import cast
 from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_tensor
-from nnkit.core.views import copied, reshape_to
+from nnkit.core.views import copied, reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.graph.dtypes import BOOL, INT64, DType, DTypeLike, as_dtype
 from nnkit.graph.primitives import Shape
@@ -26,7 +26,7 @@ _UNSTATED: Any = object()
 
 
 def _spread(x: Tensor, spaced: Shape, full: Shape, merged: Shape) -> Tensor:
-    return reshape_to(copied(broadcast_to(reshape_to(x, spaced), full)), merged)
+    return reshape_unchecked(copied(broadcast_to(reshape_unchecked(x, spaced), full)), merged)
 
 
 @fused
@@ -101,4 +101,4 @@ def _identity(like: Tensor, dtype: DType) -> Tensor:
     count = min(like.shape)
     diagonal = arange(count, device=like.device) * (like.shape[1] + 1)
     marks = ones((1, count, 1), INT64 if dtype == BOOL else dtype, like.device)
-    return cast(reshape_to(add_rows(marks, diagonal, like.size), like.shape), dtype)
+    return cast(reshape_unchecked(add_rows(marks, diagonal, like.size), like.shape), dtype)

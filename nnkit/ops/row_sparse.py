@@ -1,4 +1,4 @@
-"""`Rows`: the gradient of a table of which only some rows were read."""
+"""`RowSparseGradient`: the gradient of a table of which only some rows were read."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
 
-class Rows(NamedTuple):
+class RowSparseGradient(NamedTuple):
     """A matrix of `height` rows that is zero but for `values`, which are added at `indices`.
 
     An index of -1 marks an empty entry, whose values are zeros.
@@ -32,7 +32,7 @@ class Rows(NamedTuple):
         return self.height, self.values.shape[1]
 
     @classmethod
-    def joined(cls, parts: Sequence[Rows]) -> Rows:
+    def joined(cls, parts: Sequence[RowSparseGradient]) -> RowSparseGradient:
         """Their sum. It has no more entries than the matrix has rows, unless a lone part had."""
         if len(parts) == 1:
             return parts[0]
@@ -44,7 +44,7 @@ class Rows(NamedTuple):
         total = add_rows(self.values[None], self.indices, self.height)
         return cast(total[0], self.values.dtype)
 
-    def merged(self) -> Rows:
+    def merged(self) -> RowSparseGradient:
         """The same matrix in float32 or wider: empty entries, then each index once, rising.
 
         The number of entries does not depend on the indices, so this compiles.
@@ -60,9 +60,11 @@ class Rows(NamedTuple):
         places = put_rows(places, order, places)[0, :, 0]  # of each entry where it stands now
         empty = full((1, length, 1), -1, INT64, device)
         indices = put_rows(empty, places, self.indices[None, :, None])[0, :, 0]
-        return Rows(indices, add_rows(self.values[None], places, length)[0], self.height)
+        return RowSparseGradient(
+            indices, add_rows(self.values[None], places, length)[0], self.height
+        )
 
-    def without(self, index: int) -> Rows:
+    def without(self, index: int) -> RowSparseGradient:
         dropped = self.indices == index
         indices, values = where(dropped, -1, self.indices), where(dropped[:, None], 0, self.values)
-        return Rows(indices, values, self.height)
+        return RowSparseGradient(indices, values, self.height)

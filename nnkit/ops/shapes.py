@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Never, TypeAlias
 from nnkit.core.dispatch import apply
 from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.core.tape import Op
-from nnkit.core.views import reshape_to, spread_to
+from nnkit.core.views import broadcast_unchecked, reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError, hints
 from nnkit.graph import primitives
 from nnkit.graph.primitives import Axes, Shape
@@ -24,7 +24,7 @@ _transpose = Op(
     primitives.transpose,
     lambda g, axes: permute(g, [axes.index(axis) for axis in range(len(axes))]),
 )
-_flip: Op = Op(primitives.subarray, lambda g, key: apply(_flip, g, key=key))
+_flip: Op = Op(primitives.basic_slice, lambda g, key: apply(_flip, g, key=key))
 
 
 def as_ints(values: Any) -> tuple[int, ...]:
@@ -69,7 +69,7 @@ def reshape(x: TensorLike, *shape: Ints) -> Tensor:
         sizes = tuple(x.size // known if size == -1 else size for size in asked)
     if prod(sizes) != x.size or min(sizes, default=0) < 0:
         raise ShapeError(f"cannot reshape {x.shape}, which has {x.size} elements, to {asked}")
-    return reshape_to(x, sizes)
+    return reshape_unchecked(x, sizes)
 
 
 def flatten(x: TensorLike, start_axis: int = 0, end_axis: int = -1, **unknown: Never) -> Tensor:
@@ -81,7 +81,7 @@ def flatten(x: TensorLike, start_axis: int = 0, end_axis: int = -1, **unknown: N
     (start,), (end,) = as_axes(start_axis, len(shape)), as_axes(end_axis, len(shape))
     if start > end:
         raise ShapeError(f"start_axis {start_axis} comes after end_axis {end_axis}")
-    return reshape_to(x, (*shape[:start], prod(shape[start : end + 1]), *shape[end + 1 :]))
+    return reshape_unchecked(x, (*shape[:start], prod(shape[start : end + 1]), *shape[end + 1 :]))
 
 
 def squeeze(x: TensorLike, axis: Ints | None = None, **unknown: Never) -> Tensor:
@@ -93,7 +93,9 @@ def squeeze(x: TensorLike, axis: Ints | None = None, **unknown: Never) -> Tensor
     axes = ones if axis is None else as_axes(axis, x.ndim)
     if not set(axes) <= set(ones):
         raise ShapeError(f"only axes of size 1 can be squeezed; got axis {axis} of shape {x.shape}")
-    return reshape_to(x, tuple(n for position, n in enumerate(x.shape) if position not in axes))
+    return reshape_unchecked(
+        x, tuple(n for position, n in enumerate(x.shape) if position not in axes)
+    )
 
 
 def expand_dims(x: TensorLike, axis: Ints) -> Tensor:
@@ -101,7 +103,9 @@ def expand_dims(x: TensorLike, axis: Ints) -> Tensor:
     x = as_tensor(x)
     ndim = x.ndim + len(as_ints(axis))
     axes, sizes = as_axes(axis, ndim), iter(x.shape)
-    return reshape_to(x, tuple(1 if position in axes else next(sizes) for position in range(ndim)))
+    return reshape_unchecked(
+        x, tuple(1 if position in axes else next(sizes) for position in range(ndim))
+    )
 
 
 def permute(x: TensorLike, *axes: Ints) -> Tensor:
@@ -145,7 +149,7 @@ def broadcast_to(x: TensorLike, shape: Ints) -> Tensor:
         or any(a not in (1, b) for a, b in zip(own[::-1], sizes[::-1], strict=False))
     ):
         raise ShapeError(f"cannot broadcast shape {own} to {sizes}")
-    return spread_to(x, sizes)
+    return broadcast_unchecked(x, sizes)
 
 
 def moveaxis(x: TensorLike, source: Ints, destination: Ints) -> Tensor:

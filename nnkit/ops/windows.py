@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nnkit.core.conversion import widen
 from nnkit.core.dispatch import apply
-from nnkit.core.tape import Op, Patch
-from nnkit.core.views import add_patches, reshape_to, subarray
+from nnkit.core.tape import Op, SliceGradient
+from nnkit.core.views import add_slices, basic_slice, reshape_unchecked
 from nnkit.graph import primitives
 from nnkit.graph.primitives import Shape
 from nnkit.ops.joining import pad
@@ -50,7 +50,7 @@ def framed(x: Tensor, slides: Slides, fill: float = 0) -> Tensor:
         crops.append(slice(start, stop))
         widths.append((before, slide.span - before - (stop - start)))
     if any(crop != slice(0, length) for crop, length in zip(crops, x.shape[1:], strict=False)):
-        x = subarray(x, (slice(None), *crops, ...))
+        x = basic_slice(x, (slice(None), *crops, ...))
     if not any(map(any, widths)):
         return x
     return pad(x, [(0, 0), *widths, *[(0, 0)] * (x.ndim - len(slides) - 1)], value=fill)
@@ -61,8 +61,8 @@ def _overlapped(g: Tensor, slides: Slides, operand_shape: Shape) -> Tensor:
     for positions in product(*(range(slide.size) for slide in slides)):
         inside = [item for position in positions for item in (slice(None), position)]
         key = (slice(None), *map(Slide.tap, slides, positions), ...)
-        patches.append(Patch(widen(subarray(g, (slice(None), *inside, ...))), key))
-    return add_patches(operand_shape, patches)
+        patches.append(SliceGradient(widen(basic_slice(g, (slice(None), *inside, ...))), key))
+    return add_slices(operand_shape, patches)
 
 
 _windows = Op(primitives.windows, _overlapped)
@@ -73,5 +73,5 @@ def windows(x: Tensor, slides: Slides, fill: float = 0) -> Tensor:
     x = framed(x, slides, fill)
     if all(slide.dilation == 1 and slide.span == slide.count * slide.size for slide in slides):
         pairs = [size for slide in slides for size in (slide.count, slide.size)]
-        return reshape_to(x, (x.shape[0], *pairs, *x.shape[len(slides) + 1 :]))
+        return reshape_unchecked(x, (x.shape[0], *pairs, *x.shape[len(slides) + 1 :]))
     return apply(_windows, x, slides=tuple(slides))

@@ -9,7 +9,7 @@ from nnkit.ops.arithmetic import maximum
 from nnkit.ops.logic import where
 from nnkit.optim.groups import RateLike
 from nnkit.optim.optimizer import Optimizer, Options
-from nnkit.optim.rule import Rule, State, bounded, flushed, require_numbers, require_range
+from nnkit.optim.rule import Rule, State, bounded, flush_denormals, require_numbers, require_range
 from nnkit.visitors.members import Tree
 
 
@@ -41,7 +41,7 @@ class _MomentsRule(Rule):
             weight = weight * (1 - lr * self.weight_decay)
         elif self.weight_decay:
             gradient = gradient + self.weight_decay * weight
-        mean = flushed(beta1 * state["exp_avg"] + (1 - beta1) * gradient)
+        mean = flush_denormals(beta1 * state["exp_avg"] + (1 - beta1) * gradient)
         square = bounded(beta2 * state["exp_avg_sq"] + (1 - beta2) * gradient * gradient)
         return weight, mean, square
 
@@ -56,8 +56,8 @@ class AdamRule(_MomentsRule):
     def update(
         self, weight: Tensor, gradient: Tensor, state: State, lr: Tensor, step: Tensor
     ) -> tuple[Tensor, State]:
-        rate = lr / _filled(self.betas[0], step).to(lr.dtype)
-        debias = (1 / _filled(self.betas[1], step).sqrt()).to(lr.dtype)
+        rate = lr / _bias_correction(self.betas[0], step).to(lr.dtype)
+        debias = (1 / _bias_correction(self.betas[1], step).sqrt()).to(lr.dtype)
         weight, mean, square = self._moments(weight, gradient, state, lr)
         new_state = {"exp_avg": mean, "exp_avg_sq": square}
         if self.amsgrad:
@@ -70,7 +70,10 @@ class RAdamRule(_MomentsRule):
     def update(
         self, weight: Tensor, gradient: Tensor, state: State, lr: Tensor, step: Tensor
     ) -> tuple[Tensor, State]:
-        rate, filled = lr / _filled(self.betas[0], step).to(lr.dtype), _filled(self.betas[1], step)
+        rate, filled = (
+            lr / _bias_correction(self.betas[0], step).to(lr.dtype),
+            _bias_correction(self.betas[1], step),
+        )
         longest = 2 / (1 - self.betas[1]) - 1
         length = longest - 2 * step * (1 - filled) / filled  # of the plain average that it is like
         trust = (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)
@@ -80,7 +83,7 @@ class RAdamRule(_MomentsRule):
         return weight - rate * direction, {"exp_avg": mean, "exp_avg_sq": square}
 
 
-def _filled(beta: float, step: Tensor) -> Tensor:
+def _bias_correction(beta: float, step: Tensor) -> Tensor:
     """`1 - beta ** step`: how much of an average that began at zero is data."""
     return 1 - (step * (math.log(beta) if beta else -math.inf)).exp()
 

@@ -16,9 +16,9 @@ from nnkit.fields.construction import construction
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Parameter
 from nnkit.interrupts import atomic
-from nnkit.ops.row_sparse import Rows
+from nnkit.ops.row_sparse import RowSparseGradient
 from nnkit.optim.groups import Grouping, Rate
-from nnkit.optim.recipe import Recipe
+from nnkit.optim.rule import RuleWithOptions
 from nnkit.optim.slots import Slots
 from nnkit.visitors.members import Member, Tree, members
 
@@ -29,7 +29,7 @@ class Bound(NamedTuple):
     name: str
     parameter: Parameter
     fields: list[Variable]
-    recipe: Recipe
+    rule: RuleWithOptions
     lr: Rate | None
     lr_scale: float
     passes: dict[object, Any]
@@ -112,15 +112,14 @@ class Binding:
         trained = []  # a thread that saves may get here while another is reading `self.bound`
         with untraced():
             for member, slot in zip(parameters, slots.match(parameters), strict=True):
-                recipe, lr, lr_scale = grouping.settings(member)
-                fields = slot.follow(recipe.state(), to_step)
+                rule, lr, lr_scale = grouping.settings(member)
+                fields = slot.follow(rule.state(), to_step)
                 if not member.item.frozen:
-                    bound = Bound(member.name, member.item, fields, recipe, lr, lr_scale, {})
+                    bound = Bound(member.name, member.item, fields, rule, lr, lr_scale, {})
                     trained.append(bound)
         self.bound: list[Bound] = trained
         self.is_native = all(
-            bound.recipe.rule.is_pure and type(bound.parameter._data) is np.ndarray
-            for bound in self.bound
+            bound.rule.is_pure and type(bound.parameter._data) is np.ndarray for bound in self.bound
         )
         self._edit = None if construction.ids else edit  # constructors edit unmarked
 
@@ -132,8 +131,8 @@ class Binding:
                 unused.append(bound.name)
                 continue
             gradient = grads.stored(bound.parameter)
-            if isinstance(gradient, Rows):
-                gradient = gradient.merged() if bound.recipe.touched_rows_only else gradient.dense()
+            if isinstance(gradient, RowSparseGradient):
+                gradient = gradient.merged() if bound.rule.touched_rows_only else gradient.dense()
             jobs.append((bound, gradient))
         if not jobs:
             raise GradientError(

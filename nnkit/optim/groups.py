@@ -8,8 +8,7 @@ from nnkit.core.dispatch import from_host
 from nnkit.errors import ArgumentError
 from nnkit.graph.dtypes import FLOAT64
 from nnkit.ops.creation import tensor
-from nnkit.optim.recipe import Recipe
-from nnkit.optim.rule import require_range
+from nnkit.optim.rule import RuleWithOptions, require_range
 from nnkit.visitors.members import Member
 from nnkit.visitors.names import matching, selected
 
@@ -37,18 +36,18 @@ class Rate:
 class Settings(NamedTuple):
     """How one parameter is updated. `lr` is None where the optimizer's own rate holds."""
 
-    recipe: Recipe
+    rule: RuleWithOptions
     lr: Rate | None = None
     lr_scale: float = 1.0
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Settings":
-        known = ["lr", "lr_scale", *self.recipe.setting_names()]
+        known = ["lr", "lr_scale", *self.rule.setting_names()]
         if unknown := overrides.keys() - set(known):
             raise ArgumentError(
                 f"unknown setting {min(unknown)!r} in groups; expected one of {', '.join(known)}"
             )
         return Settings(
-            self.recipe.overridden(overrides),
+            self.rule.overridden(overrides),
             Rate(overrides["lr"]) if "lr" in overrides else None,
             require_range("lr_scale", overrides.get("lr_scale", 1.0)),
         )
@@ -59,14 +58,14 @@ class Grouping:
 
     __slots__ = ("_groups", "_known", "default")
 
-    def __init__(self, recipe: Recipe, groups: Groups) -> None:
+    def __init__(self, rule: RuleWithOptions, groups: Groups) -> None:
         if not (
             isinstance(groups, Mapping) and all(isinstance(x, Mapping) for x in groups.values())
         ):
             raise ArgumentError(
                 f'expected groups like {{"*.bias": {{"lr_scale": 2}}}}, got {groups!r:.80}'
             )
-        self.default = Settings(recipe)
+        self.default = Settings(rule)
         self._groups = {pattern: dict(overrides) for pattern, overrides in groups.items()}
         self._known: dict[tuple[str, ...], Settings] = {}
 
@@ -76,9 +75,9 @@ class Grouping:
         for member in parameters:
             self.settings(member)
 
-    def around(self, recipe: Recipe) -> "Grouping":
+    def around(self, rule: RuleWithOptions) -> "Grouping":
         """The same groups, over another default."""
-        return Grouping(recipe, self._groups)
+        return Grouping(rule, self._groups)
 
     def settings(self, member: Member) -> Settings:
         key = tuple(member.names)
@@ -86,7 +85,7 @@ class Grouping:
             overrides = self._overrides(key)
             self._known[key] = self.default.overridden(overrides) if overrides else self.default
         if not member.item.frozen:
-            self._known[key].recipe.rule.require_shape(member.name, member.item.shape)
+            self._known[key].rule.require_shape(member.name, member.item.shape)
         return self._known[key]
 
     def _overrides(self, names: Sequence[str]) -> dict[str, Any]:

@@ -19,13 +19,13 @@ class Lookahead(Optimizer):
                 f"expected an optimizer, got {type(optimizer).__name__}; "
                 "write Lookahead(nn.optim.Adam(model))"
             )
-        recipe = optimizer._grouping.default.recipe
-        if recipe.lookahead is not None:
+        rule = optimizer._grouping.default.rule
+        if rule.lookahead is not None:
             raise ArgumentError("this optimizer looks ahead already; wrap a new one")
         if not 0 < require_range("alpha", alpha) <= 1:
             raise ArgumentError(f"expected alpha above 0 and at most 1, got {alpha!r}")
-        recipe = replace(recipe, lookahead=(require_count("k", k), float(alpha)))
-        optimizer._grouping = optimizer._grouping.around(recipe)
+        rule = replace(rule, lookahead=(require_count("k", k), float(alpha)))
+        optimizer._grouping = optimizer._grouping.around(rule)
         self.__dict__ = vars(optimizer)
 
     def _fixed(self) -> list[str]:

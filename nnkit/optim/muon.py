@@ -11,7 +11,14 @@ from nnkit.functional.arguments import require_choice
 from nnkit.graph.primitives import Shape
 from nnkit.optim.groups import RateLike
 from nnkit.optim.optimizer import Optimizer, Options
-from nnkit.optim.rule import Rule, State, flushed, require_count, require_numbers, require_range
+from nnkit.optim.rule import (
+    Rule,
+    State,
+    flush_denormals,
+    require_count,
+    require_numbers,
+    require_range,
+)
 from nnkit.visitors.members import Tree
 
 Adjustment: TypeAlias = Literal["original", "match_rms_adamw"] | None
@@ -53,7 +60,7 @@ class MuonRule(Rule):
         self, weight: Tensor, gradient: Tensor, state: State, lr: Tensor, step: Tensor
     ) -> tuple[Tensor, State]:
         fresh = (1 - self.momentum) * gradient
-        mean = flushed(self.momentum * state["momentum_buffer"] + fresh)
+        mean = flush_denormals(self.momentum * state["momentum_buffer"] + fresh)
         direction = self._orthogonal(self.momentum * mean + fresh if self.nesterov else mean)
         height, width = weight.shape
         if self.adjust_lr_fn == "match_rms_adamw":

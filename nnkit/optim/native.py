@@ -30,12 +30,12 @@ from nnkit.core.tracing import Trace
 from nnkit.graph.dtypes import FLOAT16, FLOAT64, DType
 from nnkit.graph.ir import CHECK
 from nnkit.graph.primitives import Array, Shape
-from nnkit.ops.row_sparse import Rows
+from nnkit.ops.row_sparse import RowSparseGradient
 from nnkit.optim import staged
 from nnkit.optim.binding import Bound, Job
 from nnkit.optim.clock import Clock
 from nnkit.optim.overwriting import Overwrite, overwrite
-from nnkit.optim.recipe import Recipe
+from nnkit.optim.rule import RuleWithOptions
 from nnkit.optim.update import NORM_EPSILON, huge_scale, measured, nonfinite_error, update
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def is_possible(jobs: Sequence[Job], clock: Clock) -> bool:
         return False
     for _, gradient in jobs:
         if (
-            type((gradient.values if isinstance(gradient, Rows) else gradient)._data)
+            type((gradient.values if isinstance(gradient, RowSparseGradient) else gradient)._data)
             is not np.ndarray
         ):
             return False
@@ -70,7 +70,7 @@ def step(jobs: Sequence[Job], clock: Clock, clip_norm: float | None, may_skip: b
     rate = clock.rate(steps, clock.lr._data.item())
     work, measures = [], []
     for bound, gradient in jobs:
-        arrays = _padded(gradient) if isinstance(gradient, Rows) else [gradient._data]
+        arrays = _padded(gradient) if isinstance(gradient, RowSparseGradient) else [gradient._data]
         passes = _passes_for(bound, arrays, clip_norm is not None)
         if passes.overwrite.pauses:  # as for a sort, so the step cannot be one call
             staged.step(jobs, clock, clip_norm, may_skip)
@@ -98,7 +98,7 @@ def step(jobs: Sequence[Job], clock: Clock, clip_norm: float | None, may_skip: b
     overwrite(writes, counters, [np.array(x._data.item() + 1) for x in counters])
 
 
-def _padded(rows: Rows) -> list[Array]:
+def _padded(rows: RowSparseGradient) -> list[Array]:
     """Values and indices, at one of a few lengths, so that batches of any size share passes."""
     values, indices = rows.values._data, rows.indices._data
     spare = -len(indices) % (1 << max(len(indices).bit_length() - 3, 4))
@@ -114,14 +114,14 @@ def _passes_for(bound: Bound, gradient: list[Array], clips: bool) -> _Passes:
     if passes is None:
         name = bound.name if bound.parameter.dtype == FLOAT16 else ""  # only its check names it
         types = tuple((field.shape, field.dtype) for field in bound.fields)
-        passes = bound.passes[key] = _traced(name, bound.recipe, types, *key)
+        passes = bound.passes[key] = _traced(name, bound.rule, types, *key)
     return passes
 
 
 @lru_cache(MOST_PLANS)
 def _traced(
     name: str,
-    recipe: Recipe,
+    rule: RuleWithOptions,
     types: tuple[tuple[Shape, DType], ...],
     layout: Layout,
     is_rows: bool,
@@ -133,12 +133,12 @@ def _traced(
         gradient: Stored = values
         if is_rows:
             indices = trace.argument(input_like(np.arange(layout[0][0])))
-            gradient = Rows(Tensor.wrap(indices), values, types[1][0][0])
+            gradient = RowSparseGradient(Tensor.wrap(indices), values, types[1][0][0])
         lr, scale = Tensor.wrap(trace.argument(input_for((2,), FLOAT64, (FLOAT64.itemsize,))))
         fields = [Variable(np.broadcast_to(np.zeros((), dtype), shape)) for shape, dtype in types]
         for field in fields:
             trace.read(field)  # which fixes the order of the inputs
-        for write in update(name, recipe, fields, gradient, lr, scale if clips else None):
+        for write in update(name, rule, fields, gradient, lr, scale if clips else None):
             write.commit()
     graph = trace.graph([])
     checks = (

@@ -15,8 +15,7 @@ from nnkit.optim import native, staged
 from nnkit.optim.binding import Binding, search, searching
 from nnkit.optim.clock import Clock
 from nnkit.optim.groups import Grouping, Groups, RateLike
-from nnkit.optim.recipe import Recipe
-from nnkit.optim.rule import Rule, require_range
+from nnkit.optim.rule import Rule, RuleWithOptions, require_range
 from nnkit.optim.slots import Slots
 from nnkit.visitors.members import Tree
 from nnkit.visitors.snapshots import Snapshot, Snapshotted
@@ -72,7 +71,7 @@ class Optimizer(Snapshotted):
         parameters, _ = search(tree, self)
         if not parameters:
             raise ArgumentError("expected a model to optimize, got a tree with no parameters")
-        self._tree, self._grouping = tree, Grouping(Recipe(rule, **settings), groups or {})
+        self._tree, self._grouping = tree, Grouping(RuleWithOptions(rule, **settings), groups or {})
         self._grouping.require_fit(parameters)
         self.clip_norm, self.on_nonfinite = clip_norm, on_nonfinite
         self._clock, self._slots, self._binding = Clock(lr), Slots(), Binding()
@@ -146,7 +145,7 @@ class Optimizer(Snapshotted):
         super().__setattr__(name, value)
 
     def _fixed(self) -> list[str]:
-        return ["groups", "lr_scale", *self._grouping.default.recipe.setting_names()]
+        return ["groups", "lr_scale", *self._grouping.default.rule.setting_names()]
 
 
 def _refuse_parameter_groups(tree: Tree) -> None:

@@ -6,7 +6,7 @@ from typing import Unpack
 from nnkit.autograd.tensor import Tensor
 from nnkit.optim.groups import RateLike
 from nnkit.optim.optimizer import Optimizer, Options
-from nnkit.optim.rule import Rule, State, bounded, flushed, require_range
+from nnkit.optim.rule import Rule, State, bounded, flush_denormals, require_range
 from nnkit.visitors.members import Tree
 
 
@@ -37,12 +37,12 @@ class RMSpropRule(Rule):
         spread = bounded(self.alpha * state["square_avg"] + (1 - self.alpha) * gradient * gradient)
         new_state = {"square_avg": spread}
         if self.centered:
-            mean = flushed(self.alpha * state["grad_avg"] + (1 - self.alpha) * gradient)
+            mean = flush_denormals(self.alpha * state["grad_avg"] + (1 - self.alpha) * gradient)
             new_state["grad_avg"] = mean
             spread = bounded(spread - mean * mean)  # a steady gradient can round it below zero
         direction = gradient / (spread.sqrt() + self.eps)
         if self.momentum:
-            direction = flushed(self.momentum * state["momentum_buffer"] + direction)
+            direction = flush_denormals(self.momentum * state["momentum_buffer"] + direction)
             new_state["momentum_buffer"] = direction
         return weight - lr * direction, new_state
 

@@ -8,7 +8,7 @@ from nnkit.errors import ArgumentError
 from nnkit.ops.logic import where
 from nnkit.optim.groups import RateLike
 from nnkit.optim.optimizer import Optimizer, Options
-from nnkit.optim.rule import Rule, State, flushed, require_range
+from nnkit.optim.rule import Rule, State, flush_denormals, require_range
 from nnkit.visitors.members import Tree
 
 
@@ -42,7 +42,7 @@ class SGDRule(Rule):
             if self.dampening
             else gradient
         )
-        velocity = flushed(self.momentum * state["momentum_buffer"] + push)
+        velocity = flush_denormals(self.momentum * state["momentum_buffer"] + push)
         direction = gradient + self.momentum * velocity if self.nesterov else velocity
         return weight - lr * direction, {"momentum_buffer": velocity}
 

@@ -11,7 +11,7 @@ from nnkit.graph.dtypes import FLOAT64
 from nnkit.interrupts import atomic
 from nnkit.ops.arithmetic import minimum
 from nnkit.ops.logic import isinf, isnan, where
-from nnkit.ops.row_sparse import Rows
+from nnkit.ops.row_sparse import RowSparseGradient
 from nnkit.optim.binding import Job
 from nnkit.optim.clock import Clock
 from nnkit.optim.update import NORM_EPSILON, Write, huge_scale, measured, nonfinite_error, update
@@ -20,7 +20,10 @@ from nnkit.optim.update import NORM_EPSILON, Write, huge_scale, measured, nonfin
 @no_grad()
 def step(jobs: Sequence[Job], clock: Clock, clip_norm: float | None, may_skip: bool) -> None:
     rates = {own: clock.rate_tensor(own) for own in dict.fromkeys(bound.lr for bound, _ in jobs)}
-    values = [gradient.values if isinstance(gradient, Rows) else gradient for _, gradient in jobs]
+    values = [
+        gradient.values if isinstance(gradient, RowSparseGradient) else gradient
+        for _, gradient in jobs
+    ]
     measures = [move(measured(x, clip_norm is not None), clock.steps.device) for x in values]
     total = reduce(operator.add, measures)
     scale = None if clip_norm is None else minimum(clip_norm / (total.sqrt() + NORM_EPSILON), 1)
@@ -38,7 +41,7 @@ def step(jobs: Sequence[Job], clock: Clock, clip_norm: float | None, may_skip: b
         controls = [
             x if x is None else move(x, device) for x in (scale, accepted if may_skip else None)
         ]
-        writes += update(bound.name, bound.recipe, bound.fields, gradient, lr, *controls)
+        writes += update(bound.name, bound.rule, bound.fields, gradient, lr, *controls)
     writes.append(Write(clock.steps, clock.steps + 1))
     if may_skip:
         writes.append(Write(clock.skipped, clock.skipped + ~accepted))

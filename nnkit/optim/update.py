@@ -16,8 +16,8 @@ from nnkit.graph.dtypes import FLOAT16, FLOAT64
 from nnkit.ops.arithmetic import maximum, minimum
 from nnkit.ops.gathering import take_rows
 from nnkit.ops.logic import isfinite, where
-from nnkit.ops.row_sparse import Rows
-from nnkit.optim.recipe import Recipe
+from nnkit.ops.row_sparse import RowSparseGradient
+from nnkit.optim.rule import RuleWithOptions
 from nnkit.visitors.names import abridged
 
 NORM_EPSILON = 1e-6  # joins the norm that `clip_norm` is divided by
@@ -61,7 +61,7 @@ def nonfinite_error(names: Iterable[str], *measures: float) -> NonFiniteError:
 
 def update(
     name: str,
-    recipe: Recipe,
+    rule: RuleWithOptions,
     fields: Sequence[Variable],
     gradient: Stored,
     lr: Tensor,
@@ -70,24 +70,24 @@ def update(
 ) -> list[Write]:
     """`fields` are the count of steps, the parameter, the recipe's state, and any master copy.
 
-    The gradient is multiplied by `scale`. If it is `Rows`, they are merged and only they change.
+    The gradient is multiplied by `scale`. If it is row-sparse, only its merged rows change.
     Unless `accepted` turns out true, everything keeps its value.
     """
     count, *tables = fields
     old: Sequence[Tensor] = tables
     indices, changes = None, accepted
-    if isinstance(gradient, Rows):
+    if isinstance(gradient, RowSparseGradient):
         indices, gradient = gradient.indices, gradient.values
         old = [take_rows(table[None], indices)[0] for table in tables]
         changes = indices[:, None] >= 0 if accepted is None else (indices[:, None] >= 0) & accepted
 
     step = count + 1
-    new = _advanced(recipe, old, gradient, lr, scale, cast(step, FLOAT64))
+    new = _advanced(rule, old, gradient, lr, scale, cast(step, FLOAT64))
     writes = [Write(count, step if accepted is None else where(accepted, step, count))]
     for table, before, value in zip(tables, old, new, strict=True):
         if value.shape != before.shape:
             raise ShapeError(
-                f"expected {type(recipe.rule).__name__} to keep shape {before.shape}, "
+                f"expected {type(rule.rule).__name__} to keep shape {before.shape}, "
                 f"got {value.shape}"
             )
         value = value if changes is None else where(changes, value, before)
@@ -98,7 +98,7 @@ def update(
 
 
 def _advanced(
-    recipe: Recipe,
+    rule: RuleWithOptions,
     old: Sequence[Tensor],
     gradient: Tensor,
     lr: Tensor,
@@ -107,7 +107,7 @@ def _advanced(
 ) -> list[Tensor]:
     """The new weight, state and master, all in the working dtype."""
     parameter, *buffers = old
-    state = dict(zip(recipe.state(), buffers, strict=False))
+    state = dict(zip(rule.state(), buffers, strict=False))
     weight, masters = widen(parameter), buffers[len(state) :]
     for master in masters:
         # Only its rounding error is used, since another optimizer may have moved the parameter.
@@ -117,7 +117,7 @@ def _advanced(
     if scale is not None:
         factor = maximum(scale, _LEAST_FACTOR)
         gradient = gradient * factor.to(weight.dtype) * (scale / factor).to(weight.dtype)
-    weight, new_state = recipe.update(weight, gradient, state, lr.to(weight.dtype), step)
+    weight, new_state = rule.update(weight, gradient, state, lr.to(weight.dtype), step)
     return [
         x.detach() for x in (weight, *(new_state[key] for key in state), *[weight] * len(masters))
     ]

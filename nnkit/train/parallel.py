@@ -18,7 +18,7 @@ from nnkit.graph.primitives import Array, Kind, Primitive
 from nnkit.ops.creation import arange, zeros_like
 from nnkit.ops.joining import concatenate
 from nnkit.ops.logic import where
-from nnkit.ops.row_sparse import Rows
+from nnkit.ops.row_sparse import RowSparseGradient
 from nnkit.train.nccl import sum_on_gpu
 from nnkit.train.world import world
 from nnkit.visitors.members import Tree
@@ -114,7 +114,7 @@ def average_gradients(grads: Gradients, model: Tree, samples: TensorLike) -> Gra
             averaged[parameter] = mean
         else:  # it stays sparse, for `touched_rows_only`
             rows = where(next(means) > 0, arange(len(mean), device=mean.device), -1)
-            averaged[parameter] = Rows(rows, mean, len(mean))
+            averaged[parameter] = RowSparseGradient(rows, mean, len(mean))
     return averaged
 
 
@@ -129,7 +129,7 @@ def _touched(table: Tensor, gradient: Any) -> Tensor:
     if gradient is None:
         return zeros_like(table[:, 0])
     marks = (gradient.indices >= 0).to("float32")[:, None]
-    return Rows(gradient.indices, marks, len(table)).dense()[:, 0]
+    return RowSparseGradient(gradient.indices, marks, len(table)).dense()[:, 0]
 
 
 def _weighted_means(
@@ -174,6 +174,4 @@ def _all_reduce(xp: Any, flat: Array, *previous: Array, purpose: str) -> Array:
 
 
 # It has no kernel, so a compiled step pauses to run it.
-_sum = Op(
-    Primitive("all_reduce", Kind.ROUTINE, _all_reduce, lambda x, *_, **__: (x.shape, x.dtype))
-)
+_sum = Op(Primitive("all_reduce", Kind.OPAQUE, _all_reduce, lambda x, *_, **__: (x.shape, x.dtype)))

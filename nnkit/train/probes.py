@@ -13,7 +13,7 @@ from nnkit.core.conversion import widen
 from nnkit.core.modes import no_grad
 from nnkit.fields.tensors import Buffer, Parameter
 from nnkit.graph.primitives import Array
-from nnkit.jit.proxies import PlainTensor
+from nnkit.jit.proxies import ArrayProxy
 from nnkit.ops.creation import tensor
 from nnkit.optim.optimizer import Optimizer
 from nnkit.train.batches import Batches
@@ -164,7 +164,7 @@ class Probe:
 def _as_if_compiled(part: Any) -> Any:
     """A compiled loss may call tensor methods on arrays. Compiling the probe would take longer."""
     if isinstance(part, np.ndarray):
-        return PlainTensor._holding(tensor(part)._data)
+        return ArrayProxy._holding(tensor(part)._data)
     if isinstance(part, dict):
         return {key: _as_if_compiled(value) for key, value in part.items()}
     return tuple(map(_as_if_compiled, part)) if isinstance(part, tuple) else part

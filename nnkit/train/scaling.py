@@ -18,7 +18,7 @@ from nnkit.functional.arguments import require_counts
 from nnkit.graph.dtypes import FLOAT32, INT64
 from nnkit.interrupts import atomic
 from nnkit.ops.logic import isfinite, where
-from nnkit.ops.row_sparse import Rows
+from nnkit.ops.row_sparse import RowSparseGradient
 from nnkit.optim.optimizer import Optimizer
 
 LEAST, MOST = 2.0**-8, 2.0**32
@@ -49,7 +49,9 @@ class LossScale(Stateful):
         Raises `NonFiniteError` if the least scale fails too, unless the optimizers are set to skip.
         """
         optimizers = [optimizer] if isinstance(optimizer, Optimizer) else optimizer
-        values = [x.values if isinstance(x, Rows) else x for _, x in grads.stored_items()]
+        values = [
+            x.values if isinstance(x, RowSparseGradient) else x for _, x in grads.stored_items()
+        ]
         finite = reduce(operator.and_, [isfinite(x).all().to(self.value.device) for x in values])
         if any(each.on_nonfinite == "raise" for each in optimizers):
             check(finite | (self.value > LEAST), _beyond_scaling)
@@ -80,6 +82,9 @@ def scaled(grads: Gradients, factor: TensorLike, zero_wins: bool = False) -> Gra
         return where(by == 0, 0, wide * by) if zero_wins else wide * by
 
     return Gradients.of_checked(
-        (tensor, x._replace(values=times(x.values)) if isinstance(x, Rows) else times(x))
+        (
+            tensor,
+            x._replace(values=times(x.values)) if isinstance(x, RowSparseGradient) else times(x),
+        )
         for tensor, x in grads.stored_items()
     )

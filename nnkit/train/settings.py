@@ -18,7 +18,7 @@ from nnkit.ops.creation import arange, tensor, zeros_like
 from nnkit.optim.binding import search
 from nnkit.optim.groups import RateLike
 from nnkit.optim.optimizer import Optimizer
-from nnkit.optim.recipe import Recipe
+from nnkit.optim.rule import RuleWithOptions
 from nnkit.train.identity import Identity
 from nnkit.visitors.members import Tree
 from nnkit.visitors.walk import walk
@@ -80,14 +80,14 @@ def _of_optimizer(optimizer: Optimizer, steps: int) -> object:
     described: dict[int, object] = {id(None): None}  # each recipe and schedule once
     rows = []
     for member in search(optimizer._tree, optimizer)[0]:
-        recipe, rate, scale = optimizer._grouping.settings(member)
+        rule, rate, scale = optimizer._grouping.settings(member)
         given = None if rate is None else rate._given
         if id(given) not in described:
             described[id(given)] = _course(given, steps)
-        if id(recipe) not in described:
-            is_builtin = type(recipe.rule).__module__.startswith("nnkit.")
-            described[id(recipe)] = _plain(recipe), None if is_builtin else _trial(recipe)
-        rows.append((described[id(recipe)], described[id(given)], scale))
+        if id(rule) not in described:
+            is_builtin = type(rule.rule).__module__.startswith("nnkit.")
+            described[id(rule)] = _plain(rule), None if is_builtin else _trial(rule)
+        rows.append((described[id(rule)], described[id(given)], scale))
     return rows, optimizer.clip_norm
 
 
@@ -102,15 +102,15 @@ def _plain(value: Any) -> object:
 
 
 @no_grad()
-def _trial(recipe: Recipe) -> object:
+def _trial(rule: RuleWithOptions) -> object:
     """Where a few steps by a user's own rule lead. One that wants another shape is passed over."""
     with suppress(Exception):
-        recipe = deepcopy(recipe)
+        rule = deepcopy(rule)
         weight = arange(16, dtype="float64").reshape(4, 4).cos()
-        state: Any = {name: zeros_like(weight) for name in recipe.state()}
+        state: Any = {name: zeros_like(weight) for name in rule.state()}
         for step in (1, 2, 3):
             gradient, numbers = (weight * 7).sin(), tensor([0.1, step], "float64")
-            weight, state = recipe.update(weight, gradient, state, *numbers)
+            weight, state = rule.update(weight, gradient, state, *numbers)
         return _rounded(weight.numpy())
     return None
 

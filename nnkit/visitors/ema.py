@@ -97,7 +97,7 @@ def _checked(decay: Any) -> Any:
     def failure(value: object) -> ArgumentError:
         return ArgumentError(f"expected a decay from 0 to 1, such as 0.999; got {value!r}")
 
-    is_traced = getattr(decay, "is_plain", False)
+    is_traced = getattr(decay, "is_weak", False)
     if is_traced and isinstance(decay, Real):
         value = tensor(decay, FLOAT64)  # type: ignore[arg-type]
         check((value >= 0) & (value <= 1), lambda found: failure(found.item()), value)

@@ -13,7 +13,7 @@ from nnkit.checkpoint.manifest import Manifest
 from nnkit.checkpoint.names import collision, renaming
 from nnkit.checkpoint.quantized import scaled_weights
 from nnkit.checkpoint.transfers import from_device
-from nnkit.core.promotion import as_plain
+from nnkit.core.promotion import as_array_like
 from nnkit.core.storage import TensorBase
 from nnkit.graph.primitives import Shape
 
@@ -78,5 +78,7 @@ class Offer:
 def as_blockwise(given: Any, name: str) -> Blockwise:
     if type(given) is not np.ndarray:
         is_foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | TensorBase)
-        given = from_dlpack(given) if is_foreign else as_plain(given)  # NumPy lacks their bfloat16
+        given = (
+            from_dlpack(given) if is_foreign else as_array_like(given)
+        )  # NumPy lacks their bfloat16
     return from_device(given._array(), name) if isinstance(given, TensorBase) else hold(given, name)

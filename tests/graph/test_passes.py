@@ -11,15 +11,15 @@ from nnkit.graph.passes.memory_order import follow_memory_order
 from nnkit.graph.passes.simplify import simplify
 from nnkit.graph.passes.split_reductions import split_reductions
 from nnkit.graph.pipeline import schedule
-from nnkit.graph.schedule.steps import Domain, loops_over
+from nnkit.graph.schedule.steps import IterationSpace, loops_over
 from nnkit.jit.recording import record
-from nnkit.jit.structure import Call, split
+from nnkit.jit.structure import Call, flatten
 from tests.helpers import assert_close
 
 
 def graph_of(function, *shapes):
-    positional = tuple(split(nn.zeros(shape), []) for shape in shapes)
-    return record(function, Call(True, positional, split({}, []))).graph
+    positional = tuple(flatten(nn.zeros(shape), []) for shape in shapes)
+    return record(function, Call(True, positional, flatten({}, []))).graph
 
 
 def steps_of(function, *shapes):
@@ -124,8 +124,11 @@ def test_views_become_strides():
 
 def test_axes_merge_into_one_loop_where_no_operand_can_tell():
     layouts = [layout_of(node) for node in graph_of(lambda *xs: xs, (2, 3, 4), (4,)).outputs]
-    assert loops_over(Domain((2, 3, 4)), layouts[:1]) == [(24, False, (1,))]
-    assert loops_over(Domain((2, 3, 4)), layouts) == [(6, False, (4, 0)), (4, False, (1, 1))]
+    assert loops_over(IterationSpace((2, 3, 4)), layouts[:1]) == [(24, False, (1,))]
+    assert loops_over(IterationSpace((2, 3, 4)), layouts) == [
+        (6, False, (4, 0)),
+        (4, False, (1, 1)),
+    ]
 
 
 def channels_last(x):

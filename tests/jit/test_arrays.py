@@ -15,7 +15,7 @@ import nnkit as nn
 from nnkit import errors
 from nnkit.graph.ir import CHECK, evaluate
 from nnkit.jit import program, recording
-from nnkit.jit.structure import Call, split
+from nnkit.jit.structure import Call, flatten
 from tests.autograd.op_table import ROWS
 from tests.helpers import assert_close, assert_equal
 
@@ -369,7 +369,7 @@ def test_arrays_that_hold_no_plain_numbers_are_refused():
 def test_a_call_that_gets_no_plan(text):
     def unplanned(*arrays):
         leaves = []
-        call = Call(True, tuple(split(x, leaves) for x in arrays), split({}, leaves))
+        call = Call(True, tuple(flatten(x, leaves) for x in arrays), flatten({}, leaves))
         return recording.run_uncompiled(statements(text), call, leaves)
 
     arrays = [SAMPLES["float64"]]

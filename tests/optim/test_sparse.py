@@ -8,7 +8,7 @@ import pytest
 
 import nnkit as nn
 from nnkit import errors
-from nnkit.ops.row_sparse import Rows
+from nnkit.ops.row_sparse import RowSparseGradient
 from nnkit.optim import SGD, Adam, AdamW
 from tests.cuda.conftest import cuda, fake_cuda, install  # noqa: F401 (fixtures)
 from tests.helpers import Holder, assert_close, assert_equal, fingerprint
@@ -36,7 +36,7 @@ def way(request, monkeypatch):
 def test_merging_keeps_the_matrix_and_lists_each_row_once(count):
     rng = np.random.default_rng(count)
     indices, values = rng.integers(0, 7, count), rng.integers(1, 9, (count, 2)).astype("float32")
-    rows = Rows(nn.tensor(indices), nn.tensor(values), 7).without(3)
+    rows = RowSparseGradient(nn.tensor(indices), nn.tensor(values), 7).without(3)
     merged = rows.merged()
     assert_equal(merged.dense(), rows.dense())
     present = sorted(set(indices.tolist()) - {3})
@@ -61,7 +61,7 @@ def test_merging_keeps_the_matrix_and_lists_each_row_once(count):
 def test_a_store_gives_the_dense_values(use, stays_sparse):
     sparse, dense = table(), table(sparse=False)
     grads, expected = use(sparse), use(dense)
-    assert isinstance(grads.stored(sparse.weight), Rows) == stays_sparse
+    assert isinstance(grads.stored(sparse.weight), RowSparseGradient) == stays_sparse
     assert_close(grads[sparse.weight], expected[dense.weight])
     assert_close(grads.norm(), expected.norm())
 

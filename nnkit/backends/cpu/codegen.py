@@ -40,7 +40,7 @@ class _Writer(NestWriter):
     def source(self) -> str:
         ready: set[Node] = set()
         self._compute([x for x in self.loads if not self._moves(x, range(len(self.loops)))], ready)
-        if self.domain.is_tall:
+        if self.space.is_tall:
             self._stream(ready)
         else:
             with self._looping(self.kept):
@@ -82,7 +82,7 @@ class _Writer(NestWriter):
         """An empty accumulator. It is float64 where float32 could drift or overflow on the way."""
         terms = reduction.operands[0].size // reduction.size
         chains = LANES if self.last in self.reduced and self.loops[-1].size >= LANES else 1
-        is_long = self.domain.spans_batch or terms > chains * LONGEST_FLOAT32_CHAIN
+        is_long = self.space.spans_batch or terms > chains * LONGEST_FLOAT32_CHAIN
         is_wide = is_floating(reduction.dtype) and (
             reduction.primitive is primitives.reduce_prod
             or (reduction.primitive is primitives.reduce_sum and is_long)

@@ -44,7 +44,9 @@ def scan_tasks(node: Node, threads: int, lower: Lower) -> list[Task]:
     bodies: dict[int, Nested] = {}
     for first, last in spans(samples, parts):
         key = slice(None), slice(first, last)
-        own = [x.viewed(primitives.subarray, key=key) for x in given[states:end] + results_of(node)]
+        own = [
+            x.viewed(primitives.basic_slice, key=key) for x in given[states:end] + results_of(node)
+        ]
         items, results = own[: end - states], own[end - states :]
         turns = [
             [
@@ -65,7 +67,7 @@ def scan_tasks(node: Node, threads: int, lower: Lower) -> list[Task]:
 def results_of(node: Node) -> list[Layout]:
     flat, shapes = layout_of(node), node.params["results"]
     return [
-        flat.viewed(primitives.subarray, key=slice(start, start + prod(shape))).viewed(
+        flat.viewed(primitives.basic_slice, key=slice(start, start + prod(shape))).viewed(
             primitives.reshape, shape=shape
         )
         for start, shape in zip(result_starts(shapes), shapes, strict=False)

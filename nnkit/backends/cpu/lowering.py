@@ -18,7 +18,7 @@ from nnkit.graph.passes.products import FOLDED_MATMUL
 from nnkit.graph.pipeline import schedule
 from nnkit.graph.primitives import Primitive
 from nnkit.graph.schedule.memory import Memory
-from nnkit.graph.schedule.steps import Domain, Step
+from nnkit.graph.schedule.steps import IterationSpace, Step
 
 Stages: TypeAlias = list[list[Task]]
 
@@ -35,7 +35,7 @@ _MOST_INSERTED = 64  # from here on, NumPy's vector sort beats insertion
 
 
 def stages_of(step: Step, memory: Memory, threads: int) -> Stages:
-    if step.domain is not None:
+    if step.space is not None:
         return [loop_tasks(Nest.of(step), threads)]
     (node,) = step.nodes
     if node.primitive not in _ROUTINES:
@@ -134,7 +134,7 @@ def _scan(node: Node, threads: int) -> Stages:
     firsts, stages = node.operands[: node.params["states"]], []
     for first, history in zip(firsts, results_of(node), strict=False):
         value, time = Node(primitives.copy, first), (history.shape[0] - 1) * node.params["reverse"]
-        nest = Nest(Domain(first.shape), [value], {value: history.at([time])})
+        nest = Nest(IterationSpace(first.shape), [value], {value: history.at([time])})
         stages.append(loop_tasks(nest, threads))
     return [*stages, scan_tasks(node, threads, _nested)]
 

@@ -58,7 +58,7 @@ def _cuts(size: int, tile: int, parts: int) -> list[slice]:
 
 
 def _part(layout: Layout, key: object) -> Layout:
-    return layout.viewed(primitives.subarray, key=key)
+    return layout.viewed(primitives.basic_slice, key=key)
 
 
 def _call(left: _Left, y: Layout, result: Layout, part: int) -> tuple[str, Block]:

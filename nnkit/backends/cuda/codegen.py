@@ -67,7 +67,7 @@ class _Writer(NestWriter):
         self._indices("row", self.kept)
         self._in_rounds(set())
 
-        largest = max(prod(self.domain.shape), *map(_reach, self.layouts.values()))
+        largest = max(prod(self.space.shape), *map(_reach, self.layouts.values()))
         dtypes = {f"p{self.number[node]}": stored_as(node.dtype) for node in self.layouts}
         prologue = [
             f"    {dtypes[name]}* const {name} = ({dtypes[name]}*)ADDRESS({word});"

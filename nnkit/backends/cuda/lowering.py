@@ -20,7 +20,7 @@ from nnkit.graph.ir import CHECK, Node
 from nnkit.graph.layouts import layout_of
 from nnkit.graph.primitives import Array, last_of_repeats
 from nnkit.graph.schedule.memory import Memory
-from nnkit.graph.schedule.steps import Domain, Step
+from nnkit.graph.schedule.steps import IterationSpace, Step
 
 
 class Call(NamedTuple):
@@ -34,8 +34,8 @@ Action: TypeAlias = Launch | Call
 
 
 def actions_of(step: Step, memory: Memory) -> list[Action]:
-    if step.domain is not None:
-        return [launch_of(Nest.of(step))] if 0 not in step.domain.shape else []
+    if step.space is not None:
+        return [launch_of(Nest.of(step))] if 0 not in step.space.shape else []
     (node,) = step.nodes
     if node.primitive is CHECK:
         return [Launch(CHECK_SOURCE, [layout_of(node.operands[0]), node.params["number"] + 1])]
@@ -56,7 +56,7 @@ def actions_of(step: Step, memory: Memory) -> list[Action]:
 
 def _zeroing(node: Node) -> Nest:
     zero = Node(primitives.cast, Node(primitives.arange, size=1), dtype=node.dtype)
-    return Nest(Domain(node.shape), [zero], {zero: layout_of(node)})
+    return Nest(IterationSpace(node.shape), [zero], {zero: layout_of(node)})
 
 
 def _multiply(node: Node, gpu: Cuda, failure: Array, result: Array, x: Array, y: Array) -> None:

@@ -20,7 +20,7 @@ def insert_copies(graph: Graph) -> Graph:
     return _isolate_results(graph.rewrite(_with_readable_operands))
 
 
-def is_patchwork(node: Node) -> bool:
+def is_concatenation(node: Node) -> bool:
     """Whether it is made of pieces that do not overlap. Each can be computed in its place."""
     if node.primitive is not primitives.assemble or node.params["adding"]:
         return False
@@ -34,9 +34,9 @@ def _copy(node: Node) -> Node:
 def _with_readable_operands(node: Node) -> Node:
     if node.primitive is primitives.reshape and not is_view(node):
         return node.on(map(_copy, node.operands))
-    if is_patchwork(node):
+    if is_concatenation(node):
         return node.on(_copy(piece) if piece.size else piece for piece in node.operands)
-    if node.kind is Kind.ROUTINE:
+    if node.kind is Kind.OPAQUE:
         return node.on(x if _is_readable(x, node) else _copy(x) for x in node.operands)
     if node.kind is Kind.ELEMENTWISE:
         return node.on(_copy(x) if _is_gathered_often(x, node) else x for x in node.operands)

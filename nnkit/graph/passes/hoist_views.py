@@ -10,7 +10,7 @@ from nnkit.graph.layouts import base_of, is_view, views_on_base
 from nnkit.graph.passes.rematerialization import cheap_nodes, stored_anyway
 from nnkit.graph.primitives import Kind
 
-_MOVABLE = primitives.reshape, primitives.subarray, primitives.transpose
+_MOVABLE = primitives.reshape, primitives.basic_slice, primitives.transpose
 _DEEPEST = 12
 
 

@@ -34,7 +34,7 @@ def _key(node: Node, axis: int, position: int) -> BasicKey:
 
 
 def _line(node: Node, axis: int, position: int) -> Node:
-    return Node(primitives.subarray, node, key=_key(node, axis, position))
+    return Node(primitives.basic_slice, node, key=_key(node, axis, position))
 
 
 def _lies_by_columns(node: Node) -> bool:
@@ -76,7 +76,7 @@ MOST_FOLDED_AXES = 4
 
 # `matmul`, whose left operand has its axes from `rows` up to `inner` in place of its rows, and
 # those from `inner` on in place of its columns. Its right operand is widened as it is read.
-FOLDED_MATMUL = marker("folded_matmul", Kind.ROUTINE, lambda x, y, shape, **_: (shape, x.dtype))
+FOLDED_MATMUL = marker("folded_matmul", Kind.OPAQUE, lambda x, y, shape, **_: (shape, x.dtype))
 
 
 def fold_products(graph: Graph) -> Graph:

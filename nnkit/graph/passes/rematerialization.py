@@ -20,7 +20,7 @@ class _Chain(NamedTuple):
 
 
 def stored_anyway(graph: Graph) -> set[Node]:
-    read = (x for node in graph.nodes if node.kind is Kind.ROUTINE for x in node.operands)
+    read = (x for node in graph.nodes if node.kind is Kind.OPAQUE for x in node.operands)
     return {base_of(node) for node in (*read, *graph.results)}
 
 

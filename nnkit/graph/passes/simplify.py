@@ -55,7 +55,7 @@ def _reduced(node: Node) -> Node:
         return _reduced(_broadcast(constant(neutral), node.shape))
     if node.primitive is primitives.assemble and node.params["adding"] and _covers_once(node):
         return Node(node.primitive, *node.operands, **node.params | {"adding": False})
-    if node.kind is Kind.ROUTINE:
+    if node.kind is Kind.OPAQUE:
         return node
     # A folded broadcast would have to be read from memory, and so would a folded `arange`.
     limit = (
@@ -75,7 +75,7 @@ def _reduced(node: Node) -> Node:
         (operand,) = node.operands
         source = operand.operands[0] if operand.primitive is primitives.reshape else operand
         return source if source.shape == node.shape else node.on([source])
-    if node.primitive is primitives.subarray and _keeps_all(node):
+    if node.primitive is primitives.basic_slice and _keeps_all(node):
         return node.operands[0]
     if node.primitive is primitives.multiply:
         for factor, other in (node.operands, node.operands[::-1]):

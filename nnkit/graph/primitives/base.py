@@ -31,7 +31,7 @@ class Kind(Enum):
     VIEW = "changes only strides"
     ELEMENTWISE = "fuses with its neighbours"
     REDUCTION = "fuses with its neighbours, and keeps the reduced axes at size 1"
-    ROUTINE = "has a kernel of its own"
+    OPAQUE = "has a kernel of its own"
 
 
 class Primitive:

@@ -16,8 +16,8 @@ from nnkit.graph.primitives.base import (
 )
 
 
-def _routine(run: Callable[..., Array], infer: Callable[..., Inferred]) -> Primitive:
-    return Primitive(run.__name__.lstrip("_"), Kind.ROUTINE, run, infer)
+def _opaque(run: Callable[..., Array], infer: Callable[..., Inferred]) -> Primitive:
+    return Primitive(run.__name__.lstrip("_"), Kind.OPAQUE, run, infer)
 
 
 def _matmul(xp: Any, x: Array, y: Array, transposed: bool) -> Array:
@@ -102,19 +102,19 @@ def _sparse_outer(xp: Any, indices: Array, values: Array, rows: Array, size: int
     return result[:size]
 
 
-matmul = _routine(_matmul, _infer_matmul)
-assemble = _routine(_assemble, lambda *pieces, shape, keys, adding: (shape, pieces[0].dtype))
-take = _routine(_take, lambda x, indices: ((x.shape[0], indices.shape[-1], x.shape[2]), x.dtype))
-scatter_add = _routine(
+matmul = _opaque(_matmul, _infer_matmul)
+assemble = _opaque(_assemble, lambda *pieces, shape, keys, adding: (shape, pieces[0].dtype))
+take = _opaque(_take, lambda x, indices: ((x.shape[0], indices.shape[-1], x.shape[2]), x.dtype))
+scatter_add = _opaque(
     _scatter_add, lambda x, indices, size: ((x.shape[0], size, x.shape[2]), x.dtype)
 )
-put = _routine(_put, lambda x, indices, values: (x.shape, x.dtype))
-cumsum = _routine(_cumsum, lambda x: (x.shape, sum_dtype(x.dtype)))
-argsort = _routine(_argsort, lambda x: (x.shape, INT64))
-smallest = _routine(_smallest, lambda x, count: ((*x.shape[:-1], count), INT64))
-sparse_matmul = _routine(
+put = _opaque(_put, lambda x, indices, values: (x.shape, x.dtype))
+cumsum = _opaque(_cumsum, lambda x: (x.shape, sum_dtype(x.dtype)))
+argsort = _opaque(_argsort, lambda x: (x.shape, INT64))
+smallest = _opaque(_smallest, lambda x, count: ((*x.shape[:-1], count), INT64))
+sparse_matmul = _opaque(
     _sparse_matmul, lambda indices, values, table: ((indices.shape[0], table.shape[1]), table.dtype)
 )
-sparse_outer = _routine(
+sparse_outer = _opaque(
     _sparse_outer, lambda indices, values, rows, size: ((size, rows.shape[1]), rows.dtype)
 )

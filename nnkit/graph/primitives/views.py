@@ -30,7 +30,7 @@ windows = _view("windows", _windows)
 reshape = _view("reshape", lambda xp, x, shape: x.reshape(shape))
 transpose = _view("transpose", lambda xp, x, axes: x.transpose(axes))
 broadcast_to = _view("broadcast_to", lambda xp, x, shape: xp.broadcast_to(x, shape))
-subarray = _view("subarray", lambda xp, x, key: x[key])
+basic_slice = _view("slice", lambda xp, x, key: x[key])
 
 arange = Primitive(
     "arange",

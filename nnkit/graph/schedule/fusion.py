@@ -10,10 +10,10 @@ from collections import defaultdict
 from nnkit.graph import primitives
 from nnkit.graph.ir import INPUT, Graph, Node
 from nnkit.graph.layouts import base_of
-from nnkit.graph.passes.copies import is_patchwork
+from nnkit.graph.passes.copies import is_concatenation
 from nnkit.graph.passes.rematerialization import cheap_nodes
 from nnkit.graph.primitives import Kind
-from nnkit.graph.schedule.steps import Domain, Step, trimmed
+from nnkit.graph.schedule.steps import IterationSpace, Step, trimmed
 
 _NEARBY = 8
 _LARGEST_GROUP = 96  # compile time grows faster than a kernel's length
@@ -41,11 +41,11 @@ class _Fuser:
 
     def take(self, node: Node) -> None:
         readers = self.readers[node]
-        if is_patchwork(node) and node not in self.field_values:
+        if is_concatenation(node) and node not in self.field_values:
             for piece, key in zip(node.operands, node.params["keys"], strict=True):
-                self.regions[piece] = Node(primitives.subarray, node, key=key)
+                self.regions[piece] = Node(primitives.basic_slice, node, key=key)
                 self.readers[piece] = self.view_readers[piece] = readers
-        elif node in self.cheap and all(self._domain_with(node, at) for at in readers):
+        elif node in self.cheap and all(self._space_with(node, at) for at in readers):
             for position in sorted(readers):
                 self._add(node, position)
         else:
@@ -58,9 +58,9 @@ class _Fuser:
 
     def _add(self, node: Node, position: int) -> Step:
         if position == len(self.steps):
-            self.steps.append(Step(_own_domain(node)))
+            self.steps.append(Step(_own_space(node)))
         else:
-            self.steps[position].domain = self._domain_with(node, position)
+            self.steps[position].space = self._space_with(node, position)
         self.steps[position].nodes.insert(0, node)
         for operand in node.operands:
             self.readers[base_of(operand)].add(position)
@@ -78,47 +78,47 @@ class _Fuser:
         if node.kind is Kind.REDUCTION or node in self.regions:
             nearby = range(max(first_reader + 1, count - _NEARBY), count)
             candidates += [at for at in nearby if self._is_sibling(node, self.steps[at])]
-        return next((at for at in candidates if self._domain_with(node, at)), count)
+        return next((at for at in candidates if self._space_with(node, at)), count)
 
     def _is_sibling(self, node: Node, step: Step) -> bool:
         """Whether the step has the same loops, and so most likely the same loads."""
         source = self.sources[node]
         same_source = source >= 0 and source == self.sources[step.nodes[-1]]
-        return same_source and step.domain == _own_domain(node) and len(step.laid) < _NEARBY
+        return same_source and step.space == _own_space(node) and len(step.laid) < _NEARBY
 
-    def _domain_with(self, node: Node, position: int) -> Domain | None:
+    def _space_with(self, node: Node, position: int) -> IterationSpace | None:
         if position in self.view_readers[node]:
             return None
-        return _joint_domain(self.steps[position], node, self.origins.get(node))
+        return _joint_space(self.steps[position], node, self.origins.get(node))
 
 
 def _latest_sources(graph: Graph) -> dict[Node, int]:
     """For each node, the position of the last input or routine that it is computed from."""
     sources: dict[Node, int] = {}
     for position, node in enumerate(graph.nodes):
-        is_source = node.kind is Kind.ROUTINE or node.primitive is INPUT
+        is_source = node.kind is Kind.OPAQUE or node.primitive is INPUT
         sources[node] = (
             position if is_source else max((sources[x] for x in node.operands), default=-1)
         )
     return sources
 
 
-def _own_domain(node: Node) -> Domain | None:
-    if node.kind is Kind.ROUTINE:
+def _own_space(node: Node) -> IterationSpace | None:
+    if node.kind is Kind.OPAQUE:
         return None
     if node.kind is Kind.ELEMENTWISE:
-        return Domain(trimmed(node.shape))
+        return IterationSpace(trimmed(node.shape))
     shape = trimmed(node.operands[0].shape)
     dropped = len(node.shape) - len(shape)
-    return Domain(shape, tuple(axis - dropped for axis in node.params["axes"]))
+    return IterationSpace(shape, tuple(axis - dropped for axis in node.params["axes"]))
 
 
-def _reduction_origins(graph: Graph) -> dict[Node, Domain]:
+def _reduction_origins(graph: Graph) -> dict[Node, IterationSpace]:
     """The domain of each reduction, and of each node that is computed from one at the same size."""
-    origins: dict[Node, Domain] = {}
+    origins: dict[Node, IterationSpace] = {}
     for node in graph.nodes:
-        if node.kind is Kind.REDUCTION and (domain := _own_domain(node)):
-            origins[node] = domain
+        if node.kind is Kind.REDUCTION and (space := _own_space(node)):
+            origins[node] = space
         elif node.kind is Kind.ELEMENTWISE:
             for operand in node.operands:
                 if operand in origins and operand.shape == node.shape:
@@ -126,18 +126,18 @@ def _reduction_origins(graph: Graph) -> dict[Node, Domain]:
     return origins
 
 
-def _joint_domain(step: Step, node: Node, origin: Domain | None) -> Domain | None:
+def _joint_space(step: Step, node: Node, origin: IterationSpace | None) -> IterationSpace | None:
     """The domain that serves both the step and the node, if there is one."""
-    domain = step.domain
-    if domain is None or node.kind is Kind.ROUTINE or len(step.nodes) >= _LARGEST_GROUP:
+    space = step.space
+    if space is None or node.kind is Kind.OPAQUE or len(step.nodes) >= _LARGEST_GROUP:
         return None
     if node.kind is Kind.ELEMENTWISE and trimmed(node.shape) in (
-        domain.shape,
-        domain.reduced_shape,
+        space.shape,
+        space.reduced_shape,
     ):
-        return domain
+        return space
     # What only follows a reduction stays apart: there, lanes can run across the rows.
-    fits = origin is not None and origin.shape == domain.shape and domain.axes in ((), origin.axes)
+    fits = origin is not None and origin.shape == space.shape and space.axes in ((), origin.axes)
     # Rows that stream past are seen once, so nothing can follow their reduction in the same step.
     is_followed = node.kind is Kind.ELEMENTWISE or any(node in x.operands for x in step.nodes)
     return origin if fits and origin and not (origin.is_tall and is_followed) else None

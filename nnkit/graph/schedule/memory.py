@@ -10,7 +10,7 @@ from typing import NamedTuple
 from nnkit.graph import primitives
 from nnkit.graph.ir import CHECK, CONSTANT, Graph, Node
 from nnkit.graph.layouts import Layout, base_of, layout_of
-from nnkit.graph.schedule.steps import Domain, Step
+from nnkit.graph.schedule.steps import IterationSpace, Step
 
 ALIGNMENT = 64
 _SMALL = 4096  # elements
@@ -58,7 +58,7 @@ def plan_memory(graph: Graph, fused: Sequence[Step], runs_past_checks: bool = Fa
         in_place = (
             max(readers[target], default=0) <= at
             and _may_overwrite(steps[at], target)
-            and not (runs_past_checks and steps[at].domain is None and patched(value) is None)
+            and not (runs_past_checks and steps[at].space is None and patched(value) is None)
             # A check that precedes the write in the program must be able to prevent it.
             and all(_is_pending(steps[n].nodes[0], target, value) for n in checks if n > at)
             # Other threads wait from the first write on, so a small one follows the heavy work.
@@ -66,7 +66,7 @@ def plan_memory(graph: Graph, fused: Sequence[Step], runs_past_checks: bool = Fa
         )
         if not in_place:
             value = Node(primitives.copy, value)
-            steps.append(Step(Domain(value.shape), value))
+            steps.append(Step(IterationSpace(value.shape), value))
         places[value] = places[target]
 
     last_readers = [steps[position] for position in checks] if runs_past_checks else []
@@ -97,13 +97,13 @@ def _may_overwrite(step: Step, target: Node) -> bool:
     reads = [operand for operand in step.loaded if base_of(operand) is target]
     if not reads:
         return True
-    if step.domain is None:
+    if step.space is None:
         routine = step.nodes[0]
         return (
             reads == [target] and routine.operands.count(target) == 1 and patched(routine) is target
         )
     in_order = all(x.size == target.size and layout_of(x).is_contiguous() for x in reads)
-    return in_order and not step.domain.axes and target.size == prod(step.domain.shape)
+    return in_order and not step.space.axes and target.size == prod(step.space.shape)
 
 
 def patched(node: Node) -> Node | None:
@@ -125,7 +125,7 @@ def _pack(steps: Sequence[Step], placed: Mapping[Node, Place]) -> tuple[dict[Nod
     total = 0
     for position, step in enumerate(steps):
         dying = dict.fromkeys(x for x in map(base_of, step.loaded) if readers[x][-1] == position)
-        spent = [x for x in dying if x in offsets and step.domain and _may_overwrite(step, x)]
+        spent = [x for x in dying if x in offsets and step.space and _may_overwrite(step, x)]
         for node in step.written:
             if node in placed or node in offsets:
                 continue

@@ -12,7 +12,7 @@ _TALL = 64
 _FEW = 3
 
 
-class Domain(NamedTuple):
+class IterationSpace(NamedTuple):
     """The loops of a step, without leading axes of size 1, and which of them are reduced."""
 
     shape: Shape
@@ -36,15 +36,15 @@ class Domain(NamedTuple):
 
 
 class Step:
-    """A fused group or, if it has no `domain`, one routine.
+    """A fused group or, if it has no `space`, one routine.
 
     Only `stored` nodes reach memory of their own. Those in `laid` go into a region of a patchwork.
     """
 
-    __slots__ = ("domain", "laid", "nodes", "stored")
+    __slots__ = ("laid", "nodes", "space", "stored")
 
-    def __init__(self, domain: Domain | None, *nodes: Node) -> None:
-        self.domain, self.nodes = domain, list(nodes)
+    def __init__(self, space: IterationSpace | None, *nodes: Node) -> None:
+        self.space, self.nodes = space, list(nodes)
         self.stored = list(nodes)
         self.laid: dict[Node, Node] = {}
 
@@ -72,14 +72,14 @@ class Loop(NamedTuple):
     strides: tuple[int, ...]  # one for each operand
 
 
-def loops_over(domain: Domain, layouts: Sequence[Layout]) -> list[Loop]:
+def loops_over(space: IterationSpace, layouts: Sequence[Layout]) -> list[Loop]:
     """At least one loop, in the order of the axes. Two axes merge if no operand can tell."""
-    spread = [layout.over(domain.shape).strides for layout in layouts]
+    spread = [layout.over(space.shape).strides for layout in layouts]
     loops: list[Loop] = []
-    for axis, size in enumerate(domain.shape):
+    for axis, size in enumerate(space.shape):
         if size == 1:
             continue
-        loop = Loop(size, axis in domain.axes, tuple(strides[axis] for strides in spread))
+        loop = Loop(size, axis in space.axes, tuple(strides[axis] for strides in spread))
         spans = tuple(stride * size for stride in loop.strides)
         if loops and loops[-1].reduced == loop.reduced and loops[-1].strides == spans:
             loop = loop._replace(size=loops.pop().size * size)

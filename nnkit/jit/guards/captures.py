@@ -59,7 +59,7 @@ from nnkit.jit.guards.objects import (
 )
 from nnkit.jit.guards.reads import ANY_NAME, Access, Read, reads_of
 from nnkit.jit.guards.trust import Trust, is_impure, is_trusted, trust_in
-from nnkit.jit.structure import is_plain, same, summary
+from nnkit.jit.structure import is_literal, same, summary
 
 _CONTENTS = Access("attribute", "cell_contents")
 _MEMOIZED = type(cache(len))
@@ -319,7 +319,7 @@ class Captures:
     # Whole values
 
     def escape(self, label: str, value: object, site: Site | None) -> None:
-        is_inert = value is MISSING or (is_plain(value) and not hasattr(value, "__dict__"))
+        is_inert = value is MISSING or (is_literal(value) and not hasattr(value, "__dict__"))
         if not is_inert and self._is_new((id(value), site is None), value):
             self._work.append(partial(self._guard_whole, label, value, site))
 
@@ -536,8 +536,8 @@ class Captures:
         if is_first and not issubclass(base, tuple | frozenset):
             self.guards.live.append(guard)
         for key, child in pairs:
-            if not is_plain(child) or hasattr(child, "__dict__"):
-                self.escape(f"{label}[{key!r}]" if is_plain(key) else label, child, site)
+            if not is_literal(child) or hasattr(child, "__dict__"):
+                self.escape(f"{label}[{key!r}]" if is_literal(key) else label, child, site)
 
     def _guard_cache(self, label: str, memoized: Any, site: Site | None) -> None:
         """`functools.cache` shows its results only to the garbage collector."""
@@ -633,4 +633,4 @@ def _is_in_trusted_module(lookup: Read, function: Function) -> bool:
 
 
 def _is_data(value: object) -> bool:
-    return is_plain(value) or isinstance(value, tuple | TensorBase | Stateful | np.ndarray)
+    return is_literal(value) or isinstance(value, tuple | TensorBase | Stateful | np.ndarray)

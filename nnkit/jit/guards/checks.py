@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import xxhash
 
-from nnkit.backends.python_source import Source
+from nnkit.backends.python_source import FunctionBuilder
 from nnkit.core import edits
 from nnkit.core.storage import TensorBase
 from nnkit.graph.ir import digest
@@ -50,7 +50,7 @@ class Guards:
                 return culprit
         return None
 
-    def quick_test(self, source: Source) -> str:
+    def quick_test(self, source: FunctionBuilder) -> str:
         """An expression that may raise, and is true only if nothing has changed."""
         name, guards = source.name, source.name(self)
         tests = [f"{name(edits)}.latest is {guards}._vouched_for"]
@@ -88,7 +88,7 @@ class ValueGuard:
     def __call__(self) -> str | None:
         return None if same(follow(self.start, self.getters), self.expected) else self.label
 
-    def inline(self, source: Source) -> str | None:
+    def inline(self, source: FunctionBuilder) -> str | None:
         """An expression that is true only if the guard holds, where one can save the call."""
         if self.expected is MISSING or not _is_lasting(self):
             return None
