@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import nnkit as nn
-from nnkit.backends.cpu import kernels, products
+from nnkit.backends.cpu.lowering import products
+from nnkit.backends.cpu.runtime import loader
 from nnkit.graph.dtypes import NAMES
 from tests.helpers import assert_close, assert_equal
 
@@ -151,7 +152,7 @@ def test_work_that_is_shared_among_threads():
     assert f"in {nn.get_num_threads()} task(s)" in compiled.explain()
 
 
-@pytest.mark.skipif(not kernels.binding.get_process_triple().startswith("x86"), reason="needs x86")
+@pytest.mark.skipif(not loader.binding.get_process_triple().startswith("x86"), reason="needs x86")
 def test_a_processor_without_wide_vectors_or_float16():
     chosen = "16_bit or (accurate and float32) or (products and float32) or (nan and 17)"
     subprocess.run(

@@ -32,13 +32,13 @@ print(square(x).item())
 # Before each kernel is linked, the only free page above 3 GB of mappings is made one page long.
 FAR_APART = """
 import ctypes, mmap, numpy as np, nnkit as nn
-from nnkit.backends.cpu import kernels
+from nnkit.backends.cpu.runtime import loader
 libc = ctypes.CDLL(None)
 libc.mmap.restype = ctypes.c_size_t
 def reserve(size):
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     return libc.mmap(None, ctypes.c_size_t(size), 0, flags, -1, ctypes.c_long(0))
-def scatter(*arguments, load=kernels._object_code):
+def scatter(*arguments, load=loader._object_code):
     code = load(*arguments)
     page, gap = reserve(mmap.PAGESIZE), reserve(3 << 30)
     while reserve(mmap.PAGESIZE) > gap:
@@ -46,7 +46,7 @@ def scatter(*arguments, load=kernels._object_code):
     libc.munmap(ctypes.c_size_t(page), ctypes.c_size_t(mmap.PAGESIZE))
     scattered.append(code)
     return code
-kernels._object_code, scattered = scatter, []
+loader._object_code, scattered = scatter, []
 x = np.linspace(0, 1, 512, dtype="float32")
 for name in "exp", "tanh", "sin":
     print(np.allclose(nn.compile(getattr(nn, name))(x), getattr(np, name)(x), atol=1e-6))

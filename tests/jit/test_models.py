@@ -8,7 +8,7 @@ import pytest
 import nnkit as nn
 from benchmarks.workloads import Workload
 from nnkit import functional as F
-from nnkit.backends.cpu import kernels
+from nnkit.backends.cpu.runtime import loader
 from tests.helpers import assert_close, fingerprint, training_step
 
 MODELS = {
@@ -44,11 +44,11 @@ def test_kernels_follow_plain_numpy(workload, monkeypatch):
 
 @for_models
 def test_a_new_batch_size_compiles_no_kernel(workload, monkeypatch):
-    monkeypatch.setattr(kernels, "_addresses", Asked(kernels._addresses))
+    monkeypatch.setattr(loader, "_addresses", Asked(loader._addresses))
     step, needed = trainer(workload)[1], []
     for size in (19, 8, 64, 300):
         step(*batches(workload, size)[0])
-        needed.append(set(kernels._addresses.sources))
+        needed.append(set(loader._addresses.sources))
     assert step.traces == 4
     assert needed[-1] == needed[0]
 

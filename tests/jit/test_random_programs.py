@@ -8,7 +8,7 @@ import pytest
 
 import nnkit as nn
 from nnkit import functional as F
-from nnkit.backends.cpu import codegen, products
+from nnkit.backends.cpu.lowering import codegen, products
 from nnkit.graph.passes import split_reductions
 from nnkit.graph.schedule import steps
 from tests.autograd.op_table import weighted

@@ -9,8 +9,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from nnkit.backends import threads
 from nnkit.backends.allocation import Workspace, allocator_for
-from nnkit.backends.cpu.pool import pool
-from nnkit.backends.cpu.table import REQUIRE_UNSHARED, TAKE_GIL, Table
+from nnkit.backends.cpu.runtime.pool import pool
+from nnkit.backends.cpu.runtime.task_list import REQUIRE_UNSHARED, TAKE_GIL, Table
 from nnkit.backends.cpu.tasks import TASK_BYTES
 from nnkit.backends.numpy_ops import CPU
 from nnkit.backends.plans import Owner, in_words

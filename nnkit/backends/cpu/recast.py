@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnkit.backends import threads
-from nnkit.backends.cpu.kernels import address_of, function_of
-from nnkit.backends.cpu.pool import pool
+from nnkit.backends.cpu.runtime.loader import address_of, function_of
+from nnkit.backends.cpu.runtime.pool import pool
 from nnkit.backends.cpu.tasks import calling, spans
 from nnkit.graph.primitives import Array
 
-_IMPORT = "from nnkit.backends.cpu.library.recast import recast\n"
+_IMPORT = "from nnkit.backends.cpu.kernels.recast import recast\n"
 
 
 def recast(sources: Sequence[Array], results: Sequence[Array]) -> list[int]:

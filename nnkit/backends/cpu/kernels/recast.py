@@ -6,10 +6,9 @@ each ends, and a mark for each. The list of arrays has the sources, and then the
 
 from llvmlite import ir
 
-from nnkit.backends.cpu.library.casts import cast
-from nnkit.backends.cpu.library.lanes import INDEX, Builder, Value
-from nnkit.backends.cpu.library.lifting import lifted, native
-from nnkit.backends.cpu.library.memory import (
+from nnkit.backends.cpu.llvm.casts import cast
+from nnkit.backends.cpu.llvm.intrinsics import lifted, native
+from nnkit.backends.cpu.llvm.memory import (
     data_of,
     emit_load,
     emit_prefetch,
@@ -17,6 +16,7 @@ from nnkit.backends.cpu.library.memory import (
     set_word,
     word,
 )
+from nnkit.backends.cpu.llvm.vectors import INDEX, Builder, Value
 from nnkit.backends.cpu.target import LANES
 
 __all__ = ["recast"]

@@ -8,9 +8,8 @@ from contextlib import contextmanager
 
 from numba.core import cgutils
 
-from nnkit.backends.cpu.library.lanes import INDEX, Builder, Lanes, Value, least
-from nnkit.backends.cpu.library.lifting import lifted, native
-from nnkit.backends.cpu.library.memory import (
+from nnkit.backends.cpu.llvm.intrinsics import lifted, native
+from nnkit.backends.cpu.llvm.memory import (
     emit_address,
     emit_load,
     emit_splat,
@@ -20,6 +19,7 @@ from nnkit.backends.cpu.library.memory import (
     size_of,
     word,
 )
+from nnkit.backends.cpu.llvm.vectors import INDEX, Builder, Lanes, Value, least
 from nnkit.backends.cpu.target import LANES, sparse_stretch
 
 __all__ = ["sparse_matmul", "sparse_outer"]

@@ -3,18 +3,9 @@ each array of the primitive, the result, and then the sizes."""
 
 from llvmlite import ir
 
-from nnkit.backends.cpu.library.casts import cast
-from nnkit.backends.cpu.library.lanes import (
-    INDEX,
-    LANE_INDEX,
-    Builder,
-    Lanes,
-    Value,
-    first_lanes,
-    where,
-)
-from nnkit.backends.cpu.library.lifting import lanes_type, lifted, native
-from nnkit.backends.cpu.library.memory import (
+from nnkit.backends.cpu.llvm.casts import cast
+from nnkit.backends.cpu.llvm.intrinsics import lanes_type, lifted, native
+from nnkit.backends.cpu.llvm.memory import (
     address,
     emit_splat,
     emit_store_one,
@@ -25,7 +16,16 @@ from nnkit.backends.cpu.library.memory import (
     store_one,
     word,
 )
-from nnkit.backends.cpu.library.ufuncs import BY_NAME
+from nnkit.backends.cpu.llvm.ufuncs import BY_NAME
+from nnkit.backends.cpu.llvm.vectors import (
+    INDEX,
+    LANE_INDEX,
+    Builder,
+    Lanes,
+    Value,
+    first_lanes,
+    where,
+)
 from nnkit.backends.cpu.target import LANES
 
 __all__ = ["cumsum", "put", "scatter_add", "smallest", "take"]

@@ -9,7 +9,7 @@ import numba
 from llvmlite import ir
 from numba.extending import intrinsic, models, register_model
 
-from nnkit.backends.cpu.library.lanes import INDEX, Builder, Lanes, Value, vector_type
+from nnkit.backends.cpu.llvm.vectors import INDEX, Builder, Lanes, Value, vector_type
 
 # No allocation and no exceptions, so that the machine code needs nothing of Numba's runtime.
 OPTIONS = {"error_model": "numpy", "_nrt": False, "forceinline": True}

@@ -1,19 +1,68 @@
-"""`exp`, `log`, and the functions that are made from them, to within a few last places."""
+"""Transcendental functions by range reduction and polynomials, to within a few last places."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 from llvmlite import ir
+from numpy.polynomial import Chebyshev, Polynomial
 
-from nnkit.backends.cpu.library.casts import cast
-from nnkit.backends.cpu.library.lanes import LANE_INDEX, Lanes, call_llvm, where
-from nnkit.backends.cpu.library.polynomials import fitted_ratio, from_c_library, polynomial
+from nnkit.backends.cpu.llvm.casts import cast
+from nnkit.backends.cpu.llvm.vectors import LANE_INDEX, Lanes, call_llvm, unless_any, where
 from nnkit.backends.cpu.target import LANES, has_feature
 
 __all__ = [
     *("exp", "expm1", "log", "log1p", "power", "erf"),
+    *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2"),
     *("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
 ]
+
+
+def polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
+    """The constant term comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total.multiply_add(x, coefficient)
+    return total
+
+
+@cache
+def fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """Coefficients that are close to the best possible over an interval."""
+    series = Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
+    return [float(coefficient) for coefficient in series.convert(kind=Polynomial).coef]
+
+
+@cache
+def fitted_ratio(
+    function: Callable[[float], float], high: float, above: int, below: int
+) -> tuple[list[float], list[float]]:
+    """Two polynomials of these degrees, whose ratio is close to the function from 0 to `high`."""
+    points = (1 - np.cos(np.linspace(0, np.pi, 202)[1:-1])) / 2
+    values = np.vectorize(function)(points * high)
+    powers = points[:, None] ** np.arange(max(above, below) + 1)
+    system = np.hstack([powers[:, : above + 1], -values[:, None] * powers[:, 1 : below + 1]])
+    divisor = np.ones_like(points)
+    for _ in range(8):  # each round divides by the last denominator, so the true error is fitted
+        solution = np.linalg.lstsq(system / (values * divisor)[:, None], 1 / divisor)[0]
+        top, bottom = solution[: above + 1], np.r_[1, solution[above + 1 :]]
+        divisor = powers[:, : below + 1] @ bottom
+    return (top / high ** np.arange(above + 1)).tolist(), (
+        bottom / high ** np.arange(below + 1)
+    ).tolist()
+
+
+def from_c_library(name: str, x: Lanes, *others: Lanes) -> Lanes:
+    """Slow but exact: for float64, and for the rare values that a polynomial cannot reach."""
+    builder, result = x.builder, x.value
+    function = name + "f" * (x.bits == 32)
+    for lane in map(LANE_INDEX, range(LANES)):
+        scalars = [builder.extract_element(operand.value, lane) for operand in (x, *others)]
+        value = call_llvm(builder, function, scalars[0].type, *scalars)
+        result = builder.insert_element(result, value, lane)
+    return x.holding(result)
+
 
 _HUGE = 2.0**28  # from here on, x * x + 1 is x * x
 # ln 2 in two parts. The first has few enough bits that its multiples are exact.
@@ -168,3 +217,67 @@ def erf(x: Lanes) -> Lanes:
     above, below = fitted_ratio(_erf_over_root, 16, 5, 5)
     ratio = x * polynomial(x * x, above) / polynomial(x * x, below)
     return where((abs(x) > 4) | (abs(ratio) > 1), x.like(1).call("copysign", x), ratio)
+
+
+# Pi in two parts. The first has few enough bits that its multiples are exact up to the limit.
+_PI_HIGH = round(math.pi * 2**26) / 2**26
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
+_LARGEST_REDUCIBLE = 2.0**22
+
+
+def _sin_over_root(square: float) -> float:
+    return math.sin(math.sqrt(square)) / math.sqrt(square)
+
+
+def _wave(name: str, x: Lanes, phase: float) -> Lanes:
+    """`sin(x + phase * pi)`."""
+    if x.bits == 64:
+        return from_c_library(name, x)
+    wide, rounder = cast(x, "float64"), 1.5 * 2.0**52
+    shifted = wide.multiply_add(1 / math.pi, phase) + rounder  # its last bit counts half turns
+    turns = shifted - rounder - phase
+    rest = cast(turns.multiply_add(-_PI_LOW, turns.multiply_add(-_PI_HIGH, wide)), x.dtype)
+    value = rest * polynomial(rest * rest, fitted(_sin_over_root, 0, math.pi**2 / 4, 5))
+    flip = cast(shifted.view("uint64"), "uint32") << 31
+    quick = (value.view("uint32") ^ flip).view(x.dtype)
+    return unless_any(abs(x) > _LARGEST_REDUCIBLE, quick, lambda: from_c_library(name, x))
+
+
+def sin(x: Lanes) -> Lanes:
+    return where(x == 0, x, _wave("sin", x, 0))
+
+
+def cos(x: Lanes) -> Lanes:
+    return _wave("cos", x, 0.5)
+
+
+def tan(x: Lanes) -> Lanes:
+    ratio: Lanes = sin(x) / cos(x)
+    return ratio
+
+
+def _atan_over_root(square: float) -> float:
+    return math.atan(math.sqrt(square)) / math.sqrt(square)
+
+
+def arctan2(y: Lanes, x: Lanes) -> Lanes:
+    if x.bits == 64:
+        return from_c_library("atan2", y, x)
+    steep = abs(y) > abs(x)
+    short, long = where(steep, abs(x), abs(y)), where(steep, abs(y), abs(x))
+    slope = where(short == long, where(long == 0, x.like(0), 1), short / long)
+    angle = slope * polynomial(slope * slope, fitted(_atan_over_root, 0, 1, 9))
+    angle = where(steep, math.pi / 2 - angle, angle)
+    return where(x.view("int32") < 0, math.pi - angle, angle).call("copysign", y)
+
+
+def arctan(x: Lanes) -> Lanes:
+    return arctan2(x, x.like(1))
+
+
+def arcsin(x: Lanes) -> Lanes:
+    return arctan2(x, ((1 - x) * (1 + x)).call("sqrt"))
+
+
+def arccos(x: Lanes) -> Lanes:
+    return arctan2(((1 - x) * (1 + x)).call("sqrt"), x)

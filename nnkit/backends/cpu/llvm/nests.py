@@ -14,8 +14,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from nnkit.backends.cpu.library import memory, ufuncs
-from nnkit.backends.cpu.library.lanes import INDEX, Builder, Lanes, Value, least, rolled_loop
+from nnkit.backends.cpu.llvm import memory, ufuncs
+from nnkit.backends.cpu.llvm.vectors import INDEX, Builder, Lanes, Value, least, rolled_loop
 from nnkit.backends.cpu.target import LANES
 from nnkit.graph.dtypes import NAMES
 

@@ -64,7 +64,7 @@ def _symbol(key: str) -> str:
 
 
 def _compile(source: str, symbol: str) -> bytes:
-    from nnkit.backends.cpu.library import translate
+    from nnkit.backends.cpu.kernels import translate
 
     text, name = translate(source)
     module = binding.parse_assembly(text)
@@ -80,8 +80,10 @@ def _compile(source: str, symbol: str) -> bytes:
 @cache
 def _toolchain() -> str:
     """Everything but a kernel's own text that its machine code depends on."""
-    folder = Path(__file__).parent
-    files = sorted([*folder.glob("library/*.py"), folder / "target.py", Path(__file__)])
+    cpu = Path(__file__).parents[1]
+    files = sorted(
+        [*cpu.glob("llvm/*.py"), *cpu.glob("kernels/*.py"), cpu / "target.py", Path(__file__)]
+    )
     library = xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
     return f"{library}{processor()}{binding.get_process_triple()}{binding.llvm_version_info}"
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from nnkit.backends.cpu.codegen import loop_tasks
-from nnkit.backends.cpu.loops import each_tasks, results_of, scan_tasks
-from nnkit.backends.cpu.products import product_tasks
+from nnkit.backends.cpu.lowering.codegen import loop_tasks
+from nnkit.backends.cpu.lowering.loops import each_tasks, results_of, scan_tasks
+from nnkit.backends.cpu.lowering.products import product_tasks
 from nnkit.backends.cpu.target import LANES, sparse_stretch
 from nnkit.backends.cpu.tasks import Nested, Scratch, Task, calling, shared_out
 from nnkit.backends.nests import Nest, assembling

@@ -5,10 +5,11 @@ from typing import Any
 import numba
 from numba.extending import intrinsic
 
-from nnkit.backends.cpu.library import matmul, memory, rows, scheduler, sparse
-from nnkit.backends.cpu.library.lanes import INDEX
-from nnkit.backends.cpu.library.lifting import OPTIONS, lanes_type
-from nnkit.backends.cpu.library.nests import emit_loops
+from nnkit.backends.cpu.kernels import matmul, rows, scheduler, sparse
+from nnkit.backends.cpu.llvm import memory
+from nnkit.backends.cpu.llvm.intrinsics import OPTIONS, lanes_type
+from nnkit.backends.cpu.llvm.nests import emit_loops
+from nnkit.backends.cpu.llvm.vectors import INDEX
 from nnkit.graph.dtypes import NAMES
 
 _SIGNATURE = numba.int64(*[numba.int64] * 4)

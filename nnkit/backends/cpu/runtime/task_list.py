@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnkit.backends.cpu.kernels import address_of, function_of
-from nnkit.backends.cpu.lowering import PAUSE, stages_of
-from nnkit.backends.cpu.pool import pool
+from nnkit.backends.cpu.lowering.steps import PAUSE, stages_of
+from nnkit.backends.cpu.runtime.loader import address_of, function_of
+from nnkit.backends.cpu.runtime.pool import pool
 from nnkit.backends.cpu.tasks import (
     PARTS,
     TASK_BYTES,

@@ -7,8 +7,9 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from nnkit.backends.cpu.library.casts import cast
-from nnkit.backends.cpu.library.lanes import (
+from nnkit.backends.cpu.llvm.casts import cast
+from nnkit.backends.cpu.llvm.intrinsics import lifted, native
+from nnkit.backends.cpu.llvm.vectors import (
     INDEX,
     LANE_INDEX,
     Builder,
@@ -21,7 +22,6 @@ from nnkit.backends.cpu.library.lanes import (
     type_suffix,
     vector_type,
 )
-from nnkit.backends.cpu.library.lifting import lifted, native
 from nnkit.backends.cpu.target import BAND, LANES, has_feature
 
 __all__ = ["address", "is_false", "is_shared", "zeros"]

@@ -6,9 +6,8 @@ takes back any part that is still there. So it never waits for a helper that is 
 
 from llvmlite import ir
 
-from nnkit.backends.cpu.library.lanes import INDEX, LANE_INDEX, Builder, Value, call_llvm
-from nnkit.backends.cpu.library.lifting import lifted, native
-from nnkit.backends.cpu.library.memory import (
+from nnkit.backends.cpu.llvm.intrinsics import lifted, native
+from nnkit.backends.cpu.llvm.memory import (
     ARRAY_DATA,
     address,
     data_of,
@@ -17,6 +16,7 @@ from nnkit.backends.cpu.library.memory import (
     set_word,
     word,
 )
+from nnkit.backends.cpu.llvm.vectors import INDEX, LANE_INDEX, Builder, Value, call_llvm
 from nnkit.backends.cpu.target import is_x86
 from nnkit.backends.cpu.tasks import (
     ACQUIRE,

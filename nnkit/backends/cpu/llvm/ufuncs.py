@@ -6,10 +6,54 @@ from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
-from nnkit.backends.cpu.library import division, exponential, trigonometric
-from nnkit.backends.cpu.library.casts import HALVES, cast
-from nnkit.backends.cpu.library.lanes import Builder, Lanes, Value, bits_of, first_lanes, where
+from nnkit.backends.cpu.llvm import transcendental
+from nnkit.backends.cpu.llvm.casts import HALVES, cast
+from nnkit.backends.cpu.llvm.transcendental import from_c_library
+from nnkit.backends.cpu.llvm.vectors import (
+    Builder,
+    Lanes,
+    Value,
+    bits_of,
+    first_lanes,
+    unless_any,
+    where,
+)
 from nnkit.graph.primitives import FORMULAS
+
+
+def divmod(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
+    quotient, rest = _truncated_floats(x, y) if x.is_floating else _truncated_integers(x, y)
+    overshot = (rest != 0) & ((rest < 0) != (y < 0))
+    quotient, rest = where(overshot, quotient - 1, quotient), where(overshot, rest + y, rest)
+    if not x.is_floating:
+        return quotient, rest
+    quotient = where(quotient == 0, quotient.call("copysign", x / y), quotient.call("rint"))
+    return where(y == 0, x / y, quotient), rest.call("copysign", y)
+
+
+def _truncated_integers(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
+    # The processor would trap on 0, and on -1 under the lowest integer.
+    negates = (y == -1) if x.is_signed else (y != y)
+    divisor = where((y == 0) | negates, 1, y)
+    wide = cast(x, "float64")  # vectors divide only as floats, which is exact below 2**52
+    quick = cast(wide / cast(divisor, "float64"), x.dtype)
+    divide = x.builder.sdiv if x.is_signed else x.builder.udiv
+    quotient = unless_any(
+        abs(wide) >= 2.0**52, quick, lambda: x.holding(divide(x.value, divisor.value))
+    )
+    return where(y == 0, 0, where(negates, -x, quotient)), x - quotient * divisor
+
+
+def _truncated_floats(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
+    if x.bits == 64:
+        rest = from_c_library("fmod", x, y)
+    else:  # float64 holds the product exactly while the quotient is small
+        wide_x, wide_y = cast(x, "float64"), cast(y, "float64")
+        whole = (wide_x / wide_y).call("trunc")
+        quick = cast(wide_x - whole * wide_y, x.dtype)
+        exact = (abs(whole) < 2.0**27) & (quick == quick)
+        rest = unless_any(~exact, quick, lambda: from_c_library("fmod", x, y))
+    return (x - rest) / y, rest
 
 
 def _add(x: Lanes, y: Lanes) -> Any:
@@ -35,8 +79,8 @@ _NUMPY: dict[str, Callable[..., Lanes]] = {
     "subtract": lambda x, y: x - y,
     "multiply": lambda x, y: x * y,
     "divide": lambda x, y: x / y,
-    "floor_divide": lambda x, y: division.divmod(x, y)[0],
-    "remainder": lambda x, y: division.divmod(x, y)[1],
+    "floor_divide": lambda x, y: ufuncs.divmod(x, y)[0],
+    "remainder": lambda x, y: ufuncs.divmod(x, y)[1],
     "maximum": _maximum,
     "minimum": _minimum,
     "negative": lambda x: -x,
@@ -47,8 +91,7 @@ _NUMPY: dict[str, Callable[..., Lanes]] = {
     "trunc": lambda x: x.call("trunc"),
     "rint": lambda x: x.call("rint"),
     "sqrt": lambda x: x.call("sqrt"),
-    **{name: getattr(exponential, name) for name in exponential.__all__},
-    **{name: getattr(trigonometric, name) for name in trigonometric.__all__},
+    **{name: getattr(transcendental, name) for name in transcendental.__all__},
     "bitwise_and": lambda x, y: x & y,
     "bitwise_or": lambda x, y: x | y,
     "bitwise_xor": lambda x, y: x ^ y,

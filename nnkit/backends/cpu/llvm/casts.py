@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from nnkit.backends.cpu.library.lanes import Lanes, bits_of, vector_type, where
+from nnkit.backends.cpu.llvm.vectors import Lanes, bits_of, vector_type, where
 from nnkit.backends.cpu.target import LANES, has_feature, is_x86
 
 HALVES = ("float16", "bfloat16")

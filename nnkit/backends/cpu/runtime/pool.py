@@ -9,7 +9,7 @@ import os
 import threading
 
 from nnkit.backends import threads
-from nnkit.backends.cpu.kernels import function_of, immortal
+from nnkit.backends.cpu.runtime.loader import function_of, immortal
 from nnkit.backends.cpu.tasks import ACQUIRE, ALARM, RELEASE, SEAT_WORDS, calling
 from nnkit.interrupts import atomic
 

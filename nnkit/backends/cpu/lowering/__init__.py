@@ -1,0 +1,1 @@
+"""Lowering: turns the steps of a scheduled graph into tasks."""
