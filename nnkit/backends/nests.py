@@ -71,7 +71,7 @@ class NestWriter(ABC):
             if not reduces and not self.swept.isdisjoint(node.operands):
                 self.swept.add(node)
 
-        self.block: list[int | Layout] = []
+        self.args: list[int | Layout] = []
         self.arguments: dict[str, tuple[int, bool]] = {}  # its word, and whether it is an address
         self.lines: list[str] = []
         self.depth = 1
@@ -162,7 +162,7 @@ class NestWriter(ABC):
     def _argument(self, name: str, value: int | Layout) -> str:
         if name not in self.arguments:
             self.arguments[name] = self._words, isinstance(value, Layout)
-            self.block.append(value)
+            self.args.append(value)
             self._words += 1 + isinstance(value, Layout)
         return name
 

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from nnkit.backends import threads
 from nnkit.backends.allocation import Workspace, allocator_for
 from nnkit.backends.cpu.runtime.pool import pool
-from nnkit.backends.cpu.runtime.task_list import REQUIRE_UNSHARED, TAKE_GIL, Table
+from nnkit.backends.cpu.runtime.task_list import REQUIRE_UNSHARED, TAKE_GIL, TaskList
 from nnkit.backends.cpu.tasks import TASK_BYTES
 from nnkit.backends.numpy_ops import CPU
 from nnkit.backends.plans import Owner, in_words
@@ -29,60 +29,60 @@ class Plan:
         self._workspace, self._owner = workspace, owner
         self._outputs = [(allocator_for(x.nbytes), x.shape, x.dtype) for x in graph.outputs]
         self._constants = [node.params["value"] for node in self._memory.constants]
-        self._table = self._new_table()
-        self.pauses = self._table.pauses
+        self._task_list = self._new_task_list()
+        self.pauses = self._task_list.pauses
 
     def run(self, arrays: list[Array]) -> list[Array]:
         """Returns new arrays, and overwrites the inputs that the graph writes.
 
         `arrays` holds the inputs, laid out as the graph says, and is used up.
         """
-        table, arena = self._table, self._workspace.arena
+        tasks, arena = self._task_list, self._workspace.arena
         if (
-            table.threads != threads.count
-            or table.parts > pool.size
-            or len(arena) < table.arena_bytes
+            tasks.threads != threads.count
+            or tasks.parts > pool.size
+            or len(arena) < tasks.arena_bytes
         ):
-            table, arena = self._resources()
+            tasks, arena = self._resources()
         outputs = []
         for allocate, shape, dtype in self._outputs:
             outputs.append(allocate(shape, dtype))
-        arrays += [*outputs, *self._constants, arena, table.orders]
-        if table.pauses_between_writes:
+        arrays += [*outputs, *self._constants, arena, tasks.orders]
+        if tasks.pauses_between_writes:
             with atomic():
-                self._finish(table, table.run(arrays), arrays)
-        elif stopped := table.run(arrays):
-            self._finish(table, stopped, arrays)
+                self._finish(tasks, tasks.run(arrays), arrays)
+        elif stopped := tasks.run(arrays):
+            self._finish(tasks, stopped, arrays)
         for position, axes in self._orders:
             outputs[position] = outputs[position].transpose(axes)
         return outputs
 
     def prepared(self, inputs: list[Array]) -> Callable[[], int]:
         """`run` as a C call that keeps the GIL, for a plan with no outputs that never stops."""
-        table, arena = self._resources()
-        return partial(table.run_with_gil, [*inputs, *self._constants, arena, table.orders])
+        tasks, arena = self._resources()
+        return partial(tasks.run_with_gil, [*inputs, *self._constants, arena, tasks.orders])
 
-    def _new_table(self) -> Table:
-        return Table(self._graph, self._memory, threads.count, not self._owner.checks_sharing)
+    def _new_task_list(self) -> TaskList:
+        return TaskList(self._graph, self._memory, threads.count, not self._owner.checks_sharing)
 
-    def _resources(self) -> tuple[Table, Array]:
+    def _resources(self) -> tuple[TaskList, Array]:
         """The table for the present count of threads, and its arena. It starts those threads."""
-        table, arena = self._table, self._workspace.arena
-        if table.threads != threads.count:
-            table = self._table = self._new_table()
-        if table.parts > pool.size:
-            pool.grow(table.parts)
-        if len(arena) < table.arena_bytes:
-            arena = self._workspace.grow(table.arena_bytes)
-        return table, arena
+        tasks, arena = self._task_list, self._workspace.arena
+        if tasks.threads != threads.count:
+            tasks = self._task_list = self._new_task_list()
+        if tasks.parts > pool.size:
+            pool.grow(tasks.parts)
+        if len(arena) < tasks.arena_bytes:
+            arena = self._workspace.grow(tasks.arena_bytes)
+        return tasks, arena
 
-    def _finish(self, table: Table, stopped: int, arrays: list[Array]) -> None:
+    def _finish(self, tasks: TaskList, stopped: int, arrays: list[Array]) -> None:
         """Does what each task that stops needs Python for, and runs the tasks after it."""
-        run = table.run
+        run = tasks.run
         while stopped:
-            step, following = table.step_at(stopped), stopped + TASK_BYTES
+            step, following = tasks.step_at(stopped), stopped + TASK_BYTES
             if step is TAKE_GIL:
-                run = table.run_with_gil
+                run = tasks.run_with_gil
             elif step is REQUIRE_UNSHARED:
                 self._owner.unshare(arrays)
                 following = stopped  # another thread may have taken the new ones already
@@ -92,7 +92,7 @@ class Plan:
                 if node.primitive is CHECK:
                     raise self._owner.fail(node, [value.copy() for value in values])
                 self._view(node, arrays)[...] = CPU.run(node.primitive, values, node.params)
-            arrays[-1] = table.orders_from(following)
+            arrays[-1] = tasks.orders_from(following)
             stopped = run(arrays)
 
     def _view(self, node: Node, arrays: Sequence[Array]) -> Array:
@@ -107,4 +107,4 @@ class Plan:
         return bits.view(node.dtype)
 
     def __str__(self) -> str:
-        return in_words(self._graph, self._memory, self._table.steps.count)
+        return in_words(self._graph, self._memory, self._task_list.steps.count)

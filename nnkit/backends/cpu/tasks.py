@@ -1,4 +1,4 @@
-"""The words that Python and native code share: tasks, and the board on which they are posted."""
+"""The ABI between Python and kernels: tasks, their arguments, and the workers' mailboxes."""
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -13,10 +13,10 @@ from nnkit.graph.schedule.memory import ALIGNMENT, Memory
 PARTS = 4
 TASK_BYTES = 5 * 8
 
-# The board has a seat for each thread. No two share a cache line.
-SEAT_WORDS = 16
+# The mailboxes has a seat for each thread. No two share a cache line.
+MAILBOX_WORDS = 16
 # A helper's has a task, its arrays, whether the helper sleeps, and the lock that it sleeps on.
-ARRAYS, ASLEEP, ALARM = 1, 2, 3
+ARRAYS, ASLEEP, LOCK = 1, 2, 3
 # The caller's has whether some plan is using the helpers, and two functions on locks.
 BUSY, ACQUIRE, RELEASE = 0, 1, 2
 
@@ -43,21 +43,21 @@ class Nested(NamedTuple):
 
 # An integer takes one word and the others two: where a body's tasks start and end, or the position
 # of an array and a byte offset into it. For a position of -1, the offset is an address.
-Block: TypeAlias = Sequence[int | Layout | Scratch | Fixed | Nested]
+Arguments: TypeAlias = Sequence[int | Layout | Scratch | Fixed | Nested]
 
 
 class Task(NamedTuple):
     """One call of a kernel."""
 
     source: str
-    block: Block
+    args: Arguments
     first: int = 0
     last: int = 1
 
 
 def scratch_needed(tasks: Iterable[Task]) -> tuple[int, int]:
     """How many parts have scratch memory, and the bytes of each. It lies after the arena."""
-    scratches = [x for task in tasks for x in task.block if type(x) is Scratch]
+    scratches = [x for task in tasks for x in task.args if type(x) is Scratch]
     size = max((x.size for x in scratches), default=0)
     return max((x.part + 1 for x in scratches), default=0), -(-size // ALIGNMENT) * ALIGNMENT
 
@@ -74,5 +74,5 @@ def spans(units: int, parts: int) -> list[tuple[int, int]]:
     return list(pairwise(units * part // parts for part in range(parts + 1)))
 
 
-def shared_out(source: str, block: Block, units: int, parts: int) -> list[Task]:
-    return [Task(source, block, first, last) for first, last in spans(units, parts)]
+def shared_out(source: str, args: Arguments, units: int, parts: int) -> list[Task]:
+    return [Task(source, args, first, last) for first, last in spans(units, parts)]

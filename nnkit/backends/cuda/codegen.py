@@ -24,14 +24,14 @@ _SHORTEST_TURN = 8  # terms that a lane adds before it merges
 
 class Launch(NamedTuple):
     source: str
-    block: Sequence[int | Layout]
+    args: Sequence[int | Layout]
     grid: int = 1
     threads: int = 1
 
 
 def launch_of(nest: Nest) -> Launch:
     writer = _Writer(nest)
-    return Launch(writer.source(), writer.block, -(-writer.rows * writer.lanes // THREADS), THREADS)
+    return Launch(writer.source(), writer.args, -(-writer.rows * writer.lanes // THREADS), THREADS)
 
 
 def _power_of_two(least: int) -> int:
@@ -72,7 +72,7 @@ class _Writer(NestWriter):
         prologue = [
             f"    {dtypes[name]}* const {name} = ({dtypes[name]}*)ADDRESS({word});"
             if is_address
-            else f"    const Index {name} = block[{word}];"
+            else f"    const Index {name} = args[{word}];"
             for name, (word, is_address) in self.arguments.items()
         ]
         index = f"typedef {'int32' if largest < 2**30 else 'int64'} Index;"

@@ -1,7 +1,7 @@
 """A graph as kernel launches and CuPy calls on one GPU, none of which waits for it.
 
 The whole graph runs there, even what the program keeps on the host, such as counts of steps. Those
-values go up in one parcel before the first launch, and come down in one after the last.
+values go up in one staging buffer before the first launch, and come down in one after the last.
 """
 
 import threading
@@ -40,7 +40,7 @@ class CudaPlan:
         self._memory, self._nodes = memory, [*graph.inputs, *graph.outputs]
         self._checks = {x.params["number"]: x for x in self._graph.nodes if x.primitive is CHECK}
 
-        # The parcel has the table of addresses, what comes back, and then what only goes up.
+        # The staging buffer has the addresses, what comes back, and then what only goes up.
         hosted = [n for n, is_on_host in enumerate(on_host) if is_on_host]
         self._returning = [
             n for n in hosted if n >= len(graph.inputs) or self._nodes[n] in graph.writes
@@ -56,17 +56,17 @@ class CudaPlan:
             self._work = [self._prepared(x) for actions in self._actions.values() for x in actions]
 
     def _prepared(self, action: Action) -> Callable[[Array, Sequence[Any]], None]:
-        """A function of the parcel, and of where each array starts."""
+        """A function of the staging buffer, and of where each array starts."""
         if isinstance(action, Call):
             return partial(self._call, action)
         assert isinstance(action, Launch)
-        words = [self._memory.locate(x) if isinstance(x, Layout) else [x] for x in action.block]
-        block = self._gpu.upload(np.concatenate(words, dtype=INT64))
+        words = [self._memory.locate(x) if isinstance(x, Layout) else [x] for x in action.args]
+        args = self._gpu.upload(np.concatenate(words, dtype=INT64))
         kernel, shape = self._gpu.kernel(action.source), ((action.grid,), (action.threads,))
-        return lambda parcel, _: kernel(*shape, (block, parcel))
+        return lambda staging, _: kernel(*shape, (args, staging))
 
-    def _call(self, call: Call, parcel: Array, pointers: Sequence[Any]) -> None:
-        failure = self._gpu.cupy.ndarray((), INT64, parcel.data)
+    def _call(self, call: Call, staging: Array, pointers: Sequence[Any]) -> None:
+        failure = self._gpu.cupy.ndarray((), INT64, staging.data)
         call.function(self._gpu, failure, *(self._view(x, pointers) for x in call.nodes))
 
     def _view(self, node: Node, pointers: Sequence[Any]) -> Array:
@@ -88,11 +88,11 @@ class CudaPlan:
                 arrays.append(None if n in self._starts else cupy.empty(node.shape, node.dtype))
             if self._arenas.arena is None:
                 self._arenas.arena = cupy.empty(self._memory.arena_bytes, np.uint8)
-            parcel, pointers = self._send([*arrays, *self._constants, self._arenas.arena])
+            staging, pointers = self._send([*arrays, *self._constants, self._arenas.arena])
             for work in self._work:
-                work(parcel, pointers)
+                work(staging, pointers)
             if self._checks or self._returning:
-                self._receive(parcel, pointers, arrays)
+                self._receive(staging, pointers, arrays)
             outputs = arrays[count:]
             for position, axes in self._orders:
                 outputs[position] = outputs[position].transpose(axes)
@@ -100,21 +100,21 @@ class CudaPlan:
 
     def _send(self, arrays: Sequence[Array]) -> tuple[Array, list[Any]]:
         contents = np.zeros(self._ends[-1], np.uint8)
-        parcel = self._gpu.cupy.empty(len(contents), np.uint8)
+        staging = self._gpu.cupy.empty(len(contents), np.uint8)
         pointers = [
-            parcel.data + self._starts[n] if n in self._starts else array.data
+            staging.data + self._starts[n] if n in self._starts else array.data
             for n, array in enumerate(arrays)
         ]
         contents.view(INT64)[1 : len(arrays) + 1] = [pointer.ptr for pointer in pointers]
         for n in self._starts:
             if arrays[n] is not None:
                 self._within(contents, n)[...] = arrays[n]
-        parcel.set(contents)
-        return parcel, pointers
+        staging.set(contents)
+        return staging, pointers
 
-    def _receive(self, parcel: Array, pointers: Sequence[Any], arrays: list[Array]) -> None:
+    def _receive(self, staging: Array, pointers: Sequence[Any], arrays: list[Array]) -> None:
         """The one wait of a call."""
-        contents = parcel[: self._ends[len(self._returning)]].get()
+        contents = staging[: self._ends[len(self._returning)]].get()
         if failure := int(contents.view(INT64)[0]):
             check = self._checks[failure - 1]
             values = [self._view(operand, pointers).get() for operand in check.operands]

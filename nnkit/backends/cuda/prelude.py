@@ -92,11 +92,11 @@ __device__ T across(Total<T> total, int lane, int lanes, int spacing) {
 }
 
 // `arrays` has the number of the check that failed, or 0; and then the address of each array.
-#define KERNEL extern "C" __global__ void kernel(const int64* block, int64* arrays)
-#define ADDRESS(word) (arrays[1 + block[word]] + block[word + 1])
+#define KERNEL extern "C" __global__ void kernel(const int64* args, int64* arrays)
+#define ADDRESS(word) (arrays[1 + args[word]] + args[word + 1])
 """
 
 CHECK_SOURCE = """KERNEL {
-    if (!arrays[0] && !*(const bool*)ADDRESS(0)) arrays[0] = block[2];
+    if (!arrays[0] && !*(const bool*)ADDRESS(0)) arrays[0] = args[2];
 }
 """

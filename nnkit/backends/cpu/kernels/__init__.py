@@ -3,18 +3,18 @@
 from typing import Any
 
 import numba
-from numba.extending import intrinsic
+from numba import extending
 
 from nnkit.backends.cpu.kernels import matmul, rows, scheduler, sparse
 from nnkit.backends.cpu.llvm import memory
-from nnkit.backends.cpu.llvm.intrinsics import OPTIONS, lanes_type
+from nnkit.backends.cpu.llvm.intrinsics import OPTIONS, numba_vector
 from nnkit.backends.cpu.llvm.nests import emit_loops
 from nnkit.backends.cpu.llvm.vectors import INDEX
 from nnkit.graph.dtypes import NAMES
 
 _SIGNATURE = numba.int64(*[numba.int64] * 4)
 _VOCABULARY: dict[str, Any] = {
-    **{name: lanes_type(name) for name in NAMES},
+    **{name: numba_vector(name) for name in NAMES},
     **{
         name: getattr(module, name)
         for module in (matmul, memory, rows, scheduler, sparse)
@@ -40,5 +40,5 @@ def _calling_loops(source: str) -> Any:
         emit_loops(source, builder, *arguments)
         return INDEX(0)
 
-    loops = intrinsic(lambda context, a, b, c, d: (_SIGNATURE, lower))
+    loops = extending.intrinsic(lambda context, a, b, c, d: (_SIGNATURE, lower))
     return lambda a, b, c, d: loops(a, b, c, d)

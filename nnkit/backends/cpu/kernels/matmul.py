@@ -11,29 +11,29 @@ from functools import partial
 from numba.core import cgutils
 
 from nnkit.backends.cpu.llvm.casts import cast
-from nnkit.backends.cpu.llvm.intrinsics import lifted, native
+from nnkit.backends.cpu.llvm.intrinsics import inlined, intrinsic
 from nnkit.backends.cpu.llvm.memory import (
     address,
     advance,
     count_from,
     emit_advance,
     emit_load,
+    emit_load_i64,
     emit_prefetch,
     emit_splat,
     emit_store,
-    emit_word,
     gather,
     load,
+    load_i64,
     new_band,
     size_of,
     store,
-    word,
 )
 from nnkit.backends.cpu.llvm.vectors import (
     INDEX,
     Builder,
-    Lanes,
     Value,
+    Vector,
     least,
     rolled_loop,
     vector_type,
@@ -112,18 +112,18 @@ def _emit_strip(
     """
     cells = [(row, vector * LANES) for row in range(TILE_ROWS) for vector in range(vectors)]
     zero, upcoming = (
-        Lanes.constant(builder, dtype, 0),
+        Vector.constant(builder, dtype, 0),
         _NextPanel(builder, stored, ahead, ahead_step),
     )
     sums = {cell: cgutils.alloca_once(builder, zero.value.type) for cell in cells}
     resumes = builder.icmp_signed("!=", resume, INDEX(0))
 
-    def total(cell: tuple[int, int]) -> Lanes:
+    def total(cell: tuple[int, int]) -> Vector:
         return zero.holding(builder.load(sums[cell]))
 
     with rolled_loop(builder, INDEX(0), rows, INDEX(TILE_ROWS)) as top:
         actual = [clamped(builder, builder.add(top, INDEX(n)), rows) for n in range(TILE_ROWS)]
-        starts = [emit_advance(builder, dtype, x, emit_word(builder, downs, n)) for n in actual]
+        starts = [emit_advance(builder, dtype, x, emit_load_i64(builder, downs, n)) for n in actual]
 
         def in_result(row: int, column: int) -> tuple[Value, Value, Value]:
             position = builder.add(builder.mul(actual[row], result_down), INDEX(column))
@@ -135,7 +135,7 @@ def _emit_strip(
             for cell in cells:
                 emit_prefetch(builder, dtype, *in_result(*cell)[:2])
         with upcoming.during(depth) as index:
-            along, below = emit_word(builder, acrosses, index), builder.mul(index, panel_down)
+            along, below = emit_load_i64(builder, acrosses, index), builder.mul(index, panel_down)
             for row, column in cells:
                 left = emit_splat(builder, dtype, starts[row], along)
                 position = builder.add(below, INDEX(column))
@@ -151,15 +151,15 @@ def _emit_strip(
             emit_store(total(cell), *in_result(*cell))
 
 
-wide_strip = lifted(partial(_emit_strip, TILE_COLUMNS // LANES))
-narrow_strip = lifted(partial(_emit_strip, 1))
+wide_strip = intrinsic(partial(_emit_strip, TILE_COLUMNS // LANES))
+narrow_strip = intrinsic(partial(_emit_strip, 1))
 
 
 __all__ = ["matmul"]
 
 _STAYS_IN_CACHE = 1 << 16  # elements
 
-# The block, after its three matrices. The rows and the columns of `x` are each four axes: their
+# The args, after its three matrices. The rows and the columns of `x` are each four axes: their
 # sizes, then their strides.
 _ROWS, _COLUMNS, _INNER, _Y_DOWN, _Y_ACROSS, _RESULT_DOWN, _FIRST_ROW = range(6, 13)
 _ROW_AXES, _INNER_AXES = 13, 21
@@ -168,17 +168,17 @@ _ROW_AXES, _INNER_AXES = 13, 21
 _COPIED_ACROSS, _COPY, _ITEMS = 29, 30, 32
 
 
-@lifted
+@intrinsic
 def _new_panel(builder: Builder, dtype: str) -> Value:
     vectors = PANEL_DEPTH * TILE_COLUMNS // LANES
     return builder.ptrtoint(cgutils.alloca_once(builder, vector_type(dtype), vectors), INDEX)
 
 
-_cast = lifted(cast)
-_are_same = lifted(lambda first, second: INDEX(int(first == second)))
+_cast = intrinsic(cast)
+_are_same = intrinsic(lambda first, second: INDEX(int(first == second)))
 
 
-@lifted
+@intrinsic
 def _transpose_square(
     builder: Builder,
     dtype: str,
@@ -199,7 +199,7 @@ def _transpose_square(
         emit_store(values, panel, INDEX(row * TILE_COLUMNS), INDEX(LANES))
 
 
-@native
+@inlined
 def _pack(
     dtype: str, stored: str, y: int, down: int, across: int, depth: int, width: int, panel: int
 ) -> None:
@@ -207,9 +207,9 @@ def _pack(
         rest = width - column
         if down == 1 and across != 1:
             for row in range(0, depth, LANES):
-                source = advance(stored, y, column * across + row)
+                origin = advance(stored, y, column * across + row)
                 target = advance(dtype, panel, row * TILE_COLUMNS + column)
-                _transpose_square(dtype, stored, source, across, rest, depth - row, target)
+                _transpose_square(dtype, stored, origin, across, rest, depth - row, target)
         else:
             for row in range(depth):
                 if across == 1:
@@ -219,7 +219,7 @@ def _pack(
                 store(_cast(values, dtype), panel, row * TILE_COLUMNS + column, LANES)
 
 
-@native
+@inlined
 def _copy_piece(dtype: str, x: int, across: int, height: int, depth: int, copy: int) -> None:
     """Each vector's worth of rows gets a run of its own, a little longer than a panel is deep."""
     for column in range(depth):
@@ -228,54 +228,58 @@ def _copy_piece(dtype: str, x: int, across: int, height: int, depth: int, copy: 
             store(values, copy, row * (PANEL_DEPTH + 1) + column * LANES, LANES)
 
 
-@native
-def _list_positions(block: int, axes: int, start: int, count: int, table: int) -> None:
+@inlined
+def _list_positions(args: int, axes: int, start: int, count: int, table: int) -> None:
     """Where `count` elements lie, from element `start` on, of four axes in row-major order."""
-    length, stride, done = word(block, axes + 3), word(block, axes + 7), 0
+    length, stride, done = load_i64(args, axes + 3), load_i64(args, axes + 7), 0
     while done < count:
         inner, position = start + done, 0
         if inner >= length:
             outer, inner = divmod(inner, length)
             for axis in (axes + 2, axes + 1, axes):
-                outer, index = divmod(outer, word(block, axis))
-                position += index * word(block, axis + 4)
+                outer, index = divmod(outer, load_i64(args, axis))
+                position += index * load_i64(args, axis + 4)
         run = min(length - inner, count - done)
         for n in range(0, run, LANES):
             store(count_from(position + (inner + n) * stride, stride), table, done + n, LANES)
         done += run
 
 
-@native
-def _matrices(dtype: str, stored: str, block: int, arrays: int, item: int) -> tuple[int, int, int]:
+@inlined
+def _matrices(dtype: str, stored: str, args: int, arrays: int, item: int) -> tuple[int, int, int]:
     """The addresses of both operands and the result, for one item of a stack."""
     offsets = _ITEMS + 3 * item
     return (
-        advance(dtype, address(arrays, block, 0), word(block, offsets)),
-        advance(stored, address(arrays, block, 2), word(block, offsets + 1)),
-        advance(dtype, address(arrays, block, 4), word(block, offsets + 2)),
+        advance(dtype, address(arrays, args, 0), load_i64(args, offsets)),
+        advance(stored, address(arrays, args, 2), load_i64(args, offsets + 1)),
+        advance(dtype, address(arrays, args, 4), load_i64(args, offsets + 2)),
     )
 
 
-@native
-def matmul(dtype: str, stored: str, block: int, arrays: int, first: int, last: int) -> int:
+@inlined
+def matmul(dtype: str, stored: str, args: int, arrays: int, first: int, last: int) -> int:
     """`stored` is the dtype of the right operand."""
-    rows, columns, inner = word(block, _ROWS), word(block, _COLUMNS), word(block, _INNER)
-    down, across, below = word(block, _Y_DOWN), word(block, _Y_ACROSS), word(block, _RESULT_DOWN)
+    rows, columns, inner = load_i64(args, _ROWS), load_i64(args, _COLUMNS), load_i64(args, _INNER)
+    down, across, below = (
+        load_i64(args, _Y_DOWN),
+        load_i64(args, _Y_ACROSS),
+        load_i64(args, _RESULT_DOWN),
+    )
     is_compact = inner * abs(down) <= PANEL_DEPTH * TILE_COLUMNS
     in_place = across == _are_same(dtype, stored) == 1 and (is_compact or rows <= 2 * TILE_ROWS)
     scratch, downs, acrosses = _new_panel(dtype), new_band(), new_band()
     ahead_step = across if down == 1 and inner * columns > _STAYS_IN_CACHE else 0
-    copied = word(block, _COPIED_ACROSS)
+    copied = load_i64(args, _COPIED_ACROSS)
     for item in range(first, last):
-        matrix, y, result = _matrices(dtype, stored, block, arrays, item)
-        x = address(arrays, block, _COPY) if copied else matrix
+        matrix, y, result = _matrices(dtype, stored, args, arrays, item)
+        x = address(arrays, args, _COPY) if copied else matrix
         for top in range(0, rows, PANEL_ROWS):
             height = min(rows - top, PANEL_ROWS)
-            row = word(block, _FIRST_ROW) + top
-            _list_positions(block, _ROW_AXES, 0 if copied else row, height, downs)
+            row = load_i64(args, _FIRST_ROW) + top
+            _list_positions(args, _ROW_AXES, 0 if copied else row, height, downs)
             for done in range(0, inner, PANEL_DEPTH):
                 depth = min(inner - done, PANEL_DEPTH)
-                _list_positions(block, _INNER_AXES, 0 if copied else done, depth, acrosses)
+                _list_positions(args, _INNER_AXES, 0 if copied else done, depth, acrosses)
                 if copied:
                     piece = advance(dtype, matrix, row + done * copied)
                     _copy_piece(dtype, piece, copied, height, depth, x)

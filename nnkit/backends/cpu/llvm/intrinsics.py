@@ -7,39 +7,40 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.extending import intrinsic, models, register_model
+from numba import extending
+from numba.extending import models, register_model
 
-from nnkit.backends.cpu.llvm.vectors import INDEX, Builder, Lanes, Value, vector_type
+from nnkit.backends.cpu.llvm.vectors import INDEX, Builder, Value, Vector, vector_type
 
 # No allocation and no exceptions, so that the machine code needs nothing of Numba's runtime.
 OPTIONS = {"error_model": "numpy", "_nrt": False, "forceinline": True}
 
 
-class LanesType(numba.types.Type):  # type: ignore[misc]
+class NumbaVector(numba.types.Type):  # type: ignore[misc]
     def __init__(self, dtype_name: str) -> None:
         super().__init__(f"lanes<{dtype_name}>")
         self.dtype_name = dtype_name
 
 
-@register_model(LanesType)
-class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: object, kind: LanesType) -> None:
+@register_model(NumbaVector)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: object, kind: NumbaVector) -> None:
         super().__init__(manager, kind, vector_type(kind.dtype_name))
 
 
-lanes_type = cache(LanesType)
+numba_vector = cache(NumbaVector)
 
 
-def native(function: Callable[..., Any]) -> Any:
+def inlined(function: Callable[..., Any]) -> Any:
     """A plain Numba function that kernels may call. Inlined early, it is optimized only once."""
     return numba.njit(inline="always", **OPTIONS)(function)
 
 
-def lifted(emit: Callable[..., Any]) -> Any:
+def intrinsic(emit: Callable[..., Any]) -> Any:
     """Makes `emit` callable from Numba code.
 
-    It is given `Lanes`, dtype names, and 64-bit integer values, after the builder if it asks for
-    one. It returns `Lanes`, an integer value, or None.
+    It is given `Vector`, dtype names, and 64-bit integer values, after the builder if it asks for
+    one. It returns `Vector`, an integer value, or None.
     """
     parameters = dict(inspect.signature(emit).parameters)
     wants_builder = parameters.pop("builder", None) is not None
@@ -57,19 +58,19 @@ def lifted(emit: Callable[..., Any]) -> Any:
         scratch = ir.Function(ir.Module(), ir.FunctionType(INDEX, []), "scratch")
         blanks = [
             ir.Constant(
-                vector_type(kind.dtype_name) if isinstance(kind, LanesType) else INDEX, None
+                vector_type(kind.dtype_name) if isinstance(kind, NumbaVector) else INDEX, None
             )
             for kind in kinds
         ]
         result = run(ir.IRBuilder(scratch.append_basic_block()), kinds, blanks)
         kind = numba.void if result is None else numba.int64
-        kind = lanes_type(result.dtype) if isinstance(result, Lanes) else kind
+        kind = numba_vector(result.dtype) if isinstance(result, Vector) else kind
         return kind(*(numba.int64 if _is_integer(x) else x for x in kinds)), lower
 
     names = ["context", *parameters]
     positional = inspect.Parameter.POSITIONAL_OR_KEYWORD
     define.__signature__ = inspect.Signature([inspect.Parameter(n, positional) for n in names])  # type: ignore[attr-defined]
-    return intrinsic(define)
+    return extending.intrinsic(define)
 
 
 def _is_integer(kind: object) -> bool:
@@ -77,6 +78,6 @@ def _is_integer(kind: object) -> bool:
 
 
 def _unpack(builder: Builder, kind: Any, value: Value) -> object:
-    if isinstance(kind, LanesType):
-        return Lanes(builder, kind.dtype_name, value)
+    if isinstance(kind, NumbaVector):
+        return Vector(builder, kind.dtype_name, value)
     return value if _is_integer(kind) else kind.instance_type.dtype_name

@@ -8,13 +8,13 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from nnkit.backends.cpu.llvm.casts import cast
-from nnkit.backends.cpu.llvm.intrinsics import lifted, native
+from nnkit.backends.cpu.llvm.intrinsics import inlined, intrinsic
 from nnkit.backends.cpu.llvm.vectors import (
     INDEX,
     LANE_INDEX,
     Builder,
-    Lanes,
     Value,
+    Vector,
     bits_of,
     call_llvm,
     element_type,
@@ -48,42 +48,46 @@ def emit_advance(builder: Builder, dtype: str, address: Value, elements: Value) 
     return builder.add(address, builder.mul(elements, INDEX(size_of(dtype))))
 
 
-def emit_word(builder: Builder, address: Value, position: Value) -> Value:
+def emit_load_i64(builder: Builder, address: Value, position: Value) -> Value:
     return builder.load(pointer_to(builder, "int64", address, position), typ=INDEX)
 
 
 def emit_data_of(builder: Builder, array: Value) -> Value:
-    return emit_word(builder, builder.add(array, INDEX(ARRAY_DATA)), INDEX(0))
+    return emit_load_i64(builder, builder.add(array, INDEX(ARRAY_DATA)), INDEX(0))
 
 
-def emit_address(builder: Builder, arrays: Value, block: Value, position: Value) -> Value:
+def emit_address(builder: Builder, arrays: Value, args: Value, position: Value) -> Value:
     """Resolves two words of an argument block: an index into a list of arrays, and an offset.
 
     Reading the list here spares Python from fetching an address per array on every call.
     """
-    data = emit_data_of(builder, emit_word(builder, arrays, emit_word(builder, block, position)))
-    return builder.add(data, emit_word(builder, block, builder.add(position, INDEX(1))))
+    data = emit_data_of(
+        builder, emit_load_i64(builder, arrays, emit_load_i64(builder, args, position))
+    )
+    return builder.add(data, emit_load_i64(builder, args, builder.add(position, INDEX(1))))
 
 
-def emit_splat(builder: Builder, dtype: str, address: Value, position: Value) -> Lanes:
+def emit_splat(builder: Builder, dtype: str, address: Value, position: Value) -> Vector:
     stored = _stored_as(dtype)
     pointer = pointer_to(builder, dtype, address, position)
     scalar = builder.load(pointer, typ=element_type(stored), align=1)
-    return cast(Lanes.repeat(builder, stored, scalar), dtype)
+    return cast(Vector.repeat(builder, stored, scalar), dtype)
 
 
-def emit_count_from(builder: Builder, position: Value, stride: Value) -> Lanes:
+def emit_count_from(builder: Builder, position: Value, stride: Value) -> Vector:
     """The values of `arange`, which are their own positions."""
-    steps = Lanes.constant(builder, "int64", range(LANES)) * Lanes.repeat(builder, "int64", stride)
-    values: Lanes = steps + Lanes.repeat(builder, "int64", position)
+    steps = Vector.constant(builder, "int64", range(LANES)) * Vector.repeat(
+        builder, "int64", stride
+    )
+    values: Vector = steps + Vector.repeat(builder, "int64", position)
     return values
 
 
-def _masked_load(builder: Builder, kind: str, dtype: str, source: Value, count: Value) -> Value:
+def _masked_load(builder: Builder, kind: str, dtype: str, origin: Value, count: Value) -> Value:
     vector = vector_type(_stored_as(dtype))
     name = f"llvm.masked.{kind}.{type_suffix(vector)}.{'p0' if kind == 'load' else f'v{LANES}p0'}"
     mask = first_lanes(builder, count).value
-    return call_llvm(builder, name, vector, source, LANE_INDEX(1), mask, ir.Constant(vector, None))
+    return call_llvm(builder, name, vector, origin, LANE_INDEX(1), mask, ir.Constant(vector, None))
 
 
 def _masked_store(builder: Builder, kind: str, value: Value, target: Value, count: Value) -> None:
@@ -115,7 +119,9 @@ def _whole_or_masked(
     return merged
 
 
-def emit_load(builder: Builder, dtype: str, address: Value, position: Value, count: Value) -> Lanes:
+def emit_load(
+    builder: Builder, dtype: str, address: Value, position: Value, count: Value
+) -> Vector:
     stored, pointer = _stored_as(dtype), pointer_to(builder, dtype, address, position)
     value = _whole_or_masked(
         builder,
@@ -123,10 +129,10 @@ def emit_load(builder: Builder, dtype: str, address: Value, position: Value, cou
         lambda: builder.load(pointer, typ=vector_type(stored), align=1),
         lambda: _masked_load(builder, "load", dtype, pointer, count),
     )
-    return cast(Lanes(builder, stored, value), dtype)
+    return cast(Vector(builder, stored, value), dtype)
 
 
-def emit_store(x: Lanes, address: Value, position: Value, count: Value) -> None:
+def emit_store(x: Vector, address: Value, position: Value, count: Value) -> None:
     builder, value = x.builder, cast(x, _stored_as(x.dtype)).value
     pointer = pointer_to(builder, x.dtype, address, position)
     _whole_or_masked(
@@ -137,7 +143,7 @@ def emit_store(x: Lanes, address: Value, position: Value, count: Value) -> None:
     )
 
 
-def emit_store_one(x: Lanes, address: Value, position: Value) -> None:
+def emit_store_one(x: Vector, address: Value, position: Value) -> None:
     first = x.builder.extract_element(cast(x, _stored_as(x.dtype)).value, LANE_INDEX(0))
     x.builder.store(first, pointer_to(x.builder, x.dtype, address, position), align=1)
 
@@ -146,19 +152,19 @@ def _pointers(
     builder: Builder, dtype: str, address: Value, position: Value, stride: Value
 ) -> Value:
     offsets = emit_count_from(builder, position, stride) * size_of(dtype)
-    addresses = offsets + Lanes.repeat(builder, "int64", address)
+    addresses = offsets + Vector.repeat(builder, "int64", address)
     return builder.inttoptr(addresses.value, ir.VectorType(POINTER, LANES))
 
 
 def emit_gather(
     builder: Builder, dtype: str, address: Value, position: Value, stride: Value, count: Value
-) -> Lanes:
+) -> Vector:
     pointers = _pointers(builder, dtype, address, position, stride)
     value = _masked_load(builder, "gather", dtype, pointers, count)
-    return cast(Lanes(builder, _stored_as(dtype), value), dtype)
+    return cast(Vector(builder, _stored_as(dtype), value), dtype)
 
 
-def emit_scatter(x: Lanes, address: Value, position: Value, stride: Value, count: Value) -> None:
+def emit_scatter(x: Vector, address: Value, position: Value, stride: Value, count: Value) -> None:
     pointers = _pointers(x.builder, x.dtype, address, position, stride)
     _masked_store(x.builder, "scatter", cast(x, _stored_as(x.dtype)).value, pointers, count)
 
@@ -171,7 +177,7 @@ def emit_prefetch(builder: Builder, dtype: str, address: Value, position: Value)
 
 def emit_stream(
     builder: Builder, dtype: str, address: Value, position: Value, count: Value
-) -> Lanes:
+) -> Vector:
     """A load that also asks for what lies a page on, where the processor would not look."""
     emit_prefetch(builder, dtype, builder.add(address, INDEX(_LOOK_AHEAD)), position)
     return emit_load(builder, dtype, address, position, count)
@@ -193,35 +199,35 @@ def emit_new_band(builder: Builder) -> Value:
     )
 
 
-@lifted
-def set_word(builder: Builder, address: Value, position: Value, value: Value) -> None:
+@intrinsic
+def store_i64(builder: Builder, address: Value, position: Value, value: Value) -> None:
     builder.store(value, pointer_to(builder, "int64", address, position))
 
 
-def emit_load_like(model: Lanes, address: Value, position: Value) -> Lanes:
+def emit_load_like(model: Vector, address: Value, position: Value) -> Vector:
     return emit_load(model.builder, model.dtype, address, position, INDEX(LANES))
 
 
-word = lifted(emit_word)
-advance = lifted(emit_advance)
-new_band = lifted(emit_new_band)
-data_of = lifted(emit_data_of)
-address = lifted(emit_address)
-is_false = lifted(emit_is_false)
-load = lifted(emit_load)
-splat = lifted(emit_splat)
-gather = lifted(emit_gather)
-count_from = lifted(emit_count_from)
-store = lifted(emit_store)
-store_one = lifted(emit_store_one)
-zeros = lifted(emit_zeros)
+load_i64 = intrinsic(emit_load_i64)
+advance = intrinsic(emit_advance)
+new_band = intrinsic(emit_new_band)
+data_of = intrinsic(emit_data_of)
+address = intrinsic(emit_address)
+is_false = intrinsic(emit_is_false)
+load = intrinsic(emit_load)
+splat = intrinsic(emit_splat)
+gather = intrinsic(emit_gather)
+count_from = intrinsic(emit_count_from)
+store = intrinsic(emit_store)
+store_one = intrinsic(emit_store_one)
+zeros = intrinsic(emit_zeros)
 
 
-@native
-def is_shared(block: int, arrays: int, first: int, last: int) -> int:
+@inlined
+def is_shared(args: int, arrays: int, first: int, last: int) -> int:
     """Whether any of the arrays whose indices fill the block has more than two references."""
     for position in range(first, last):
-        array = word(arrays, word(block, position))
-        if word(array, 0) & 0xFFFFFFFF > 2:
+        array = load_i64(arrays, load_i64(args, position))
+        if load_i64(array, 0) & 0xFFFFFFFF > 2:
             return 1
     return 0

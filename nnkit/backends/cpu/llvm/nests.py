@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from nnkit.backends.cpu.llvm import memory, ufuncs
-from nnkit.backends.cpu.llvm.vectors import INDEX, Builder, Lanes, Value, least, rolled_loop
+from nnkit.backends.cpu.llvm.vectors import INDEX, Builder, Value, Vector, least, rolled_loop
 from nnkit.backends.cpu.target import LANES
 from nnkit.graph.dtypes import NAMES
 
@@ -43,17 +43,17 @@ class Integer:
 
 
 class Total:
-    """Lanes that keep their value from one turn of a loop to the next."""
+    """Vector that keep their value from one turn of a loop to the next."""
 
-    def __init__(self, start: Lanes) -> None:
+    def __init__(self, start: Vector) -> None:
         self._start, self._cell = start, cgutils.alloca_once_value(start.builder, start.value)
 
     @property
-    def value(self) -> Lanes:
+    def value(self) -> Vector:
         return self._start.holding(self._start.builder.load(self._cell))
 
     @value.setter
-    def value(self, lanes: Lanes) -> None:
+    def value(self, lanes: Vector) -> None:
         lanes.builder.store(lanes.value, self._cell)
 
 
@@ -110,7 +110,7 @@ def _call(builder: Builder, emit: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def emit_loops(source: str, builder: Builder, *arguments: Value) -> None:
-    """`source` defines `loops(block, arrays, first, last)`."""
+    """`source` defines `loops(args, arrays, first, last)`."""
     namespace: dict[str, Any] = {
         **{name: name for name in NAMES},
         **{name: partial(_call, builder, emit) for name, emit in _EMITTERS.items()},

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
 from nnkit.backends.cpu.llvm.casts import cast
-from nnkit.backends.cpu.llvm.vectors import LANE_INDEX, Lanes, call_llvm, unless_any, where
+from nnkit.backends.cpu.llvm.vectors import LANE_INDEX, Vector, call_llvm, unless_any, where
 from nnkit.backends.cpu.target import LANES, has_feature
 
 __all__ = [
@@ -19,7 +19,7 @@ __all__ = [
 ]
 
 
-def polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
+def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     """The constant term comes first."""
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
@@ -53,7 +53,7 @@ def fitted_ratio(
     ).tolist()
 
 
-def from_c_library(name: str, x: Lanes, *others: Lanes) -> Lanes:
+def from_c_library(name: str, x: Vector, *others: Vector) -> Vector:
     """Slow but exact: for float64, and for the rare values that a polynomial cannot reach."""
     builder, result = x.builder, x.value
     function = name + "f" * (x.bits == 32)
@@ -69,13 +69,13 @@ _HUGE = 2.0**28  # from here on, x * x + 1 is x * x
 _LN2 = {32: (0.693359375, -2.1219444005469057e-4), 64: (0.6931471803691238, 1.9082149292705877e-10)}
 
 
-def _power_of_two(exponent: Lanes, dtype: str) -> Lanes:
+def _power_of_two(exponent: Vector, dtype: str) -> Vector:
     info = np.finfo(dtype)
-    bits: Lanes = (exponent + (info.maxexp - 1)) << info.nmant
+    bits: Vector = (exponent + (info.maxexp - 1)) << info.nmant
     return bits.view(dtype)
 
 
-def _split_exp(x: Lanes, rough: bool = False) -> tuple[Lanes, Lanes]:
+def _split_exp(x: Vector, rough: bool = False) -> tuple[Vector, Vector]:
     """An integer `n` and a small `f` such that `exp(x)` is `2**n * (1 + f)`."""
     # Adding this leaves no bits for a fraction: the sum's low bits are the rounded integer.
     rounder = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
@@ -89,11 +89,11 @@ def _split_exp(x: Lanes, rough: bool = False) -> tuple[Lanes, Lanes]:
     return shifted.view(integer) - rounder.view(integer), fraction
 
 
-def exp(x: Lanes) -> Lanes:
+def exp(x: Vector) -> Vector:
     return _exp(x, rough=False)
 
 
-def _exp(x: Lanes, rough: bool) -> Lanes:
+def _exp(x: Vector, rough: bool) -> Vector:
     """With `rough`, float64 is only as accurate as a float32 result needs."""
     info = np.finfo(x.dtype)
     vanishes = x < math.log(info.smallest_subnormal) - 1
@@ -106,7 +106,7 @@ def _exp(x: Lanes, rough: bool) -> Lanes:
     return where(vanishes, 0, scaled)
 
 
-def _scaled(x: Lanes, exponent: Lanes) -> Lanes:
+def _scaled(x: Vector, exponent: Vector) -> Vector:
     """`x * 2**exponent` in one AVX-512 instruction."""
     every_lane, usual_rounding = ir.IntType(LANES)(-1), LANE_INDEX(4)
     operands = x.value, cast(exponent, x.dtype).value, x.value, every_lane, usual_rounding
@@ -114,22 +114,22 @@ def _scaled(x: Lanes, exponent: Lanes) -> Lanes:
     return x.holding(call_llvm(x.builder, name, x.value.type, *operands))
 
 
-def _expm1(x: Lanes) -> Lanes:
+def _expm1(x: Vector) -> Vector:
     """For `x` within 40 of zero."""
     exponent, fraction = _split_exp(x)
     scale = _power_of_two(exponent, x.dtype)
     return scale.multiply_add(fraction, scale - 1)
 
 
-def expm1(x: Lanes) -> Lanes:
+def expm1(x: Vector) -> Vector:
     return where(abs(x) < 40, _expm1(x), exp(x) - 1).call("copysign", x)
 
 
-def log(x: Lanes) -> Lanes:
+def log(x: Vector) -> Vector:
     return _log(x, terms=5 if x.bits == 32 else 11)
 
 
-def _log(x: Lanes, terms: int) -> Lanes:
+def _log(x: Vector, terms: int) -> Vector:
     info = np.finfo(x.dtype)
     subnormal = x < float(info.smallest_normal)
     bits = where(subnormal, x * 2.0**info.nmant, x).view(f"int{x.bits}")
@@ -145,14 +145,14 @@ def _log(x: Lanes, terms: int) -> Lanes:
     return where(x > 0, positive, where(x == 0, x.like(-math.inf), math.nan))
 
 
-def log1p(x: Lanes) -> Lanes:
+def log1p(x: Vector) -> Vector:
     rounded = 1 + x
     lost = (x - (rounded - 1)) / rounded  # what the rounding took from the logarithm
-    result: Lanes = log(rounded) + where(abs(lost) < 1, lost, 0)
+    result: Vector = log(rounded) + where(abs(lost) < 1, lost, 0)
     return result
 
 
-def power(x: Lanes, y: Lanes) -> Lanes:
+def power(x: Vector, y: Vector) -> Vector:
     if x.bits == 64:
         return from_c_library("pow", x, y)
     size = cast(
@@ -165,45 +165,45 @@ def power(x: Lanes, y: Lanes) -> Lanes:
     return where(is_one, 1, where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed))
 
 
-def sinh(x: Lanes) -> Lanes:
+def sinh(x: Vector) -> Vector:
     grown, root = _expm1(abs(x)), exp(abs(x) / 2)  # exp(x) overflows before sinh(x) does
     return where(abs(x) < 40, (grown + grown / (grown + 1)) / 2, root / 2 * root).call(
         "copysign", x
     )
 
 
-def cosh(x: Lanes) -> Lanes:
+def cosh(x: Vector) -> Vector:
     root = exp(abs(x) / 2)
-    result: Lanes = root / 2 * root + 0.5 / (root * root)
+    result: Vector = root / 2 * root + 0.5 / (root * root)
     return result
 
 
-def tanh(x: Lanes) -> Lanes:
+def tanh(x: Vector) -> Vector:
     grown = _expm1(2 * where(abs(x) > 20, 20, abs(x)))
-    ratio: Lanes = grown / (grown + 2)
+    ratio: Vector = grown / (grown + 2)
     return ratio.call("copysign", x)
 
 
-def _log_of_double(x: Lanes, excess: Lanes) -> Lanes:
+def _log_of_double(x: Vector, excess: Vector) -> Vector:
     """`log(1 + excess)`, where that is `log(2 * x)` for a huge `x`."""
-    result: Lanes = log1p(where(x < _HUGE, excess, x - 1)) + where(
+    result: Vector = log1p(where(x < _HUGE, excess, x - 1)) + where(
         x < _HUGE, x.like(0), math.log(2)
     )
     return result
 
 
-def arcsinh(x: Lanes) -> Lanes:
+def arcsinh(x: Vector) -> Vector:
     excess = abs(x) + x * x / (1 + (1 + x * x).call("sqrt"))
     return _log_of_double(abs(x), excess).call("copysign", x)
 
 
-def arccosh(x: Lanes) -> Lanes:
+def arccosh(x: Vector) -> Vector:
     above = x - 1
     return where(x < 1, math.nan, _log_of_double(x, above + (above * (above + 2)).call("sqrt")))
 
 
-def arctanh(x: Lanes) -> Lanes:
-    half: Lanes = log1p(2 * abs(x) / (1 - abs(x))) / 2
+def arctanh(x: Vector) -> Vector:
+    half: Vector = log1p(2 * abs(x) / (1 - abs(x))) / 2
     return half.call("copysign", x)
 
 
@@ -211,7 +211,7 @@ def _erf_over_root(square: float) -> float:
     return math.erf(math.sqrt(square)) / math.sqrt(square)
 
 
-def erf(x: Lanes) -> Lanes:
+def erf(x: Vector) -> Vector:
     if x.bits == 64:
         return from_c_library("erf", x)
     above, below = fitted_ratio(_erf_over_root, 16, 5, 5)
@@ -229,7 +229,7 @@ def _sin_over_root(square: float) -> float:
     return math.sin(math.sqrt(square)) / math.sqrt(square)
 
 
-def _wave(name: str, x: Lanes, phase: float) -> Lanes:
+def _wave(name: str, x: Vector, phase: float) -> Vector:
     """`sin(x + phase * pi)`."""
     if x.bits == 64:
         return from_c_library(name, x)
@@ -243,16 +243,16 @@ def _wave(name: str, x: Lanes, phase: float) -> Lanes:
     return unless_any(abs(x) > _LARGEST_REDUCIBLE, quick, lambda: from_c_library(name, x))
 
 
-def sin(x: Lanes) -> Lanes:
+def sin(x: Vector) -> Vector:
     return where(x == 0, x, _wave("sin", x, 0))
 
 
-def cos(x: Lanes) -> Lanes:
+def cos(x: Vector) -> Vector:
     return _wave("cos", x, 0.5)
 
 
-def tan(x: Lanes) -> Lanes:
-    ratio: Lanes = sin(x) / cos(x)
+def tan(x: Vector) -> Vector:
+    ratio: Vector = sin(x) / cos(x)
     return ratio
 
 
@@ -260,7 +260,7 @@ def _atan_over_root(square: float) -> float:
     return math.atan(math.sqrt(square)) / math.sqrt(square)
 
 
-def arctan2(y: Lanes, x: Lanes) -> Lanes:
+def arctan2(y: Vector, x: Vector) -> Vector:
     if x.bits == 64:
         return from_c_library("atan2", y, x)
     steep = abs(y) > abs(x)
@@ -271,13 +271,13 @@ def arctan2(y: Lanes, x: Lanes) -> Lanes:
     return where(x.view("int32") < 0, math.pi - angle, angle).call("copysign", y)
 
 
-def arctan(x: Lanes) -> Lanes:
+def arctan(x: Vector) -> Vector:
     return arctan2(x, x.like(1))
 
 
-def arcsin(x: Lanes) -> Lanes:
+def arcsin(x: Vector) -> Vector:
     return arctan2(x, ((1 - x) * (1 + x)).call("sqrt"))
 
 
-def arccos(x: Lanes) -> Lanes:
+def arccos(x: Vector) -> Vector:
     return arctan2(((1 - x) * (1 + x)).call("sqrt"), x)

@@ -1,4 +1,4 @@
-"""NumPy's functions on `Lanes`, under the names that the primitives call them by."""
+"""NumPy's functions on `Vector`, under the names that the primitives call them by."""
 
 import math
 from collections.abc import Callable
@@ -11,8 +11,8 @@ from nnkit.backends.cpu.llvm.casts import HALVES, cast
 from nnkit.backends.cpu.llvm.transcendental import from_c_library
 from nnkit.backends.cpu.llvm.vectors import (
     Builder,
-    Lanes,
     Value,
+    Vector,
     bits_of,
     first_lanes,
     unless_any,
@@ -21,7 +21,7 @@ from nnkit.backends.cpu.llvm.vectors import (
 from nnkit.graph.primitives import FORMULAS
 
 
-def divmod(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
+def divmod(x: Vector, y: Vector) -> tuple[Vector, Vector]:
     quotient, rest = _truncated_floats(x, y) if x.is_floating else _truncated_integers(x, y)
     overshot = (rest != 0) & ((rest < 0) != (y < 0))
     quotient, rest = where(overshot, quotient - 1, quotient), where(overshot, rest + y, rest)
@@ -31,7 +31,7 @@ def divmod(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
     return where(y == 0, x / y, quotient), rest.call("copysign", y)
 
 
-def _truncated_integers(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
+def _truncated_integers(x: Vector, y: Vector) -> tuple[Vector, Vector]:
     # The processor would trap on 0, and on -1 under the lowest integer.
     negates = (y == -1) if x.is_signed else (y != y)
     divisor = where((y == 0) | negates, 1, y)
@@ -44,7 +44,7 @@ def _truncated_integers(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
     return where(y == 0, 0, where(negates, -x, quotient)), x - quotient * divisor
 
 
-def _truncated_floats(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
+def _truncated_floats(x: Vector, y: Vector) -> tuple[Vector, Vector]:
     if x.bits == 64:
         rest = from_c_library("fmod", x, y)
     else:  # float64 holds the product exactly while the quotient is small
@@ -56,31 +56,31 @@ def _truncated_floats(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
     return (x - rest) / y, rest
 
 
-def _add(x: Lanes, y: Lanes) -> Any:
+def _add(x: Vector, y: Vector) -> Any:
     return x | y if x.dtype == "bool" else x + y
 
 
-def _maximum(x: Lanes, y: Lanes | float) -> Any:
+def _maximum(x: Vector, y: Vector | float) -> Any:
     y = x.like(y)
     return x | y if x.dtype == "bool" else where(y != y, y, where(y > x, y, x))
 
 
-def _minimum(x: Lanes, y: Lanes | float) -> Any:
+def _minimum(x: Vector, y: Vector | float) -> Any:
     y = x.like(y)
     return x & y if x.dtype == "bool" else where(y != y, y, where(y < x, y, x))
 
 
-def _sign(x: Lanes) -> Lanes:
+def _sign(x: Vector) -> Vector:
     return x if x.dtype == "bool" else where(x > 0, 1, where(x < 0, -1, where(x == 0, 0, x)))
 
 
-_NUMPY: dict[str, Callable[..., Lanes]] = {
+_NUMPY: dict[str, Callable[..., Vector]] = {
     "add": _add,
     "subtract": lambda x, y: x - y,
     "multiply": lambda x, y: x * y,
     "divide": lambda x, y: x / y,
-    "floor_divide": lambda x, y: ufuncs.divmod(x, y)[0],
-    "remainder": lambda x, y: ufuncs.divmod(x, y)[1],
+    "floor_divide": lambda x, y: divmod(x, y)[0],
+    "remainder": lambda x, y: divmod(x, y)[1],
     "maximum": _maximum,
     "minimum": _minimum,
     "negative": lambda x: -x,
@@ -109,11 +109,11 @@ _COMPUTED = _NUMPY | {
 }
 
 
-def _widening(function: Callable[..., Lanes]) -> Callable[..., Lanes]:
+def _widening(function: Callable[..., Vector]) -> Callable[..., Vector]:
     """16-bit floats are computed in float32 and rounded after each operation, as NumPy does."""
 
     @wraps(function)
-    def widened(*operands: Lanes) -> Lanes:
+    def widened(*operands: Vector) -> Vector:
         dtype = operands[0].dtype
         if dtype not in HALVES:
             return function(*operands)
@@ -139,19 +139,19 @@ def _extremes(dtype: str) -> tuple[float, float]:
 
 
 def _reduction(
-    name: str, combine: Callable[[Lanes, Lanes], Lanes], identity: Callable[[str], float]
-) -> dict[str, Callable[..., Lanes]]:
+    name: str, combine: Callable[[Vector, Vector], Vector], identity: Callable[[str], float]
+) -> dict[str, Callable[..., Vector]]:
     """A reduction's three phases: an accumulator, each addition to it, and merging its lanes."""
 
-    def start(builder: Builder, dtype: str) -> Lanes:
+    def start(builder: Builder, dtype: str) -> Vector:
         # A chain of masks is slow, and 16-bit floats have no arithmetic of their own.
         carrier = {"bool": "uint32", **dict.fromkeys(HALVES, "float32")}.get(dtype, dtype)
-        return Lanes.constant(builder, carrier, identity(dtype))
+        return Vector.constant(builder, carrier, identity(dtype))
 
-    def step(total: Lanes, x: Lanes, count: Value) -> Lanes:
+    def step(total: Vector, x: Vector, count: Value) -> Vector:
         return where(first_lanes(x.builder, count), combine(total, cast(x, total.dtype)), total)
 
-    def across(total: Lanes) -> Lanes:
+    def across(total: Vector) -> Vector:
         merged = total.reduce(_LLVM_REDUCTIONS[name][total.dtype.rstrip("123468")])
         if name in ("sum", "prod") or not total.is_floating:
             return merged
@@ -160,7 +160,7 @@ def _reduction(
     return {f"{name}_start": start, f"{name}_step": step, f"{name}_across": across}
 
 
-BY_NAME: dict[str, Callable[..., Lanes]] = {
+BY_NAME: dict[str, Callable[..., Vector]] = {
     **{name: _widening(function) for name, function in _COMPUTED.items()},
     **_reduction("sum", _add, lambda dtype: 0),
     **_reduction("prod", lambda x, y: x * y, lambda dtype: 1),

@@ -1,4 +1,4 @@
-"""`Lanes`: sixteen values of one dtype. Its operators emit vector instructions.
+"""`Vector`: sixteen values of one dtype. Its operators emit vector instructions.
 
 Kernels compute on these throughout, so their speed never hangs on a compiler's vectorizer.
 """
@@ -49,7 +49,7 @@ def type_suffix(vector: Any) -> str:
 
 
 def _arithmetic(floating: str | None, integer: str | None, reflected: bool = False) -> Any:
-    def operator(self: Lanes, other: Lanes | float) -> Lanes:
+    def operator(self: Vector, other: Vector | float) -> Vector:
         emit = getattr(self.builder, str(floating if self.is_floating else integer))
         operands = self.value, self.like(other).value
         return self.holding(emit(*operands[:: -1 if reflected else 1]))
@@ -58,39 +58,39 @@ def _arithmetic(floating: str | None, integer: str | None, reflected: bool = Fal
 
 
 def _comparison(symbol: str) -> Any:
-    def operator(self: Lanes, other: Lanes | float) -> Lanes:
+    def operator(self: Vector, other: Vector | float) -> Vector:
         if self.is_floating:
             kind = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
         else:
             kind = "icmp_signed" if self.is_signed else "icmp_unsigned"
         result = getattr(self.builder, kind)(symbol, self.value, self.like(other).value)
-        return Lanes(self.builder, "bool", result)
+        return Vector(self.builder, "bool", result)
 
     return operator
 
 
-class Lanes:
+class Vector:
     def __init__(self, builder: Builder, dtype: str, value: Value) -> None:
         self.builder, self.dtype, self.value = builder, dtype, value
         self.is_floating, self.is_signed = "float" in dtype, dtype.startswith("int")
         self.bits = bits_of(dtype)
 
     @classmethod
-    def constant(cls, builder: Builder, dtype: str, values: Sequence[float] | float) -> Lanes:
+    def constant(cls, builder: Builder, dtype: str, values: Sequence[float] | float) -> Vector:
         listed = values if isinstance(values, Sequence) else [values] * LANES
         return cls(builder, dtype, ir.Constant(vector_type(dtype), list(listed)))
 
     @classmethod
-    def repeat(cls, builder: Builder, dtype: str, scalar: Value) -> Lanes:
+    def repeat(cls, builder: Builder, dtype: str, scalar: Value) -> Vector:
         first = builder.insert_element(ir.Constant(vector_type(dtype), None), scalar, LANE_INDEX(0))
         return cls(builder, dtype, first).shuffle([0] * LANES)
 
-    def holding(self, value: Value) -> Lanes:
-        return Lanes(self.builder, self.dtype, value)
+    def holding(self, value: Value) -> Vector:
+        return Vector(self.builder, self.dtype, value)
 
-    def like(self, other: Lanes | float) -> Lanes:
+    def like(self, other: Vector | float) -> Vector:
         return (
-            other if isinstance(other, Lanes) else Lanes.constant(self.builder, self.dtype, other)
+            other if isinstance(other, Vector) else Vector.constant(self.builder, self.dtype, other)
         )
 
     __add__ = __radd__ = _arithmetic("fadd", "add")
@@ -105,28 +105,28 @@ class Lanes:
         _comparison, ("<", "<=", ">", ">=", "==", "!=")
     )
 
-    def __rshift__(self, other: Lanes | float) -> Lanes:
+    def __rshift__(self, other: Vector | float) -> Vector:
         shift = self.builder.ashr if self.is_signed else self.builder.lshr
         return self.holding(shift(self.value, self.like(other).value))
 
-    def __neg__(self) -> Lanes:
+    def __neg__(self) -> Vector:
         return (
             self.holding(self.builder.fneg(self.value)) if self.is_floating else self.like(0) - self
         )
 
-    def __abs__(self) -> Lanes:
+    def __abs__(self) -> Vector:
         return self.call("fabs") if self.is_floating else where(self < 0, -self, self)
 
-    def __invert__(self) -> Lanes:
+    def __invert__(self) -> Vector:
         return self.holding(self.builder.not_(self.value))
 
-    def call(self, function: str, *others: Lanes | float) -> Lanes:
+    def call(self, function: str, *others: Vector | float) -> Vector:
         """One of LLVM's functions whose operands and result all have this type."""
         name = f"llvm.{function}.{type_suffix(self.value.type)}"
         operands = [self.like(other).value for other in (self, *others)]
         return self.holding(call_llvm(self.builder, name, self.value.type, *operands))
 
-    def reduce(self, operation: str) -> Lanes:
+    def reduce(self, operation: str) -> Vector:
         """One of LLVM's reductions, in every lane. The extremes of floats must hold no NaN."""
         name = f"llvm.vector.reduce.{operation}.{type_suffix(self.value.type)}"
         element = self.value.type.element
@@ -135,37 +135,37 @@ class Lanes:
         result = call_llvm(self.builder, name, element, *operands)
         if self.is_floating:
             result.fastmath.add("reassoc" if start else "nnan")
-        return Lanes.repeat(self.builder, self.dtype, result)
+        return Vector.repeat(self.builder, self.dtype, result)
 
-    def multiply_add(self, factor: Lanes | float, term: Lanes | float) -> Lanes:
+    def multiply_add(self, factor: Vector | float, term: Vector | float) -> Vector:
         """With one rounding, where the processor can."""
-        result: Lanes = (
+        result: Vector = (
             self.call("fmuladd", factor, term) if self.is_floating else self * factor + term
         )
         return result
 
-    def convert(self, instruction: str, dtype: str) -> Lanes:
+    def convert(self, instruction: str, dtype: str) -> Vector:
         emit = getattr(self.builder, instruction)
-        return Lanes(self.builder, dtype, emit(self.value, vector_type(dtype)))
+        return Vector(self.builder, dtype, emit(self.value, vector_type(dtype)))
 
-    def view(self, dtype: str) -> Lanes:
+    def view(self, dtype: str) -> Vector:
         return self.convert("bitcast", dtype)
 
-    def shuffle(self, picks: Sequence[int], other: Lanes | None = None) -> Lanes:
+    def shuffle(self, picks: Sequence[int], other: Vector | None = None) -> Vector:
         """Picks from 16 on are lanes of `other`."""
-        mask = Lanes.constant(self.builder, "int32", picks).value
+        mask = Vector.constant(self.builder, "int32", picks).value
         return self.holding(self.builder.shuffle_vector(self.value, (other or self).value, mask))
 
 
-def where(condition: Lanes, x: Lanes | float, y: Lanes | float) -> Lanes:
-    model = x if isinstance(x, Lanes) else y
-    assert isinstance(model, Lanes)
+def where(condition: Vector, x: Vector | float, y: Vector | float) -> Vector:
+    model = x if isinstance(x, Vector) else y
+    assert isinstance(model, Vector)
     return model.holding(
         model.builder.select(condition.value, model.like(x).value, model.like(y).value)
     )
 
 
-def unless_any(unusual: Lanes, quick: Lanes, general: Callable[[], Lanes]) -> Lanes:
+def unless_any(unusual: Vector, quick: Vector, general: Callable[[], Vector]) -> Vector:
     """`quick`; or, in the rare case that any lane is unusual, what `general` then computes."""
     builder = quick.builder
     flag, before = builder.extract_element(unusual.reduce("or").value, LANE_INDEX(0)), builder.block
@@ -177,11 +177,11 @@ def unless_any(unusual: Lanes, quick: Lanes, general: Callable[[], Lanes]) -> La
     return quick.holding(merged)
 
 
-def first_lanes(builder: Builder, count: Value) -> Lanes:
+def first_lanes(builder: Builder, count: Value) -> Vector:
     """True in the first `count` lanes."""
     bounded = least(builder, count, INDEX(LANES))
-    limit = Lanes.repeat(builder, "int32", builder.trunc(bounded, LANE_INDEX))
-    mask: Lanes = limit > Lanes.constant(builder, "int32", range(LANES))
+    limit = Vector.repeat(builder, "int32", builder.trunc(bounded, LANE_INDEX))
+    mask: Vector = limit > Vector.constant(builder, "int32", range(LANES))
     return mask
 
 

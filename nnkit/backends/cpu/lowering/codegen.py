@@ -1,4 +1,4 @@
-"""Writes the CPU kernel for a fused group. Lanes run along the last axis.
+"""Writes the CPU kernel for a fused group. Vector run along the last axis.
 
 Long columns are not swept one vector at a time: their rows stream past in memory's order.
 """
@@ -22,7 +22,7 @@ _SHORT = 8  # operations; the loop around so few is worth writing twice
 def loop_tasks(nest: Nest, threads: int) -> list[Task]:
     writer = _Writer(nest)
     parts = min(threads, writer.cost() // _WORTH_A_THREAD)
-    return shared_out(writer.source(), writer.block, writer.units(), parts)
+    return shared_out(writer.source(), writer.args, writer.units(), parts)
 
 
 class _Writer(NestWriter):
@@ -46,10 +46,10 @@ class _Writer(NestWriter):
             with self._looping(self.kept):
                 self._in_rounds(ready)
         prologue = [
-            f"    {name} = {'address(arrays, ' if is_address else 'word('}block, {word})"
+            f"    {name} = {'address(arrays, ' if is_address else 'load_i64('}args, {word})"
             for name, (word, is_address) in self.arguments.items()
         ]
-        return "\n".join(["def loops(block, arrays, first, last):", *prologue, *self.lines, ""])
+        return "\n".join(["def loops(args, arrays, first, last):", *prologue, *self.lines, ""])
 
     def _stream(self, ready: set[Node]) -> None:
         """Takes whole rows in turn, and keeps the totals of a band of columns on the stack."""
@@ -115,11 +115,11 @@ class _Writer(NestWriter):
         step = self._step(node, self.last)
         if first := self._first_counted(node):
             return f"count_from({first}, {step})"
-        source = f"{node.dtype}, {self._pointer(node)}, {self._position(node)}"
+        origin = f"{node.dtype}, {self._pointer(node)}, {self._position(node)}"
         is_read_once = all(self._stride(node, loop) for loop in range(len(self.loops)))
         load = "stream" if is_read_once else "load"
-        by_step = {"0": f"splat({source})", "1": f"{load}({source}, count)"}
-        return by_step.get(step, f"gather({source}, {step}, count)")
+        by_step = {"0": f"splat({origin})", "1": f"{load}({origin}, count)"}
+        return by_step.get(step, f"gather({origin}, {step}, count)")
 
     def _write(self, node: Node) -> None:
         step = self._step(node, self.last)

@@ -6,7 +6,7 @@ from math import prod
 from typing import TypeAlias
 
 from nnkit.backends.cpu.tasks import (
-    Block,
+    Arguments,
     Fixed,
     Nested,
     Scratch,
@@ -84,6 +84,12 @@ def _lowered(node: Node, turn: Sequence[Layout], lower: Lower) -> Nested:
 
 def _task(body: Nested, turns: Sequence[Sequence[Layout]], part: int) -> Task:
     arena = Scratch(part, body.memory.arena_bytes + prod(scratch_needed(body.tasks)))
-    shared: Block = [*map(Fixed, body.memory.constants), arena]
-    block: Block = [body, len(turns[0]), len(shared), *shared, *(x for turn in turns for x in turn)]
-    return Task(calling("run_turns"), block, 0, len(turns))
+    shared: Arguments = [*map(Fixed, body.memory.constants), arena]
+    args: Arguments = [
+        body,
+        len(turns[0]),
+        len(shared),
+        *shared,
+        *(x for turn in turns for x in turn),
+    ]
+    return Task(calling("run_turns"), args, 0, len(turns))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnkit.backends.cpu.target import LANES, PANEL_DEPTH, PANEL_ROWS, tile_shape
-from nnkit.backends.cpu.tasks import Block, Scratch, Task, calling, spans
+from nnkit.backends.cpu.tasks import Arguments, Scratch, Task, calling, spans
 from nnkit.graph import primitives
 from nnkit.graph.ir import Node
 from nnkit.graph.layouts import Layout, layout_of
@@ -61,7 +61,7 @@ def _part(layout: Layout, key: object) -> Layout:
     return layout.viewed(primitives.basic_slice, key=key)
 
 
-def _call(left: _Left, y: Layout, result: Layout, part: int) -> tuple[str, Block]:
+def _call(left: _Left, y: Layout, result: Layout, part: int) -> tuple[str, Arguments]:
     """A kernel and its block: the matrices, sizes, strides, and three offsets per stacked item."""
     x, dtype, stack = left.layout, result.base.dtype, result.shape[:-2]
     sizes = [*result.shape[-2:], y.shape[-2]]
@@ -73,7 +73,7 @@ def _call(left: _Left, y: Layout, result: Layout, part: int) -> tuple[str, Block
     offsets = (items @ np.array(strides, np.int64).T).ravel().tolist()
 
     axes = [*_axes(x, slice(left.rows, left.inner)), *_axes(x, slice(left.inner, None))]
-    copy: Block = [0, 0, 0]
+    copy: Arguments = [0, 0, 0]
     if _is_worth_copying(left, *sizes[1:]):
         run, rows = PANEL_DEPTH + 1, -(-min(sizes[0], PANEL_ROWS) // LANES) * LANES
         axes = [1, 1, PANEL_ROWS, LANES, 0, 0, run * LANES, 1, 1, 1, 1, run, 0, 0, 0, LANES]

@@ -22,12 +22,12 @@ from nnkit.graph.schedule.steps import IterationSpace, Step
 
 Stages: TypeAlias = list[list[Task]]
 
-_CHECK = """def kernel(block, arrays, first, last):
-    return is_false(address(arrays, block, 0))
+_CHECK = """def kernel(args, arrays, first, last):
+    return is_false(address(arrays, args, 0))
 """
-PAUSE = Task("def kernel(block, arrays, first, last):\n    return 1\n", [])
-_ZEROS = """def kernel(block, arrays, first, last):
-    zeros(address(arrays, block, 0) + first, last - first)
+PAUSE = Task("def kernel(args, arrays, first, last):\n    return 1\n", [])
+_ZEROS = """def kernel(args, arrays, first, last):
+    zeros(address(arrays, args, 0) + first, last - first)
     return 0
 """
 _WORTH_A_THREAD = 1 << 16  # elements moved
@@ -63,10 +63,10 @@ def _rows(
     threads: int,
     dtype: DType | None = None,
 ) -> list[Task]:
-    block: list[int | Layout] = [*map(layout_of, (*operands, node)), *sizes]
+    args: list[int | Layout] = [*map(layout_of, (*operands, node)), *sizes]
     parts = min(threads, moved // _WORTH_A_THREAD)
     return shared_out(
-        calling(node.primitive.name, node.dtype if dtype is None else dtype), block, units, parts
+        calling(node.primitive.name, node.dtype if dtype is None else dtype), args, units, parts
     )
 
 
@@ -120,7 +120,7 @@ def _sparse(node: Node, threads: int) -> list[Task]:
     units = samples if gathers else -(-width // sparse_stretch())
     tasks = _rows(node, node.operands, sizes, units, indices.size * width, threads)
     size = 0 if gathers else node.shape[0] * min(width, sparse_stretch()) * node.dtype.itemsize
-    return [x._replace(block=[*x.block, Scratch(part, size)]) for part, x in enumerate(tasks)]
+    return [x._replace(args=[*x.args, Scratch(part, size)]) for part, x in enumerate(tasks)]
 
 
 def _nested(body: Graph) -> Nested:

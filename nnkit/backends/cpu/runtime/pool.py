@@ -10,38 +10,40 @@ import threading
 
 from nnkit.backends import threads
 from nnkit.backends.cpu.runtime.loader import function_of, immortal
-from nnkit.backends.cpu.tasks import ACQUIRE, ALARM, RELEASE, SEAT_WORDS, calling
+from nnkit.backends.cpu.tasks import ACQUIRE, LOCK, MAILBOX_WORDS, RELEASE, calling
 from nnkit.interrupts import atomic
 
-_PATIENCE = 50_000  # turns of spinning, about a millisecond: a training loop is back by then
+_SPIN_COUNT = 50_000  # turns of spinning, about a millisecond: a training loop is back by then
 
 
 class Pool:
-    """`board` is the address of the seats through which tasks are handed out.
+    """`mailboxes` is the address of the seats through which tasks are handed out.
 
     A helper sleeps on one of CPython's plain locks. So it wakes without the GIL, which a plan that
     writes fields is holding.
     """
 
     def __init__(self) -> None:
-        self._seats = immortal((ctypes.c_int64 * (threads.MOST * SEAT_WORDS))())
-        self.board = ctypes.addressof(self._seats)
+        self._mailboxes = immortal((ctypes.c_int64 * (threads.MOST * MAILBOX_WORDS))())
+        self.mailboxes = ctypes.addressof(self._mailboxes)
         self.start_over()
 
     def start_over(self) -> None:
-        ctypes.memset(self._seats, 0, ctypes.sizeof(self._seats))
-        self._seats[ACQUIRE], self._seats[RELEASE] = map(_address_of, ("acquire", "release"))
+        ctypes.memset(self._mailboxes, 0, ctypes.sizeof(self._mailboxes))
+        self._mailboxes[ACQUIRE], self._mailboxes[RELEASE] = map(
+            _address_of, ("acquire", "release")
+        )
         self.size = 1  # with the caller
 
     def grow(self, size: int) -> None:
-        help_out = function_of(calling("help_out"), *[ctypes.c_int64] * 3)
+        worker_loop = function_of(calling("worker_loop"), *[ctypes.c_int64] * 3)
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(_address_of("allocate"))
         with atomic():
-            for seat in range(self.size, size):
-                self._seats[seat * SEAT_WORDS + ALARM] = new_lock()
-                job = self.board, seat, _PATIENCE
-                threading.Thread(target=help_out, args=job, daemon=True).start()
-                self.size = seat + 1
+            for slot in range(self.size, size):
+                self._mailboxes[slot * MAILBOX_WORDS + LOCK] = new_lock()
+                job = self.mailboxes, slot, _SPIN_COUNT
+                threading.Thread(target=worker_loop, args=job, daemon=True).start()
+                self.size = slot + 1
 
 
 def _address_of(verb: str) -> int:

@@ -30,7 +30,7 @@ TAKE_GIL, REQUIRE_UNSHARED = Step(None), Step(None)
 _BRIEF = 1 << 18  # elements computed; such a plan is over before another thread could use the GIL
 
 
-class Table:
+class TaskList:
     """Nothing in it changes, so threads may run it at once.
 
     If it is `guarded`, inputs are overwritten with the GIL held, from the moment they are found
@@ -62,7 +62,7 @@ class Table:
 
         if threads > 1:  # a larger batch would need these, and should have nothing to compile
             address_of(PAUSE.source)
-            address_of(calling("help_out"))
+            address_of(calling("worker_loop"))
         self.run, self.run_with_gil = (
             function_of(calling("run_tasks"), ctypes.py_object, keeps_gil=keeps)
             for keeps in (is_brief, True)
@@ -70,7 +70,7 @@ class Table:
 
     def orders_from(self, task: int) -> Array:
         """What tells the native loop to run the tasks from that address on."""
-        return np.array([task, self._end, pool.board if self.parts > 1 else 0], np.int64)
+        return np.array([task, self._end, pool.mailboxes if self.parts > 1 else 0], np.int64)
 
     def step_at(self, task: int) -> Step:
         return self.steps[(task - self._start) // TASK_BYTES]
@@ -90,11 +90,11 @@ class _Tasks:
         words: list[int] = []
         for task, count in tasks:
             rows.append([address_of(task.source), len(words), task.first, task.last, count])
-            for item in task.block:
+            for item in task.args:
                 words += self._words(item)
-        self._blocks = np.array(words, np.int64)
+        self._args = np.array(words, np.int64)
         self._rows = np.array(rows, np.int64).reshape(-1, PARTS + 1)
-        self._rows[:, 1] = self._blocks.ctypes.data + self._rows[:, 1] * self._blocks.itemsize
+        self._rows[:, 1] = self._args.ctypes.data + self._rows[:, 1] * self._args.itemsize
         self.start = self._rows.ctypes.data
         self.end = self.start + self._rows.nbytes
 
