@@ -1,9 +1,16 @@
 """Models and assertions that several test files share."""
 
+import gc
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from math import inf
+
 import numpy as np
 
 import nnkit as nn
 from nnkit import functional as F
+from nnkit.core.cache import Executor, forced
+from nnkit.core.tape import Op
 
 
 class Classifier(nn.Module):
@@ -81,3 +88,23 @@ def assert_same_weights(first, second, **tolerances):
     assert rows
     for _, ours, theirs in rows:
         assert_close(ours, theirs, **tolerances)
+
+
+@cache
+def _ops_with_kernels():
+    return [x for x in gc.get_objects() if type(x) is Op and x.threshold < inf]
+
+
+@contextmanager
+def forcing(path):
+    """Sends every op down one path: "op by op", "numpy" or "native".
+
+    It gives a list, which afterwards has the name of each function that took the path.
+    """
+    executor, names = Executor[path.upper().replace(" ", "_")], []
+    with forced(executor) as log, ExitStack() as stack:
+        for op in _ops_with_kernels() if executor is Executor.NATIVE else ():
+            stack.callback(setattr, op, "threshold", op.threshold)
+            op.threshold = 2
+        yield names
+    names += [name for name, taken in log if taken is executor]

@@ -18,9 +18,8 @@ from nnkit import visitors
 from nnkit.core.modes import modes, tracing
 from nnkit.core.tracing import Trace
 from nnkit.interrupts import atomic, uninterrupted
-from nnkit.optim import staged
 from tests import interrupts
-from tests.helpers import Holder
+from tests.helpers import Holder, forcing
 from tests.interrupts import assert_all_or_nothing, handling, signalled, spread
 
 # tests/jobs/test_interrupts.py has hundreds of moments for each, and every optimizer in every way.
@@ -38,10 +37,10 @@ def test_an_interrupted_step_on_numpy_changes_all_or_nothing(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["SGD", "skipped"])
-def test_an_interrupted_native_step_changes_all_or_nothing(name, mode, monkeypatch):
-    make = interrupts.step(name, mode)
-    monkeypatch.delattr(staged, "step")
-    assert_all_or_nothing(make, 100)
+def test_an_interrupted_native_step_changes_all_or_nothing(name, mode):
+    with forcing("native") as ran:
+        assert_all_or_nothing(interrupts.step(name, mode), 100)
+    assert mode is nn.compile or "_new_values" in ran
 
 
 def test_an_interrupted_loss_scale_steps_all_of_its_optimizers_or_none(monkeypatch):
@@ -229,7 +228,7 @@ def test_a_snapshot_beside_a_training_thread_is_of_one_step(way, monkeypatch):
 def test_the_sorting_step_does_pause_between_writes():
     run = Run("sorting")
     run.step()
-    assert run.step.func._latest[1].plan._table.pauses_between_writes
+    assert run.step.func._latest[1].plan._task_list.pauses_between_writes
 
 
 @pytest.mark.parametrize("way", WAYS)

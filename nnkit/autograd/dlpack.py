@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import sys
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from nnkit.backends.capsules import open_capsule
 from nnkit.backends.devices import device_named, device_of
-from nnkit.backends.sharing import is_foreign, is_standalone, note_alias
+from nnkit.backends.sharing import is_foreign, is_standalone, is_unique, note_alias
 from nnkit.core.storage import TensorBase
 from nnkit.errors import DeviceError, DTypeError
 from nnkit.graph import primitives
@@ -46,12 +46,12 @@ def export(x: Tensor, **options: Any) -> object:
 
 def _is_sole_holder(x: Tensor) -> bool:
     """Whether a write to its memory would reach no other tensor, field or pending gradient."""
-    if sys.getrefcount(x._data) > 2:  # the tensor, and the argument
+    if not is_unique(x):
         return False
     is_view = type(x._data.base) is type(x._data)
     if not is_view:
         return is_standalone(x._data)
-    return is_standalone(x._data.base) and sys.getrefcount(x._data.base) <= 2
+    return is_standalone(x._data.base) and is_unique(x, get=attrgetter("_data.base"))
 
 
 def export_device(x: Tensor) -> tuple[int, int]:

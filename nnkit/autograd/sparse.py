@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, parse_targets, snapshot, widen
 from nnkit.core.dispatch import apply
-from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor, is_tensor
 from nnkit.core.tape import Op
 from nnkit.core.views import reshape_unchecked
@@ -50,7 +50,7 @@ _outer: Op = Op(
 )
 
 
-@fused
+@composite
 def _multiplied(indices: Tensor, values: Tensor | None, weight: Tensor) -> Tensor:
     *batch, count = indices.shape
     rows, wide = (prod(batch), count), working_dtype(weight.dtype)
@@ -63,7 +63,7 @@ def _multiplied(indices: Tensor, values: Tensor | None, weight: Tensor) -> Tenso
     return cast(reshape_unchecked(result, (*batch, weight.shape[1])), weight.dtype)
 
 
-@fused
+@composite
 def _densified(indices: Tensor, values: Tensor | None, like: Tensor) -> Tensor:
     values = where(indices < 0, 0.0, 1.0 if values is None else values)
     if not like.size:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import copy
-import sys
 from typing import Any, Self
 
 import numpy as np
 
 from nnkit.autograd.tensor import Tensor
 from nnkit.backends.devices import device_name, device_of
-from nnkit.backends.sharing import is_standalone
+from nnkit.backends.sharing import is_standalone, is_unique
 from nnkit.core import edits
 from nnkit.core.dispatch import read
 from nnkit.core.modes import modes
@@ -95,7 +94,7 @@ class Variable(Tensor):
 
     def _unshare(self) -> None:
         """Leaves its storage to whatever else holds it, so that its own can be overwritten."""
-        if sys.getrefcount(self._data) > 2:  # this field, and the argument
+        if not is_unique(self):
             self._data = device_of(self._data).run(primitives.copy, [self._data], {})
 
     def _track(self, wanted: bool) -> None:

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Protocol
 
 from nnkit.backends.cuda.arrays import Cuda
-from nnkit.backends.numpy_ops import CPU
+from nnkit.backends.numpy_executor import CPU
 from nnkit.errors import DeviceError
 from nnkit.graph.primitives import Array, Primitive
 

@@ -1,15 +1,35 @@
-"""Knows which arrays own their memory, and which share it with another library.
+"""Knows who shares an array's memory: other holders in this program, or another library.
 
-`base` cannot tell: it is None for memory that was exported, and in CuPy for memory that was
-imported or that `as_strided` gave.
+`base` cannot tell the latter: it is None for memory that was exported, and in CuPy for memory that
+was imported or that `as_strided` gave.
 """
 
 import ctypes
+import sys
 import weakref
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
+from itertools import repeat
+from operator import attrgetter, gt
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from nnkit.graph.primitives import Array
+
+_storage = attrgetter("_data")
+
+
+def _references(holders: Iterable[object], get: Callable[[Any], object]) -> Iterator[int]:
+    return map(sys.getrefcount, map(get, holders))
+
+
+# How many references an interpreter adds on the way depends on its version.
+_ALONE = next(_references([SimpleNamespace(_data=object())], _storage))
+
+
+def is_unique(*holders: object, others: int = 0, get: Callable[[Any], object] = _storage) -> bool:
+    """Whether the storage of each holder has no reference but the holder's own and `others`."""
+    return not any(map(gt, _references(holders, get), repeat(_ALONE + others)))
 
 
 class _Alias(NamedTuple):

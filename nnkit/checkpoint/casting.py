@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from nnkit.backends.devices import kernels_allowed
-from nnkit.backends.numpy_ops import quiet
+from nnkit.backends.numpy_executor import quiet
 from nnkit.checkpoint.blocks import Block, Blockwise, Computed, beside, whole
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.forms import form_of

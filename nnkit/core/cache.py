@@ -1,79 +1,306 @@
-"""Runs a pure function as one plan, or one script if it is small, traced once for each layout."""
+"""The trace cache: traces a pure function once for each kind of call, and picks its executor.
+
+Large primitives and their gradient rules, composite ops and each parameter's update all come here.
+The executor depends only on sizes, except that a small call is traced once it has come often
+enough. That gives the same bits as op by op, so no result depends on what ran before.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+import enum
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from math import inf
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from nnkit.backends import large
+from nnkit.backends.allocation import Workspace
 from nnkit.backends.devices import kernels_allowed
-from nnkit.backends.numpy_ops import fresh_quiet
-from nnkit.backends.numpy_script import is_small, script
-from nnkit.core.arguments import describe
-from nnkit.core.modes import modes, set_grad_enabled, tracing
+from nnkit.backends.numpy_executor import script
+from nnkit.backends.plans import CPU_TARGET, NUMPY_TARGET, Owner
+from nnkit.core.modes import modes, no_grad, tracing, watched_by
 from nnkit.core.storage import TensorBase
-from nnkit.core.tracing import Trace
+from nnkit.core.tracing import Trace, Untraceable
 from nnkit.errors import Error
-from nnkit.graph.ir import CHECK, Graph
-from nnkit.graph.primitives import Kind
+from nnkit.graph import primitives
+from nnkit.graph.dtypes import is_supported
+from nnkit.graph.ir import INPUT, Graph, Node, Target
+from nnkit.graph.primitives import Array, Kind, Primitive
+from nnkit.interrupts import imported
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
+Function: TypeAlias = Callable[..., Sequence["Tensor"]]
+Run: TypeAlias = Callable[[list[Array]], list[Any]]
 
-def run_natively(
-    function: Callable[..., Sequence[Tensor]], identity: object, arguments: Sequence[Any]
-) -> list[Tensor] | None:
-    """The results of `function(*arguments)`, unrecorded; or None if it should just be called.
+# The elements from which kernels repay the milliseconds that each new shape takes to plan.
+LARGE = 1 << 17  # for one primitive
+FUSED = LARGE // 8  # for several passes, or a primitive that takes NumPy long for each element
+HEAVY = LARGE // 128  # for windows, channels and loops
+CALLS_BEFORE_SCRIPTING = 16
+_MOST_ENTRIES = 4096
+_SLOW_IN_NUMPY = (
+    primitives.matmul,  # which would also start a second pool of threads
+    primitives.sparse_matmul,
+    primitives.sparse_outer,
+    primitives.scatter_add,
+)
+_SIMPLE_SETTINGS = frozenset({type(None), bool, int, str})
+_LONGEST_SETTING = 16
 
-    Functions with the same `identity` must do the same. They may read no tensor's value, and take
-    only tensors and small settings.
+
+class Executor(enum.Enum):
+    OP_BY_OP = "the function is simply called"
+    NUMPY = "a script of NumPy calls"
+    NATIVE = "a plan of generated kernels"
+
+
+class Entry(NamedTuple):
+    """`run` takes the arrays of the tensors among the arguments, and uses up that list.
+
+    If it overwrites some, `dry_run` makes its checks instead, and writes nothing.
     """
-    if modes.trace is not None or modes.watchers or not kernels_allowed():
+
+    function: Any
+    executor: Executor
+    run: Run
+    dry_run: Run | None = None
+
+
+_entries: dict[object, Any] = {}  # False stands for op by op
+_calls: Counter[object] = Counter()
+_workspace = Workspace()
+_forced: tuple[Executor | None, list[tuple[str, Executor]]] | None = None
+
+
+def threshold_of(primitive: Primitive) -> float:
+    """The size of an operand from which the primitive's kernel is used."""
+    if primitive.kind is Kind.VIEW or primitive is primitives.argsort:
+        return inf
+    return FUSED if primitive in _SLOW_IN_NUMPY else LARGE
+
+
+def find(key: object) -> Entry | bool | None:
+    """None if the call has yet to be seen by `choose`, and False if it goes op by op."""
+    entry: Entry | None = _entries.get(key)
+    if entry and entry.executor is Executor.NATIVE and not kernels_allowed():
+        return False
+    return entry
+
+
+def choose(key: object, is_large: bool) -> Executor:
+    """The one place that decides how a new kind of call runs."""
+    if not kernels_allowed():
+        return Executor.OP_BY_OP
+    if _forced is not None and _forced[0] is not None:
+        return _forced[0]
+    if is_large:
+        return Executor.NATIVE
+    if len(_calls) >= _MOST_ENTRIES:
+        _calls.clear()
+    _calls[key] += 1
+    return Executor.NUMPY if _calls[key] > CALLS_BEFORE_SCRIPTING else Executor.OP_BY_OP
+
+
+def add(
+    key: object,
+    executor: Executor,
+    function: Function,
+    arguments: Sequence[Any],
+    *,
+    overwrites: int = 0,
+    checks: bool = True,
+) -> Entry | None:
+    """Traces `function(*arguments)` for the calls that have this key. None means op by op.
+
+    The function reads no tensor's value. If it `overwrites` that many of its last arguments, it
+    returns their new values; see `Owner.unshare`. Without `checks`, those are known to pass.
+    """
+    if executor is Executor.OP_BY_OP:
         return None
-    call = describe(arguments, [identity])
-    if call is None:
-        return None
-    key, tensors, arrays = call
-    assert not any(x.is_weak for x in tensors)
-    request = large.Keyed(key, (function, arguments))
-    run = _runner(request)
-    request.value = None  # the cache may have kept the request
-    return None if run is None else [TensorBase.wrap(np.asarray(array)) for array in run(arrays)]
+    entry, is_native = None, executor is Executor.NATIVE
+    try:
+        trace, graph = _traced(function, arguments, CPU_TARGET if is_native else NUMPY_TARGET)
+    except (Error, Untraceable):  # op by op gives the error, or can use a tensor as a setting
+        pass
+    else:
+        graph = graph if checks else graph.unchecked()
+        if not is_native:
+            if not trace.has_large_ops and _is_small(graph):
+                entry = Entry(function, executor, script(graph, trace.failures, trace.late))
+        elif overwrites:
+            writes = dict(zip(graph.inputs[-overwrites:], graph.outputs, strict=True))
+            dry_run = _plan(replace(graph, outputs=[]).pruned(), trace) if trace.failures else None
+            graph = replace(graph, outputs=[], writes=writes).unchecked()
+            entry = Entry(function, executor, _plan(graph, trace), dry_run)
+        elif any(node.kind not in (Kind.SOURCE, Kind.VIEW) for node in graph.nodes):
+            entry = Entry(function, executor, _plan(graph, trace))  # else it would copy a view
+    if entry and _forced is not None:
+        entry = _logging(entry, _forced[1])
+    _keep(key, entry or False)
+    return entry
 
 
-@lru_cache(large.MOST_PLANS)
-def _runner(request: large.Keyed) -> Callable[[list[Any]], list[Any]] | None:
-    graph, failures = traced(*request.value)
-    if not computes(graph):
-        return None
-    if not is_small(graph):
-        return large.pure_plan(graph, failures).run
-    on_numpy = script(graph, failures)
-    return lambda arrays: fresh_quiet().run(on_numpy, *arrays)
+def native(key: object, function: Function, arguments: Sequence[Any], **options: Any) -> Any:
+    """The entry of a call that is large, if it has one."""
+    entry = find(key)
+    if entry is None:
+        entry = add(key, choose(key, is_large=True), function, arguments, **options)
+    return entry
 
 
-def traced(
-    function: Callable[..., Sequence[Tensor]], arguments: Sequence[Any], checked: bool = False
-) -> tuple[Graph, list[Callable[..., Error]]]:
-    """The graph, and the errors of its checks. With `checked`, those are known to pass."""
-    trace = Trace()
+def run(function: Function, *arguments: Any) -> Sequence[Tensor]:
+    """The results of a call that is large, and that records no gradients."""
+    if modes.trace is None and not modes.watchers and (call := describe(arguments, [function])):
+        key, _, arrays = call
+        if entry := native(key, function, arguments):
+            return [TensorBase.wrap(np.asarray(array)) for array in entry.run(arrays)]
+    return function(*arguments)
+
+
+def decomposition(
+    key: object, function: Function, arguments: Sequence[Any], target: Target
+) -> tuple[Function, Graph]:
+    """The graph of a named op, with the function that was traced for it."""
+    found: tuple[Function, Graph] | None = _entries.get((key, target))
+    if found is None:
+        trace, graph = _traced(function, arguments, target)
+        if trace.failures:
+            raise Untraceable("a check needs its place among the writes of the whole program")
+        _keep((key, target), found := (function, graph))
+    return found
+
+
+def _traced(function: Function, arguments: Sequence[Any], target: Target) -> tuple[Trace, Graph]:
+    trace = Trace(target)
 
     def stand_in(argument: Any) -> Any:
         if not isinstance(argument, TensorBase):
             return argument
-        return TensorBase.wrap(trace.argument(large.input_like(argument._data)))
+        data, strides = argument._data, None
+        if type(data) is np.ndarray:
+            strides = tuple(stride // data.itemsize for stride in data.strides)
+        node = Node(INPUT, shape=data.shape, dtype=data.dtype, strides=strides)
+        return TensorBase.wrap(trace.argument(node))
 
-    with tracing(trace), set_grad_enabled(False):
-        graph = trace.graph([trace.read(x) for x in function(*map(stand_in, arguments))])
-    if checked:
-        graph = graph._replace(nodes=[x for x in graph.nodes if x.primitive is not CHECK]).pruned()
-    return graph, trace.failures
+    with tracing(trace), no_grad(), watched_by():
+        results = function(*map(stand_in, arguments))
+        return trace, trace.graph([trace.read(x) for x in results])
 
 
-def computes(graph: Graph) -> bool:
-    """If it only takes views, a plan would copy what costs nothing."""
-    return any(node.kind not in (Kind.SOURCE, Kind.VIEW) for node in graph.nodes)
+def _is_small(graph: Graph) -> bool:
+    """Whether each of its operations would run on NumPy by itself too."""
+    return all(
+        x.size < threshold_of(node.primitive)
+        for node in graph.nodes
+        for x in (node, *node.operands)
+    )
+
+
+def _plan(graph: Graph, trace: Trace) -> Run:
+    plans = imported("nnkit.backends.cpu.plan")  # and LLVM
+    run: Run = plans.Plan(graph, _workspace, Owner(graph, trace.failures)).run
+    return run
+
+
+def _keep(key: object, value: object) -> None:
+    if len(_entries) >= _MOST_ENTRIES:
+        for oldest in list(_entries)[: _MOST_ENTRIES // 8]:
+            _entries.pop(oldest, None)
+    _entries[key] = value
+
+
+@contextmanager
+def forced(executor: Executor | None) -> Iterator[list[tuple[str, Executor]]]:
+    """For tests: a scope with an empty cache, in which every call takes this executor if it can.
+
+    With None, each takes its usual one. The scope gives a list, to which each run of an entry adds
+    the function's name and the executor.
+    """
+    global _entries, _forced
+    _calls.clear()
+    outer, _entries, _forced = (_entries, _forced), {}, (executor, [])
+    try:
+        yield _forced[1]
+    finally:
+        _entries, _forced = outer
+
+
+def _logging(entry: Entry, log: list[tuple[str, Executor]]) -> Entry:
+    name = getattr(entry.function, "func", entry.function).__name__
+
+    def run(arrays: list[Array]) -> list[Any]:
+        log.append((name, entry.executor))
+        return entry.run(arrays)
+
+    return entry._replace(run=run)
+
+
+# Keys
+
+
+class WeakTensor(TensorBase):
+    """A NumPy array among the arguments, which has yet to take its dtype from a tensor."""
+
+    __slots__ = ()
+    is_weak = True
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Untraceable("an array is used as a setting")
+
+    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __iter__ = __getitem__ = __neg__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __radd__ = __rsub__ = __rmul__ = _refuse
+    __rtruediv__ = __pow__ = _refuse
+    __hash__ = TensorBase.__hash__
+
+
+def describe(
+    arguments: Sequence[Any], key: list[object]
+) -> tuple[object, list[TensorBase], list[Array]] | None:
+    """Completes `key`, which is equal for calls that one trace serves; then the tensors and arrays.
+
+    Gives None unless each argument is on the CPU, or is a small setting.
+    """
+    tensors, arrays = [], []
+    for argument in arguments:
+        if type(argument) in _SIMPLE_SETTINGS:
+            key += type(argument), argument
+            continue
+        if type(argument) is np.ndarray and is_supported(argument.dtype):
+            argument = WeakTensor._holding(_kept(argument))
+        data = getattr(argument, "_data", None)
+        if type(data) is np.ndarray and isinstance(argument, TensorBase):
+            key += data.shape, data.strides, data.dtype, argument.is_weak, argument._tracked
+            tensors.append(argument)
+            arrays.append(data)
+        elif setting := setting_key(argument):
+            key.append(setting)
+        else:
+            return None
+    return tuple(key), tensors, arrays
+
+
+def _kept(array: Array) -> Array:
+    """The array as a kernel can read it, and as a backward pass will still find it."""
+    is_readable = array.flags.aligned and array.dtype.isnative
+    if array.size >= LARGE and is_readable and not modes.grad_enabled:
+        return array
+    # In the order of a tensor made from it, which decides how NumPy rounds a sum.
+    return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def setting_key(setting: object) -> object:
+    """Equal for settings that act alike; None for what is no small value of plain data."""
+    kind = type(setting)
+    if kind in _SIMPLE_SETTINGS or isinstance(setting, np.dtype):
+        return kind, setting
+    if kind is float or issubclass(kind, np.generic):
+        return kind, setting or str(setting)  # the sign of a zero counts
+    if isinstance(setting, tuple | list) and len(setting) <= _LONGEST_SETTING:
+        items = tuple(map(setting_key, setting))
+        return None if None in items else (kind, items)
+    return None

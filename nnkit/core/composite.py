@@ -1,29 +1,109 @@
-"""One call of a composite op, seen as a function of the tensors among its arguments."""
+"""`@composite`: an op that is written in other ops, yet runs as one step, forward and backward.
+
+On large tensors that step is a plan, whose backward pass recomputes from the arguments. On small
+ones it is a script of NumPy calls, which keeps what its backward pass needs. In a compiled function
+a composite with a name is one node, and so is its VJP.
+"""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 
-from nnkit.backends.large import input_like
-from nnkit.core.arguments import Plain
+from nnkit.backends.numpy_executor import fresh_quiet
+from nnkit.backends.plans import CPU_TARGET, NUMPY_TARGET
+from nnkit.core import cache
 from nnkit.core.backpropagation import history, propagate
-from nnkit.core.modes import modes, set_grad_enabled, tracing
-from nnkit.core.promotion import from_data
-from nnkit.core.storage import Storage, TensorBase
-from nnkit.core.tape import VJP, CustomTapeNode, TapeNode, source_of
-from nnkit.core.tracing import Trace, Untraceable
+from nnkit.core.cache import FUSED, Entry, Executor, WeakTensor, describe, setting_key
+from nnkit.core.dispatch import custom_vjp, results_of
+from nnkit.core.modes import modes, set_grad_enabled
+from nnkit.core.promotion import from_data, is_tensor, unify
+from nnkit.core.storage import TensorBase
+from nnkit.core.tape import CustomTapeNode, TapeNode, source_of
+from nnkit.core.tracing import Untraceable
 from nnkit.core.views import broadcast_unchecked, reshape_unchecked
-from nnkit.errors import hints
+from nnkit.errors import Error, hints
+from nnkit.graph.ir import Graph, NamedOp, Node, Target
+from nnkit.graph.primitives import Kind
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _largest(*tensors: TensorBase) -> int:
+    return max((x.size for x in tensors), default=0)
+
+
+@overload
+def composite(function: F, /, *, threshold: float = ..., name: str = ...) -> F: ...
+@overload
+def composite(
+    *, threshold: float = ..., name: str = ..., size: Callable[..., int] = ...
+) -> Callable[[F], F]: ...
+def composite(
+    function: Any = None,
+    /,
+    *,
+    threshold: float = FUSED,
+    name: str = "",
+    size: Callable[..., int] = _largest,
+) -> Any:
+    """For a pure function that reads no tensor's value, and calls `as_tensor` on NumPy's arrays.
+
+    It takes kernels once `size(*tensors)` reaches the `threshold`. A function that gives a list of
+    tensors, in place of one, is one step only where no gradient is required.
+    """
+    if function is None:
+        return partial(composite, threshold=threshold, name=name, size=size)
+    named = _Named(function, name) if name else None
+
+    @wraps(function)
+    def op(*args: Any, **kwargs: Any) -> Any:
+        arguments, trace = (*args, *kwargs.values()) if kwargs else args, modes.trace
+        if trace is not None:
+            if trace.target is NUMPY_TARGET:
+                operands = [x for x in arguments if isinstance(x, TensorBase | np.ndarray)]
+                trace.has_large_ops |= size(*operands) >= threshold
+            elif (
+                trace.target is None and named and (result := named.emit(args, kwargs)) is not None
+            ):
+                return result
+        elif not modes.watchers and (
+            found := describe(arguments, [op, modes.grad_enabled, *kwargs])
+        ):
+            key, tensors, arrays = found
+            entry: Any = cache.find(key)
+            if entry is None:
+                executor = cache.choose(key, size(*tensors) >= threshold)
+                if executor is not Executor.OP_BY_OP:
+                    call = _Call(function, arguments, tuple(kwargs), _tracked(tensors))
+                    entry = cache.add(key, executor, call, tensors)
+            if entry:
+                return entry.function.run(entry, tensors, arrays)
+        return _invoke(function, _aliased(arguments) if modes.grad_enabled else arguments, kwargs)
+
+    return op
+
+
+def _invoke(function: Callable[..., Any], arguments: Sequence[Any], names: Collection[str]) -> Any:
+    """Passes the last of `arguments` by `names`, and the others by position."""
+    split = len(arguments) - len(names)
+    named = dict(zip(names, arguments[split:], strict=True)) if names else {}
+    try:
+        return function(*arguments[:split], **named)
+    except TypeError as error:
+        hints.explain(error)
+        raise
+
 
 def _aliased(arguments: Sequence[Any]) -> list[Any]:
-    """Gives each tensor that records an identity of its own, the first tensor last.
+    """Gives each tensor that requires a gradient a tape node of its own, the first tensor last.
 
     Its gradient is then summed inside the op before it joins any other, and in the same order as
     when the op is one step. So every way of running the op on NumPy gives the same bits.
@@ -35,25 +115,8 @@ def _aliased(arguments: Sequence[Any]) -> list[Any]:
     return aliases[::-1]
 
 
-def op_by_op(
-    function: Callable[..., Tensor], arguments: Sequence[Any], names: Collection[str]
-) -> Tensor:
-    """Passes the last of `arguments` by `names`, and the others by position."""
-    if modes.grad_enabled:
-        arguments = _aliased(arguments)
-    return _call(function, arguments, names)
-
-
-def _call(
-    function: Callable[..., Tensor], arguments: Sequence[Any], names: Collection[str]
-) -> Tensor:
-    split = len(arguments) - len(names)
-    named = dict(zip(names, arguments[split:], strict=True)) if names else {}
-    try:
-        return function(*arguments[:split], **named)
-    except TypeError as error:
-        hints.explain(error)
-        raise
+def _tracked(tensors: Sequence[TensorBase]) -> list[int]:
+    return [n for n, x in enumerate(tensors) if x._tracked and modes.grad_enabled]
 
 
 def _own(setting: Any) -> Any:
@@ -61,69 +124,96 @@ def _own(setting: Any) -> Any:
     return type(setting)(map(_own, setting)) if type(setting) in (list, tuple) else setting
 
 
-class Composite:
-    """It keeps the settings. The tensors are for a record to hold, and to release."""
+class _Call:
+    """One kind of call, as a function of the tensors among its arguments. It keeps the settings."""
 
     def __init__(
-        self, function: Callable[..., Tensor], names: tuple[str, ...], arguments: Sequence[Any]
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        names: tuple[str, ...] = (),
+        tracked: Sequence[int] = (),
     ) -> None:
-        self._function, self._names = function, names
-        # For the place of each tensor among the arguments, whether it is a NumPy array.
-        self._is_weak = {
+        self._function, self._names, self._tracked = function, names, tracked
+        self.__name__ = getattr(function, "__name__", "a composite op")
+        self._is_weak = {  # by the place of each tensor among the arguments
             place: getattr(x, "is_weak", True)
             for place, x in enumerate(arguments)
             if isinstance(x, TensorBase | np.ndarray)
         }
         self._settings = [None if n in self._is_weak else _own(x) for n, x in enumerate(arguments)]
+        self.is_single = True
+        self._reached: list[int] = []  # the tensors that get a gradient
 
-    def call(self, tensors: Sequence[TensorBase]) -> Tensor:
+    def invoke(self, tensors: Sequence[TensorBase]) -> Any:
         arguments = list(self._settings)
         for (place, is_weak), tensor in zip(self._is_weak.items(), tensors, strict=True):
-            arguments[place] = Plain._holding(tensor._data) if is_weak else tensor
-        return _call(self._function, arguments, self._names)
+            arguments[place] = WeakTensor._holding(tensor._data) if is_weak else tensor
+        return _invoke(self._function, arguments, self._names)
 
-    def traced(self, trace: Trace, tensors: Sequence[TensorBase]) -> Differentiable | None:
-        """The call on stand-ins, or None if only op by op can give its result or its error."""
-        tracked = [n for n, x in enumerate(tensors) if x._tracked and modes.grad_enabled]
-        stand_ins = [TensorBase.wrap(trace.argument(input_like(x._data))) for x in tensors]
-        try:
-            with tracing(trace):
-                return Differentiable(self, tracked, stand_ins, create_graph=False)
-        except (Exception, Untraceable):  # as when an array or a tensor is used as a setting
-            return None
-
-    def as_one_step(
-        self,
-        result: Storage,
-        vjp: VJP,
-        tensors: Sequence[TensorBase],
-        arrays: Sequence[Storage],
-        reached: Sequence[int],
-    ) -> Tensor:
-        """Records a result whose gradient reaches the tensors at those positions."""
-        edges = []
-        for position in reached:
-            array = arrays[position]
-            edges.append((position, source_of(tensors[position]), array.shape, array.dtype))
-        node = CustomTapeNode(self._function.__name__, None, vjp, edges, arrays, None)
-        return TensorBase.wrap(result, node)
+    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """What is traced: the results and, for a script, the gradients that follow from them."""
+        tape, trace = _Tape(self, self._tracked, tensors), modes.trace
+        assert trace is not None
+        self.is_single = isinstance(tape.result, TensorBase)
+        if not self.is_single:
+            if self._tracked:
+                raise Untraceable("a tape node has one result")
+            return list(tape.result)
+        self._reached = tape.reached()
+        if not self._reached or trace.target is not NUMPY_TARGET:
+            return [tape.result]
+        upstream = TensorBase.wrap(trace.late_argument(tape.result.shape, tape.result.dtype))
+        return [tape.result, *tape.vjp(upstream, self._reached)]
 
     def gradients(self, wanted: Sequence[int], gradient: Tensor, *tensors: Tensor) -> list[Tensor]:
-        return Differentiable(self, wanted, tensors, modes.grad_enabled).vjp(gradient, wanted)
+        """Runs the function again, and gives the gradients of the `wanted` tensors."""
+        return _Tape(self, wanted, tensors, modes.grad_enabled).vjp(gradient, wanted)
 
-    def vjp(self, node: TapeNode, gradient: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+    def run(self, entry: Entry, tensors: Sequence[TensorBase], arrays: list[Any]) -> Any:
+        results = entry.run(arrays.copy())
+        if not self.is_single:
+            return [TensorBase.wrap(np.asarray(result)) for result in results]
+        if not self._reached:
+            return TensorBase.wrap(np.asarray(results[0]))
+        edges = []
+        for position in self._reached:
+            array = arrays[position]
+            edges.append((position, source_of(tensors[position]), array.shape, array.dtype))
+        vjp = partial(self._vjp, results[1] if len(results) > 1 else None)
+        node = CustomTapeNode(self.__name__, None, vjp, edges, arrays, None)
+        return TensorBase.wrap(np.asarray(results[0]), node)
+
+    def _vjp(
+        self, scripted: Any, node: TapeNode, gradient: Tensor, wanted: Sequence[int]
+    ) -> list[Tensor]:
+        data = gradient._data
+        if type(data) is np.ndarray and not modes.grad_enabled and modes.trace is None:
+            if scripted is not None:
+                arrays, cotangents = fresh_quiet().run(scripted, data), []
+                for position in wanted:
+                    array = arrays[self._reached.index(position)]
+                    cotangents.append(TensorBase.wrap(np.asarray(array)))
+                return cotangents
+            key = self, *wanted, data.strides, data.dtype
+            entry: Any = cache.find(key)
+            if entry is None:
+                given = [gradient, *node.all_operands()]
+                entry = cache.native(key, partial(self.gradients, wanted), given, checks=False)
+            if entry:
+                return [TensorBase.wrap(np.asarray(x)) for x in entry.run([data, *node.operands])]
         return self.gradients(wanted, gradient, *node.all_operands())
 
 
-class Differentiable:
+class _Tape:
     """A call, op by op, that is differentiated apart from the backward pass around it."""
 
     def __init__(
         self,
-        composite: Composite,
+        call: _Call,
         wanted: Sequence[int],
         tensors: Sequence[Tensor],
-        create_graph: bool,
+        create_graph: bool = False,
     ) -> None:
         self._wanted, self._create_graph = wanted, create_graph
         self._starts = list(tensors)
@@ -132,7 +222,7 @@ class Differentiable:
             self._starts[position]._tracked = True
         with set_grad_enabled(bool(wanted)):
             self._aliases = _aliased(self._starts)
-            self.result = composite.call(self._aliases)
+            self.result = call.invoke(self._aliases)
 
     def reached(self) -> list[int]:
         """The positions of the tensors that get a gradient, in the order that a search finds them.
@@ -144,7 +234,6 @@ class Differentiable:
         return [positions[id(leaf)] for leaf in leaves]
 
     def vjp(self, gradient: Tensor, positions: Sequence[int]) -> list[Tensor]:
-        """The gradients of some of the wanted tensors, given that of the result."""
         y, inputs = self.result, [self._aliases[position] for position in positions]
         keys, keeps = [id(source_of(x)) for x in inputs], self._create_graph
         found = propagate(y, gradient, history(y)[0], keys, keeps, keeps)
@@ -156,13 +245,100 @@ class Differentiable:
         ]
 
 
-def is_first_order(gradient: Tensor) -> bool:
-    """Whether nothing needs to see the single ops of a step of the backward pass."""
-    return type(gradient._data) is np.ndarray and not modes.grad_enabled and modes.trace is None
+class _Named:
+    """A composite as two primitives. Its settings are their parameters, and the rest operands."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self._function = function
+        self._forward, self._vjp = (
+            NamedOp(each, Kind.NAMED, None, partial(self._infer, is_vjp), function.__module__)
+            for each, is_vjp in ((name, False), (f"{name}_vjp", True))
+        )
+        self._forward.decompose = self._vjp.decompose = self._decompose
+
+    def emit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The results of one node; or None if only op by op can give them, or their error."""
+        try:
+            bound = inspect.signature(self._function).bind(*args, **kwargs)
+        except TypeError:
+            return None
+        bound.apply_defaults()
+        given = dict(bound.arguments)
+        operands = list(given.pop("operands", ()))
+        for key, value in list(given.items()):
+            if not operands or is_tensor(value):  # the first may be an array
+                operands.append(given.pop(key))
+        if not all(map(setting_key, given.values())):
+            return None
+        try:
+            if not is_tensor(operands[0]):
+                operands[0] = unify(*operands)[0]
+            return self._apply({key: _own(x) for key, x in given.items()}, *operands)
+        except (Error, Untraceable):
+            return None
+
+    def _apply(self, params: dict[str, Any], *operands: Tensor) -> Any:
+        result = results_of(self._forward, operands, params)
+        if isinstance(result, list):
+            return None if _tracked(operands) else result
+
+        def vjp(node: TapeNode, gradient: Tensor, wanted: Sequence[int]) -> Sequence[Tensor]:
+            given = [gradient, *node.all_operands()]
+            if modes.grad_enabled:
+                return self._call(given[1:], params).gradients(wanted, *given)
+            cotangents: list[Tensor] = results_of(
+                self._vjp, given, {**params, "wanted": tuple(wanted)}
+            )
+            return cotangents
+
+        return custom_vjp(self._forward.name, partial(self._apply, params), vjp, operands, result)
+
+    def _call(self, operands: Sequence[Tensor], params: dict[str, Any]) -> _Call:
+        free = [x for x in inspect.signature(self._function).parameters if x not in params]
+        names = (*params,) if free == ["operands"] else (*free, *params)
+        return _Call(self._function, [*operands, *params.values()], names)
+
+    def _traced(
+        self, is_vjp: bool, nodes: Sequence[Node], params: dict[str, Any], target: Target
+    ) -> tuple[Any, Graph]:
+        key = self, is_vjp, repr(params), *[(x.shape, x.dtype) for x in nodes]
+        operands, params = [TensorBase.wrap(x) for x in nodes], dict(params)
+        wanted = params.pop("wanted") if is_vjp else ()
+        call = self._call(operands[is_vjp:], params)
+        function = partial(call.gradients, wanted) if is_vjp else call
+        return cache.decomposition(key, function, operands, target)
+
+    def _infer(self, is_vjp: bool, *nodes: Node, **params: Any) -> object:
+        function, graph = self._traced(is_vjp, nodes, params, CPU_TARGET)
+        types = [(x.shape, x.dtype) for x in graph.outputs]
+        return types if is_vjp or not function.is_single else types[0]
+
+    def _decompose(self, node: Node, target: Target) -> Graph:
+        return self._traced(node.primitive is self._vjp, node.operands, node.params, target)[1]
 
 
 def gradients_of(
     function: Callable[..., Tensor], wanted: Sequence[int], gradient: Tensor, *operands: Tensor
 ) -> list[Tensor]:
-    """Runs `function` again, and pulls its result's gradient back to the `wanted` operands."""
-    return Composite(function, (), operands).gradients(wanted, gradient, *operands)
+    """Runs `function` again, and gives the gradients of the `wanted` operands."""
+    return _Call(function, operands).gradients(wanted, gradient, *operands)
+
+
+def from_result(
+    name: str,
+    forward: Callable[..., Tensor],
+    backward: Callable[..., Tensor],
+    x: Tensor,
+    *settings: Any,
+) -> Tensor:
+    """`forward(x, *settings)`, with the gradient `backward(g, out, *settings)`."""
+
+    def vjp(node: TapeNode, gradient: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+        return [backward(gradient, TensorBase.wrap(node.result, node), *settings)]
+
+    result = custom_vjp(
+        name, lambda x: forward(x, *settings), vjp, [x], forward(x.detach(), *settings)
+    )
+    if isinstance(result._source, TapeNode):
+        result._source.operands = ()
+    return result

@@ -8,14 +8,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from nnkit.backends.devices import Device, common_device, device_named
-from nnkit.backends.large import LARGE, LARGE_CPU
-from nnkit.backends.numpy_ops import CPU
+from nnkit.backends.numpy_executor import CPU
+from nnkit.backends.plans import CPU_TARGET
+from nnkit.core import cache
+from nnkit.core.cache import LARGE
 from nnkit.core.modes import modes, set_grad_enabled, watched_by
 from nnkit.core.storage import Storage, TensorBase
 from nnkit.core.tape import VJP, CustomTapeNode, Op, OpTapeNode, TapeNode, edges_of
 from nnkit.core.tracing import is_pending
 from nnkit.errors import CompileError, Error
 from nnkit.graph.dtypes import FLOAT64, is_floating
+from nnkit.graph.ir import RESULT, NamedOp
 from nnkit.graph.primitives import Primitive
 
 if TYPE_CHECKING:
@@ -25,7 +28,7 @@ N = TypeVar("N", int, float)
 
 
 def apply(op: Op, *operands: TensorBase, **params: Any) -> Tensor:
-    trace, tracked = modes.trace, False
+    trace, tracked, is_large = modes.trace, False, False
     device: Device = CPU
     values = []
     for operand in operands:
@@ -33,14 +36,14 @@ def apply(op: Op, *operands: TensorBase, **params: Any) -> Tensor:
         values.append(data)
         tracked |= operand._tracked
         if type(data) is np.ndarray:
-            if data.size >= op.large_from and device is CPU:
-                device = LARGE_CPU
+            if data.size >= op.threshold:
+                is_large = True
         elif trace is None:
             device = _common_device(operands)
 
     if trace is not None:
         data = trace.add(op.primitive, *values, **params)
-    else:
+    elif not is_large or (data := _natively(op.primitive, operands, params)) is None:
         try:
             data = device.run(op.primitive, values, params)
         except ValueError:
@@ -49,11 +52,37 @@ def apply(op: Op, *operands: TensorBase, **params: Any) -> Tensor:
 
     node = None
     if tracked and op.rules and modes.grad_enabled and is_floating(data.dtype):
-        node = OpTapeNode(op, edges_of(operands), values, data, params, device is LARGE_CPU)
+        node = OpTapeNode(op, edges_of(operands), values, data, params, is_large)
     result = TensorBase.wrap(data, node)
     if modes.watchers:
         _announce(op.primitive.name, values, result)
     return result
+
+
+def _natively(primitive: Primitive, operands: Sequence[TensorBase], params: dict[str, Any]) -> Any:
+    """The result of the primitive's kernel, or None if that cannot be used."""
+    arrays = [x._data for x in operands]
+    key = primitive, repr(params), *[(x.shape, x.dtype, x.strides) for x in arrays]
+
+    def function(*tensors: Tensor) -> list[Tensor]:
+        return [results_of(primitive, tensors, params)]
+
+    function.__name__ = primitive.name
+    entry = cache.native(key, function, operands)
+    return np.asarray(entry.run(arrays)[0]) if entry else None
+
+
+def results_of(primitive: Primitive, operands: Sequence[TensorBase], params: dict[str, Any]) -> Any:
+    """Adds a node to the trace, with no gradient. Gives a list if it has several results."""
+    trace = modes.trace
+    assert trace is not None
+    node = trace.add(primitive, *map(trace.read, operands), **params)
+    if not node.results:
+        return TensorBase.wrap(node)
+    # A named op's results that are one value stay so, for a loop to store it once.
+    same = primitive.decompose(node, CPU_TARGET).outputs if isinstance(primitive, NamedOp) else None
+    picks = [trace.add(RESULT, node, index=n) for n in range(len(node.results))]
+    return [TensorBase.wrap(x) for x in ([picks[same.index(x)] for x in same] if same else picks)]
 
 
 def custom_vjp(
@@ -94,8 +123,9 @@ def create(primitive: Primitive, device: str, **params: Any) -> Tensor:
     """Runs a primitive that has no operand to say where."""
     if modes.trace is None:
         is_large = device == "cpu" and params["size"] >= LARGE
+        data = _natively(primitive, (), params) if is_large else None
         return TensorBase.wrap(
-            (LARGE_CPU if is_large else device_named(device)).run(primitive, (), params)
+            device_named(device).run(primitive, (), params) if data is None else data
         )
     return TensorBase.wrap(modes.trace.add_on(device_named(device).name, primitive, **params))
 

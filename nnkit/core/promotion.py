@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.backends.devices import device_named
-from nnkit.backends.numpy_ops import quiet
-from nnkit.core.arguments import Plain
+from nnkit.backends.numpy_executor import quiet
+from nnkit.core.cache import WeakTensor
 from nnkit.core.conversion import cast, move
 from nnkit.core.dispatch import check
 from nnkit.core.storage import TensorBase
@@ -116,7 +116,7 @@ def _admit(dtype: DType, value: TensorLike) -> DType:
 def as_array_like(value: Any) -> Any:
     """`value` as something with a shape and a numeric dtype, without copying it."""
     if isinstance(value, TensorBase):  # a proxy for a float becomes an array, as the float does
-        return Plain._holding(value._data) if isinstance(value, float) else value
+        return WeakTensor._holding(value._data) if isinstance(value, float) else value
     if isinstance(value, np.ma.MaskedArray):
         raise DTypeError("a tensor has no mask; choose the masked values with .filled(value)")
     try:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from nnkit.backends.large import large_from
-from nnkit.core.cache import run_natively
+from nnkit.core import cache
 from nnkit.core.modes import modes
 from nnkit.core.storage import Source, Storage, TensorBase
 from nnkit.graph.dtypes import DType
@@ -45,10 +45,10 @@ class Op:
     The backward pass undoes broadcasting and casts, so rules need not.
     """
 
-    __slots__ = ("keeps_operands", "keeps_result", "large_from", "needs", "primitive", "rules")
+    __slots__ = ("keeps_operands", "keeps_result", "needs", "primitive", "rules", "threshold")
 
     def __init__(self, primitive: Primitive, *rules: Rule | None) -> None:
-        self.primitive, self.rules, self.large_from = primitive, rules, large_from(primitive)
+        self.primitive, self.rules, self.threshold = primitive, rules, cache.threshold_of(primitive)
         self.needs = [
             rule.__code__.co_varnames[1 : rule.__code__.co_argcount] if rule else ()
             for rule in rules
@@ -130,10 +130,10 @@ class OpTapeNode(TapeNode):
             arguments: list[Any] = [gradient]
             for name in self.op.needs[which]:
                 arguments.append(self._recall(name, edge))
-            fused = None
             if self.is_large and not modes.grad_enabled:
-                fused = run_natively(lambda *xs, rule=rule: [rule(*xs)], rule, arguments)
-            cotangents.append(rule(*arguments) if fused is None else fused[0])
+                cotangents.append(cache.run(_listing(rule), *arguments)[0])
+            else:
+                cotangents.append(rule(*arguments))
         return cotangents
 
     def _recall(self, name: str, edge: Edge) -> object:
@@ -144,6 +144,11 @@ class OpTapeNode(TapeNode):
         if name == "operand_shape":
             return edge[2]
         return edge[0] if name == "position" else self.params[name]
+
+
+@functools.cache
+def _listing(rule: Rule) -> cache.Function:
+    return functools.wraps(rule)(lambda *arguments: [rule(*arguments)])
 
 
 class CustomTapeNode(TapeNode):

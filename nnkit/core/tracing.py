@@ -13,9 +13,9 @@ import numpy as np
 from nnkit.backends.devices import common_device, device_of
 from nnkit.core.storage import TensorBase
 from nnkit.errors import Error
-from nnkit.graph.dtypes import FLOAT64
-from nnkit.graph.ir import CHECK, INPUT, Graph, Node, constant, evaluate
-from nnkit.graph.primitives import Array, Primitive
+from nnkit.graph.dtypes import FLOAT64, DType
+from nnkit.graph.ir import CHECK, INPUT, Graph, Node, Target, constant, evaluate
+from nnkit.graph.primitives import Array, Primitive, Shape
 
 if TYPE_CHECKING:
     from nnkit.autograd.variable import Variable
@@ -40,11 +40,16 @@ is_pending: ContextVar[Callable[[TensorBase], bool] | None] = ContextVar("is_pen
 class Trace:
     """Fields keep their real values meanwhile: the trace tracks what they would hold.
 
-    `proxy(node, kind)` stands in for a Python number. Only a compiled function's trace has one.
+    Until it has a `target`, named ops stay whole. `proxy(node, kind)` stands in for a Python
+    number; only a compiled function's trace has one.
     """
 
-    def __init__(self, proxy: Callable[[Node, type], Any] | None = None) -> None:
-        self.proxy = proxy
+    def __init__(
+        self, target: Target | None = None, proxy: Callable[[Node, type], Any] | None = None
+    ) -> None:
+        self.target, self.proxy = target, proxy
+        self.has_large_ops = False  # composites that would take kernels by themselves
+        self.late: Node | None = None
         self.gpu: str | None = None
         self._nodes: dict[Node, None] = {}
         self._constants: dict[int, tuple[object, Node]] = {}
@@ -78,6 +83,11 @@ class Trace:
     def argument(self, node: Node) -> Node:
         self.arguments.append(self._keep(node))
         return node
+
+    def late_argument(self, shape: Shape, dtype: DType) -> Node:
+        """One that arrives only after the first output has been computed, as its gradient does."""
+        self.late = self.argument(Node(INPUT, shape=shape, dtype=dtype))
+        return self.late
 
     def read(self, tensor: TensorBase) -> Node:
         if type(tensor._data) is Node and tensor._data in self._nodes:
@@ -128,7 +138,7 @@ class Trace:
         self, condition: TensorBase, failure: Callable[..., Error], evidence: Sequence[TensorBase]
     ) -> None:
         operands = [*map(self.read, (condition, *evidence)), *self.writes.values()]
-        self.add_on("cpu", CHECK, *operands, number=len(self.failures), pending=tuple(self.writes))
+        self.add_on("cpu", CHECK, *operands, number=len(self.failures), pending=len(self.writes))
         self.failures.append(failure)
 
     def graph(self, outputs: Sequence[Node]) -> Graph:

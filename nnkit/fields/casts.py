@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nnkit.backends.allocation import allocator_for
 from nnkit.backends.devices import kernels_allowed
-from nnkit.backends.numpy_ops import quiet
+from nnkit.backends.numpy_executor import quiet
 from nnkit.checkpoint.casting import cast_block, cast_natively
 from nnkit.graph.dtypes import FLOAT64, DType, is_floating, is_half, is_supported
 

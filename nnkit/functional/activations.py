@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Literal, Never
 
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.composite import composite, from_result
 from nnkit.core.conversion import cast, widen
 from nnkit.core.dispatch import apply
-from nnkit.core.fusing import from_result, fused
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor, pair, unify
 from nnkit.core.tape import Op
 from nnkit.errors import ArgumentError, ShapeError, hints
@@ -44,14 +44,14 @@ def relu(x: TensorLike, inplace: bool = False) -> Tensor:
     return arithmetic.relu(x)
 
 
-@fused
+@composite
 def leaky_relu(x: TensorLike, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`x` where it is positive, and `x * negative_slope` elsewhere."""
     x = as_floating(x)
     return where(x > 0, x, x * negative_slope) if negative_slope else relu(x)
 
 
-@fused
+@composite
 def prelu(x: TensorLike, weight: TensorLike) -> Tensor:
     """`leaky_relu` with a learned slope: one for all, or one for each channel along axis 1."""
     x, weight = unify(x, weight)
@@ -62,7 +62,7 @@ def prelu(x: TensorLike, weight: TensorLike) -> Tensor:
     return where(positive, x, where(positive, 0, x) * slopes)
 
 
-@fused
+@composite
 def elu(x: TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`x` above 0, and `alpha * (exp(x) - 1)` below."""
     x = as_floating(x)
@@ -70,7 +70,7 @@ def elu(x: TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return where(positive, x, where(positive, 0, x).expm1() * alpha)
 
 
-@fused
+@composite
 def gelu(x: TensorLike, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """`x` times the normal distribution's cumulative probability, exactly or by way of tanh."""
     if approximate not in ("none", "tanh"):
@@ -87,13 +87,13 @@ def _normal_cdf_by_tanh(x: Tensor) -> Tensor:
     return (x * (x * x * (0.044715 * scale) + scale)).sigmoid()
 
 
-@fused
+@composite
 def silu(x: TensorLike, inplace: bool = False) -> Tensor:
     """`x * sigmoid(x)`."""
     return _gated(x, Tensor.sigmoid)
 
 
-@fused
+@composite
 def softplus(x: TensorLike, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`log(1 + exp(beta * x)) / beta`; just `x` where `beta * x` is above the threshold."""
     x = as_floating(x)
@@ -102,20 +102,20 @@ def softplus(x: TensorLike, beta: float = 1.0, threshold: float = 20.0) -> Tenso
     return where(scaled > threshold, x, cast(smooth, x.dtype))
 
 
-@fused
+@composite
 def log_sigmoid(x: TensorLike) -> Tensor:
     """`log(sigmoid(x))`, without overflow."""
     return -log1p_exp(-as_floating(x))
 
 
-@fused
+@composite
 def clipped_relu(x: TensorLike, ceiling: float = 1.0) -> Tensor:
     """`x` held between 0 and the ceiling, with gradient 0 at both."""
     x = as_tensor(x)
     return where(x >= ceiling, ceiling, relu(x))
 
 
-@fused
+@composite
 def squared_clipped_relu(x: TensorLike, ceiling: float = 1.0) -> Tensor:
     """The square of `x` clipped to between 0 and `ceiling`."""
     return clipped_relu(x, ceiling).square()
@@ -126,7 +126,7 @@ def relu6(x: TensorLike, inplace: bool = False) -> Tensor:
     return clipped_relu(x, 6)
 
 
-@fused
+@composite
 def hardtanh(
     x: TensorLike, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
@@ -137,26 +137,26 @@ def hardtanh(
     return where(x >= max_val, max_val, where(x <= min_val, min_val, x))
 
 
-@fused
+@composite
 def hardsigmoid(x: TensorLike, inplace: bool = False) -> Tensor:
     """Rises in a straight line from 0 at -3 to 1 at 3."""
     x = as_floating(x)
     return cast(relu6(widen(x) + 3) / 6, x.dtype)
 
 
-@fused
+@composite
 def hardswish(x: TensorLike, inplace: bool = False) -> Tensor:
     """`x * hardsigmoid(x)`."""
     return _gated(x, hardsigmoid)
 
 
-@fused
+@composite
 def mish(x: TensorLike, inplace: bool = False) -> Tensor:
     """`x * tanh(softplus(x))`."""
     return _gated(x, lambda x: log1p_exp(x).tanh())
 
 
-@fused
+@composite
 def glu(x: TensorLike, axis: int = -1) -> Tensor:
     """The first half of `x` along `axis`, times the sigmoid of the second."""
     x = as_floating(x)
@@ -171,13 +171,13 @@ def softmax(x: TensorLike, axis: int = -1, **unknown: Never) -> Tensor:
     return from_result("softmax", _softmax, softmax_gradient, as_floating(x), axis)
 
 
-@fused
+@composite(name="softmax")
 def _softmax(x: Tensor, axis: int) -> Tensor:
     weights = below_zero(widen(x), axis).exp()
     return cast(weights * (1 / weights.sum(axis, keepdims=True)), x.dtype)
 
 
-@fused
+@composite(name="softmax_gradient")
 def softmax_gradient(g: Tensor, out: Tensor, axis: int) -> Tensor:
     g, out = widen(g), widen(out)
     return out * (g - (g * out).sum(axis, keepdims=True))
@@ -190,13 +190,13 @@ def log_softmax(x: TensorLike, axis: int = -1, **unknown: Never) -> Tensor:
     return from_result("log_softmax", _log_softmax, _log_softmax_gradient, as_floating(x), axis)
 
 
-@fused
+@composite(name="log_softmax")
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = below_zero(widen(x), axis)
     return cast(shifted - log_sum_exp_below_zero(shifted, axis), x.dtype)
 
 
-@fused
+@composite(name="log_softmax_gradient")
 def _log_softmax_gradient(g: Tensor, out: Tensor, axis: int) -> Tensor:
     g, out = widen(g), widen(out)
     total = g.sum(axis, keepdims=True)

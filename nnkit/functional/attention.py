@@ -8,8 +8,9 @@ from typing import NamedTuple
 from nnkit.autograd.recompute import recompute
 from nnkit.autograd.streams import RandomStream, bits_at, random_bits, rng
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.cache import HEAVY
+from nnkit.core.composite import composite, from_result
 from nnkit.core.conversion import cast, widen
-from nnkit.core.fusing import from_result, fused
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor, is_tensor, unify
 from nnkit.core.views import reshape_unchecked
 from nnkit.errors import DTypeError, ShapeError
@@ -18,7 +19,7 @@ from nnkit.functional.arguments import require_probability
 from nnkit.functional.layers import dropped_by
 from nnkit.graph.dtypes import BOOL, UINT64
 from nnkit.graph.primitives import Shape, broadcast_shapes
-from nnkit.ops.control_flow import matrix_by_matrix
+from nnkit.ops.control_flow import each, target_for
 from nnkit.ops.creation import arange, blank, zeros
 from nnkit.ops.joining import concatenate
 from nnkit.ops.logic import where
@@ -79,10 +80,25 @@ def scaled_dot_product_attention(
         operands.append(keys)
 
     scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
-    block = 64 if query.device == "cpu" else 512  # a GPU wants fewer, larger launches
-    attend = partial(_attend, _Settings(float(scale), bool(is_causal), float(dropout_p), block))
-    y = matrix_by_matrix("attention", attend, operands, work=scores)
+    y = _attention(
+        *operands, scale=float(scale), is_causal=bool(is_causal), dropout_p=float(dropout_p)
+    )
     return cast(flatten(y, -4, -3) if enable_gqa else y, query.dtype)
+
+
+def _scores(query: Tensor, key: Tensor, *_: Tensor) -> int:
+    return math.prod(query.shape[:-1]) * key.shape[-2]
+
+
+@composite(name="attention", size=_scores)
+def _attention(*operands: Tensor, scale: float, is_causal: bool, dropout_p: float) -> Tensor:
+    """Takes queries, keys and values; then a mask and a key for dropout, if there are any."""
+    query, key = operands[:2]
+    attend = partial(_attend, _Settings(scale, is_causal, dropout_p, target_for(query).query_block))
+    # It goes by one head alone, so that a new batch size needs no other kernel.
+    return (
+        each(attend, *operands) if query.shape[-2] * key.shape[-2] >= HEAVY else attend(*operands)
+    )
 
 
 def _as_mask(given: TensorLike, like: Tensor) -> Tensor:
@@ -119,7 +135,6 @@ def _attend(settings: _Settings, query: Tensor, *others: Tensor) -> Tensor:
 def _attend_block(
     settings: _Settings, start: int, query: Tensor, key: Tensor, value: Tensor, *extras: Tensor
 ) -> Tensor:
-    """`extras` are the mask and the key for dropout, each if there is one."""
     queries, keys = query.shape[-2], key.shape[-2]
     stop = min(start + settings.block, queries)
     seen = max(keys - queries + stop, 0) if settings.is_causal else keys
@@ -142,7 +157,7 @@ def _attend_block(
     return product(weights, value[..., :seen, :])
 
 
-@fused
+@composite
 def _weights(scores: Tensor, axis: int) -> Tensor:
     """A softmax that gives zeros where every score is -inf."""
     highest = scores.max(axis, keepdims=True)

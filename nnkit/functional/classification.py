@@ -7,9 +7,9 @@ from typing import Any, ParamSpec
 from numpy.typing import NDArray
 
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, widen
 from nnkit.core.dispatch import check, custom_vjp
-from nnkit.core.fusing import fused
 from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, as_tensor, is_tensor
 from nnkit.core.tape import TapeNode
@@ -92,7 +92,7 @@ def _count(
     return _mass(target, None if weight is None else as_tensor(weight, like=mean), ignore_index)
 
 
-@fused
+@composite
 def _mass(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     labels = cast(target, INT64)
     counted = labels != ignore_index
@@ -102,7 +102,7 @@ def _mass(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
 
 
 @_counted
-@fused
+@composite
 def nll_loss(
     input: TensorLike,
     target: TensorLike,
@@ -120,7 +120,7 @@ def nll_loss(
 
 
 @_counted
-@fused
+@composite
 def cross_entropy(
     input: TensorLike,
     target: TensorLike,

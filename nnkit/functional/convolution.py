@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Protocol
 
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.cache import HEAVY
+from nnkit.core.composite import composite
 from nnkit.core.conversion import widen
-from nnkit.core.fusing import heavy
 from nnkit.core.promotion import TensorLike, as_floating, unify
 from nnkit.core.views import reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError
@@ -72,7 +73,7 @@ def _convolution(axes: int) -> Convolution:
         return _in_groups(on_groups, x, weight, bias, groups, axes, reads=2)
 
     convolution.__name__ = convolution.__qualname__ = f"conv{axes}d"
-    return heavy(convolution)
+    return composite(convolution, threshold=HEAVY, name=convolution.__name__)
 
 
 def _transposed(axes: int) -> TransposedConvolution:
@@ -103,7 +104,7 @@ def _transposed(axes: int) -> TransposedConvolution:
         return _in_groups(on_groups, x, weight, bias, groups, axes, reads=1)
 
     transposed.__name__ = transposed.__qualname__ = f"conv_transpose{axes}d"
-    return heavy(transposed)
+    return composite(transposed, threshold=HEAVY, name=transposed.__name__)
 
 
 def _total_padding(

@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeAlias, get_args
 from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, widen
 from nnkit.core.dispatch import check, custom_vjp
-from nnkit.core.fusing import fused
 from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor
 from nnkit.core.tape import TapeNode
@@ -154,7 +154,7 @@ def _as_offsets(given: TensorLike, indices: Tensor) -> Tensor:
     return offsets
 
 
-@fused
+@composite
 def _picked(table: Tensor, indices: Tensor) -> Tensor:
     rows = take_rows(table[None], _as_indices(indices, table).flatten())
     return rows.reshape(*indices.shape, table.shape[1])
@@ -179,7 +179,7 @@ def _renormed(table: Tensor, indices: Tensor, max_norm: float, norm_type: float)
     return custom_vjp("max_norm", None, lambda _, gradient, __: [gradient], [table], shortened)
 
 
-@fused
+@composite
 def _summed(table: Tensor, indices: Tensor, padding: int | None, mode: BagMode) -> Tensor:
     """Without a gradient to keep as rows, they are added as they are read."""
     features = indices if padding is None else where(indices == padding, -1, indices)
@@ -187,7 +187,7 @@ def _summed(table: Tensor, indices: Tensor, padding: int | None, mode: BagMode) 
     return total / (features >= 0).sum(1, keepdims=True).clip(1) if mode == "mean" else total
 
 
-@fused
+@composite
 def _pooled_evenly(rows: Tensor, present: Tensor, mode: BagMode) -> Tensor:
     present = present[..., None]
     counts = present.sum(1)
@@ -198,7 +198,7 @@ def _pooled_evenly(rows: Tensor, present: Tensor, mode: BagMode) -> Tensor:
     return total / counts.clip(1) if mode == "mean" else total
 
 
-@fused
+@composite
 def _pooled_from(starts: Tensor, rows: Tensor, present: Tensor, mode: BagMode) -> Tensor:
     if not rows.size:
         return zeros((len(starts), rows.shape[1]), rows.dtype, rows.device) + rows.sum()

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.cache import HEAVY
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, snapshot, widen
-from nnkit.core.fusing import heavy
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.arguments import require_choice
@@ -25,7 +26,7 @@ _NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}  # where in an output cell its
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
 
-@heavy
+@composite(threshold=HEAVY)
 def interpolate(
     x: TensorLike,
     size: Ints | None = None,

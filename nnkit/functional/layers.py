@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from nnkit.autograd.streams import RandomStream, random_bits, rng
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, snapshot, widen
 from nnkit.core.dispatch import check
-from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor, unify
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.arguments import require_probability
@@ -18,7 +18,7 @@ from nnkit.ops.reductions import axes_of, count_along
 from nnkit.ops.shapes import broadcast_to
 
 
-@fused
+@composite
 def linear(x: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
     """`x @ weight.T + bias`, for `x` of shape `(..., in)` and `weight` of shape `(out, in)`."""
     x, weight, *biases = unify(x, weight) if bias is None else unify(x, weight, bias)
@@ -50,7 +50,7 @@ def dropout(
     return _dropped(x, stream.draw(x.device), p)
 
 
-@fused
+@composite
 def _dropped(x: Tensor, state: Tensor, p: float) -> Tensor:
     return dropped_by(random_bits(state, x), x, p)
 
@@ -60,7 +60,7 @@ def dropped_by(bits: Tensor, x: Tensor, p: float) -> Tensor:
     return where(kept, x * (1 / (1 - p) if p < 1 else 0), 0)
 
 
-@fused
+@composite
 def normalize(x: TensorLike, p: float = 2, axis: int = 1, eps: float = 1e-12) -> Tensor:
     """`x` divided by its norm along `axis`, or by `eps` if that is larger."""
     x = as_floating(x)
@@ -70,7 +70,7 @@ def normalize(x: TensorLike, p: float = 2, axis: int = 1, eps: float = 1e-12) ->
     return cast(wide / wide.norm(p, axis, keepdims=True).clip(eps * shrink), x.dtype)
 
 
-@fused
+@composite
 def cosine_similarity(x: TensorLike, y: TensorLike, axis: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along `axis`. The other axes broadcast."""
     x, y = unify(x, y)
@@ -79,7 +79,7 @@ def cosine_similarity(x: TensorLike, y: TensorLike, axis: int = 1, eps: float = 
     return cast((first * second).sum(axis), as_floating(x).dtype)
 
 
-@fused
+@composite
 def fake_quantize(
     x: TensorLike,
     scale: TensorLike,

@@ -4,9 +4,9 @@ import math
 from typing import Literal, TypeAlias
 
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.composite import composite
 from nnkit.core.conversion import widen
 from nnkit.core.dispatch import check
-from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_tensor, is_tensor, unify
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.ops.elementary import log1p_exp
@@ -48,21 +48,21 @@ def weighted(losses: Tensor, weight: TensorLike | None) -> Tensor:
     return where((weight == 0) & (losses == math.inf), 0, losses) * weight
 
 
-@fused
+@composite
 def mse_loss(input: TensorLike, target: TensorLike, reduction: Reduction = "mean") -> Tensor:
     """The squared difference."""
     input, target = _matched(input, target)
     return reduce_losses((input - target).square(), reduction)
 
 
-@fused
+@composite
 def rmse_loss(input: TensorLike, target: TensorLike) -> Tensor:
     """The root of the mean squared difference. Its gradient is 0 at a perfect fit."""
     input, target = _matched(input, target)
     return root_mean_square(input - target, range(input.ndim), input.size).reshape(())
 
 
-@fused
+@composite
 def l1_loss(input: TensorLike, target: TensorLike, reduction: Reduction = "mean") -> Tensor:
     """The absolute difference."""
     input, target = _matched(input, target)
@@ -78,7 +78,7 @@ def _huber(input: TensorLike, target: TensorLike, delta: float) -> Tensor:
     return near * (difference - 0.5 * near)
 
 
-@fused
+@composite
 def huber_loss(
     input: TensorLike, target: TensorLike, reduction: Reduction = "mean", delta: float = 1.0
 ) -> Tensor:
@@ -86,7 +86,7 @@ def huber_loss(
     return reduce_losses(_huber(input, target, delta), reduction)
 
 
-@fused
+@composite
 def smooth_l1_loss(
     input: TensorLike, target: TensorLike, reduction: Reduction = "mean", beta: float = 1.0
 ) -> Tensor:
@@ -96,7 +96,7 @@ def smooth_l1_loss(
     return reduce_losses(_huber(input, target, beta), reduction) / beta
 
 
-@fused
+@composite
 def binary_cross_entropy(
     input: TensorLike,
     target: TensorLike,
@@ -118,7 +118,7 @@ def binary_cross_entropy(
     return reduce_losses(weighted((target - 1) * if_false - target * if_true, weight), reduction)
 
 
-@fused
+@composite
 def binary_cross_entropy_with_logits(
     input: TensorLike,
     target: TensorLike,
@@ -133,7 +133,7 @@ def binary_cross_entropy_with_logits(
     return reduce_losses(weighted(if_true + if_false, weight), reduction)
 
 
-@fused
+@composite
 def kl_div(
     input: TensorLike,
     target: TensorLike,

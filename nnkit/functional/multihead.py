@@ -6,8 +6,8 @@ Masks here are in that function's terms: True lets a query look, and a float add
 import math
 
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, widen
-from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.functional.activations import softmax
@@ -56,7 +56,7 @@ def causal_mask(query: Tensor, key: Tensor) -> Tensor:
     return ones((rows, columns), BOOL, query.device).tril(columns - rows)
 
 
-@fused
+@composite
 def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
     """Each query's share for each key. A query with every key hidden has zeros."""
     scores = (widen(query) * query.shape[-1] ** -0.5) @ widen(key).mT

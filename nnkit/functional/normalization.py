@@ -7,9 +7,10 @@ import numpy as np
 
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
+from nnkit.core.cache import HEAVY
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, widen
 from nnkit.core.dispatch import custom_vjp
-from nnkit.core.fusing import fused, heavy
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor, is_tensor, unify
 from nnkit.core.tape import TapeNode
 from nnkit.errors import ArgumentError, DTypeError, ShapeError
@@ -21,7 +22,7 @@ from nnkit.ops.reductions import count_along, root_mean_square, sum_of_squares
 from nnkit.ops.shapes import Ints, as_shape
 
 
-@fused
+@composite(name="layer_norm")
 def layer_norm(
     x: TensorLike,
     normalized_shape: Ints,
@@ -36,7 +37,7 @@ def layer_norm(
     return cast(affine(y, weight, bias), x.dtype)
 
 
-@fused
+@composite(name="rms_norm")
 def rms_norm(
     x: TensorLike,
     normalized_shape: Ints,
@@ -55,7 +56,7 @@ def rms_norm(
     return cast(affine(y, weight, None), x.dtype)
 
 
-@heavy
+@composite(threshold=HEAVY, name="group_norm")
 def group_norm(
     x: TensorLike,
     num_groups: int,
@@ -191,13 +192,13 @@ def _batch_axes(x: Tensor) -> tuple[int, ...]:
     return (0, *range(2, x.ndim))
 
 
-@heavy
+@composite(threshold=HEAVY, name="batch_norm")
 def _by_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     y = standardized(widen(x), _batch_axes(x), eps)
     return cast(channel_affine(y, weight, bias), x.dtype)
 
 
-@heavy
+@composite(threshold=HEAVY, name="batch_norm_inference")
 def _by_statistics(
     x: Tensor,
     mean: TensorLike,
@@ -231,7 +232,7 @@ def _track(
         count.assign(_counted(count, moved))
 
 
-@heavy
+@composite(threshold=HEAVY, name="running_statistics")
 def _moved(x: Tensor, mean: Tensor, variance: Tensor, share: Tensor | float) -> Tensor:
     """The next running mean and unbiased variance, and a row of ones if they moved at all.
 
@@ -249,6 +250,6 @@ def _moved(x: Tensor, mean: Tensor, variance: Tensor, share: Tensor | float) -> 
     return stack([*rows, finite.broadcast_to(mean.shape)])
 
 
-@fused
+@composite
 def _counted(count: Tensor, moved: Tensor) -> Tensor:
     return count + moved[2].all()

@@ -4,9 +4,9 @@ import math
 
 from nnkit.autograd.streams import random_bits, rng, unit_interval
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, widen
 from nnkit.core.dispatch import check
-from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_floating, require_fit
 from nnkit.errors import ArgumentError, DTypeError
 from nnkit.graph.dtypes import (
@@ -54,7 +54,7 @@ def uniform(
     return _uniform(*_draw(shape, device), low, high, bounds, dtype)
 
 
-@fused
+@composite
 def _uniform(
     state: Tensor, like: Tensor, low: float, high: float, bounds: tuple[float, float], dtype: DType
 ) -> Tensor:
@@ -82,7 +82,7 @@ def normal(
     return _normal(*_draw(shape, device), mean, std, dtype)
 
 
-@fused
+@composite
 def _normal(state: Tensor, like: Tensor, mean: float, std: float, dtype: DType) -> Tensor:
     """The Box-Muller transform."""
     first, second = (unit_interval(random_bits(state, like, round), dtype) for round in (0, 1))
@@ -103,7 +103,7 @@ def integers(
     return _integers(*_draw(shape, device), low, high)
 
 
-@fused
+@composite
 def _integers(state: Tensor, like: Tensor, low: int, high: int) -> Tensor:
     return cast(random_bits(state, like) % (high - low), INT64) + low
 
@@ -115,7 +115,7 @@ def bernoulli(p: TensorLike, shape: Ints | None = None, device: str | None = Non
     return _bernoulli(rng.draw(p.device), p if shape is None else broadcast_to(p, shape))
 
 
-@fused
+@composite
 def _bernoulli(state: Tensor, p: Tensor) -> Tensor:
     valid = ((p >= 0) & (p <= 1)).all()
     check(valid, lambda: ArgumentError("expected probabilities between 0 and 1"))
@@ -128,7 +128,7 @@ def categorical(logits: TensorLike, axis: int = -1) -> Tensor:
     return _categorical(rng.draw(logits.device), logits, axis)
 
 
-@fused
+@composite
 def _categorical(state: Tensor, logits: Tensor, axis: int) -> Tensor:
     """The largest logit after Gumbel noise."""
     best = logits.max(axis, keepdims=True)
@@ -149,6 +149,6 @@ def permutation(count: int, device: str | None = None) -> Tensor:
     return by_packed_keys(_shuffling(*_draw(count, device)), count, count.bit_length())
 
 
-@fused
+@composite
 def _shuffling(state: Tensor, like: Tensor) -> Tensor:
     return (cast(random_bits(state, like), INT64) << like.size.bit_length()) | positions_in(like)

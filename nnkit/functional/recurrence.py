@@ -1,19 +1,18 @@
 """Recurrent cells, and one layer of them in one direction.
 
 A cell takes the projections of the input and of the hidden state, and then the states. It gives
-the next states, the hidden one first, and works element by element.
+the next states, the hidden one first, and works element by element. Only the product with the
+hidden state is inside the loop. The weight's gradient is one product over all steps, after it.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from operator import add
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from nnkit.autograd.tensor import Tensor
-from nnkit.backends.large import HEAVY
-from nnkit.core.composite import gradients_of
+from nnkit.core.cache import HEAVY
+from nnkit.core.composite import composite, gradients_of
 from nnkit.core.conversion import cast, widen
 from nnkit.core.dispatch import check, custom_vjp
 from nnkit.core.modes import modes
@@ -22,130 +21,14 @@ from nnkit.core.tape import TapeNode
 from nnkit.core.views import copied
 from nnkit.errors import DTypeError, OutOfRangeError, ShapeError
 from nnkit.ops.arithmetic import relu
-from nnkit.ops.control_flow import natively, scan
+from nnkit.ops.control_flow import scan
 from nnkit.ops.creation import arange, ones, zeros
 from nnkit.ops.joining import stack
 from nnkit.ops.logic import where
 from nnkit.ops.products import product
 from nnkit.ops.shapes import flatten
 
-if TYPE_CHECKING:
-    from nnkit.autograd.tensor import Tensor
-
-
-States: TypeAlias = tuple["Tensor", ...]
-Cell: TypeAlias = Callable[..., States]
-
-
-def state_history(
-    cell: Cell,
-    steps: Sequence[Tensor],
-    first: Sequence[Tensor],
-    weight: Tensor,
-    biases: Sequence[Tensor],
-    projection: Tensor | None,
-) -> tuple[Tensor, States]:
-    """The hidden state after each step, and the last states.
-
-    `steps` holds the projected inputs and, unless all steps count, a mask of those that do.
-    """
-    layer, operands = _Layer(cell, len(first)), [weight, *biases, *first, *steps]
-    worthwhile = steps[0].size >= (HEAVY if modes.trace is None else 1)
-    results = None
-    if worthwhile and projection is None:
-        results = natively(partial(_Layer.forward, layer), *operands)
-    if results is None:
-        history = layer.unrolled(*operands, projection=projection)
-        return stack([states[0] for states in history[1:]]), history[-1]
-    whole = custom_vjp("recurrence", None, layer.vjp, [*operands, results[1]], results[0])
-    return whole[0, 1:], tuple(whole[:, -1])
-
-
-class _Layer(NamedTuple):
-    """Its operands are the weight, two biases, the first states, and the steps."""
-
-    cell: Cell
-    states: int
-
-    def advance(
-        self, from_hidden: Tensor, *given: Tensor, projection: Tensor | None = None
-    ) -> States:
-        """One step, given the states, the step's items and the two biases."""
-        old, (from_input, *active, input_bias, bias) = given[: self.states], given[self.states :]
-        new = self.cell(from_input + input_bias, from_hidden + bias, *old)
-        if projection is not None:
-            new = product(new[0], projection, transposed=True), *new[1:]
-        return tuple(map(partial(where, *active), new, old)) if active else new
-
-    def unrolled(
-        self, weight: Tensor, *operands: Tensor, projection: Tensor | None = None
-    ) -> list[States]:
-        biases, history = operands[:2], [operands[2 : 2 + self.states]]
-        for items in zip(*operands[2 + self.states :], strict=True):
-            from_hidden = product(history[-1][0], weight, transposed=True)
-            given = *history[-1], *items, *biases
-            history.append(self.advance(from_hidden, *given, projection=projection))
-        return history
-
-    def forward(self, weight: Tensor, *operands: Tensor) -> list[Tensor]:
-        """The states over time, stacked; and the projected hidden states, for `backward`."""
-
-        def step(*given: Tensor) -> States:
-            from_hidden = product(given[0], given[-1])
-            return *self.advance(from_hidden, *given[:-1]), from_hidden
-
-        first, steps = operands[2 : 2 + self.states], operands[2 + self.states :]
-        *history, from_hidden = scan(step, first, steps, [*operands[:2], copied(weight.mT)])
-        return [stack(history), from_hidden]
-
-    def vjp(self, node: TapeNode, g: Tensor, wanted: Sequence[int]) -> Sequence[Tensor]:
-        *operands, from_hidden = node.all_operands()
-        if not modes.grad_enabled:
-            backward = partial(_Layer.backward, self, tuple(wanted))
-            cotangents = natively(backward, g, g.wrap(node.result), from_hidden, *operands)
-            if cotangents is not None:
-                return cotangents
-
-        def whole(*operands: Tensor) -> Tensor:
-            return stack([stack(states) for states in self.unrolled(*operands)], axis=1)
-
-        return gradients_of(whole, wanted, g, *operands)
-
-    def backward(
-        self, wanted: Sequence[int], g: Tensor, history: Tensor, from_hidden: Tensor, *rest: Tensor
-    ) -> list[Tensor]:
-        count = self.states
-        weight, biases, steps = rest[0], rest[1:3], rest[3 + count :]
-
-        def step(*given: Tensor) -> States:
-            later, direct, (*operands, weight) = (
-                given[:count],
-                given[count:][:count],
-                given[2 * count :],
-            )
-
-            def pulled(*operands: Tensor) -> Tensor:
-                terms = [(x * y).sum() for x, y in zip(self.advance(*operands), later, strict=True)]
-                return reduce(add, terms)
-
-            one = ones((), weight.dtype)
-            of_hidden, *of_states, of_input = gradients_of(pulled, range(count + 2), one, *operands)
-            of_states[0] = of_states[0] + product(of_hidden, weight)
-            return *map(add, of_states, direct), of_hidden, of_input
-
-        sequences = [*g[:, :-1], from_hidden, *history[:, :-1], *steps]
-        *of_states, of_hidden, of_input = scan(
-            step, [*g[:, -1]], sequences, [*biases, weight], True
-        )
-        rows = flatten(of_hidden, 0, 1)
-        cotangents = [
-            product(rows.mT, flatten(history[0, :-1], 0, 1)),
-            flatten(of_input, 0, 1).sum(0),
-            rows.sum(0),
-            *(each[0] for each in of_states),
-            of_input,
-        ]
-        return [cotangents[position] for position in wanted]
+States: TypeAlias = tuple[Tensor, ...]
 
 
 def tanh_cell(from_input: Tensor, from_hidden: Tensor, hidden: Tensor) -> States:
@@ -169,8 +52,22 @@ def gru_cell(from_input: Tensor, from_hidden: Tensor, hidden: Tensor) -> States:
     return (candidate + keep * (hidden - candidate),)
 
 
+class Cell(NamedTuple):
+    step: Callable[..., States]
+    gates: int
+    states: int
+
+
+CELLS = {
+    "tanh": Cell(tanh_cell, 1, 1),
+    "relu": Cell(relu_cell, 1, 1),
+    "lstm": Cell(lstm_cell, 4, 2),
+    "gru": Cell(gru_cell, 3, 1),
+}
+
+
 def recur(
-    cell: Cell,
+    cell: str,
     x: TensorLike,
     state: Sequence[TensorLike],
     weight_ih: Tensor,
@@ -205,14 +102,13 @@ def recur(
     steps[0] = product(steps[0], widen(weight_ih), transposed=True)
     no_bias = zeros(len(weight_ih), steps[0].dtype, x.device)
     biases = [no_bias if bias is None else widen(bias) for bias in (bias_ih, bias_hh)]
-    outputs, last = state_history(
-        cell,
-        steps,
-        [widen(each) for each in first],
-        widen(weight_hh),
-        biases,
-        None if weight_hr is None else widen(weight_hr),
-    )
+    operands = [*steps, *(widen(x) for x in first), *biases, widen(weight_hh)]
+    if weight_hr is None:
+        history = _history(cell, *operands)
+        outputs, last = history[0, 1:], tuple(history[:, -1])
+    else:  # its states differ in width, and the tape follows it step by step
+        *histories, _ = _scanned(cell, operands, widen(weight_hr))
+        outputs, last = histories[0][1:], tuple(x[-1] for x in histories)
     outputs = outputs if lengths is None else where(steps[1], outputs, 0)
     outputs = outputs.flip(0) if reverse else outputs
     return cast(outputs, dtype), tuple(cast(each, dtype) for each in last)
@@ -229,3 +125,105 @@ def _active(lengths: Tensor, steps: int, batch: int) -> Tensor:
         lambda: OutOfRangeError(f"expected lengths from 0 to the {steps} steps of the input"),
     )
     return (arange(steps, device=lengths.device)[:, None] < lengths)[..., None]
+
+
+# The operands below are the projected inputs, a mask of the steps that count unless all do, the
+# first states, the two biases, and the weight.
+
+
+def _history(cell: str, *operands: Tensor) -> Tensor:
+    """Each state before the first step and after each, as `(state, time, batch, width)`."""
+    history, from_hidden = _recurrence(*(x.detach() for x in operands), cell=cell)
+
+    def vjp(node: TapeNode, g: Tensor, wanted: Sequence[int]) -> Sequence[Tensor]:
+        *operands, from_hidden = node.all_operands()
+        if modes.grad_enabled:
+            return gradients_of(lambda *xs: stack(_scanned(cell, xs)[:-1]), wanted, g, *operands)
+        given = [x.detach() for x in (from_hidden, g, g.wrap(node.result), *operands)]
+        cotangents: list[Tensor] = _recurrence_gradient(*given, cell=cell, wanted=tuple(wanted))
+        return cotangents
+
+    return custom_vjp("recurrence", None, vjp, [*operands, from_hidden], history)
+
+
+def _parts(cell: str, operands: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    """The sequences, the first states, and the constants."""
+    start = len(operands) - 3 - CELLS[cell].states
+    return [operands[:start], operands[start:-3], operands[-3:]]
+
+
+def _scanned(cell: str, operands: Sequence[Tensor], *projection: Tensor) -> list[Tensor]:
+    """Each state over time, and then the projections of the hidden state."""
+    sequences, first, (*biases, weight) = _parts(cell, operands)
+    step = partial(_projected_step, cell, *projection) if projection else partial(_step, cell=cell)
+    return scan(step, first, sequences, [*biases, copied(weight.mT)])
+
+
+def _first_size(first: Tensor, *_: Tensor) -> int:
+    return first.size
+
+
+@composite(name="recurrence", threshold=HEAVY, size=_first_size)
+def _recurrence(*operands: Tensor, cell: str) -> list[Tensor]:
+    *histories, from_hidden = _scanned(cell, operands)
+    return [stack(histories), from_hidden]
+
+
+@composite(name="recurrence_gradient", threshold=HEAVY, size=_first_size)
+def _recurrence_gradient(*operands: Tensor, cell: str, wanted: Sequence[int]) -> list[Tensor]:
+    """Before the usual operands come the hidden state's projections, the gradient, the history."""
+    from_hidden, g, history = operands[:3]
+    steps, _, constants = _parts(cell, operands[3:])
+    sequences = [*g[:, :-1], from_hidden, *history[:, :-1], *steps]
+    *of_states, of_hidden, of_input = scan(
+        partial(_step_gradient, cell=cell), [*g[:, -1]], sequences, constants, reverse=True
+    )
+    rows = flatten(of_hidden, 0, 1)
+    cotangents = [
+        *[of_input] * len(steps),  # a mask is never wanted
+        *(x[0] for x in of_states),
+        flatten(of_input, 0, 1).sum(0),
+        rows.sum(0),
+        product(rows.mT, flatten(history[0, :-1], 0, 1)),
+    ]
+    return [cotangents[position] for position in wanted]
+
+
+def _advanced(cell: str, from_hidden: Tensor, *given: Tensor, project: Any = None) -> States:
+    """The next states, given the states, the step's items and the two biases."""
+    step, _, count = CELLS[cell]
+    old, (from_input, *active, input_bias, bias) = given[:count], given[count:]
+    new = step(from_input + input_bias, from_hidden + bias, *old)
+    new = (project(new[0]), *new[1:]) if project else new
+    return tuple(map(partial(where, *active), new, old)) if active else new
+
+
+def _projected_step(cell: str, projection: Tensor | None, *given: Tensor) -> list[Tensor]:
+    from_hidden = product(given[0], given[-1])
+    project = None if projection is None else partial(product, y=projection, transposed=True)
+    return [*_advanced(cell, from_hidden, *given[:-1], project=project), from_hidden]
+
+
+@composite(name="recurrence_step")
+def _step(*operands: Tensor, cell: str) -> list[Tensor]:
+    return _projected_step(cell, None, *operands)
+
+
+@composite(name="recurrence_step_gradient")
+def _step_gradient(*operands: Tensor, cell: str) -> list[Tensor]:
+    """The gradients of the earlier states, and of the projections of the hidden state and input.
+
+    It is given those of the later states, the earlier states' own, and what `_advanced` took.
+    """
+    count = CELLS[cell].states
+    later, own, (*given, weight) = operands[:count], operands[count:][:count], operands[2 * count :]
+
+    def weighted(*given: Tensor) -> Tensor:
+        return reduce(
+            add, [(x * y).sum() for x, y in zip(_advanced(cell, *given), later, strict=True)]
+        )
+
+    one = ones((), weight.dtype, weight.device)
+    of_hidden, *of_states, of_input = gradients_of(weighted, range(count + 2), one, *given)
+    of_states[0] = of_states[0] + product(of_hidden, weight)
+    return [*map(add, of_states, own), of_hidden, of_input]

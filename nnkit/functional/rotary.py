@@ -1,14 +1,14 @@
 """Rotary position embeddings."""
 
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, widen
-from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor
 from nnkit.errors import ShapeError
 from nnkit.ops.joining import concatenate, stack
 
 
-@fused
+@composite
 def rotary_embedding(
     x: TensorLike, cos: TensorLike, sin: TensorLike, interleaved: bool = False
 ) -> Tensor:

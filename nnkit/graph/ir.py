@@ -1,17 +1,23 @@
-"""The traced graph: a pure function from input arrays to result arrays, with checks on the way."""
+"""The intermediate representation: a pure function of arrays, as a graph of plain data.
+
+A node names a registered primitive, and its parameters are numbers, dtypes, keys and graphs. So a
+graph can be printed, compared, hashed and pickled.
+"""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from math import prod
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from nnkit.graph.dtypes import BOOL, DType
-from nnkit.graph.primitives import Array, Kind, Primitive, Shape
+from nnkit.graph.primitives import Array, Inferred, Kind, Primitive, Shape
 
 
-def marker(name: str, kind: Kind, infer: Callable[..., tuple[Shape, DType]]) -> Primitive:
+def marker(name: str, kind: Kind, infer: Callable[..., Any]) -> Primitive:
     """A primitive with no array definition."""
 
     def run(xp: Any, *arrays: Array, **params: Any) -> Array:
@@ -24,12 +30,52 @@ def marker(name: str, kind: Kind, infer: Callable[..., tuple[Shape, DType]]) -> 
 INPUT = marker("input", Kind.SOURCE, lambda shape, dtype, strides=None: (shape, dtype))
 CONSTANT = marker("constant", Kind.SOURCE, lambda value: (value.shape, value.dtype))
 # Stops the run if its first operand is false. Then comes evidence for the error message, and last
-# the values that the program has so far assigned to the `pending` inputs.
+# the values that the program has so far assigned to the first `pending` targets of its writes.
 CHECK = marker("check", Kind.OPAQUE, lambda *operands, number, pending: ((), BOOL))
+# Picks one result of a node that has several.
+RESULT = marker("result", Kind.OPAQUE, lambda node, index: node.results[index])
+
+
+def _infer_each(*operands: "Node", body: "Graph") -> list[Inferred]:
+    return [(operands[0].shape[:-2] + x.shape, x.dtype) for x in body.outputs]
+
+
+def _infer_scan(*operands: "Node", body: "Graph", states: int, **_: int) -> list[Inferred]:
+    length = operands[states].shape[0]
+    return [((length + (n < states), *x.shape), x.dtype) for n, x in enumerate(body.outputs)]
+
+
+# Loops. Each turn of the `body`, which has no checks, works in cache, and threads share the turns.
+# This one runs on each matrix of its operands, which are stacked alike.
+EACH = marker("each", Kind.OPAQUE, _infer_each)
+# The operands are `states` first states, `sequences` with time as their first axis, and constants.
+# The body turns states, items and constants into the next states and further results. A state's
+# result includes its first value. The rows of states and items are independent samples, and the
+# body serves any number of them.
+SCAN = marker("scan", Kind.OPAQUE, _infer_scan)
+
+
+class Target(NamedTuple):
+    """What a backend asks of decompositions and passes."""
+
+    has_loops: bool  # or else loops are unrolled, and stacks are taken whole
+    query_block: int  # how many queries attention takes at a time
+    folds_products: bool = False  # whether its matrix kernel reads windows where they lie
+
+
+class NamedOp(Primitive):
+    """`decompose(node, target)` gives the graph that the node stands for."""
+
+    __slots__ = ("decompose",)
+
+    decompose: Callable[["Node", Target], "Graph"]
 
 
 class Node:
-    """One application of a primitive. It stands in for an array while a function is traced."""
+    """One application of a primitive. It stands in for an array while a function is traced.
+
+    One with several `results` has no value of its own: `RESULT` nodes pick them.
+    """
 
     __slots__ = (
         "base",
@@ -40,13 +86,18 @@ class Node:
         "operands",
         "params",
         "primitive",
+        "results",
         "shape",
         "size",
     )
 
     def __init__(self, primitive: Primitive, *operands: "Node", **params: Any) -> None:
         self.primitive, self.operands, self.params = primitive, operands, params
-        self.shape, self.dtype = primitive.infer(*operands, **params)
+        inferred = primitive.infer(*operands, **params)
+        self.results: Sequence[Inferred] = inferred if type(inferred) is list else ()
+        self.shape: Shape
+        self.dtype: DType
+        self.shape, self.dtype = ((), BOOL) if self.results else inferred
         self.device = "cpu"  # as the traced program sees it; no pass looks at this
         self.kind, self.size = primitive.kind, prod(self.shape)
         # Of a view, so that a long chain of them is never walked.
@@ -103,7 +154,8 @@ def evaluate(node: Node, known: dict[Node, Array]) -> Array:
     return known[node]
 
 
-class Graph(NamedTuple):
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
     """`nodes` are in program order. `writes` maps an input to the value that replaces it."""
 
     nodes: Sequence[Node]
@@ -156,7 +208,25 @@ class Graph(NamedTuple):
         for node in self.nodes:
             add(replacements.get(node, node))
             nodes.append(node)
-        return self._replace(nodes=nodes).rewrite(lambda node: node, replacements)
+        return replace(self, nodes=nodes).rewrite(lambda node: node, replacements)
+
+    def inlined(self, operands: Sequence[Node]) -> "Graph":
+        """The same operations on other inputs, as new nodes."""
+        images = dict(zip(self.inputs, operands, strict=True))
+        for node in self.nodes:
+            if node not in images:
+                images[node] = Node(
+                    node.primitive, *map(images.__getitem__, node.operands), **node.params
+                )
+        return Graph(list(images.values()), operands, [images[x] for x in self.outputs], {})
+
+    def unchecked(self) -> "Graph":
+        return replace(self, nodes=[x for x in self.nodes if x.primitive is not CHECK]).pruned()
+
+    def pending(self, check: Node) -> list[tuple[Node, Node]]:
+        """The writes that the program has made before a check: each target and its value."""
+        count = check.params["pending"]
+        return list(zip(self.writes, check.operands[len(check.operands) - count :], strict=False))
 
     def pruned(self) -> "Graph":
         live = {*self.inputs, *self.results}
@@ -164,15 +234,28 @@ class Graph(NamedTuple):
             if node in live or node.primitive is CHECK:
                 live.add(node)
                 live.update(node.operands)
-        return self._replace(nodes=[node for node in self.nodes if node in live])
+        return replace(self, nodes=[node for node in self.nodes if node in live])
 
-    def signature(self) -> list[object]:
-        """Equal for two graphs that compute the same in the same way."""
-        number = {node: position for position, node in enumerate(self.nodes)}
-        return [
-            *((node.signature(), [number[x] for x in node.operands]) for node in self.nodes),
-            [number[node] for node in (*self.inputs, *self.writes, *self.results)],
-        ]
+    def _flattened(self, describe: Callable[[Node], object]) -> tuple[object, ...]:
+        number = {node: position for position, node in enumerate(self.nodes)}.__getitem__
+        rows = tuple((describe(node), tuple(map(number, node.operands))) for node in self.nodes)
+        ends = self.inputs, self.outputs, self.writes, self.writes.values()
+        return rows, *(tuple(map(number, nodes)) for nodes in ends)
+
+    def __eq__(self, other: object) -> bool:
+        """Whether the two compute the same in the same way."""
+        return isinstance(other, Graph) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        text = repr(self._flattened(Node.signature))
+        return f"<graph of {len(self.nodes)} nodes, {xxhash.xxh3_128_hexdigest(text.encode())}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Node by node, since a graph may be deeper than Python's stack."""
+        return _unflattened, self._flattened(attrgetter("primitive", "params", "device"))
 
     def labels(self) -> dict[Node, str]:
         return {node: f"v{position}" for position, node in enumerate(self.nodes)}
@@ -184,12 +267,24 @@ class Graph(NamedTuple):
         return "\n".join([*lines, "return " + ", ".join(labels[node] for node in self.outputs)])
 
 
+def _unflattened(rows: Sequence[Any], *ends: Sequence[int]) -> Graph:
+    nodes: list[Node] = []
+    for (primitive, params, device), operands in rows:
+        nodes.append(Node(primitive, *[nodes[n] for n in operands], **params))
+        nodes[-1].device = device
+    inputs, outputs, targets, values = ([nodes[n] for n in numbers] for numbers in ends)
+    return Graph(nodes, inputs, outputs, dict(zip(targets, values, strict=True)))
+
+
 def describe(node: Node, labels: Mapping[Node, str]) -> str:
     """One line, such as `v5: float32[32, 1] = sum(v4, axes=(1,))`."""
     arguments = [labels[operand] for operand in node.operands]
     if node.primitive is CONSTANT:
         arguments = [str(node.params["value"].item()) if node.size == 1 else "..."]
     elif node.primitive not in (INPUT, CHECK):
-        arguments += [f"{name}={value}" for name, value in node.params.items()]
-    typed = f"{labels[node]}: {node.dtype}{list(node.shape)}"
-    return f"{typed} = {node.primitive}({', '.join(arguments)})"
+        arguments += [
+            f"{name}={value!r}" if isinstance(value, Graph | str) else f"{name}={value}"
+            for name, value in node.params.items()
+        ]
+    typed = "" if node.results else f": {node.dtype}{list(node.shape)}"
+    return f"{labels[node]}{typed} = {node.primitive}({', '.join(arguments)})"

@@ -1,6 +1,5 @@
 """One trace, ready to run: it gathers the plan's inputs, and hands back its results."""
 
-import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -17,10 +16,10 @@ from nnkit.backends.cuda.plan import CudaPlan
 from nnkit.backends.devices import device_of, gpu_named
 from nnkit.backends.plans import Owner
 from nnkit.backends.python_source import FunctionBuilder
+from nnkit.backends.sharing import is_unique
 from nnkit.core.modes import modes
 from nnkit.core.tape import TapeNode
 from nnkit.graph import primitives
-from nnkit.graph.ir import Node
 from nnkit.graph.primitives import Array
 from nnkit.jit.guards.checks import Guards
 from nnkit.jit.recording import Recording, rebuilt, require_writable
@@ -45,7 +44,7 @@ class Program(Owner):
     """`run(leaves)` takes the arrays and tensors among the arguments, and returns the result."""
 
     def __init__(self, recording: Recording, workspace: Workspace, writing: threading.Lock) -> None:
-        super().__init__(recording.trace.failures)
+        super().__init__(recording.graph, recording.trace.failures)
         self.plan: Plan | CudaPlan
         if recording.trace.gpu is None:
             self.plan = Plan(recording.graph, workspace, self)
@@ -85,13 +84,13 @@ class Program(Owner):
 
     def unshare(self, inputs: list[Array]) -> None:
         """The plan overwrites storage, so a field first leaves what it shares to the others."""
-        for position, node in enumerate(self._inputs):
-            # The field, the list and this call's argument hold it in any case.
-            if node in self._trace.writes and sys.getrefcount(inputs[position]) > 3:
-                inputs[position] = _move_to_new_storage(self._trace.fields[node])
+        for position in self.written:
+            field = self._trace.fields[self._inputs[position]]
+            if inputs[position] is not field._data or not is_unique(field, others=1):
+                inputs[position] = _move_to_new_storage(field)
 
-    def complete(self, target: Node, value: Array) -> None:
-        field = self._trace.fields[target]
+    def complete(self, position: int, value: Array) -> None:
+        field = self._trace.fields[self._inputs[position]]
         field._data = device_of(field._data).upload(value)
 
     def _unflatten(self, leaves: list[Any], outputs: list[Array]) -> Any:
@@ -171,7 +170,7 @@ def shortcut(
             "try:",
             f"    if not ({' and '.join([*tests, guards.quick_test(source)])}):",
             "        return NotImplemented",
-            "except Exception:",
+            "except (AttributeError, LookupError, TypeError, ValueError):  # of what has changed",
             "    return NotImplemented",
             *([distinct] if len(firsts) < len(call.positional) else []),
             *program.body(source),

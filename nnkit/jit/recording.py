@@ -49,11 +49,11 @@ class Recording(NamedTuple):
     def signature(self) -> object:
         fields = [id(field) for field in self.trace.fields.values()]
         captured = [id(x) for x in self.captured]
-        return self.graph.signature(), fields, self.result, captured, self.overwritten
+        return self.graph, fields, self.result, captured, self.overwritten
 
 
 def record(function: Callable[..., Any], call: Call) -> Recording:
-    trace = Trace(proxy)
+    trace = Trace(proxy=proxy)
 
     def stand_in(part: Structure) -> TensorBase | None:
         if part[0] not in (ARRAY, TENSOR):

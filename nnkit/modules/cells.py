@@ -10,7 +10,7 @@ from nnkit.fields import init
 from nnkit.fields.tensors import Parameter
 from nnkit.functional import linear
 from nnkit.functional.arguments import require_choice, require_counts
-from nnkit.functional.recurrence import gru_cell, lstm_cell, relu_cell, tanh_cell
+from nnkit.functional.recurrence import CELLS
 from nnkit.graph.primitives import Shape
 from nnkit.modules.module import Module
 from nnkit.ops.creation import zeros
@@ -51,12 +51,7 @@ class Kind(NamedTuple):
         return state
 
 
-KINDS = {
-    "tanh": Kind(tanh_cell, 1, 1),
-    "relu": Kind(relu_cell, 1, 1),
-    "lstm": Kind(lstm_cell, 4, 2),
-    "gru": Kind(gru_cell, 3, 1),
-}
+KINDS = {name: Kind(*cell) for name, cell in CELLS.items()}
 
 
 class _Cell(Module):

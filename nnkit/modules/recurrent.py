@@ -89,7 +89,7 @@ class _Recurrent(Module):
             for direction in self._directions():
                 start = tuple(part[len(ends)] for part in state)
                 weights = {name: getattr(self, f"{name}_l{layer}{direction}") for name in _WEIGHTS}
-                cell, reverse = KINDS[self._kind].step, bool(direction)
+                cell, reverse = self._kind, bool(direction)
                 y, end = recur(cell, x, start, **weights, lengths=lengths, reverse=reverse)
                 outputs.append(y)
                 ends.append(end)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, snapshot, widen
 from nnkit.core.dispatch import apply
-from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor, is_tensor, pair, unify
 from nnkit.core.tape import Op
 from nnkit.errors import DTypeError
@@ -134,12 +134,12 @@ def power(x: TensorLike, y: TensorLike) -> Tensor:
     return _raised(x, y)
 
 
-@fused
+@composite
 def _raised(x: TensorLike, y: TensorLike) -> Tensor:
     return _arithmetic(_power, *floating_pair(x, y))
 
 
-@fused
+@composite
 def _by_squaring(x: Tensor, exponent: int) -> Tensor:
     root = power(x, exponent // 2)
     return root * root * x if exponent % 2 else root * root
@@ -156,13 +156,13 @@ def reciprocal(x: TensorLike) -> Tensor:
     return divide(1, as_floating(x))
 
 
-@fused
+@composite
 def maximum(x: TensorLike, y: TensorLike) -> Tensor:
     """The larger of each pair, or NaN if either is. A tie splits the gradient."""
     return apply(_maximum, *pair(x, y))
 
 
-@fused
+@composite
 def minimum(x: TensorLike, y: TensorLike) -> Tensor:
     """The smaller of each pair, or NaN if either is. A tie splits the gradient."""
     return apply(_minimum, *pair(x, y))

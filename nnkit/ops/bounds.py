@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast
 from nnkit.core.dispatch import check
-from nnkit.core.fusing import fused, scripted
 from nnkit.errors import DTypeError, OutOfRangeError
 from nnkit.graph.dtypes import INT64, UINT64
 
@@ -20,12 +21,12 @@ def out_of_range(value: int, size: int, place: str) -> OutOfRangeError:
     return OutOfRangeError(f"index {value} is out of range for {place}, of size {size}")
 
 
-@fused
+@composite
 def _all_within(indices: Tensor, low: int, high: int) -> Tensor:
     return ((indices >= low) & (indices < high)).all()
 
 
-@scripted
+@composite(threshold=inf)
 def checked_indices(indices: Tensor, size: int, place: str, lowest: int | None = None) -> Tensor:
     """The indices as int64. They may be from `lowest`, which is `-size` unless given."""
     if indices.dtype.kind not in "iu":

@@ -1,48 +1,61 @@
-"""Loops whose body is traced as a graph of its own: `each` over a stack, and `scan` over time."""
+"""Loops: `each` over a stack, and `scan` over time.
+
+For a backend that has loops, each is one node whose body is a graph. For any other, the function
+takes the whole stack at once, or runs step by step.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import prod
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any
 
-from nnkit.backends.large import FUSED
-from nnkit.core.cache import run_natively
+from nnkit.backends.plans import CUDA_TARGET, NUMPY_TARGET
 from nnkit.core.composite import gradients_of
-from nnkit.core.dispatch import custom_vjp
-from nnkit.core.modes import modes, set_grad_enabled, tracing, watched_by
+from nnkit.core.dispatch import custom_vjp, results_of
+from nnkit.core.modes import modes, no_grad, tracing, watched_by
 from nnkit.core.storage import TensorBase
 from nnkit.core.tape import TapeNode
 from nnkit.core.tracing import Trace
-from nnkit.core.views import basic_slice, broadcast_unchecked, reshape_unchecked
-from nnkit.graph.bodies import EACH, SCAN, Body, result_starts
-from nnkit.graph.ir import INPUT, Graph, Node
+from nnkit.core.views import broadcast_unchecked
+from nnkit.graph.ir import EACH, INPUT, SCAN, Graph, Node, Target
 from nnkit.graph.primitives import Primitive, Shape, broadcast_shapes
+from nnkit.ops.joining import stack
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
-
-Function: TypeAlias = Callable[..., Sequence["Tensor"]]
-
-
-def natively(function: partial[list[Tensor]], *arguments: Tensor) -> list[Tensor] | None:
-    """Calls a function that uses the loops below; gives None where no kernel can run it."""
-    if modes.trace is None:
-        return run_natively(function, (function.func, *function.args), arguments)
-    if any(x.device != "cpu" for x in arguments):  # a GPU wants all of the turns at once
-        return None
-    with set_grad_enabled(False), watched_by():
-        return function(*arguments)
+Function = Callable[..., Sequence["Tensor"]]
 
 
-def each(function: Function, *operands: Tensor) -> list[Tensor]:
-    """`function` of one matrix of each operand at a time. The axes before those broadcast."""
-    stack = broadcast_shapes(*(x.shape[:-2] for x in operands))
-    loop = _Loop(function, [(x.shape[-2:], x) for x in operands], repeatable_from=0)
-    spread = [broadcast_unchecked(x, stack + x.shape[-2:]) for x in operands]
-    return loop.emit(EACH, spread, [stack + x.shape for x in loop.body.sample.outputs])
+def target_for(x: Tensor) -> Target:
+    """What the backend that will compute on `x` asks of a decomposition."""
+    target = modes.trace and modes.trace.target
+    return target or (NUMPY_TARGET if x.device == "cpu" else CUDA_TARGET)
+
+
+def each(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """`function` of one matrix of each operand at a time, so that its work stays in cache.
+
+    The function is pure, and broadcasts all but the last two axes. The backward pass keeps only
+    the operands.
+    """
+    if not (target_for(operands[0]).has_loops and all(x.size for x in operands)):
+        return function(*operands)
+
+    def vjp(node: TapeNode, gradient: Tensor, wanted: Sequence[int]) -> Sequence[Tensor]:
+        given = [gradient, *node.all_operands()]
+        backward = partial(gradients_of, function, wanted)
+        return backward(*given) if modes.grad_enabled else _each(backward, given)
+
+    (result,) = _each(lambda *matrices: [function(*matrices)], operands)
+    return custom_vjp("each", partial(each, function), vjp, operands, result)
+
+
+def _each(function: Function, operands: Sequence[Tensor]) -> list[Tensor]:
+    leading = broadcast_shapes(*(x.shape[:-2] for x in operands))
+    stacks = [broadcast_unchecked(x.detach(), leading + x.shape[-2:]) for x in operands]
+    return _loop(EACH, function, stacks, [x.shape[-2:] for x in operands])
 
 
 def scan(
@@ -54,85 +67,38 @@ def scan(
 ) -> list[Tensor]:
     """Runs `step(*states, *items, *constants)`, which gives the next states and any more results.
 
-    Returns each in order of time, and a state with its given value too. Samples, which are the rows
-    of the states, items and results, must not affect each other.
+    Returns each in order of time, and a state with its given value too. The rows of the states,
+    items and results are samples, which must not affect each other. Threads share them, so `step`
+    must be a named op, whose node takes any number of rows.
     """
-    inputs = [(x.shape, x) for x in states] + [(x.shape[1:], x) for x in sequences]
-    loop = _Loop(step, inputs + [(x.shape, x) for x in constants], repeatable_from=len(states))
-    outputs, length = loop.body.sample.outputs, len(sequences[0])
-    results = [(length + (n < len(states)), *x.shape) for n, x in enumerate(outputs)]
-    operands = [*states, *sequences, *constants]
-    counts = {"states": len(states), "sequences": len(sequences)}
-    return loop.emit(SCAN, operands, results, reverse=reverse, **counts)
+    operands, count = [*states, *sequences, *constants], len(states)
+    is_recorded = modes.grad_enabled and any(x.requires_grad for x in operands)
+    if target_for(states[0]).has_loops and states[0].size and not is_recorded:
+        shapes = [*(x.shape for x in states), *(x.shape[1:] for x in sequences)]
+        shapes += [x.shape for x in constants]
+        sizes = {"states": count, "sequences": len(sequences)}
+        return _loop(SCAN, step, operands, shapes, reverse=reverse, **sizes)
+    order, turns = slice(None, None, -1 if reverse else 1), [states]
+    for items in [*zip(*sequences, strict=True)][order]:
+        turns.append(step(*turns[-1][:count], *items, *constants))
+    return [stack([turn[n] for turn in turns[n >= count :]][order]) for n in range(len(turns[-1]))]
 
 
-class _Loop:
-    """A result from `repeatable_from` on that the function gives twice is stored only once."""
-
-    def __init__(
-        self, function: Function, inputs: Sequence[tuple[Shape, Tensor]], repeatable_from: int
-    ) -> None:
-        self._function, self._own = function, repeatable_from
-        self.body = Body(self._trace, [Node(INPUT, shape=s, dtype=x.dtype) for s, x in inputs])
-
-    def _trace(self, inputs: Sequence[Node]) -> Graph:
-        trace, own = Trace(), self._own
-        with tracing(trace), set_grad_enabled(False), watched_by():
-            results = self._function(*(TensorBase.wrap(trace.argument(x)) for x in inputs))
-            nodes = [trace.read(x) for x in results]
-        distinct = list(dict.fromkeys(nodes[own:]))
-        self._picks = [*range(own), *(own + distinct.index(node) for node in nodes[own:])]
-        return trace.graph([*nodes[:own], *distinct])
-
-    def emit(
-        self, loop: Primitive, operands: Sequence[Tensor], results: Sequence[Shape], **params: int
-    ) -> list[Tensor]:
-        assert modes.trace is not None
-        nodes = map(modes.trace.read, operands)
-        flat = TensorBase.wrap(
-            modes.trace.add(loop, *nodes, body=self.body, results=tuple(results), **params)
-        )
-        views = [
-            reshape_unchecked(basic_slice(flat, (slice(start, start + prod(shape)), ...)), shape)
-            for start, shape in zip(result_starts(results), results, strict=False)
-        ]
-        return [views[pick] for pick in self._picks]
-
-
-def matrix_by_matrix(
-    name: str, function: partial[Tensor], operands: Sequence[Tensor], work: Shape
-) -> Tensor:
-    """`function(*operands)`, which is pure, and broadcasts all but the last two axes.
-
-    Its one bound argument holds its settings.
-    `work` is the shape of its largest intermediate. The backward pass keeps only operands.
-    """
-    identity = function.func, function.args[0]
-    results = None
-    # A trace goes by one matrix alone, so that a new batch size needs no other kernel.
-    is_worthwhile = prod(work) >= FUSED if modes.trace is None else prod(work[-2:]) >= 1024
-    if is_worthwhile and all(x.size for x in operands):
-        results = natively(partial(_forward, *identity), *operands)
-    if results is None:
-        return function(*operands)
-
-    def vjp(node: TapeNode, gradient: Tensor, wanted: Sequence[int]) -> Sequence[Tensor]:
-        given = [gradient, *node.all_operands()]
-        backward = partial(_backward, tuple(wanted), *identity)
-        cotangents = None if modes.grad_enabled else natively(backward, *given)
-        return gradients_of(function, wanted, *given) if cotangents is None else cotangents
-
-    def replay(*operands: Tensor) -> Tensor:
-        return matrix_by_matrix(name, function, operands, work)
-
-    return custom_vjp(name, replay, vjp, operands, results[0])
-
-
-def _forward(function: Callable[..., Tensor], settings: object, *operands: Tensor) -> list[Tensor]:
-    return each(lambda *matrices: [function(settings, *matrices)], *operands)
-
-
-def _backward(
-    wanted: Sequence[int], function: Callable[..., Tensor], settings: object, *given: Tensor
+def _loop(
+    loop: Primitive,
+    function: Function,
+    operands: Sequence[Tensor],
+    shapes: Sequence[Shape],
+    **params: Any,
 ) -> list[Tensor]:
-    return each(partial(gradients_of, partial(function, settings), wanted), *given)
+    """`shapes` are those of the body's inputs. A result that it gives twice is stored once."""
+    trace, own = Trace(), params.get("states", 0)
+    inputs = [Node(INPUT, shape=s, dtype=x.dtype) for s, x in zip(shapes, operands, strict=True)]
+    with tracing(trace), no_grad(), watched_by():
+        nodes = [
+            trace.read(x) for x in function(*[TensorBase.wrap(trace.argument(x)) for x in inputs])
+        ]
+    distinct = list(dict.fromkeys(nodes[own:]))
+    body: Graph = trace.graph([*nodes[:own], *distinct])
+    results = results_of(loop, operands, {"body": body, **params})
+    return [*results[:own], *(results[own + distinct.index(node)] for node in nodes[own:])]

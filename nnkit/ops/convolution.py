@@ -10,8 +10,8 @@ from itertools import product as combinations
 from math import gcd, prod
 from typing import TYPE_CHECKING, NamedTuple
 
+from nnkit.core.composite import composite
 from nnkit.core.dispatch import custom_vjp
-from nnkit.core.fusing import fused
 from nnkit.core.tape import TapeNode
 from nnkit.core.views import assemble, basic_slice, reshape_unchecked
 from nnkit.graph.primitives import Shape
@@ -44,7 +44,7 @@ def convolve(x: Tensor, weight: Tensor, slides: Slides) -> Tensor:
     )
 
 
-@fused
+@composite
 def _weighted(patches: Tensor, weight: Tensor) -> Tensor:
     groups, out, channels, *window = weight.shape
     rows, taps = [0, *range(1, patches.ndim - 2, 2)], range(2, patches.ndim - 2, 2)

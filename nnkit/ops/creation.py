@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Never
 
 import numpy as np
 
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast
 from nnkit.core.dispatch import create
-from nnkit.core.fusing import fused
 from nnkit.core.modes import modes
 from nnkit.core.promotion import (
     TensorLike,
@@ -159,7 +159,7 @@ def linspace(
     return _spaced(blank(num, device), start, stop, as_dtype(dtype))
 
 
-@fused
+@composite
 def _spaced(like: Tensor, start: float, stop: float, dtype: DType) -> Tensor:
     positions, last = positions_in(like), max(like.size - 1, 1)
     values = cast(positions, FLOAT64) * ((stop - start) / last) + start
@@ -173,7 +173,7 @@ def one_hot(labels: TensorLike, num_classes: int, dtype: DTypeLike = "int64") ->
     return _marked(labels, blank((*labels.shape, num_classes), labels.device), as_dtype(dtype))
 
 
-@fused
+@composite
 def _marked(labels: Tensor, like: Tensor, dtype: DType) -> Tensor:
     labels = checked_indices(labels, like.shape[-1], "the classes", lowest=0)
     return cast(labels[..., None] == arange(like.shape[-1], device=like.device), dtype)

@@ -9,8 +9,8 @@ from itertools import combinations
 from math import prod
 from typing import TYPE_CHECKING
 
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, snapshot, widen
-from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, unify
 from nnkit.core.views import reshape_unchecked
 from nnkit.errors import ArgumentError, DTypeError, ShapeError
@@ -29,7 +29,7 @@ _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
 _SPARE_LABELS = "".join(map(chr, range(0x100, 0x140)))  # for the axes of an ellipsis
 
 
-@fused
+@composite
 def einsum(subscripts: str, *operands: TensorLike) -> Tensor:
     """NumPy's `einsum`, as in `einsum("bij,bjk->bik", x, y)`, with `...` and implicit output."""
     tensors = unify(*operands)

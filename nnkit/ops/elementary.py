@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, snapshot, widen
 from nnkit.core.dispatch import apply
-from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor, pair
 from nnkit.core.tape import Op, Rule
 from nnkit.graph import primitives
@@ -73,31 +73,31 @@ def _over_radius_squared(x: Tensor, y: Tensor) -> Tensor:
     return x / where(at_origin, 1, x * x + y * y) / scale
 
 
-@fused
+@composite
 def arctan2(y: TensorLike, x: TensorLike) -> Tensor:
     """The angle of the point `(x, y)`, from -pi to pi."""
     return apply(_arctan2, *pair(*floating_pair(y, x)))
 
 
-@fused
+@composite
 def rsqrt(x: TensorLike) -> Tensor:
     """`1 / sqrt(x)`."""
     return 1 / sqrt(x)
 
 
-@fused
+@composite
 def log2(x: TensorLike) -> Tensor:
     """The logarithm of each element to base 2."""
     return log(x) / math.log(2)
 
 
-@fused
+@composite
 def log10(x: TensorLike) -> Tensor:
     """The logarithm of each element to base 10."""
     return log(x) / math.log(10)
 
 
-@fused
+@composite
 def logaddexp(x: TensorLike, y: TensorLike) -> Tensor:
     """`log(exp(x) + exp(y))`, which does not overflow."""
     x, y = pair(*floating_pair(x, y))
@@ -106,7 +106,7 @@ def logaddexp(x: TensorLike, y: TensorLike) -> Tensor:
     return cast(high + log1p_exp(low - where(abs(high) == math.inf, 0, high)), x.dtype)
 
 
-@fused
+@composite
 def nan_to_num(
     x: TensorLike, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from math import prod
 from typing import TYPE_CHECKING
 
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, widen
 from nnkit.core.dispatch import apply
-from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_tensor, unify
 from nnkit.core.tape import Op
 from nnkit.core.views import basic_slice, reshape_unchecked
@@ -69,7 +69,7 @@ def _as_lines(shape: Shape, indices: Tensor, axis: int) -> tuple[Shape, Tensor, 
     return (1, prod(shape), 1), reshape_unchecked(positions, (positions.size,)), picked
 
 
-@fused
+@composite
 def take_checked(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """`take_along_axis`, for indices that are known to be in range."""
     table, lines, picked = _as_lines(x.shape, indices, axis)
@@ -91,7 +91,7 @@ def _covered(shape: Shape, indices: Tensor, axis: int | None) -> BasicKey:
     return *map(slice, sizes), ...
 
 
-@fused
+@composite
 def take_along_axis(
     x: TensorLike, indices: TensorLike, axis: int = -1, *, broadcast: bool = True
 ) -> Tensor:
@@ -107,7 +107,7 @@ def take_along_axis(
     return take_checked(x, indices, axis)
 
 
-@fused
+@composite
 def scatter_add(
     x: TensorLike,
     indices: TensorLike,

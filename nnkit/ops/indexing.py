@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast
 from nnkit.core.dispatch import apply
-from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_tensor, from_data, is_tensor
 from nnkit.core.storage import TensorBase
 from nnkit.core.tape import Op
@@ -80,7 +80,7 @@ def _is_whole(basic: BasicKey) -> bool:
     return basic.count(slice(None)) == len(basic) - 1
 
 
-@fused
+@composite
 def _gathered(x: Tensor, picks: _Picks, *indices: Tensor) -> Tensor:
     rows = _Rows.of(x, picks, indices)
     return reshape_unchecked(
@@ -88,7 +88,7 @@ def _gathered(x: Tensor, picks: _Picks, *indices: Tensor) -> Tensor:
     )
 
 
-@fused
+@composite
 def _replaced(x: Tensor, values: Tensor, picks: _Picks, *indices: Tensor) -> Tensor:
     rows = _Rows.of(x, picks, indices)
     outer, _, width = rows.folded()

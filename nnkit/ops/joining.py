@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, Never
 
 import numpy as np
 
+from nnkit.core.composite import composite
 from nnkit.core.conversion import snapshot
-from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_tensor, from_data, unify
 from nnkit.core.views import along, assemble, basic_slice, reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError, hints
@@ -140,7 +140,7 @@ def _rearranged(
     )
 
 
-@fused
+@composite
 def pad(x: TensorLike, pad_width: Any, mode: PadMode = "constant", value: float = 0) -> Tensor:
     """Extends each axis by `(before, after)`; one pair, or one number, serves for all axes.
 
@@ -180,7 +180,7 @@ def _margins(mode: str, length: int, before: int, after: int) -> tuple[slice | N
     return margins
 
 
-@fused
+@composite
 def roll(x: TensorLike, shift: Ints, axis: Ints | None = None) -> Tensor:
     """Moves elements forward, and those that fall off to the front. With no axis, as if flat."""
     x = as_tensor(x)

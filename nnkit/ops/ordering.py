@@ -5,9 +5,9 @@ from __future__ import annotations
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple, Never
 
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, widen
 from nnkit.core.dispatch import apply
-from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.core.tape import Op
 from nnkit.core.views import reshape_unchecked
@@ -34,7 +34,7 @@ class TopK(NamedTuple):
     indices: Tensor
 
 
-@fused
+@composite
 def cumsum(x: TensorLike, axis: int | None = None) -> Tensor:
     """Running sums along an axis, or over all elements in row-major order."""
     x = as_tensor(x) if axis is not None else flatten(x)
@@ -55,14 +55,14 @@ def _order(x: Tensor, axis: int, count: int, descending: bool) -> Tensor:
     return order if axis == last else swapaxes(order, axis, last)
 
 
-@fused
+@composite
 def _by_comparing(x: Tensor, count: int, descending: bool) -> Tensor:
     if descending:  # reversed twice, so that equal elements still keep their order
         return x.shape[-1] - 1 - flip(apply(_argsort, flip(x, -1)), -1)[..., :count]
     return apply(_argsort, x)[..., :count]
 
 
-@fused
+@composite
 def _packed(x: Tensor, descending: bool) -> Tensor:
     ranks = cast(apply(_rank, x), INT64)
     return ((-ranks if descending else ranks) << 32) | arange(x.shape[-1], device=x.device)

@@ -5,15 +5,14 @@ from __future__ import annotations
 from math import prod
 from typing import TYPE_CHECKING
 
-from nnkit.core.conversion import cast, widen
+from nnkit.core.composite import composite
 from nnkit.core.dispatch import apply
-from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, unify
 from nnkit.core.tape import Op
 from nnkit.core.views import reshape_unchecked
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import BOOL, is_half
+from nnkit.graph.dtypes import BOOL, FLOAT32, is_half
 from nnkit.ops.shapes import expand_dims, squeeze
 
 if TYPE_CHECKING:
@@ -27,17 +26,17 @@ _matmul = Op(
 
 
 def product(x: Tensor, y: Tensor, transposed: bool = False) -> Tensor:
-    """`x @ y`, or `x @ y.mT`, for operands that are known to fit.
+    """`x @ y`, or `x @ y.mT`, for operands of one dtype that are known to fit. 16 bits sum in 32.
 
     The flag, unlike a transpose of `y`, gives `y` a gradient that is laid out as `y` is.
     """
-    if is_half(x.dtype):
-        return cast(product(widen(x), widen(y), transposed), x.dtype)
     if y.ndim == 2 and x.ndim != 2:  # one large product is faster than a stack of small ones
         *leading, width = x.shape
         rows = product(reshape_unchecked(x, (prod(leading), width)), y, transposed)
         return reshape_unchecked(rows, (*leading, rows.shape[1]))
-    return apply(_matmul, x, y, transposed=transposed)
+    dtype = x._data.dtype
+    accumulator = FLOAT32 if dtype.itemsize == 2 and is_half(dtype) else dtype
+    return apply(_matmul, x, y, transposed=transposed, accumulator=accumulator)
 
 
 def matmul(x: TensorLike, y: TensorLike) -> Tensor:
@@ -54,7 +53,7 @@ def matmul(x: TensorLike, y: TensorLike) -> Tensor:
     return _with_vector(x, y) if 1 in (x.ndim, y.ndim) else product(x, y)
 
 
-@fused
+@composite
 def _with_vector(x: Tensor, y: Tensor) -> Tensor:
     if y.ndim == 1:
         return squeeze(product(x, expand_dims(y, 1)), -1)

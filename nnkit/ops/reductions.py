@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from math import inf
 from numbers import Real
 from typing import TYPE_CHECKING, Never
 
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, snapshot, widen
 from nnkit.core.dispatch import apply, custom_vjp
-from nnkit.core.fusing import fused, scripted
 from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor
 from nnkit.core.storage import TensorBase
@@ -127,8 +128,8 @@ def _averaged(x: Tensor, axis: Ints | None, keepdims: bool) -> Tensor:
 
 
 # An operand that must be widened is fused with its sum, so that no wide copy of it is stored.
-_plain_sum, _widening_sum = scripted(_summed), fused(_summed)
-_plain_mean, _widening_mean = scripted(_averaged), fused(_averaged)
+_direct_sum, _widening_sum = composite(_summed, threshold=inf), composite(_summed)
+_direct_mean, _widening_mean = composite(_averaged, threshold=inf), composite(_averaged)
 
 
 def sum(
@@ -140,10 +141,10 @@ def sum(
     x = as_tensor(x)
     dtype = x._data.dtype
     is_wide = dtype is FLOAT32 or dtype.itemsize == 8
-    return (_plain_sum if is_wide else _widening_sum)(x, axis, keepdims)
+    return (_direct_sum if is_wide else _widening_sum)(x, axis, keepdims)
 
 
-@fused
+@composite
 def prod(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """Bools and integers give 64-bit integers."""
     return _total(_prod, as_tensor(x), axis, keepdims)
@@ -158,10 +159,10 @@ def mean(
     x = as_tensor(x)
     dtype = x._data.dtype
     is_wide = dtype is FLOAT32 or dtype is FLOAT64
-    return (_plain_mean if is_wide else _widening_mean)(x, axis, keepdims)
+    return (_direct_mean if is_wide else _widening_mean)(x, axis, keepdims)
 
 
-@fused
+@composite
 def var(
     x: TensorLike, axis: Ints | None = None, keepdims: bool = False, *, ddof: float = 0
 ) -> Tensor:
@@ -172,7 +173,7 @@ def var(
     return cast(_dropping(sum_of_squares(centered, axes) / freedom, axes, keepdims), dtype)
 
 
-@fused
+@composite
 def std(
     x: TensorLike, axis: Ints | None = None, keepdims: bool = False, *, ddof: float = 0
 ) -> Tensor:
@@ -232,7 +233,7 @@ def _root(total: Tensor, degree: float) -> Tensor:
     return where(zero, 0, where(zero, 1, total) ** (1 / degree))
 
 
-@fused
+@composite
 def norm(
     x: TensorLike, ord: float | None = None, axis: Ints | None = None, keepdims: bool = False
 ) -> Tensor:
@@ -259,7 +260,7 @@ def norm(
     return cast(_dropping(total, axes, keepdims), x.dtype)
 
 
-@fused
+@composite
 def logsumexp(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))`, which does not overflow. An infinite result has gradient 0."""
     x = as_floating(x)
@@ -282,7 +283,7 @@ def log_sum_exp_below_zero(x: Tensor, axes: Ints) -> Tensor:
     return (sum(terms - ones, axes, keepdims=True) + (sum(ones, axes, keepdims=True) - 1)).log1p()
 
 
-@fused
+@composite
 def max(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """The largest element, or NaN if there is one. Ties share the gradient."""
     return _reduce(_max, as_tensor(x), axis, keepdims)
@@ -293,33 +294,33 @@ def first_max(x: Tensor, axis: Ints) -> Tensor:
     return _reduce(_first_max, x, axis, keepdims=False)
 
 
-@fused
+@composite
 def min(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """The smallest element, or NaN if there is one. Ties share the gradient."""
     return _reduce(_min, as_tensor(x), axis, keepdims)
 
 
-@fused
+@composite
 def any(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """Whether some element along `axis` is nonzero; false of no elements."""
     x = cast(as_tensor(x), BOOL)
     return _reduce(_max, x, axis, keepdims) if x.size else sum(x, axis, keepdims) > 0
 
 
-@fused
+@composite
 def all(x: TensorLike, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
     """Whether every element along `axis` is nonzero; true of no elements."""
     x = cast(as_tensor(x), BOOL)
     return _reduce(_min, x, axis, keepdims) if x.size else sum(x, axis, keepdims) == 0
 
 
-@fused
+@composite
 def argmax(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The position of the first largest element, counted in row-major order if `axis` is None."""
     return _first_extreme(_max, as_tensor(x).detach(), axis, keepdims)
 
 
-@fused
+@composite
 def argmin(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The position of the first smallest element, counted in row-major order if `axis` is None."""
     return _first_extreme(_min, as_tensor(x).detach(), axis, keepdims)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast
-from nnkit.core.fusing import fused
 from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.core.views import copied, reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError
@@ -29,7 +29,7 @@ def _spread(x: Tensor, spaced: Shape, full: Shape, merged: Shape) -> Tensor:
     return reshape_unchecked(copied(broadcast_to(reshape_unchecked(x, spaced), full)), merged)
 
 
-@fused
+@composite
 def repeat(x: TensorLike, repeats: Ints, axis: int | None = None) -> Tensor:
     """Repeats each element in place, one number of times or each its own. With no axis, flat."""
     x = as_tensor(x) if axis is not None else flatten(x)
@@ -53,7 +53,7 @@ def repeat_method(x: Tensor, repeats: Ints, *more: int, axis: int | None = _UNST
     return repeat(x, repeats, axis)
 
 
-@fused
+@composite
 def tile(x: TensorLike, *reps: Ints) -> Tensor:
     """Repeats the whole tensor along its last axes, or along new ones in front."""
     x, counts = as_tensor(x), as_shape(reps)
@@ -75,14 +75,14 @@ def _diagonals(x: Tensor) -> Tensor:
     return columns - rows[:, None]
 
 
-@fused
+@composite
 def tril(x: TensorLike, k: int = 0) -> Tensor:
     """Zeroes what lies above the `k`-th diagonal of the last two axes."""
     x = as_tensor(x)
     return where(_diagonals(x) <= k, x, False)
 
 
-@fused
+@composite
 def triu(x: TensorLike, k: int = 0) -> Tensor:
     """Zeroes what lies below the `k`-th diagonal of the last two axes."""
     x = as_tensor(x)
@@ -96,7 +96,7 @@ def eye(
     return _identity(blank((rows, rows if columns is None else columns), device), as_dtype(dtype))
 
 
-@fused
+@composite
 def _identity(like: Tensor, dtype: DType) -> Tensor:
     count = min(like.shape)
     diagonal = arange(count, device=like.device) * (like.shape[1] + 1)

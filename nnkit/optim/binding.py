@@ -2,10 +2,9 @@
 
 import threading
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from operator import is_
 from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
 
 from nnkit.autograd.gradients import Gradients, Stored
 from nnkit.autograd.variable import Variable
@@ -15,6 +14,7 @@ from nnkit.errors import GradientError
 from nnkit.fields.construction import construction
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Parameter
+from nnkit.graph.dtypes import FLOAT16
 from nnkit.interrupts import atomic
 from nnkit.ops.row_sparse import RowSparseGradient
 from nnkit.optim.groups import Grouping, Rate
@@ -24,7 +24,10 @@ from nnkit.visitors.members import Member, Tree, members
 
 
 class Bound(NamedTuple):
-    """A trainable parameter. `fields` are those of `update`; `passes` caches native code."""
+    """A trainable parameter. `fields` are those that its update writes.
+
+    Parameters with one `key` share a plan. It is None for a rule that cannot be traced once.
+    """
 
     name: str
     parameter: Parameter
@@ -32,7 +35,8 @@ class Bound(NamedTuple):
     rule: RuleWithOptions
     lr: Rate | None
     lr_scale: float
-    passes: dict[object, Any]
+    device: str
+    key: object
 
 
 Job: TypeAlias = tuple[Bound, Stored]
@@ -74,13 +78,19 @@ def _contents(containers: list[Any]) -> list[object]:
     return contents
 
 
+@lru_cache(4096)
+def _key(rule: RuleWithOptions, name: str, *types: object) -> object:
+    """One object for equal arguments, which each step can then look up by identity."""
+    return object()
+
+
 class Binding:
     """It holds until a module or a field's type is edited, or a list or dict in the tree changes.
 
     It has slots alone, so compiled functions do not guard it. They guard the tree themselves.
     """
 
-    __slots__ = ("_containers", "_contents", "_edit", "_may_step", "bound", "is_native", "unused")
+    __slots__ = ("_containers", "_contents", "_edit", "_may_step", "bound", "unused")
 
     def __init__(self, unused: Iterable[str] = ()) -> None:
         self._edit: object = None
@@ -115,12 +125,15 @@ class Binding:
                 rule, lr, lr_scale = grouping.settings(member)
                 fields = slot.follow(rule.state(), to_step)
                 if not member.item.frozen:
-                    bound = Bound(member.name, member.item, fields, rule, lr, lr_scale, {})
-                    trained.append(bound)
+                    name, parameter = member.name, member.item
+                    # Only a float16 update has a check, whose error names the parameter.
+                    named = name if parameter.dtype == FLOAT16 else ""
+                    types = [(field.shape, field.dtype) for field in fields]
+                    key = _key(rule, named, *types) if rule.is_pure else None
+                    trained.append(
+                        Bound(name, parameter, fields, rule, lr, lr_scale, parameter.device, key)
+                    )
         self.bound: list[Bound] = trained
-        self.is_native = all(
-            bound.rule.is_pure and type(bound.parameter._data) is np.ndarray for bound in self.bound
-        )
         self._edit = None if construction.ids else edit  # constructors edit unmarked
 
     def jobs(self, grads: Gradients) -> tuple[list[Job], list[str]]:

@@ -11,12 +11,12 @@ from nnkit.core.modes import modes
 from nnkit.errors import ArgumentError, DTypeError, StructureError, hints, spellings
 from nnkit.fields.stateful import holds_state
 from nnkit.functional.arguments import require_choice
-from nnkit.optim import native, staged
 from nnkit.optim.binding import Binding, search, searching
 from nnkit.optim.clock import Clock
 from nnkit.optim.groups import Grouping, Groups, RateLike
 from nnkit.optim.rule import Rule, RuleWithOptions, require_range
 from nnkit.optim.slots import Slots
+from nnkit.optim.step import step
 from nnkit.visitors.members import Tree
 from nnkit.visitors.snapshots import Snapshot, Snapshotted
 
@@ -111,8 +111,6 @@ class Optimizer(Snapshotted):
             raise DTypeError(f"write step(loss.backward()); got {type(grads).__name__}")
         binding = self._bind(to_step=True)
         jobs, unused = binding.jobs(grads)
-        is_native = binding.is_native and native.is_possible(jobs, self._clock)
-        step = native.step if is_native else staged.step
         step(jobs, self._clock, self.clip_norm, skip_nonfinite or self.on_nonfinite == "skip")
         after_call(partial(setattr, binding, "unused", unused))
 

@@ -174,4 +174,8 @@ def _all_reduce(xp: Any, flat: Array, *previous: Array, purpose: str) -> Array:
 
 
 # It has no kernel, so a compiled step pauses to run it.
-_sum = Op(Primitive("all_reduce", Kind.OPAQUE, _all_reduce, lambda x, *_, **__: (x.shape, x.dtype)))
+_sum = Op(
+    Primitive(
+        "all_reduce", Kind.OPAQUE, _all_reduce, lambda x, *_, **__: (x.shape, x.dtype), __name__
+    )
+)

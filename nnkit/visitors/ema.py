@@ -5,9 +5,9 @@ from numbers import Real
 from typing import Any, Generic, TypeVar
 
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, move
 from nnkit.core.dispatch import as_number, check, from_host
-from nnkit.core.fusing import fused
 from nnkit.core.modes import untraced
 from nnkit.errors import ArgumentError
 from nnkit.fields.scalars import Scalar
@@ -139,7 +139,7 @@ class _Blend(Visitor):
         return _blended(average, value, move(self.weight, device), self.started.to(device))
 
 
-@fused
+@composite
 def _blended(average: Tensor, source: Tensor, weight: Tensor, started: Tensor) -> Tensor:
     value, weight = cast(source, average.dtype), cast(weight, average.dtype)
     # A mask of infinities would turn into NaN.

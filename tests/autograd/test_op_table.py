@@ -1,6 +1,5 @@
 """What must hold for every op. `test_pytorch.py` and `test_cuda.py` run on the same rows."""
 
-import gc
 import inspect
 
 import numpy as np
@@ -8,9 +7,6 @@ import pytest
 
 import nnkit as nn
 from nnkit import errors
-from nnkit.core import fusing
-from nnkit.core.modes import Watcher, watched_by
-from nnkit.core.tape import Op
 from tests.autograd.op_table import (
     INDEXING,
     LOSSES,
@@ -20,14 +16,41 @@ from tests.autograd.op_table import (
     as_leaves,
     weighted,
 )
-from tests.helpers import assert_close
+from tests.helpers import assert_close, forcing
 
 
 def for_rows(rows):
     return pytest.mark.parametrize("row", rows, ids=lambda row: row.name)
 
 
-OPS = [x for x in gc.get_objects() if type(x) in (Op, fusing.CompositeOp)]
+# The rows with no composite op, and those of them that need no kernel either.
+NO_KERNEL = """
+    reshape, flatten, squeeze, expand_dims, transpose, swapaxes, permute, moveaxis, broadcast_to,
+    flip, split, chunks, index slices, tensor, zeros, ones, full, zeros_like, ones_like, full_like,
+    arange,
+"""
+NO_COMPOSITE = """
+    add, subtract, multiply, divide, remainder, floor_divide, add broadcast, multiply by a column,
+    multiply by a number, negative, abs, sign, square, floor, ceil, trunc, round, exp, expm1, sin,
+    cos, arctan, sinh, cosh, tanh, arcsinh, erf, sqrt, reciprocal, log, log1p, tan, arcsin, arccos,
+    arctanh, arccosh, clip, to, less, less_equal, greater, greater_equal, not_equal, equal,
+    isfinite, isinf, isnan, logical_and, logical_or, logical_xor, logical_not, bits, shifts, where,
+    matmul, matmul batched, concatenate, stack, index_assign slices, relu, sigmoid,
+"""
+
+
+def takes(path, row, dtype):
+    """Whether the op itself takes a path that is forced, apart from the sums that test it."""
+    operands = row.tensors(dtype)
+    with forcing(path) as ran:
+        row.ours(*operands)
+    return bool(ran)
+
+
+def is_among(row, names):
+    return row.name in map(str.strip, names.split(","))
+
+
 DIFFERENTIABLE = [x for x in ROWS if x.true_gradient and x.ours(*x.tensors()).requires_grad]
 
 
@@ -196,30 +219,19 @@ def test_a_call_gives_the_same_bits_once_it_is_scripted(row, dtype):
         gradients = nn.grad(sum(map(weighted, parts)), wrt) if wrt else []
         return [x.numpy().tobytes() for x in (*parts, *gradients)]
 
-    with watched_by(Watcher()):  # makes everything go op by op
+    with forcing("op by op"):
         expected = run()
-    for _ in range(fusing.CALLS_BEFORE_SCRIPTING + 2):
+    with forcing("numpy"):
         assert run() == expected
-
-
-@pytest.fixture
-def everything_is_large(monkeypatch):
-    """Sends even these operands to the kernels that eager ops use on large tensors."""
-
-    def enable():
-        for op in OPS:
-            if op.large_from < float("inf"):
-                monkeypatch.setattr(op, "large_from", 2)
-            if type(op) is fusing.CompositeOp:
-                monkeypatch.setattr(op, "ways", {})
-
-    return enable
+    assert takes("numpy", row, dtype) or is_among(row, NO_KERNEL + NO_COMPOSITE)
 
 
 @for_rows(ROWS)
-def test_eager_kernels_match_numpy(row, everything_is_large):
-    expected = row.run(*row.tensors("float32"))
-    everything_is_large()
-    results = row.run(*row.tensors("float32"))
+def test_eager_kernels_match_numpy(row):
+    with forcing("op by op"):
+        expected = row.run(*row.tensors("float32"))
+    with forcing("native"):
+        results = row.run(*row.tensors("float32"))
     assert [x.dtype for x in results] == [x.dtype for x in expected]
     assert_all_close(results, expected, 1e-5)
+    assert takes("native", row, "float32") or is_among(row, NO_KERNEL)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import nnkit as nn
-from nnkit.backends.numpy_ops import CPU
+from nnkit.backends.numpy_executor import CPU
 from tests.helpers import assert_equal
 
 DOUBLE = """

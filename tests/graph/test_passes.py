@@ -5,12 +5,13 @@ import pytest
 
 import nnkit as nn
 from nnkit import functional as F
+from nnkit.backends.plans import CPU_TARGET
+from nnkit.graph import pipeline
 from nnkit.graph.layouts import NotAView, layout_of
 from nnkit.graph.passes.hoist_views import hoist_views
 from nnkit.graph.passes.memory_order import follow_memory_order
 from nnkit.graph.passes.simplify import simplify
 from nnkit.graph.passes.split_reductions import split_reductions
-from nnkit.graph.pipeline import schedule
 from nnkit.graph.schedule.steps import IterationSpace, loops_over
 from nnkit.jit.recording import record
 from nnkit.jit.structure import Call, flatten
@@ -20,6 +21,10 @@ from tests.helpers import assert_close
 def graph_of(function, *shapes):
     positional = tuple(flatten(nn.zeros(shape), []) for shape in shapes)
     return record(function, Call(True, positional, flatten({}, []))).graph
+
+
+def schedule(graph):
+    return pipeline.schedule(graph, CPU_TARGET)
 
 
 def steps_of(function, *shapes):
@@ -72,8 +77,7 @@ def test_simplify(function, remaining):
     ],
 )
 def test_fusion(function, steps):
-    assert sorted(" ".join(steps_of(function, (4, 4))).split()) == sorted(" ".join(steps).split())
-    assert len(steps_of(function, (4, 4))) == len(steps)
+    assert steps_of(function, (4, 4)) == steps
 
 
 def test_two_inputs_of_one_shape_stay_apart():
@@ -82,7 +86,8 @@ def test_two_inputs_of_one_shape_stay_apart():
 
 
 def test_layer_norm_is_one_step():
-    assert len(steps_of(lambda x, w: F.layer_norm(x, 4, w, w), (3, 4), (4,))) == 1
+    (step,) = steps_of(lambda x, w: F.layer_norm(x, 4, w, w), (3, 4), (4,))
+    assert {"sum", "subtract", "sqrt", "multiply", "add"} <= set(step.split())
 
 
 def test_a_large_total_is_taken_by_rows_first():
@@ -196,13 +201,15 @@ def test_a_product_reads_through_any_number_of_views():
     assert steps_of(shortened, (4, 4), (1204, 4)) == ["matmul"]
 
 
-@pytest.mark.parametrize(("first", "times"), [(lambda x: x + 2, 2), (nn.exp, 1)])
-def test_a_cheap_value_is_computed_where_it_is_needed(first, times):
+@pytest.mark.parametrize(
+    ("first", "steps"), [(lambda x: x + 2, ["add max", "add max"]), (nn.exp, ["exp max", "max"])]
+)
+def test_a_cheap_value_is_computed_where_it_is_needed(first, steps):
     def twice(x):
         y = first(x)
         return y.max(0, keepdims=True), y.max(1, keepdims=True)
 
-    assert len(" ".join(steps_of(twice, (5, 5))).split()) == 2 + times
+    assert steps_of(twice, (5, 5)) == steps
 
 
 def test_a_convolution_stores_no_patches():

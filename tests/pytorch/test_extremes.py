@@ -10,7 +10,7 @@ import pytest
 
 import nnkit as nn
 from nnkit import functional as F
-from nnkit.backends.large import FUSED
+from nnkit.core.cache import FUSED
 from tests.helpers import assert_close, assert_equal
 
 torch = pytest.importorskip("torch")

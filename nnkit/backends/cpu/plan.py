@@ -1,8 +1,7 @@
-"""A graph as a table of tasks that one native call runs."""
+"""A graph as a list of tasks that one native call runs."""
 
 import ctypes
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -12,8 +11,8 @@ from nnkit.backends.allocation import Workspace, allocator_for
 from nnkit.backends.cpu.runtime.pool import pool
 from nnkit.backends.cpu.runtime.task_list import REQUIRE_UNSHARED, TAKE_GIL, TaskList
 from nnkit.backends.cpu.tasks import TASK_BYTES
-from nnkit.backends.numpy_ops import CPU
-from nnkit.backends.plans import Owner, in_words
+from nnkit.backends.numpy_executor import CPU
+from nnkit.backends.plans import CPU_TARGET, Owner, in_words
 from nnkit.graph.ir import CHECK, Graph, Node
 from nnkit.graph.layouts import layout_of
 from nnkit.graph.passes.memory_order import outputs_as_they_lie
@@ -24,13 +23,12 @@ from nnkit.interrupts import atomic
 
 class Plan:
     def __init__(self, graph: Graph, workspace: Workspace, owner: Owner) -> None:
-        graph, self._orders = outputs_as_they_lie(optimize(graph))
+        graph, self._orders = outputs_as_they_lie(optimize(graph, CPU_TARGET))
         self._graph, self._memory = lay_out(graph)
         self._workspace, self._owner = workspace, owner
         self._outputs = [(allocator_for(x.nbytes), x.shape, x.dtype) for x in graph.outputs]
         self._constants = [node.params["value"] for node in self._memory.constants]
-        self._task_list = self._new_task_list()
-        self.pauses = self._task_list.pauses
+        self._task_list = TaskList(self._graph, self._memory, threads.count)
 
     def run(self, arrays: list[Array]) -> list[Array]:
         """Returns new arrays, and overwrites the inputs that the graph writes.
@@ -38,12 +36,12 @@ class Plan:
         `arrays` holds the inputs, laid out as the graph says, and is used up.
         """
         tasks, arena = self._task_list, self._workspace.arena
-        if (
-            tasks.threads != threads.count
-            or tasks.parts > pool.size
-            or len(arena) < tasks.arena_bytes
-        ):
-            tasks, arena = self._resources()
+        if tasks.threads != threads.count:
+            tasks = self._task_list = TaskList(self._graph, self._memory, threads.count)
+        if tasks.parts > pool.size:
+            pool.grow(tasks.parts)
+        if len(arena) < tasks.arena_bytes:
+            arena = self._workspace.grow(tasks.arena_bytes)
         outputs = []
         for allocate, shape, dtype in self._outputs:
             outputs.append(allocate(shape, dtype))
@@ -56,25 +54,6 @@ class Plan:
         for position, axes in self._orders:
             outputs[position] = outputs[position].transpose(axes)
         return outputs
-
-    def prepared(self, inputs: list[Array]) -> Callable[[], int]:
-        """`run` as a C call that keeps the GIL, for a plan with no outputs that never stops."""
-        tasks, arena = self._resources()
-        return partial(tasks.run_with_gil, [*inputs, *self._constants, arena, tasks.orders])
-
-    def _new_task_list(self) -> TaskList:
-        return TaskList(self._graph, self._memory, threads.count, not self._owner.checks_sharing)
-
-    def _resources(self) -> tuple[TaskList, Array]:
-        """The table for the present count of threads, and its arena. It starts those threads."""
-        tasks, arena = self._task_list, self._workspace.arena
-        if tasks.threads != threads.count:
-            tasks = self._task_list = self._new_task_list()
-        if tasks.parts > pool.size:
-            pool.grow(tasks.parts)
-        if len(arena) < tasks.arena_bytes:
-            arena = self._workspace.grow(tasks.arena_bytes)
-        return tasks, arena
 
     def _finish(self, tasks: TaskList, stopped: int, arrays: list[Array]) -> None:
         """Does what each task that stops needs Python for, and runs the tasks after it."""

@@ -16,7 +16,7 @@ import numpy as np
 from nnkit.backends.cuda.arrays import Cuda
 from nnkit.backends.cuda.codegen import Launch
 from nnkit.backends.cuda.lowering import Action, Call, actions_of
-from nnkit.backends.plans import Owner, in_words
+from nnkit.backends.plans import CUDA_TARGET, Owner, in_words
 from nnkit.graph.dtypes import INT64
 from nnkit.graph.ir import CHECK, Graph, Node
 from nnkit.graph.layouts import Layout, layout_of
@@ -35,7 +35,7 @@ class CudaPlan:
     def __init__(self, graph: Graph, gpu: Cuda, owner: Owner) -> None:
         self._gpu, self._owner, self._arenas = gpu, owner, _Arenas()
         on_host = [node.device == "cpu" for node in (*graph.inputs, *graph.outputs)]
-        graph, self._orders = outputs_as_they_lie(optimize(graph, folds=False))
+        graph, self._orders = outputs_as_they_lie(optimize(graph, CUDA_TARGET))
         self._graph, memory = lay_out(graph, runs_past_checks=True)
         self._memory, self._nodes = memory, [*graph.inputs, *graph.outputs]
         self._checks = {x.params["number"]: x for x in self._graph.nodes if x.primitive is CHECK}
@@ -122,7 +122,7 @@ class CudaPlan:
         for n in self._returning:
             arrays[n] = self._within(contents, n).copy()
             if n < len(self._graph.inputs):
-                self._owner.complete(self._nodes[n], arrays[n])
+                self._owner.complete(n, arrays[n])
 
     def _within(self, contents: Array, position: int) -> Array:
         node = self._nodes[position]

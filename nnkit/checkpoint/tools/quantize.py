@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from nnkit.backends.numpy_ops import quiet
+from nnkit.backends.numpy_executor import quiet
 from nnkit.checkpoint.blocks import Block, Blockwise, Computed, beside, hold
 from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.contents import Contents

@@ -1,8 +1,7 @@
 """Inserts the copies that kernels need, since a view has no buffer of its own."""
 
 from nnkit.graph import primitives
-from nnkit.graph.bodies import EACH, SCAN
-from nnkit.graph.ir import CHECK, Graph, Node
+from nnkit.graph.ir import CHECK, EACH, SCAN, Graph, Node
 from nnkit.graph.layouts import base_of, is_view, layout_of
 from nnkit.graph.passes.products import FOLDED_MATMUL
 from nnkit.graph.primitives import Kind

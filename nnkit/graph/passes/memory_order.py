@@ -6,6 +6,7 @@ whatever norms, activations and sums lie between.
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nnkit.graph import primitives
 from nnkit.graph.ir import Graph, Node
@@ -27,7 +28,7 @@ def outputs_as_they_lie(graph: Graph) -> tuple[Graph, list[tuple[int, Axes]]]:
             nodes.append(outputs[position])
             if order != (axes := tuple(sorted(order))):
                 orders.append((position, tuple(map(order.index, axes))))
-    return graph._replace(nodes=nodes, outputs=outputs).pruned(), orders
+    return replace(graph, nodes=nodes, outputs=outputs).pruned(), orders
 
 
 def _order_that_fills(view: Node) -> Axes | None:

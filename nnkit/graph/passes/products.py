@@ -1,18 +1,19 @@
 """Rewrites of matrix products.
 
-A product with a few vectors becomes multiplications and sums, which fuse: it uses each element of
-its matrix once, so tiles and packing would only slow it. Another reads its operands where they lie.
-The left one may be behind a reshape that no strides can express, as a convolution's patches are
-(implicit GEMM). The right one may be a weight in 16 bits.
+No kernel multiplies in 16 bits yet, so such operands are widened to the accumulator's dtype. A
+product with a few vectors becomes multiplications and sums, which fuse. Any other reads its
+operands where they lie. The left one may be behind a reshape that no strides can express, as a
+convolution's patches are (implicit GEMM). The right one may be a weight in 16 bits.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import accumulate
 from operator import mul
 
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import FLOAT32, is_half
+from nnkit.graph.dtypes import FLOAT32, DType, is_half
 from nnkit.graph.ir import Graph, Node, marker
 from nnkit.graph.layouts import NotAView, is_view, layout_of, views_on_base
 from nnkit.graph.primitives import BasicKey, Kind
@@ -20,7 +21,32 @@ from nnkit.graph.primitives import BasicKey, Kind
 _FEW = 3
 
 
+def widen_products(graph: Graph) -> Graph:
+    return graph.rewrite(_widened)
+
+
+def _widened(node: Node) -> Node:
+    if node.primitive is not primitives.matmul or node.dtype == node.params["accumulator"]:
+        return node
+    wide = node.on(_cast_before_views(x, node.params["accumulator"]) for x in node.operands)
+    return Node(primitives.cast, wide, dtype=node.dtype)
+
+
+def _cast_before_views(node: Node, dtype: DType) -> Node:
+    """So that a product and its gradients, which see the operand transposed, share one cast."""
+    views = []
+    while node.primitive in (primitives.transpose, primitives.reshape):
+        views.append(node)
+        (node,) = node.operands
+    return _viewed(Node(primitives.cast, node, dtype=dtype), views[::-1])
+
+
+def _viewed(node: Node, views: Sequence[Node]) -> Node:
+    return reduce(lambda inner, view: view.on([inner]), views, node)
+
+
 def unfold_vector_products(graph: Graph) -> Graph:
+    """Such a product uses each element of its matrix once, so tiles would only slow it."""
     return graph.rewrite(_unfolded)
 
 
@@ -59,7 +85,8 @@ def _unfolded(node: Node) -> Node:
             (_line(x, -2, n), y) if axis == -2 else (x, _line(y, -1, n))
             for n in range(node.shape[axis])
         ]
-        lines = [_unfolded(Node(primitives.matmul, *pair, transposed=False)) for pair in pairs]
+        params = {**node.params, "transposed": False}
+        lines = [_unfolded(Node(primitives.matmul, *pair, **params)) for pair in pairs]
         keys = tuple(_key(node, axis, n) for n in range(len(lines)))
         return Node(primitives.assemble, *lines, shape=node.shape, keys=keys, adding=False)
     if 1 not in node.shape[-2:] or (node.shape[-2] > 1 and not is_view(x)):  # that would be copied
@@ -98,7 +125,7 @@ def _before_widening(y: Node) -> Node:
     is_widened = base.primitive is primitives.cast and base.dtype == FLOAT32
     if not (is_widened and is_half(base.operands[0].dtype)):
         return y
-    return reduce(lambda narrow, view: view.on([narrow]), views, base.operands[0])
+    return _viewed(base.operands[0], views)
 
 
 def _before_reshape(x: Node) -> tuple[Node, dict[str, int]]:

@@ -7,6 +7,6 @@ elementwise primitive is a NumPy function's name, and a view's strides come from
 
 from nnkit.graph.primitives.base import *  # noqa: F403
 from nnkit.graph.primitives.elementwise import *  # noqa: F403
+from nnkit.graph.primitives.opaque import *  # noqa: F403
 from nnkit.graph.primitives.reductions import *  # noqa: F403
-from nnkit.graph.primitives.routines import *  # noqa: F403
 from nnkit.graph.primitives.views import *  # noqa: F403

@@ -8,7 +8,7 @@ and a value is computed as late as possible. A cheap one joins every step that n
 from collections import defaultdict
 
 from nnkit.graph import primitives
-from nnkit.graph.ir import INPUT, Graph, Node
+from nnkit.graph.ir import INPUT, RESULT, Graph, Node
 from nnkit.graph.layouts import base_of
 from nnkit.graph.passes.copies import is_concatenation
 from nnkit.graph.passes.rematerialization import cheap_nodes
@@ -38,10 +38,18 @@ class _Fuser:
         self.readers: dict[Node, set[int]] = defaultdict(set)
         self.view_readers: dict[Node, set[int]] = defaultdict(set)
         self.regions: dict[Node, Node] = {}
+        self.picked: dict[tuple[Node, int], Node] = {}
 
     def take(self, node: Node) -> None:
         readers = self.readers[node]
-        if is_concatenation(node) and node not in self.field_values:
+        if node.primitive is RESULT:
+            self.picked[node.operands[0], node.params["index"]] = node
+        elif node.results:  # each needs memory, whether or not anything reads it
+            self._add(node, len(self.steps)).stored = [
+                self.picked.get((node, n)) or Node(RESULT, node, index=n)
+                for n in range(len(node.results))
+            ]
+        elif is_concatenation(node) and node not in self.field_values:
             for piece, key in zip(node.operands, node.params["keys"], strict=True):
                 self.regions[piece] = Node(primitives.basic_slice, node, key=key)
                 self.readers[piece] = self.view_readers[piece] = readers

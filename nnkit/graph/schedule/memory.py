@@ -60,7 +60,7 @@ def plan_memory(graph: Graph, fused: Sequence[Step], runs_past_checks: bool = Fa
             and _may_overwrite(steps[at], target)
             and not (runs_past_checks and steps[at].space is None and patched(value) is None)
             # A check that precedes the write in the program must be able to prevent it.
-            and all(_is_pending(steps[n].nodes[0], target, value) for n in checks if n > at)
+            and all((target, value) in graph.pending(steps[n].nodes[0]) for n in checks if n > at)
             # Other threads wait from the first write on, so a small one follows the heavy work.
             and (value.size > _SMALL or at >= max(products, default=0))
         )
@@ -85,11 +85,6 @@ def _readers(steps: Sequence[Step]) -> dict[Node, list[int]]:
         for operand in step.loaded:
             readers[base_of(operand)].append(position)
     return readers
-
-
-def _is_pending(check: Node, target: Node, value: Node) -> bool:
-    pending = zip(check.params["pending"][::-1], check.operands[::-1], strict=False)
-    return (target, value) in pending
 
 
 def _may_overwrite(step: Step, target: Node) -> bool:

@@ -16,7 +16,6 @@ from nnkit.backends.cpu.tasks import (
     spans,
 )
 from nnkit.graph import primitives
-from nnkit.graph.bodies import result_starts
 from nnkit.graph.ir import INPUT, Graph, Node
 from nnkit.graph.layouts import Layout, layout_of
 
@@ -26,27 +25,26 @@ _WORTH_A_THREAD = 1 << 15  # elements of a scan's results
 _FEWEST_SAMPLES = 4  # each thread reads all of the weights, at every step
 
 
-def each_tasks(node: Node, threads: int, lower: Lower) -> list[Task]:
-    stacks = [*map(layout_of, node.operands), *results_of(node)]
+def each_tasks(node: Node, results: list[Layout], threads: int, lower: Lower) -> list[Task]:
+    stacks = [*map(layout_of, node.operands), *results]
     turns = [[x.at(at) for x in stacks] for at in product(*map(range, stacks[0].shape[:-2]))]
     body = _lowered(node, turns[0], lower)
     parts = spans(len(turns), threads)
     return [_task(body, turns[first:last], n) for n, (first, last) in enumerate(parts)]
 
 
-def scan_tasks(node: Node, threads: int, lower: Lower) -> list[Task]:
+def scan_tasks(node: Node, histories: list[Layout], threads: int, lower: Lower) -> list[Task]:
     """The first states must be in their results already. Each thread takes some of the samples."""
     states, reverse = node.params["states"], node.params["reverse"]
     given, end = [*map(layout_of, node.operands)], states + node.params["sequences"]
     length, samples, _ = given[states].shape
-    parts = min(threads, samples // _FEWEST_SAMPLES, node.size // _WORTH_A_THREAD)
+    elements = sum(prod(x.shape) for x in histories)
+    parts = min(threads, samples // _FEWEST_SAMPLES, elements // _WORTH_A_THREAD)
     tasks: list[Task] = []
     bodies: dict[int, Nested] = {}
     for first, last in spans(samples, parts):
         key = slice(None), slice(first, last)
-        own = [
-            x.viewed(primitives.basic_slice, key=key) for x in given[states:end] + results_of(node)
-        ]
+        own = [x.viewed(primitives.basic_slice, key=key) for x in given[states:end] + histories]
         items, results = own[: end - states], own[end - states :]
         turns = [
             [
@@ -64,22 +62,14 @@ def scan_tasks(node: Node, threads: int, lower: Lower) -> list[Task]:
     return tasks
 
 
-def results_of(node: Node) -> list[Layout]:
-    flat, shapes = layout_of(node), node.params["results"]
-    return [
-        flat.viewed(primitives.basic_slice, key=slice(start, start + prod(shape))).viewed(
-            primitives.reshape, shape=shape
-        )
-        for start, shape in zip(result_starts(shapes), shapes, strict=False)
-    ]
-
-
 def _lowered(node: Node, turn: Sequence[Layout], lower: Lower) -> Nested:
     inputs = [
         Node(INPUT, shape=x.shape, dtype=x.base.dtype, strides=x.strides)
         for x in turn[: len(node.operands)]
     ]
-    return lower(node.params["body"].trace(inputs))
+    body = node.params["body"].inlined(inputs)
+    assert [x.shape for x in body.outputs] == [x.shape for x in turn[len(inputs) :]]
+    return lower(body)
 
 
 def _task(body: Nested, turns: Sequence[Sequence[Layout]], part: int) -> Task:

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from nnkit.backends.cpu.lowering.codegen import loop_tasks
-from nnkit.backends.cpu.lowering.loops import each_tasks, results_of, scan_tasks
+from nnkit.backends.cpu.lowering.loops import each_tasks, scan_tasks
 from nnkit.backends.cpu.lowering.products import product_tasks
 from nnkit.backends.cpu.target import LANES, sparse_stretch
 from nnkit.backends.cpu.tasks import Nested, Scratch, Task, calling, shared_out
 from nnkit.backends.nests import Nest, assembling
+from nnkit.backends.plans import CPU_TARGET
 from nnkit.graph import primitives
-from nnkit.graph.bodies import EACH, SCAN
 from nnkit.graph.dtypes import DType
-from nnkit.graph.ir import CHECK, Graph, Node
+from nnkit.graph.ir import CHECK, EACH, Graph, Node
 from nnkit.graph.layouts import Layout, layout_of
 from nnkit.graph.passes.products import FOLDED_MATMUL
 from nnkit.graph.pipeline import schedule
@@ -38,6 +38,8 @@ def stages_of(step: Step, memory: Memory, threads: int) -> Stages:
     if step.space is not None:
         return [loop_tasks(Nest.of(step), threads)]
     (node,) = step.nodes
+    if node.results:
+        return _loop(node, [*map(layout_of, step.stored)], threads)
     if node.primitive not in _ROUTINES:
         return [[PAUSE]]  # the plan runs its array definition, and then goes on
     stages = _ROUTINES[node.primitive](node, threads)
@@ -124,27 +126,27 @@ def _sparse(node: Node, threads: int) -> list[Task]:
 
 
 def _nested(body: Graph) -> Nested:
-    _, memory = schedule(body)
+    _, memory = schedule(body, CPU_TARGET)
     tasks = [task for step in memory.steps for (task,) in stages_of(step, memory, threads=1)]
     assert PAUSE not in tasks
     return Nested(tasks, memory)
 
 
-def _scan(node: Node, threads: int) -> Stages:
+def _loop(node: Node, results: list[Layout], threads: int) -> Stages:
+    if node.primitive is EACH:
+        return [each_tasks(node, results, threads, _nested)]
     firsts, stages = node.operands[: node.params["states"]], []
-    for first, history in zip(firsts, results_of(node), strict=False):
+    for first, history in zip(firsts, results, strict=False):
         value, time = Node(primitives.copy, first), (history.shape[0] - 1) * node.params["reverse"]
         nest = Nest(IterationSpace(first.shape), [value], {value: history.at([time])})
         stages.append(loop_tasks(nest, threads))
-    return [*stages, scan_tasks(node, threads, _nested)]
+    return [*stages, scan_tasks(node, results, threads, _nested)]
 
 
 _ROUTINES: dict[Primitive, Callable[[Node, int], Stages]] = {
     CHECK: lambda node, threads: [[Task(_CHECK, [layout_of(node.operands[0])])]],
     primitives.matmul: lambda node, threads: [product_tasks(node, threads)],
     FOLDED_MATMUL: lambda node, threads: [product_tasks(node, threads)],
-    EACH: lambda node, threads: [each_tasks(node, threads, _nested)],
-    SCAN: _scan,
     primitives.assemble: _assemble,
     primitives.take: _take,
     primitives.scatter_add: lambda node, threads: [

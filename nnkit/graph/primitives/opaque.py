@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from nnkit.graph.dtypes import FLOAT64, INT64, UINT64, is_floating, sum_dtype
+from nnkit.graph.dtypes import FLOAT64, INT64, UINT64, DType, is_floating, sum_dtype
 from nnkit.graph.primitives.base import (
     Array,
     BasicKey,
@@ -20,12 +20,18 @@ def _opaque(run: Callable[..., Array], infer: Callable[..., Inferred]) -> Primit
     return Primitive(run.__name__.lstrip("_"), Kind.OPAQUE, run, infer)
 
 
-def _matmul(xp: Any, x: Array, y: Array, transposed: bool) -> Array:
-    """`x @ y` for stacks of matrices; with `transposed`, `y` is stored as a layer's weight is."""
+def _matmul(xp: Any, x: Array, y: Array, transposed: bool, accumulator: DType) -> Array:
+    """`x @ y` for stacks of matrices; with `transposed`, `y` is stored as a layer's weight is.
+
+    The operands and the result share a dtype. Products are summed in that of `accumulator`.
+    """
+    if x.dtype is not accumulator and x.dtype != accumulator:
+        wide = _matmul(xp, x.astype(accumulator), y.astype(accumulator), transposed, accumulator)
+        return wide.astype(x.dtype)
     return xp.matmul(x, y.swapaxes(-1, -2) if transposed else y)
 
 
-def _infer_matmul(x: Shaped, y: Shaped, transposed: bool) -> Inferred:
+def _infer_matmul(x: Shaped, y: Shaped, transposed: bool, accumulator: DType) -> Inferred:
     columns = y.shape[-2] if transposed else y.shape[-1]
     return (*broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], columns), x.dtype
 
