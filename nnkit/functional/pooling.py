@@ -15,6 +15,8 @@ from nnkit.core.conversion import widen
 from nnkit.core.promotion import TensorLike, as_floating
 from nnkit.errors import ArgumentError
 from nnkit.functional.images import channels_first, channels_last, count_windows, per_axis
+from nnkit.ops.creation import tensor
+from nnkit.ops.gathering import take_rows
 from nnkit.ops.joining import stack
 from nnkit.ops.logic import where
 from nnkit.ops.reductions import first_max
@@ -136,7 +138,10 @@ def _pooled_along(x: Tensor, axis: int, count: int, adding: bool) -> Tensor:
     if count <= _MOST_SLICES and x.size >= _SLICED_FROM:
         return stack([pool(x[(*leading, at)], axis) for at in map(slice, starts, stops)], axis)
     picks = starts[:, None] + np.arange(max(stops - starts))
-    regions = x[(*leading, np.minimum(picks, stops[:, None] - 1))]  # a short one repeats its end
+    indices = np.minimum(picks, stops[:, None] - 1).ravel()  # a short region repeats its end
+    lines = x.reshape(math.prod(before), length, math.prod(after))
+    regions = take_rows(lines, tensor(indices, device=x.device))
+    regions = regions.reshape(*before, *picks.shape, *after)
     if adding:
         inside = (picks < stops[:, None]).reshape(*picks.shape, *[1] * len(after))
         regions = where(inside, regions, 0)

@@ -38,8 +38,7 @@ def names(graph):
 
 def differentiated(function):
     def both(*operands):
-        for x in operands:
-            x.requires_grad = True
+        operands = [nn.tensor(x, requires_grad=True) for x in operands]
         y = function(*operands)
         return y.detach(), *nn.grad(y, operands, upstream=y.detach())
 

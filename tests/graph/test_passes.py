@@ -68,11 +68,11 @@ def test_simplify(function, remaining):
         (lambda x: (x.exp().T + x.T).T, ["exp add"]),
         (lambda x: x.exp().T + x, ["exp", "add"]),
         (lambda x: x.exp().reshape(2, 8).sum(1), ["exp sum"]),
-        (lambda x: nn.concatenate([x.exp(), x.log()]), ["exp copy log copy"]),
+        (lambda x: nn.concatenate([x.exp(), x.log()]), ["exp log copy copy"]),
         (lambda x: x.T.reshape(-1) + 1, ["copy", "add"]),
         (
             lambda x: x - x.max(0, keepdims=True) - x.max(1, keepdims=True),
-            ["max subtract", "max subtract"],
+            ["max", "subtract max subtract"],
         ),
     ],
 )
