@@ -13,6 +13,10 @@ _MOVED = {
     "autograd.conversion": "core.conversion",
     "autograd.ops": "ops",
     **{f"autograd.ops.{name}": f"ops.{name}" for name in _OPS.split()},
+    "modules.batch_norm": "modules.normalization",
+    "modules.cells": "modules.recurrent",
+    "modules.transformer_stacks": "modules.transformer",
+    "visitors.report": "visitors.loading.match",
     "optim.recipe": "optim.rule",
 }
 _RENAMED = {"Recipe": "RuleWithOptions"}

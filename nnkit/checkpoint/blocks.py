@@ -1,7 +1,7 @@
 """Tensors that come a block at a time, so that no tool has to hold a whole one."""
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from nnkit.checkpoint.forms import DTYPES, Form, form_of
+from nnkit.backends.devices import device_name, gpu_named
+from nnkit.checkpoint.specs import DTYPES, Form, form_of
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph.dtypes import DType
-from nnkit.graph.primitives import Shape
+from nnkit.graph.primitives import Array, Shape
 
 Block: TypeAlias = NDArray[Any]
 Window: TypeAlias = tuple[Any, ...]  # slices, then an Ellipsis
@@ -106,3 +107,18 @@ def drain(tensor: Blockwise) -> None:
 def as_bytes(array: Block) -> memoryview:
     """The memory of a contiguous array. bfloat16 has no buffer of its own."""
     return array.reshape(-1).view(np.uint8).data
+
+
+def from_device(array: Array, name: str) -> Blockwise:
+    """An array of any device, whose values are fetched only as its blocks are asked for."""
+    held = hold(array, name)
+    return held if array.device == "cpu" else Computed(held.form, partial(_downloaded, array))
+
+
+def _downloaded(array: Array) -> Iterator[Block]:
+    shapes = (shape for _, shape in windows(array.shape))
+    return gpu_named(device_name(array)).download_blocks(array, shapes)
+
+
+def to_gpu(tensor: Blockwise, device: str) -> Array:
+    return gpu_named(device).upload_blocks(tensor.blocks(), tensor.form.shape, tensor.form.dtype)

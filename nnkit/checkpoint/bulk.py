@@ -4,6 +4,7 @@ Arrays lie on `ctypes` memory that no other array overlaps, so a field may take 
 """
 
 import ctypes
+import gc
 import mmap
 import os
 from collections import defaultdict
@@ -164,3 +165,15 @@ def map_all(tensors: Mapping[str, Blockwise]) -> dict[str, Block]:
             arrays[name] = np.ndarray(form.array_shape, form.dtype, memory, start)
     arrays |= read_all({name: tensor for name, tensor in tensors.items() if name not in arrays})
     return {name: arrays[name] for name in tensors}
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """None of those objects is in a cycle, yet the collector would scan them again and again."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

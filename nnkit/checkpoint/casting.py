@@ -8,7 +8,7 @@ from nnkit.backends.devices import kernels_allowed
 from nnkit.backends.numpy_ops import quiet
 from nnkit.checkpoint.blocks import Block, Blockwise, Computed, beside, whole
 from nnkit.checkpoint.contents import Contents
-from nnkit.checkpoint.forms import form_of
+from nnkit.checkpoint.specs import form_of
 from nnkit.errors import PrecisionError
 from nnkit.graph.dtypes import FLOAT16, FLOAT32, DType, is_floating, is_half
 from nnkit.interrupts import uninterrupted

@@ -14,7 +14,7 @@ import xxhash
 
 from nnkit.checkpoint.blocks import Block, as_bytes, windows
 from nnkit.checkpoint.files import leads_to, reporting
-from nnkit.checkpoint.forms import Form
+from nnkit.checkpoint.specs import Form
 from nnkit.errors import CheckpointError
 from nnkit.graph.primitives import Shape
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from nnkit.checkpoint.contents import Contents
-from nnkit.checkpoint.forms import Form
+from nnkit.checkpoint.specs import Form
 
 # The `quantization_config` of what nnkit quantized. transformers would pass over a `quant_method`
 # that it does not know, and load the integers as weights; with none, it raises.

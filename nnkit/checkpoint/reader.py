@@ -10,13 +10,13 @@ import numpy as np
 
 from nnkit.checkpoint import bulk, paths
 from nnkit.checkpoint.blocks import Block, as_bytes
-from nnkit.checkpoint.collector import collector_paused
+from nnkit.checkpoint.bulk import collector_paused
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.files import PathLike, reporting
 from nnkit.checkpoint.formats import detect, shards
-from nnkit.checkpoint.formats.headers import ReplacedError
 from nnkit.checkpoint.formats.listing import Listing
+from nnkit.checkpoint.formats.safetensors import ReplacedError
 from nnkit.checkpoint.manifest import Manifest
 from nnkit.checkpoint.names import unknown_key
 from nnkit.errors import ArgumentError, CheckpointError, MissingFileError

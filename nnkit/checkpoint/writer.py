@@ -14,7 +14,7 @@ from nnkit.checkpoint.blocks import hold
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import Draft, PathLike, committing, folder_of, making, reporting
 from nnkit.checkpoint.formats import safetensors, shards
-from nnkit.checkpoint.formats.headers import METADATA
+from nnkit.checkpoint.formats.safetensors import METADATA
 from nnkit.checkpoint.manifest import KEYS, Manifest
 from nnkit.checkpoint.names import abridged
 from nnkit.checkpoint.reader import Checkpoint
@@ -128,9 +128,12 @@ def _write_single(file: BinaryIO, contents: Contents, kind: str) -> None:
             raise CheckpointError(
                 f"the {kind} format cannot hold {name!r:.200}, a {tensor.form}; use safetensors"
             )
-    from nnkit.checkpoint.formats import npz, pytorch_writer  # zipfile is slow to import
+    from nnkit.checkpoint.formats import (
+        npz,
+        pytorch,  # zipfile is slow to import
+    )
 
-    (npz if kind == "npz" else pytorch_writer).write(file, contents)
+    (npz if kind == "npz" else pytorch).write(file, contents)
 
 
 def _require_strings(contents: Contents) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import nnkit.checkpoint
 from nnkit.cli import arguments, reports
-from nnkit.cli.text import printable
+from nnkit.cli.reports import printable
 from nnkit.errors import ArgumentError, CheckpointError, DTypeError, Error, FormatError
 
 if TYPE_CHECKING:

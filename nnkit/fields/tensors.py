@@ -20,11 +20,12 @@ from nnkit.core.storage import Empty
 from nnkit.errors import DTypeError, EmptyFieldError, StructureError, hints
 from nnkit.fields.casts import cast_if_safe
 from nnkit.fields.construction import construction
-from nnkit.fields.generators import run_rule
 from nnkit.fields.init import Constant, ResetRule, Uniform
 from nnkit.fields.origins import Origin
 from nnkit.fields.sparse import SparseBuffer
 from nnkit.graph.dtypes import FLOAT32, FLOAT64, DType, DTypeLike, as_dtype, is_floating, is_half
+from nnkit.graph.primitives import Shape
+from nnkit.interrupts import imported
 from nnkit.ops.shapes import Ints, as_shape
 
 
@@ -212,3 +213,28 @@ class Buffer(Field):
         entries = super().of(values.stored_values(), dtype, **options)
         entries.is_sparse_part = True
         return SparseBuffer(super().of(values.indices, **options), values.size, entries)
+
+
+# Making a generator costs five times as much as filling a small field, so they are reused.
+_idle: list[np.random.Generator] = []
+_ZEROS = (0, 0, 0, 0)
+
+
+def run_rule(rule: ResetRule, key: int, shape: Shape) -> Any:
+    """What `rule` makes of a new `Generator(Philox(key=key))`."""
+    try:
+        generator = _idle.pop()
+    except IndexError:
+        random = imported("numpy.random")  # which NumPy loads at first use
+        generator = random.Generator(random.Philox(key=0))
+    generator.bit_generator.state = {
+        "bit_generator": "Philox",
+        "state": {"counter": _ZEROS, "key": (key, 0)},
+        "buffer": _ZEROS,
+        "buffer_pos": len(_ZEROS),
+        "has_uint32": 0,
+        "uinteger": 0,
+    }
+    values = rule(generator, shape)
+    _idle.append(generator)
+    return values

@@ -15,7 +15,7 @@ from nnkit.errors import CheckpointError, FileError
 from nnkit.fields.origins import Origin, place_of
 from nnkit.train.identity import Identity, Start, difference, other_start
 from nnkit.train.settings import BATCH_SIZE, CONSTANT_RATE, DECAY, GOAL, RATE
-from nnkit.visitors.load import load
+from nnkit.visitors.loading.load import load
 from nnkit.visitors.members import Tree
 from nnkit.visitors.save import save
 from nnkit.visitors.walk import walk

@@ -1,6 +1,7 @@
 """Data parallel: the same state and gradients on every rank. One process is left as it is."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,13 +14,13 @@ from nnkit.core.dispatch import apply
 from nnkit.core.modes import modes, no_grad
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor
 from nnkit.core.tape import Op
+from nnkit.errors import DeviceError
 from nnkit.fields.tensors import Field, Parameter
 from nnkit.graph.primitives import Array, Kind, Primitive
 from nnkit.ops.creation import arange, zeros_like
 from nnkit.ops.joining import concatenate
 from nnkit.ops.logic import where
 from nnkit.ops.row_sparse import RowSparseGradient
-from nnkit.train.nccl import sum_on_gpu
 from nnkit.train.world import world
 from nnkit.visitors.members import Tree
 from nnkit.visitors.visitor import Visitor
@@ -175,3 +176,30 @@ def _all_reduce(xp: Any, flat: Array, *previous: Array, purpose: str) -> Array:
 
 # It has no kernel, so a compiled step pauses to run it.
 _sum = Op(Primitive("all_reduce", Kind.OPAQUE, _all_reduce, lambda x, *_, **__: (x.shape, x.dtype)))
+
+
+def sum_on_gpu(cupy: Any, array: Array, purpose: str) -> Array:
+    """`array` is flat, contiguous, float32 or float64, and on the current device."""
+    nccl, communicator = _communicator(array.device.id)
+    world().meet(f"{purpose}\n{array.dtype}{list(array.shape)} on a GPU")
+    total, stream = cupy.empty_like(array), cupy.cuda.get_current_stream()
+    dtype = nccl.NCCL_FLOAT32 if array.dtype.itemsize == 4 else nccl.NCCL_FLOAT64
+    communicator.allReduce(
+        array.data.ptr, total.data.ptr, array.size, dtype, nccl.NCCL_SUM, stream.ptr
+    )
+    return total
+
+
+@cache
+def _communicator(device: int) -> tuple[Any, Any]:
+    """A communicator belongs to the device that is current when it is made."""
+    from cupy.cuda import nccl
+
+    if not nccl.available:
+        raise DeviceError(
+            f"averaging gradients on cuda:{device} needs NCCL, which CuPy cannot load; install "
+            "nvidia-nccl-cu13 (or nvidia-nccl-cu12, for CUDA 12)"
+        )
+    ranks = world()
+    name = ranks.share(nccl.get_unique_id() if ranks.rank == 0 else None, "the start of NCCL")
+    return nccl, nccl.NcclCommunicator(ranks.size, name, ranks.rank)

@@ -8,7 +8,7 @@ from nnkit.visitors.count import num_parameters
 from nnkit.visitors.diff import Difference, diff
 from nnkit.visitors.freeze import freeze, unfreeze
 from nnkit.visitors.gradients import named_gradients
-from nnkit.visitors.load import load, load_state_dict
+from nnkit.visitors.loading.load import load, load_state_dict
 from nnkit.visitors.names import names, select
 from nnkit.visitors.replace import replace
 from nnkit.visitors.save import save, state_dict

@@ -1,8 +1,9 @@
 """New values for a tree's members: each is checked as it is added, and all are made together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import cached_property
+from operator import is_, setitem
 from typing import Any, Self, TypeGuard
 
 import numpy as np
@@ -19,9 +20,8 @@ from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import is_floating
 from nnkit.interrupts import atomic
 from nnkit.visitors.closures import Hold, holds
-from nnkit.visitors.members import ScalarSlot, Tree, members
+from nnkit.visitors.members import ScalarSlot, Tree, children, members
 from nnkit.visitors.snapshots import Snapshot
-from nnkit.visitors.substitute import substitute
 
 
 class Changes:
@@ -143,3 +143,29 @@ def _is_ready(value: TensorLike, field: Variable) -> TypeGuard[Tensor]:
         and is_floating(old.dtype)
         and not getattr(field, "full_precision", True)
     )
+
+
+def substitute(tree: Tree, replacements: Mapping[int, object]) -> Tree:
+    """Puts modules in place of others, given by id, wherever they appear. Returns the new root.
+
+    That includes inside a replacement, except for the module which it replaces and may wrap.
+    """
+    rebuilt: set[int] = set()
+
+    def renew(value: Any, wrapped: frozenset[int]) -> Any:
+        if id(value) in replacements and id(value) not in wrapped:
+            return renew(replacements[id(value)], wrapped | {id(value)})
+        if id(value) in rebuilt or not isinstance(value, Stateful | dict | list | tuple):
+            return value
+        if isinstance(value, tuple):
+            items = [renew(item, wrapped) for item in value]
+            same = all(map(is_, items, value))
+            return value if same else getattr(value, "_make", type(value))(items)
+        rebuilt.add(id(value))
+        for key, old in list(children(value, "")):
+            if (new := renew(old, wrapped)) is not old:
+                put: Any = setattr if isinstance(value, Stateful) else setitem
+                put(value, key, new)
+        return value
+
+    return renew(tree, frozenset())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nnkit.autograd.variable import Variable
 from nnkit.errors import StructureError
 from nnkit.fields.stateful import Stateful
-from nnkit.visitors.traversal import Tree, paths
+from nnkit.visitors.members import Tree, paths
 
 
 class Hold(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nnkit.errors import StructureError
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Field
-from nnkit.visitors.traversal import ScalarSlot, paths
+from nnkit.visitors.members import ScalarSlot, paths
 from nnkit.visitors.walk import is_absent
 
 _LONGEST_LINE = 200

@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.autograd.streams import RandomStream
-from nnkit.checkpoint.blocks import Blockwise
+from nnkit.checkpoint.blocks import Blockwise, from_device
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.manifest import Manifest, ScalarValue
-from nnkit.checkpoint.transfers import from_device
 from nnkit.checkpoint.writer import Size, store
 from nnkit.core.modes import modes
 from nnkit.errors import CompileError

@@ -15,8 +15,7 @@ from nnkit.errors import StructureError
 from nnkit.fields.stateful import Stateful
 from nnkit.interrupts import atomic
 from nnkit.visitors.closures import refuse_closures
-from nnkit.visitors.members import Member
-from nnkit.visitors.traversal import Tree, paths
+from nnkit.visitors.members import Member, Tree, paths
 
 
 def storages(fields: Iterable[Variable]) -> list[Storage]:

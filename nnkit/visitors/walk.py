@@ -10,9 +10,8 @@ from nnkit.errors import ArgumentError, StructureError
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Buffer, Field
-from nnkit.visitors.members import Member, ScalarSlot, Tree, grouped, has_ties
+from nnkit.visitors.members import Member, ScalarSlot, Tree, grouped, has_ties, paths
 from nnkit.visitors.snapshots import frozen
-from nnkit.visitors.traversal import paths
 
 Kinds: TypeAlias = type | tuple[type, ...]
 

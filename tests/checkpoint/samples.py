@@ -7,7 +7,7 @@ import zipfile
 import numpy as np
 
 from nnkit import checkpoint
-from nnkit.checkpoint.formats.pytorch_writer import _named, _plain, _tuple
+from nnkit.checkpoint.formats.pytorch import _named, _plain, _tuple
 
 GRID = np.arange(12, dtype="float32").reshape(3, 4)
 SUFFIXES = [".safetensors", ".npz", ".pt"]

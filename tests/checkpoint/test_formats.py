@@ -11,7 +11,7 @@ import safetensors.numpy
 import nnkit as nn
 from nnkit import checkpoint, errors
 from nnkit.checkpoint import blocks, entries
-from nnkit.checkpoint.forms import DTYPES
+from nnkit.checkpoint.specs import DTYPES
 from nnkit.graph.dtypes import dtype_named
 from tests.checkpoint.samples import (
     GRID,

@@ -1,7 +1,7 @@
 import pytest
 
 import nnkit as nn
-from nnkit.checkpoint.forms import DTYPES
+from nnkit.checkpoint.specs import DTYPES
 from tests.helpers import assert_close, assert_equal, batch, fingerprint
 from tests.pytorch.networks import network
 

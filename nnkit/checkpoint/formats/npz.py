@@ -14,7 +14,7 @@ from nnkit.checkpoint.entries import Entry, View, row_major, view_of
 from nnkit.checkpoint.formats import archives
 from nnkit.checkpoint.formats.archives import Member
 from nnkit.checkpoint.formats.listing import Listing
-from nnkit.checkpoint.forms import DTYPES, Form, form_of
+from nnkit.checkpoint.specs import DTYPES, Form, form_of
 from nnkit.errors import FormatError
 from nnkit.graph.dtypes import DType
 

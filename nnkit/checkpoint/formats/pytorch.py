@@ -1,23 +1,29 @@
-"""Reads what `torch.save` writes: a pickle of views, and the storages that they lie in.
+"""PyTorch's state dicts: a pickle of views, and the storages that they lie in.
 
 They come as a zip archive or, before PyTorch 1.6, as five pickles followed by the storages.
+What is written here is flat, and `torch.load` reads it with `weights_only=True` and with `mmap`.
 """
 
 import io
 import mmap
-from collections.abc import Callable, Mapping
+import pickle
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from itertools import filterfalse
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from nnkit.checkpoint.entries import LONGEST_SPAN, Entry, File, Storage, reach, view_of
-from nnkit.checkpoint.formats import archives, nesting, pickles
+from nnkit.checkpoint.blocks import as_bytes
+from nnkit.checkpoint.contents import Contents
+from nnkit.checkpoint.entries import LONGEST_SPAN, Entry, File, Storage, reach, row_major, view_of
+from nnkit.checkpoint.formats import archives, pickles
 from nnkit.checkpoint.formats.archives import LONGEST_RECORD, Member
 from nnkit.checkpoint.formats.listing import Listing, require_modest, unread
-from nnkit.checkpoint.forms import DTYPES, MOST_AXES, form_of
 from nnkit.checkpoint.manifest import Manifest
-from nnkit.errors import FormatError
+from nnkit.checkpoint.names import unknown_key
+from nnkit.checkpoint.specs import DTYPES, MOST_AXES, Form, form_of
+from nnkit.errors import CheckpointError, FormatError
 from nnkit.graph.primitives import Shape
 
 STORAGE_CLASSES = {
@@ -176,7 +182,7 @@ def _listed(
     key: str | None,
     steps: list[Callable[..., Any]],
 ) -> Listing:
-    choice = nesting.choose(tree, _Tensor, key)
+    choice = choose(tree, _Tensor, key)
     entries, ties, work = {}, {}, 0
     first_names: dict[_Tensor, str] = {}
     for name, tensor in choice.tensors.items():
@@ -209,3 +215,145 @@ def _interleaves(tensor: _Tensor) -> bool:
             return True
         covered += (size - 1) * stride
     return False
+
+
+MOST_DEPTH, MOST_VALUES, MOST_NAME_BYTES = 32, 250_000, 1 << 25
+_USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net")
+
+
+class Choice(NamedTuple):
+    key: str
+    tensors: dict[str, Any]
+    values: dict[str, str]  # the plain ones at the top, such as the epoch
+    left_out: list[str]
+    is_flat: bool  # whether the file is just a dict of these tensors
+
+
+def choose(root: object, kind: type, key: str | None) -> Choice:
+    """The values of type `kind` under `key`, by dotted name. None picks the usual key."""
+    leaves = dict(_unique(_leaves(root)))
+    paths = [path for path, value in leaves.items() if type(value) is kind]
+    prefix = _usual(paths) if key is None else f"{key}." if key else ""
+    tensors = {
+        ".".join(path).removeprefix(prefix) if path else "tensor": leaves[path]
+        for path in paths
+        if ".".join(path).startswith(prefix)
+    }
+    if key and not tensors:
+        raise unknown_key(key, map(".".join, paths))
+    values, depth = {}, prefix.count(".")
+    left_out: dict[str, None] = {}
+    for path, value in leaves.items():
+        inside = ".".join(path).startswith(prefix)
+        if len(path) == 1 and type(value) in (bool, int, float, str):
+            values[path[0]] = str(value)
+        elif not (inside and type(value) is kind):
+            left_out[".".join(path[: depth + 1] if inside else path[:1])] = None
+    is_flat = type(root) is dict and all(type(value) is kind for value in root.values())
+    return Choice(prefix[:-1], tensors, values, list(left_out), is_flat and not prefix)
+
+
+def _usual(paths: list[tuple[str, ...]]) -> str:
+    """The prefix of the model's weights: a usual key, or the only one that has tensors."""
+    keys = {path[0] for path in paths if len(path) > 1}
+    usual = keys.intersection(_USUAL_KEYS)
+    if len(usual) != 1 and (len(keys) != 1 or any(len(path) == 1 for path in paths)):
+        return ""
+    (key,) = usual or keys
+    return f"{key}.{_usual([path[1:] for path in paths if path[0] == key and len(path) > 1])}"
+
+
+def _leaves(root: object) -> Iterator[tuple[tuple[str, ...], object]]:
+    """A pickle can share and nest containers, so every measure of the walk has a limit."""
+    pending: list[tuple[tuple[str, ...], int, object]] = [((), 0, root)]
+    values = name_bytes = 0
+    while pending:
+        path, length, value = pending.pop()
+        name_bytes += length + (len(value) if isinstance(value, str) else 0)
+        if name_bytes > MOST_NAME_BYTES:
+            raise ValueError(
+                f"its names and strings are over the limit of {MOST_NAME_BYTES:,} bytes"
+            )
+        if not isinstance(value, dict | list | tuple):
+            yield path, value
+            continue
+        if len(path) == MOST_DEPTH:
+            raise ValueError(f"it nests deeper than the limit of {MOST_DEPTH}")
+        if (values := values + len(value)) > MOST_VALUES:
+            raise ValueError(f"it has more than the limit of {MOST_VALUES:,} values")
+        for key, child in reversed(
+            list(value.items() if type(value) is dict else enumerate(value))
+        ):
+            pending.append(((*path, str(key)), length + len(str(key)) + 1, child))
+
+
+def _unique(leaves: Iterator[tuple[tuple[str, ...], object]]) -> Iterator[Any]:
+    names = set()
+    for path, value in leaves:
+        if (name := ".".join(path)) in names:
+            raise ValueError(f"two values have the name {name}")
+        names.add(name)
+        yield path, value
+
+
+_ROOT = "archive/"
+_STEPS_PER_TENSOR = 24  # and two for each axis
+
+
+def write(file: BinaryIO, contents: Contents) -> None:
+    """Every name of a tie is listed, and they share one storage."""
+    tensors = dict(sorted(contents.tensors.items()))
+    keys = {name: str(number) for number, name in enumerate(tensors)}
+    ties = sorted((contents.manifest.ties or {}).items())
+    views = {name: (keys[name], tensor.form) for name, tensor in tensors.items()}
+    views |= {further: views[stored] for further, stored in ties if stored in tensors}
+    with archives.writing(file) as archive:
+        archive.add(f"{_ROOT}data.pkl", [archives.require_short(_pickled(views))])
+        archive.add(f"{_ROOT}byteorder", [b"little"])
+        for name, tensor in tensors.items():
+            archive.add(f"{_ROOT}data/{keys[name]}", map(as_bytes, tensor.blocks()))
+        archive.add(f"{_ROOT}version", [b"3\n"])
+        archive.add_metadata(_ROOT + archives.METADATA, contents)
+
+
+def _pickled(views: Mapping[str, tuple[str, Form]]) -> bytes:
+    """`pickle.dumps` would have to import the functions that the file names."""
+    steps = sum(_STEPS_PER_TENSOR + 2 * len(form.shape) for _, form in views.values())
+    if steps >= pickles.MOST_STEPS - 9:
+        raise CheckpointError(f"{len(views):,} tensors are too many for a pickle; use safetensors")
+    for name in filterfalse(pickles.is_name, views):
+        raise CheckpointError(f"{name!r:.200} is too long a name for a pickle; rename it")
+    items = b"".join(_plain(name) + _tensor(*view) for name, view in views.items())
+    body = pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS
+    return pickle.PROTO + b"\2" + body + pickle.STOP
+
+
+def _tensor(key: str, form: Form) -> bytes:
+    if form.dtype_name in STORAGE_CLASSES:
+        version, count, dtype = 2, form.size, b""
+        kind = _named("torch", STORAGE_CLASSES[form.dtype_name])
+    else:
+        version, count, dtype = 3, form.nbytes, _named("torch", form.dtype_name)
+        kind = _named("torch.storage", "UntypedStorage")
+    storage = (
+        _tuple(_plain("storage"), kind, _plain(key), _plain("cpu"), _plain(count))
+        + pickle.BINPERSID
+    )
+    layout = [_tuple(*map(_plain, sizes)) for sizes in (form.shape, row_major(form.shape))]
+    hooks = _named("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
+    arguments = _tuple(storage, _plain(0), *layout, pickle.NEWFALSE, hooks, dtype)
+    return _named("torch._utils", f"_rebuild_tensor_v{version}") + arguments + pickle.REDUCE
+
+
+def _plain(value: int | str) -> bytes:
+    if isinstance(value, int):
+        return pickle.dumps(value, 2)[2:-1]
+    return pickle.BINUNICODE + len(text := value.encode()).to_bytes(4, "little") + text
+
+
+def _named(module: str, name: str) -> bytes:
+    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+
+
+def _tuple(*items: bytes) -> bytes:
+    return pickle.MARK + b"".join(items) + pickle.TUPLE

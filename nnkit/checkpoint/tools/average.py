@@ -15,10 +15,10 @@ from nnkit.checkpoint.casting import as_floats, cast
 from nnkit.checkpoint.comparing import are_comparable, are_equal, are_identical
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
-from nnkit.checkpoint.forms import Form, form_of
 from nnkit.checkpoint.names import abridged
 from nnkit.checkpoint.quantized import foreign_tensors
 from nnkit.checkpoint.reader import Checkpoint, open_each
+from nnkit.checkpoint.specs import Form, form_of
 from nnkit.checkpoint.tools.output import Written, deliver, further_weights, require_plain
 from nnkit.checkpoint.tools.precision import floating_name, with_dtype
 from nnkit.checkpoint.tools.progress import Meter, Progress

@@ -7,8 +7,8 @@ import numpy as np
 
 from nnkit.checkpoint.casting import cast
 from nnkit.checkpoint.contents import Contents
-from nnkit.checkpoint.forms import DTYPES, form_of
 from nnkit.checkpoint.quantized import foreign_tensors
+from nnkit.checkpoint.specs import DTYPES, form_of
 from nnkit.errors import DTypeError
 from nnkit.graph.dtypes import DTypeLike
 

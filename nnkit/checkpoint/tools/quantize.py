@@ -12,10 +12,10 @@ from nnkit.checkpoint.blocks import Block, Blockwise, Computed, beside, hold
 from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
-from nnkit.checkpoint.forms import form_of
 from nnkit.checkpoint.names import Patterns, picked
 from nnkit.checkpoint.quantized import foreign_tensors
 from nnkit.checkpoint.reader import Checkpoint
+from nnkit.checkpoint.specs import form_of
 from nnkit.checkpoint.tools.output import Written, deliver, require_plain
 from nnkit.checkpoint.tools.precision import delicate
 from nnkit.checkpoint.tools.progress import Meter, Progress

@@ -1,6 +1,7 @@
-"""Matches a tree's members with what is offered, and gathers their new values."""
+"""Matches a tree's members with a source's names, gathers their new values, and reports."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,18 +9,49 @@ import numpy as np
 from nnkit.autograd.streams import RandomStream, rng
 from nnkit.autograd.tensor import Tensor
 from nnkit.checkpoint import bulk
-from nnkit.checkpoint.blocks import Blockwise, drain, whole
+from nnkit.checkpoint.blocks import Blockwise, drain, to_gpu, whole
 from nnkit.checkpoint.casting import cast
 from nnkit.checkpoint.comparing import are_equal
 from nnkit.checkpoint.entries import Entry
-from nnkit.checkpoint.transfers import to_gpu
-from nnkit.errors import DTypeError, PrecisionError
+from nnkit.checkpoint.manifest import ScalarValue
+from nnkit.errors import CheckpointError, DTypeError, PrecisionError
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import UINT64
 from nnkit.visitors.changes import Changes
+from nnkit.visitors.loading.source import Offer, as_blockwise
 from nnkit.visitors.members import Member, ScalarSlot
-from nnkit.visitors.offer import Offer, as_blockwise
-from nnkit.visitors.report import LoadReport
+
+
+@dataclass
+class LoadReport:
+    """Names of tensors that were `loaded`, and of those among them that were `cast`; of members
+    that were `skipped`; of what the file held and the tree lacks (`unexpected`); and the old and
+    new value of each of the `changed_scalars`.
+
+    Only a dry run or an error has members that are `missing`, or `mismatched` for the given
+    reasons, and then a `problem`: the message of the error.
+    """
+
+    loaded: list[str] = field(default_factory=list)
+    cast: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    changed_scalars: dict[str, tuple[ScalarValue, ScalarValue]] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+    mismatched: dict[str, str] = field(default_factory=dict)
+    problem: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.problem is None
+
+    def require_ok(self) -> None:
+        """Raises the `CheckpointError` that a dry run only reported."""
+        if self.problem is not None:
+            error = CheckpointError(self.problem)
+            error.report = self
+            raise error
+
 
 Transform: TypeAlias = Callable[[Any], Any]
 
@@ -216,7 +248,7 @@ class Match:
     def read(self, mmap: bool) -> None:
         sources, fields = self._converted(), self._fields
         try:
-            for name in [name for name, field in fields.items() if field._data.device != "cpu"]:
+            for name in [name for name, x in fields.items() if x._data.device != "cpu"]:
                 value = Tensor.wrap(to_gpu(sources.pop(name), fields[name].device))
                 self._keep(fields[name], value, name)
             for name, array in (bulk.map_all if mmap else bulk.read_all)(sources).items():

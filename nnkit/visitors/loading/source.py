@@ -7,12 +7,11 @@ import numpy as np
 
 from nnkit.autograd.dlpack import from_dlpack
 from nnkit.checkpoint import Checkpoint
-from nnkit.checkpoint.blocks import Blockwise, hold
+from nnkit.checkpoint.blocks import Blockwise, from_device, hold
 from nnkit.checkpoint.casting import dequantized
 from nnkit.checkpoint.manifest import Manifest
 from nnkit.checkpoint.names import collision, renaming
 from nnkit.checkpoint.quantized import scaled_weights
-from nnkit.checkpoint.transfers import from_device
 from nnkit.core.promotion import as_array_like
 from nnkit.core.storage import TensorBase
 from nnkit.graph.primitives import Shape

@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeAlias
 
 from nnkit.checkpoint.names import abridged
 from nnkit.graph.primitives import Shape
+from nnkit.visitors.loading.match import LoadReport
+from nnkit.visitors.loading.source import Offer
 from nnkit.visitors.members import Member
-from nnkit.visitors.offer import Offer
-from nnkit.visitors.report import LoadReport
 
 Shapes: TypeAlias = Mapping[str, Shape | None]  # by name; None for what is no tensor
 

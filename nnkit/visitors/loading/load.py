@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Never
 
 from nnkit import checkpoint
-from nnkit.checkpoint.collector import collector_paused
+from nnkit.checkpoint.bulk import collector_paused
 from nnkit.checkpoint.files import PathLike
 from nnkit.core import edits
 from nnkit.core.modes import no_grad
@@ -13,14 +13,13 @@ from nnkit.errors import ArgumentError, DTypeError, hints
 from nnkit.fields.origins import Origin, place_of
 from nnkit.fields.stateful import StatefulType
 from nnkit.fields.tensors import Field
-from nnkit.visitors.advice import explain
 from nnkit.visitors.build import Build
 from nnkit.visitors.changes import Changes
-from nnkit.visitors.match import Match, Transform
+from nnkit.visitors.loading.advice import explain
+from nnkit.visitors.loading.match import LoadReport, Match, Transform
+from nnkit.visitors.loading.source import Offer
 from nnkit.visitors.members import Member, Tree, stored_members
 from nnkit.visitors.names import Patterns, as_patterns, matching, restricted, selected
-from nnkit.visitors.offer import Offer
-from nnkit.visitors.report import LoadReport
 
 __all__ = ["LoadReport", "load", "load_state_dict"]
 
