@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.backends.devices import device_name, gpu_named
-from nnkit.checkpoint.specs import DTYPES, Form, form_of
+from nnkit.checkpoint.specs import DTYPES, TensorSpec, spec_of
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph.dtypes import DType
 from nnkit.graph.primitives import Array, Shape
@@ -23,32 +23,32 @@ BLOCK = 1 << 18  # elements; a block stays in the cache while it is hashed, cast
 
 class Blockwise(Protocol):
     @property
-    def form(self) -> Form: ...
+    def spec(self) -> TensorSpec: ...
 
     def blocks(self) -> Iterator[Block]:
         """A contiguous array for each of the shape's `windows`, so equal shapes go in step."""
 
 
 class Computed(NamedTuple):
-    form: Form
+    spec: TensorSpec
     blocks: Callable[[], Iterator[Block]]
 
 
 class Held(NamedTuple):
     """An array in any layout or byte order, or anything that `np.asarray` turns into one."""
 
-    form: Form
+    spec: TensorSpec
     array: Any
 
     def blocks(self) -> Iterator[Block]:
         array = np.asarray(self.array)
         for window, _ in windows(array.shape):
-            yield np.asarray(array[window], self.form.dtype, order="C")
+            yield np.asarray(array[window], self.spec.dtype, order="C")
 
 
 def hold(array: Any, name: str) -> Held:
     try:  # a named tuple's own constructor is three times slower
-        return tuple.__new__(Held, (_form(array.dtype, array.shape), array))
+        return tuple.__new__(Held, (_spec(array.dtype, array.shape), array))
     except (AttributeError, TypeError):
         got = getattr(array, "dtype", type(array).__name__)
         raise DTypeError(f"expected {name!r} to be a NumPy array of numbers, got {got}") from None
@@ -57,10 +57,10 @@ def hold(array: Any, name: str) -> Held:
 
 
 @lru_cache(4096)
-def _form(dtype: DType, shape: Shape) -> Form:
+def _spec(dtype: DType, shape: Shape) -> TensorSpec:
     if not isinstance(dtype, np.dtype) or DTYPES.get(dtype.name, ("", 0))[1] < 8:
         raise TypeError
-    return form_of(dtype.name, tuple(shape))
+    return spec_of(dtype.name, tuple(shape))
 
 
 def windows(shape: Shape, most: int = BLOCK) -> Iterator[tuple[Window, Shape]]:
@@ -83,7 +83,7 @@ def windows(shape: Shape, most: int = BLOCK) -> Iterator[tuple[Window, Shape]]:
 
 def beside(tensor: Blockwise, array: Block) -> Iterator[tuple[Block, Block]]:
     """Each block, with a view of the part of `array` that broadcasts against it."""
-    for (window, _), block in zip(windows(tensor.form.shape), tensor.blocks(), strict=True):
+    for (window, _), block in zip(windows(tensor.spec.shape), tensor.blocks(), strict=True):
         cuts = zip(window[:-1], array.shape, strict=False)
         yield block, array[(*(slice(None) if size == 1 else cut for cut, size in cuts), ...)]
 
@@ -95,7 +95,7 @@ def fill(array: Block, tensor: Blockwise) -> Block:
 
 
 def whole(tensor: Blockwise) -> Block:
-    return fill(np.empty(tensor.form.array_shape, tensor.form.dtype), tensor)
+    return fill(np.empty(tensor.spec.array_shape, tensor.spec.dtype), tensor)
 
 
 def drain(tensor: Blockwise) -> None:
@@ -112,7 +112,7 @@ def as_bytes(array: Block) -> memoryview:
 def from_device(array: Array, name: str) -> Blockwise:
     """An array of any device, whose values are fetched only as its blocks are asked for."""
     held = hold(array, name)
-    return held if array.device == "cpu" else Computed(held.form, partial(_downloaded, array))
+    return held if array.device == "cpu" else Computed(held.spec, partial(_downloaded, array))
 
 
 def _downloaded(array: Array) -> Iterator[Block]:
@@ -121,4 +121,4 @@ def _downloaded(array: Array) -> Iterator[Block]:
 
 
 def to_gpu(tensor: Blockwise, device: str) -> Array:
-    return gpu_named(device).upload_blocks(tensor.blocks(), tensor.form.shape, tensor.form.dtype)
+    return gpu_named(device).upload_blocks(tensor.blocks(), tensor.spec.shape, tensor.spec.dtype)

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from nnkit.backends import threads
-from nnkit.checkpoint.blocks import Block, Blockwise, fill, whole
+from nnkit.checkpoint.blocks import Blockwise, fill, whole
 from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.files import reporting
 
@@ -38,7 +39,7 @@ class _Run(NamedTuple):
     names: list[str]
 
 
-def read_all(tensors: Mapping[str, Blockwise]) -> dict[str, Block]:
+def read_all(tensors: Mapping[str, Blockwise]) -> dict[str, NDArray[Any]]:
     starts: dict[File, dict[str, int]] = defaultdict(dict)
     others = {}
     for name, tensor in tensors.items():
@@ -47,8 +48,8 @@ def read_all(tensors: Mapping[str, Blockwise]) -> dict[str, Block]:
         else:
             others[name] = tensor
     runs = [run for file in starts for run in _runs(file, starts[file], tensors)]
-    large = {name: tensor.form for name, tensor in others.items() if tensor.form.nbytes >= SMALL}
-    size = sum(run.end - run.start for run in runs) + sum(form.nbytes for form in large.values())
+    large = {name: tensor.spec for name, tensor in others.items() if tensor.spec.nbytes >= SMALL}
+    size = sum(run.end - run.start for run in runs) + sum(spec.nbytes for spec in large.values())
 
     arrays: dict[str, Any] = dict.fromkeys(tensors)
     with _workers(size) as each:
@@ -63,19 +64,19 @@ def _runs(file: File, starts: dict[str, int], tensors: Mapping[str, Blockwise]) 
     names: list[str] = []
     first = end = limit = 0
     for name in sorted(starts, key=starts.__getitem__):
-        start, form = starts[name], tensors[name].form
-        is_small = form.nbytes < SMALL
-        if not (is_small and start == end < limit) or (start - first) % form.itemsize:
+        start, spec = starts[name], tensors[name].spec
+        is_small = spec.nbytes < SMALL
+        if not (is_small and start == end < limit) or (start - first) % spec.itemsize:
             if names:
                 yield _Run(file, first, end, names)
             names, first, limit = [], start, start + _PIECE - SMALL if is_small else 0
         names.append(name)
-        end = start + form.nbytes
+        end = start + spec.nbytes
     yield _Run(file, first, end, names)
 
 
 def _read_runs(
-    runs: Sequence[_Run], entries: Mapping[str, Any], each: _Map, arrays: dict[str, Block]
+    runs: Sequence[_Run], entries: Mapping[str, Any], each: _Map, arrays: dict[str, NDArray[Any]]
 ) -> None:
     """The workers only read. This thread checks each piece as it arrives."""
 
@@ -94,17 +95,17 @@ def _read_runs(
     ]
     pieces, checksum_of = each(read, jobs), xxhash.xxh3_64_hexdigest
     for (file, start, end, names), memory in zip(runs, memories, strict=True):
-        if (entry := entries[names[0]]).form.nbytes >= SMALL:
+        if (entry := entries[names[0]]).spec.nbytes >= SMALL:
             entry.require_intact(islice(pieces, len(range(start, end, _PIECE))), file)
-            arrays[names[0]] = np.ndarray(entry.form.array_shape, entry.form.dtype, memory)
+            arrays[names[0]] = np.ndarray(entry.spec.array_shape, entry.spec.dtype, memory)
             continue
         piece = next(pieces)
         for name in names:
-            own_name, form, _, at, checksum, _ = entries[name]
+            own_name, spec, _, at, checksum, _ = entries[name]
             at -= start
-            if checksum not in (None, checksum_of(form.label + piece[at : at + form.nbytes])):
+            if checksum not in (None, checksum_of(spec.label + piece[at : at + spec.nbytes])):
                 raise file.mismatch(own_name)
-            arrays[name] = np.ndarray(form.array_shape, form.dtype, memory, at)
+            arrays[name] = np.ndarray(spec.array_shape, spec.dtype, memory, at)
 
 
 def _allocate(size: int) -> Any:
@@ -139,7 +140,7 @@ def _workers(size: int) -> Iterator[_Map]:
         pool.shutdown(cancel_futures=True)
 
 
-def map_all(tensors: Mapping[str, Blockwise]) -> dict[str, Block]:
+def map_all(tensors: Mapping[str, Blockwise]) -> dict[str, NDArray[Any]]:
     """Like `read_all`, but what already lies in its file as an aligned array is not copied.
 
     The mapping is private: a write to an array copies the page, and never reaches the file.
@@ -149,7 +150,7 @@ def map_all(tensors: Mapping[str, Blockwise]) -> dict[str, Block]:
         if type(tensor) is Entry and tensor.view is None and tensor.storage.is_mappable:
             file, offset = tensor.storage.locate(tensor.name)
             places.setdefault(file, []).append((offset + tensor.start, name, tensor))
-    arrays: dict[str, Block] = {}
+    arrays: dict[str, NDArray[Any]] = {}
     for file, entries in places.items():
         with reporting("map", file.path):
             if os.fstat(file.descriptor).st_size < file.size:
@@ -157,12 +158,12 @@ def map_all(tensors: Mapping[str, Blockwise]) -> dict[str, Block]:
             memory = _on(mmap.mmap(file.descriptor, file.size, access=mmap.ACCESS_COPY))
         view, taken = memoryview(memory).cast("B"), 0
         for start, name, entry in sorted(entries):
-            form = entry.form
-            if start < taken or start % form.itemsize or not form.nbytes:
+            spec = entry.spec
+            if start < taken or start % spec.itemsize or not spec.nbytes:
                 continue
-            taken = start + form.nbytes
+            taken = start + spec.nbytes
             entry.require_intact([view[start:taken]], file)
-            arrays[name] = np.ndarray(form.array_shape, form.dtype, memory, start)
+            arrays[name] = np.ndarray(spec.array_shape, spec.dtype, memory, start)
     arrays |= read_all({name: tensor for name, tensor in tensors.items() if name not in arrays})
     return {name: arrays[name] for name in tensors}
 

@@ -8,7 +8,7 @@ from nnkit.backends.devices import kernels_allowed
 from nnkit.backends.numpy_ops import quiet
 from nnkit.checkpoint.blocks import Block, Blockwise, Computed, beside, whole
 from nnkit.checkpoint.contents import Contents
-from nnkit.checkpoint.specs import form_of
+from nnkit.checkpoint.specs import spec_of
 from nnkit.errors import PrecisionError
 from nnkit.graph.dtypes import FLOAT16, FLOAT32, DType, is_floating, is_half
 from nnkit.interrupts import uninterrupted
@@ -24,20 +24,20 @@ def cast(tensor: Blockwise, dtype_name: str, name: str, total: int = 0) -> Block
 
     `total` counts the elements of all the tensors that are cast with this one.
     """
-    if tensor.form.dtype_name == dtype_name:
+    if tensor.spec.dtype_name == dtype_name:
         return tensor
-    form = form_of(dtype_name, tensor.form.shape)
-    is_slow = {tensor.form.dtype, form.dtype} == {FLOAT16, FLOAT32}
-    natively = is_slow and total >= KERNELS_WIN_FROM and form.size >= _FEW and kernels_allowed()
+    spec = spec_of(dtype_name, tensor.spec.shape)
+    is_slow = {tensor.spec.dtype, spec.dtype} == {FLOAT16, FLOAT32}
+    natively = is_slow and total >= KERNELS_WIN_FROM and spec.size >= _FEW and kernels_allowed()
 
     def blocks() -> Iterator[Block]:
         for block in tensor.blocks():
             if natively:
-                yield from cast_natively([name], [block], [np.empty(block.shape, form.dtype)])
+                yield from cast_natively([name], [block], [np.empty(block.shape, spec.dtype)])
             else:
-                yield cast_block(block, form.dtype, name)
+                yield cast_block(block, spec.dtype, name)
 
-    return Computed(form, blocks)
+    return Computed(spec, blocks)
 
 
 def cast_natively(names: list[str], sources: list[Block], results: list[Block]) -> list[Block]:
@@ -80,7 +80,7 @@ def dequantized(tensor: Blockwise, scale: Blockwise) -> Blockwise:
         for block, factor in beside(tensor, whole(scale)):
             yield np.asarray(quiet.run(np.multiply, block, factor, dtype=factor.dtype))
 
-    return Computed(form_of(scale.form.dtype_name, tensor.form.shape), blocks)
+    return Computed(spec_of(scale.spec.dtype_name, tensor.spec.shape), blocks)
 
 
 def as_floats(contents: Contents) -> Contents:

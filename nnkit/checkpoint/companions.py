@@ -9,7 +9,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from nnkit.checkpoint import paths
-from nnkit.checkpoint.files import Draft, making, reporting
+from nnkit.checkpoint.files import AtomicFile, making, reporting
+
+Settings = dict[str, Any]
 
 CONFIG = "config.json"
 
@@ -71,7 +73,7 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def settings_in(folder: str, name: str = CONFIG) -> dict[str, Any]:
+def settings_in(folder: str, name: str = CONFIG) -> Settings:
     """Empty if there is no such JSON object."""
     with suppress(OSError, RecursionError, ValueError), open(f"{folder}/{name}", "rb") as file:
         if isinstance(settings := json.load(file), dict):
@@ -79,18 +81,18 @@ def settings_in(folder: str, name: str = CONFIG) -> dict[str, Any]:
     return {}
 
 
-def drafted(stack: ExitStack, folder: str, name: str, content: str | dict[str, Any]) -> Draft:
+def stage_file(stack: ExitStack, folder: str, name: str, content: str | Settings) -> AtomicFile:
     """A copy of the file at the path `content`, or else these settings, ready to be published."""
     *subfolders, last = name.split("/")
     for subfolder in subfolders:
         if os.path.islink(folder := os.path.join(folder, subfolder)):
             raise OSError(f"{folder} is a link to a folder that others may share; delete the link")
         stack.enter_context(making(folder))
-    draft = stack.enter_context(Draft(os.path.join(folder, last)))
+    staged = stack.enter_context(AtomicFile(os.path.join(folder, last)))
     if isinstance(content, dict):
-        draft.file.write(json.dumps(content, indent=2).encode() + b"\n")
+        staged.file.write(json.dumps(content, indent=2).encode() + b"\n")
     else:
         with reporting("copy", content), open(content, "rb") as file:
-            shutil.copyfileobj(file, draft.file)
-    draft.finish()
-    return draft
+            shutil.copyfileobj(file, staged.file)
+    staged.finish()
+    return staged

@@ -40,9 +40,9 @@ def are_equal(first: Blockwise, second: Blockwise) -> bool:
 
 def are_identical(first: Blockwise, second: Blockwise) -> bool:
     """Bit for bit."""
-    return first.form.label == second.form.label and not any(unlike_blocks(first, second))
+    return first.spec.label == second.spec.label and not any(unlike_blocks(first, second))
 
 
 def are_comparable(first: Blockwise, second: Blockwise) -> bool:
-    x, y = first.form, second.form
+    x, y = first.spec, second.spec
     return x.shape == y.shape and (x.code == y.code or not (x.packed or y.packed))

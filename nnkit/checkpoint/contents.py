@@ -18,7 +18,7 @@ class Contents(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.form.nbytes for tensor in self.tensors.values())
+        return sum(tensor.spec.nbytes for tensor in self.tensors.values())
 
     def names(self) -> list[str]:
         """Of the tensors, scalars and streams, with the further names of ties."""

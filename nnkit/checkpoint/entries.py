@@ -14,7 +14,7 @@ import xxhash
 
 from nnkit.checkpoint.blocks import Block, as_bytes, windows
 from nnkit.checkpoint.files import leads_to, reporting
-from nnkit.checkpoint.specs import Form
+from nnkit.checkpoint.specs import TensorSpec
 from nnkit.errors import CheckpointError
 from nnkit.graph.primitives import Shape
 
@@ -102,11 +102,16 @@ class Entry(NamedTuple):
     """A tensor in a file. `start` counts bytes from the start of its storage."""
 
     name: str
-    form: Form
+    spec: TensorSpec
     storage: Storage
     start: int
     checksum: str | None = None
     view: View | None = None
+
+    @property
+    def form(self) -> TensorSpec:
+        """Another name for `spec`."""
+        return self.spec
 
     @property
     def has_checksum(self) -> bool:
@@ -114,7 +119,7 @@ class Entry(NamedTuple):
 
     def require_intact(self, pieces: Iterable[memoryview], file: File) -> None:
         """`pieces` are all of the tensor's bytes, in order."""
-        digest = xxhash.xxh3_64(self.form.label)
+        digest = xxhash.xxh3_64(self.spec.label)
         for piece in pieces:
             if self.checksum is not None:
                 digest.update(piece)
@@ -123,14 +128,14 @@ class Entry(NamedTuple):
 
     def blocks(self) -> Iterator[Block]:
         """Raises `CheckpointError` in place of the last block if the checksum fails."""
-        form, (file, offset) = self.form, self.storage.locate(self.name)
+        spec, (file, offset) = self.spec, self.storage.locate(self.name)
         offset += self.start
         if self.view is not None:
-            yield from _viewed(file, offset, form, self.view)
+            yield from _viewed(file, offset, spec, self.view)
             return
-        digest, end = xxhash.xxh3_64(form.label), offset + form.nbytes
-        for _, shape in windows(form.array_shape):
-            block = np.empty(shape, form.dtype)
+        digest, end = xxhash.xxh3_64(spec.label), offset + spec.nbytes
+        for _, shape in windows(spec.array_shape):
+            block = np.empty(shape, spec.dtype)
             file.read_into(data := as_bytes(block), offset)
             offset += len(data)
             if self.checksum is not None:
@@ -140,14 +145,14 @@ class Entry(NamedTuple):
             yield block
 
 
-def view_of(form: Form, strides: Shape, *steps: Callable[[Block], Block]) -> View | None:
+def view_of(spec: TensorSpec, strides: Shape, *steps: Callable[[Block], Block]) -> View | None:
     """None if the bytes are the tensor as it is. `strides` count elements."""
-    shape = form.shape
+    shape = spec.shape
     strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
     dense = tuple(stride * (size > 1) for size, stride in zip(shape, row_major(shape), strict=True))
-    if not form.size or (strides == dense and not steps):
+    if not spec.size or (strides == dense and not steps):
         return None
-    return View(tuple(stride * form.itemsize for stride in strides), steps)
+    return View(tuple(stride * spec.itemsize for stride in strides), steps)
 
 
 def row_major(shape: Shape) -> Shape:
@@ -159,15 +164,15 @@ def reach(shape: Shape, strides: Shape) -> int:
     return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def _viewed(file: File, offset: int, form: Form, view: View) -> Iterator[Block]:
+def _viewed(file: File, offset: int, spec: TensorSpec, view: View) -> Iterator[Block]:
     """Any few rows of a transposed tensor span all of its bytes, so many are gathered at once."""
-    parts, rest = windows(form.shape, _GATHERED // form.itemsize), np.empty(0, form.dtype)
-    for _, shape in windows(form.shape):
+    parts, rest = windows(spec.shape, _GATHERED // spec.itemsize), np.empty(0, spec.dtype)
+    for _, shape in windows(spec.shape):
         if not rest.size:
             window, box = next(parts)
             corner = zip(window[:-1], view.strides, strict=False)
             start = offset + sum(cut.start * stride for cut, stride in corner)
-            rest = np.empty(prod(box), form.dtype)
+            rest = np.empty(prod(box), spec.dtype)
             _gather(file, start, view.strides, rest.reshape(box))
         block, rest = rest[: prod(shape)].copy(), rest[prod(shape) :]
         for step in view.steps:

@@ -49,8 +49,8 @@ class _Streaming(io.FileIO):
         return count
 
 
-class Draft:
-    """A file under a temporary name, which is deleted at the end of the block unless published.
+class AtomicFile:
+    """A file under a temporary name, which is deleted at the end of its scope unless published.
 
     A symbolic link is replaced, not followed, since others may share what it leads to. The file
     that is replaced, or else the one that it is `like`, passes on its permissions.
@@ -167,7 +167,7 @@ def sync_folder(folder: str) -> None:
 
 @contextmanager
 def making(folder: str) -> Iterator[None]:
-    """Makes a folder if there is none, and takes it back if the block fails."""
+    """Makes a folder if there is none, and takes it back if the scope fails."""
     if os.path.isdir(folder):
         yield
         return

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from nnkit.checkpoint.contents import Contents
-from nnkit.checkpoint.specs import Form
+from nnkit.checkpoint.specs import TensorSpec
 
 # The `quantization_config` of what nnkit quantized. transformers would pass over a `quant_method`
 # that it does not know, and load the integers as weights; with none, it raises.
@@ -26,22 +26,22 @@ _UNDER_A_WEIGHT = re.compile(r"(.+)\.((nested_)?(absmax|quant_map)|quant_state\.
 _SCALE_ENDINGS = "_scale", "_scale_inv", "_scales"
 
 
-def scaled_weights(forms: Mapping[str, Form]) -> dict[str, list[str]]:
+def scaled_weights(specs: Mapping[str, TensorSpec]) -> dict[str, list[str]]:
     """For each packed or scaled tensor, the scales and the like that it needs to be decoded."""
     found: dict[str, list[str]] = defaultdict(list)
     beside: dict[str, list[str]] = defaultdict(list)
-    for name in forms:
+    for name in specs:
         owner, _, last = name.rpartition(".")
         if _BESIDE_A_WEIGHT.fullmatch(last):
             beside[owner].append(name)
-        elif (under := _UNDER_A_WEIGHT.fullmatch(name)) and under[1] in forms:
+        elif (under := _UNDER_A_WEIGHT.fullmatch(name)) and under[1] in specs:
             found[under[1]].append(name)
-    for name, form in forms.items():
+    for name, spec in specs.items():
         owner, _, last = name.rpartition(".")
-        is_narrow = len(form.shape) > 1 and (form.bits == 8 or not form.is_floating)
+        is_narrow = len(spec.shape) > 1 and (spec.bits == 8 or not spec.is_floating)
         if is_narrow or last in _PACKED:
             own = [name.removesuffix("_blocks") + ending for ending in _SCALE_ENDINGS]
-            parts = {*filter(forms.__contains__, own), *(beside[owner] if last in _WEIGHTS else ())}
+            parts = {*filter(specs.__contains__, own), *(beside[owner] if last in _WEIGHTS else ())}
             if parts:
                 found[name] += sorted(parts)
     return dict(found)
@@ -51,7 +51,7 @@ def foreign_weights(contents: Contents) -> dict[str, list[str]]:
     """`scaled_weights`, but for those that nnkit quantized."""
     own = contents.manifest.scales or {}
     known = {*own, *own.values()}
-    return scaled_weights({x: y.form for x, y in contents.tensors.items() if x not in known})
+    return scaled_weights({x: y.spec for x, y in contents.tensors.items() if x not in known})
 
 
 def foreign_tensors(contents: Contents) -> dict[str, str]:

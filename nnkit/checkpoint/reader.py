@@ -4,12 +4,13 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nnkit.checkpoint import bulk, paths
-from nnkit.checkpoint.blocks import Block, as_bytes
+from nnkit.checkpoint.blocks import as_bytes
 from nnkit.checkpoint.bulk import collector_paused
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.entries import Entry, File
@@ -24,11 +25,11 @@ from nnkit.errors import ArgumentError, CheckpointError, MissingFileError
 _ATTEMPTS = 20  # at opening a checkpoint that other processes keep saving over
 
 
-class Checkpoint(Mapping[str, Block]):
+class Checkpoint(Mapping[str, NDArray[Any]]):
     """A lazy mapping from names to arrays. Each lookup reads, verifies and returns a new array.
 
     It keeps its files open, so saving over the path does not change what it reads. `entries` has
-    each tensor's `form`, and its `blocks()`. `key` is the part of the file that was chosen, if
+    each tensor's `spec`, and its `blocks()`. `key` is the part of the file that was chosen, if
     any, and `left_out` names the rest.
     """
 
@@ -85,7 +86,7 @@ class Checkpoint(Mapping[str, Block]):
             if stored in ties or further in quantized or further in values:
                 return False
             if further in entries and stored in entries:
-                return entries[further][1:] == entries[stored][1:] or not entries[stored].form.size
+                return entries[further][1:] == entries[stored][1:] or not entries[stored].spec.size
             return further not in entries and (stored in entries or stored in values)
 
         return manifest._replace(ties=dict(tie for tie in ties.items() if holds(*tie)))
@@ -109,29 +110,31 @@ class Checkpoint(Mapping[str, Block]):
         tensors = {name: entry for name, entry in self.entries.items() if name not in ties}
         return Contents(tensors, self.metadata, self.manifest._replace(checksums=None))
 
-    def read(self, names: Iterable[str] | None = None, mmap: bool = False) -> dict[str, Block]:
+    def read(
+        self, names: Iterable[str] | None = None, mmap: bool = False
+    ) -> dict[str, NDArray[Any]]:
         """Several arrays, or all, much faster than one by one.
 
         With `mmap`, they lie in the file's pages until written to, which never changes the file.
         """
         entries = self.entries if names is None else {name: self.entries[name] for name in names}
         for entry in entries.values():
-            if entry.form.packed:
+            if entry.spec.packed:
                 raise self._packed(entry)
         return (bulk.map_all if mmap else bulk.read_all)(entries)
 
-    def __getitem__(self, name: str) -> Block:
-        _, form, file, start, _, view = entry = self.entries[name]
-        if form.nbytes >= bulk.SMALL or form.packed or view or type(file) is not File:
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        _, spec, file, start, _, view = entry = self.entries[name]
+        if spec.nbytes >= bulk.SMALL or spec.packed or view or type(file) is not File:
             return self.read([name])[name]
-        array = np.empty(form.shape, form.dtype)
+        array = np.empty(spec.shape, spec.dtype)
         file.read_into(data := as_bytes(array), start)
         entry.require_intact([data], file)
         return array
 
     def _packed(self, entry: Entry) -> CheckpointError:
         return CheckpointError(
-            f"{entry.name!r:.200} in {self.path} is {entry.form.dtype_name}, which packs several "
+            f"{entry.name!r:.200} in {self.path} is {entry.spec.dtype_name}, which packs several "
             "values into a byte; take the bytes from .entries[name].blocks()"
         )
 
@@ -158,9 +161,9 @@ class Checkpoint(Mapping[str, Block]):
 def _scales(scale: Entry | None, tensor: Entry | None) -> bool:
     if scale is None or tensor is None:
         return False
-    own, full = scale.form.shape, tensor.form.shape
+    own, full = scale.spec.shape, tensor.spec.shape
     fits = len(own) == len(full) and all(x in (1, y) for x, y in zip(own, full, strict=True))
-    kinds = scale.form.code in ("F32", "F64") and tensor.form.code in ("I8", "I16")
+    kinds = scale.spec.code in ("F32", "F64") and tensor.spec.code in ("I8", "I16")
     return kinds and (fits or not own)
 
 
@@ -194,7 +197,7 @@ def open_each(
 
 def read(
     path: PathLike, verify: bool = True, *, key: str | None = None, mmap: bool = False
-) -> dict[str, Block]:
+) -> dict[str, NDArray[Any]]:
     """Every array of a checkpoint. The options are those of `open` and `Checkpoint.read`."""
     with Checkpoint(path, verify, key) as file:
         return file.read(mmap=mmap)

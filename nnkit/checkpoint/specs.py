@@ -1,4 +1,4 @@
-"""The dtypes that files hold, and a tensor's dtype and shape as one shared value."""
+"""The dtypes that files hold, and tensor specs: a dtype and a shape as one shared value."""
 
 from functools import cached_property, lru_cache
 from math import prod
@@ -27,7 +27,7 @@ DTYPES = {
 MOST_AXES = 32
 
 
-class Form:
+class TensorSpec:
     """A dtype and a shape. Raises `ValueError` if no array can have them.
 
     Elements of under a byte are `packed`: such a tensor is handled as a flat array of bytes.
@@ -56,4 +56,4 @@ class Form:
         return f"{self.dtype_name}{list(self.shape)}"
 
 
-form_of = lru_cache(4096)(Form)
+spec_of = lru_cache(4096)(TensorSpec)

@@ -12,7 +12,7 @@ import numpy as np
 from nnkit.checkpoint import paths
 from nnkit.checkpoint.blocks import hold
 from nnkit.checkpoint.contents import Contents
-from nnkit.checkpoint.files import Draft, PathLike, committing, folder_of, making, reporting
+from nnkit.checkpoint.files import AtomicFile, PathLike, committing, folder_of, making, reporting
 from nnkit.checkpoint.formats import safetensors, shards
 from nnkit.checkpoint.formats.safetensors import METADATA
 from nnkit.checkpoint.manifest import KEYS, Manifest
@@ -57,12 +57,12 @@ def store(
     max_shard_size: Size | None = None,
     *,
     replaceable: Collection[str] | None = None,
-    before: Sequence[Draft] = (),
-    after: Sequence[Draft] = (),
+    before: Sequence[AtomicFile] = (),
+    after: Sequence[AtomicFile] = (),
 ) -> None:
     """For a part, `replaceable` has the only names that the old checkpoint may hold.
 
-    The drafts `before` and `after` are published with the weights, in one writer's turn.
+    The files `before` and `after` are published with the weights, in one writer's turn.
     """
     path = os.fsdecode(path)
     _require_strings(contents)
@@ -80,21 +80,21 @@ def store(
         with committing(folder_of(single)):
             if replaceable is not None:
                 _refuse_replacing_more(path, single, replaceable)
-            for draft in before:
-                draft.publish()
+            for staged in before:
+                staged.publish()
             yield
-            for draft in after:
-                draft.publish()
+            for staged in after:
+                staged.publish()
 
     with reporting("write", path), making(path) if is_folder else nullcontext():
         if len(parts) > 1 or is_index:
             shards.write(index, single, contents, parts, commit())
             return
-        with Draft(single, like=index) as draft:
-            _write_single(draft.file, contents, kind)
-            draft.finish()
+        with AtomicFile(single, like=index) as staged:
+            _write_single(staged.file, contents, kind)
+            staged.finish()
             with commit():
-                draft.publish()
+                staged.publish()
                 shards.remove(index)
 
 
@@ -124,9 +124,9 @@ def _write_single(file: BinaryIO, contents: Contents, kind: str) -> None:
         safetensors.write(file, contents)
         return
     for name, tensor in contents.tensors.items():
-        if tensor.form.packed:
+        if tensor.spec.packed:
             raise CheckpointError(
-                f"the {kind} format cannot hold {name!r:.200}, a {tensor.form}; use safetensors"
+                f"the {kind} format cannot hold {name!r:.200}, a {tensor.spec}; use safetensors"
             )
     from nnkit.checkpoint.formats import (
         npz,

@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     command, as_json = options.pop("command"), options.pop("json")
     positional = [options.pop("target"), options.pop("sources")] if command == "average" else []
-    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts are deleted
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # to delete temporary files
     try:
         with _bar(command, wanted=command != "inspect" or "stats" in options) as progress:
             result = getattr(nnkit.checkpoint, command)(*positional, **options, progress=progress)
@@ -78,16 +78,16 @@ def _print(lines: Sequence[str]) -> None:
 
 
 def _json(result: object) -> str:
-    return json.dumps(_plain(result), indent=2, allow_nan=False)
+    return json.dumps(_jsonable(result), indent=2, allow_nan=False)
 
 
-def _plain(value: Any) -> Any:
+def _jsonable(value: Any) -> Any:
     if hasattr(value, "_asdict"):
         value = value._asdict()
     elif hasattr(value, "__dataclass_fields__"):
         value = vars(value) | ({"equal": value.equal} if hasattr(value, "equal") else {})
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_jsonable(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

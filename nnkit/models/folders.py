@@ -19,7 +19,7 @@ _OF_A_TOKENIZER = re.compile(r"token|vocab|merges|piece|chat_template|\.(spm|bpe
 _SPECIAL_TOKENS = "special_tokens_map.json"
 
 
-class Source:
+class ModelFolder:
     """A folder, or else a model on the Hub, whose files are fetched as they are asked for."""
 
     def __init__(self, name_or_folder: PathLike, revision: str | None) -> None:

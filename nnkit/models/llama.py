@@ -171,10 +171,10 @@ def frequencies(head_dim: int, theta: float, scaling: dict[str, Any] | None) -> 
             f"expected a positive rope_theta, and rope_scaling of type {kind!r} with the positive "
             f"numbers {_NEEDS[kind]}; got {theta} and {numbers}"
         )
-    plain = theta ** (-np.arange(0, head_dim, 2) / head_dim)
-    scaled = plain / numbers.get("factor", 1)
+    unscaled = theta ** (-np.arange(0, head_dim, 2) / head_dim)
+    scaled = unscaled / numbers.get("factor", 1)
     if kind == "llama3":  # pairs that turn often within the original length keep their frequency
-        turns = plain * numbers["original_max_position_embeddings"] / (2 * np.pi)
+        turns = unscaled * numbers["original_max_position_embeddings"] / (2 * np.pi)
         kept = np.interp(turns, [numbers["low_freq_factor"], numbers["high_freq_factor"]], [0, 1])
-        scaled = kept * plain + (1 - kept) * scaled
+        scaled = kept * unscaled + (1 - kept) * scaled
     return [float(frequency) for frequency in scaled]

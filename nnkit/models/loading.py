@@ -14,7 +14,7 @@ from nnkit.errors import ArgumentError, CheckpointError
 from nnkit.graph.dtypes import DTypeLike
 from nnkit.models.bert import Bert
 from nnkit.models.config import without
-from nnkit.models.folders import ADAPTER, GENERATION, Source, read_json
+from nnkit.models.folders import ADAPTER, GENERATION, ModelFolder, read_json
 from nnkit.models.gpt2 import GPT2
 from nnkit.models.language import LanguageModel
 from nnkit.models.llama import Llama
@@ -49,7 +49,7 @@ def from_pretrained(
     for a peft adapter, unless the setting or "adapter_config.json" is listed in `ignore`, and for
     weights that do not fit the config.
     """
-    source = Source(name_or_folder, revision)
+    source = ModelFolder(name_or_folder, revision)
     model = _declared(source.settings(), [ignore] if isinstance(ignore, str) else ignore)
     new = []
     if num_labels is not None:
@@ -106,6 +106,6 @@ def _architecture(settings: dict[str, Any]) -> Any:
 
 def _stored_dtype(file: nn.checkpoint.Checkpoint) -> str:
     """That of the largest weight. Quantized weights are widened to float32."""
-    forms = [entry.form for name, entry in file.entries.items() if name.endswith("weight")]
-    name = max(forms, key=lambda form: form.size).dtype_name if forms else None
+    specs = [entry.spec for name, entry in file.entries.items() if name.endswith("weight")]
+    name = max(specs, key=lambda spec: spec.size).dtype_name if specs else None
     return name if name in ("float16", "bfloat16", "float64") else "float32"

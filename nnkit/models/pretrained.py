@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 import nnkit as nn
 from nnkit.checkpoint.blocks import hold
-from nnkit.checkpoint.companions import CONFIG, drafted
+from nnkit.checkpoint.companions import CONFIG, stage_file
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike, reporting
 from nnkit.checkpoint.manifest import Manifest
 from nnkit.checkpoint.writer import store
 from nnkit.errors import ArgumentError, FileError, StructureError
 from nnkit.models.config import Config
-from nnkit.models.folders import Source
+from nnkit.models.folders import ModelFolder
 
 C = TypeVar("C", bound=Config)
 Arrays = dict[str, NDArray[Any]]
@@ -28,7 +28,7 @@ _FOR_TRAINING |= {"padding_idx", "sparse", "scale_grad_by_freq"}  # of an embedd
 class Origin:
     """Where a model was loaded from, and the tensors there that it has no fields for."""
 
-    def __init__(self, source: Source, arrays: Arrays) -> None:
+    def __init__(self, source: ModelFolder, arrays: Arrays) -> None:
         self.source, self.arrays = source, arrays
 
 
@@ -88,8 +88,8 @@ class Pretrained(nn.Module, Generic[C]):
         sorted_files = {name: dict(sorted(x.items())) for name, x in files.items()}
         with reporting("write", folder), ExitStack() as stack:
             folder.mkdir(parents=True, exist_ok=True)
-            drafts = [drafted(stack, str(folder), *x) for x in (copies | sorted_files).items()]
-            store(folder, contents, max_shard_size, after=drafts)
+            pending = [stage_file(stack, str(folder), *x) for x in (copies | sorted_files).items()]
+            store(folder, contents, max_shard_size, after=pending)
         if failure:
             warnings.warn(
                 f"{folder} has the model, but lacks any tokenizer or further modules of its source "

@@ -100,7 +100,7 @@ _LAYOUTS: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...]]] = {
 
 
 class ResNet(Pretrained[ResNetConfig]):
-    """timm's plain ResNets."""
+    """timm's standard ResNets."""
 
     config_type, head = ResNetConfig, "fc"
 

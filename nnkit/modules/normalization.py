@@ -82,7 +82,7 @@ class GroupNorm(Module):
 class BatchNorm(Module):
     """Normalizes each channel, on axis 1: in training by the batch, else by running statistics.
 
-    Those move by `momentum` towards each finite batch's; None keeps the plain average. While
+    Those move by `momentum` towards each finite batch's; None keeps the cumulative average. While
     `statistics_frozen`, which `freeze` sets, the layer acts as in eval mode.
     """
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from nnkit import checkpoint
-from nnkit.checkpoint.files import Draft, PathLike, reporting
+from nnkit.checkpoint.files import AtomicFile, PathLike, reporting
 from nnkit.errors import CheckpointError, FileError
 from nnkit.fields.origins import Origin, place_of
 from nnkit.train.identity import Identity, Start, difference, other_start
@@ -150,15 +150,15 @@ class Folder:
                 raise CheckpointError(
                     f"{self._history} is damaged ({error}); delete it to resume without it"
                 ) from None
-            with Draft(self._history) as draft:
-                draft.file.write("".join(f"{line}\n" for line in lines).encode())
-                draft.publish()
+            with AtomicFile(self._history) as staged:
+                staged.file.write("".join(f"{line}\n" for line in lines).encode())
+                staged.publish()
         return [{key: math.nan if x is None else x for key, x in row.items()} for row in records]
 
     def append(self, record: Record) -> None:
-        plain = {key: x if math.isfinite(x) else None for key, x in record.items()}
+        finite = {key: x if math.isfinite(x) else None for key, x in record.items()}
         with reporting("write", self._history), open(self._history, "ab") as file:
-            file.write(f"{json.dumps(plain)}\n".encode())
+            file.write(f"{json.dumps(finite)}\n".encode())
 
     def save_best(self, model: Tree, epoch: int) -> None:
         save(model, self._best, metadata=self._metadata | {_EPOCH: str(epoch)})

@@ -40,13 +40,13 @@ def broadcast(tree: T) -> T:
     ranks = world()
     if ranks.size == 1:
         return tree
-    offer = _Offer(ranks.rank == 0)
-    offer.apply(tree)
-    values = ranks.share(offer.values, "\n".join(["the broadcast of a tree", *offer.outline]))
+    own = _Collect(ranks.rank == 0)
+    own.apply(tree)
+    values = ranks.share(own.values, "\n".join(["the broadcast of a tree", *own.outline]))
     return tree if ranks.rank == 0 else _Adopt(values, ranks.rank).apply(tree)
 
 
-class _Offer(Visitor):
+class _Collect(Visitor):
     visits_absent = True
 
     def __init__(self, gives_values: bool) -> None:

@@ -86,16 +86,16 @@ def _of_optimizer(optimizer: Optimizer, steps: int) -> object:
             described[id(given)] = _course(given, steps)
         if id(rule) not in described:
             is_builtin = type(rule.rule).__module__.startswith("nnkit.")
-            described[id(rule)] = _plain(rule), None if is_builtin else _trial(rule)
+            described[id(rule)] = _described(rule), None if is_builtin else _trial(rule)
         rows.append((described[id(rule)], described[id(given)], scale))
     return rows, optimizer.clip_norm
 
 
-def _plain(value: Any) -> object:
+def _described(value: Any) -> object:
     if is_dataclass(value):
-        return [(x.name, _plain(getattr(value, x.name))) for x in fields(value)]
+        return [(x.name, _described(getattr(value, x.name))) for x in fields(value)]
     if isinstance(value, tuple | list):
-        return [*map(_plain, value)]
+        return [*map(_described, value)]
     if isinstance(value, Real):
         return float(value)
     return value if isinstance(value, str | None) else None

@@ -11,7 +11,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @contextmanager
 def deferred() -> Iterator[list[int]]:
-    """Lists the signals that arrive, and raises the first again when the block ends.
+    """Lists the signals that arrive, and raises the first again when the scope ends.
 
     A second Ctrl-C does not wait. Only the main thread gets signals, and ignored ones stay so.
     """

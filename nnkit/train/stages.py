@@ -34,7 +34,7 @@ class Stages:
     tree: dict[str, Tree]
     optimizers: list[Optimizer]
     probe: Probe
-    plain: Identity
+    constant: Identity
     _earlier: list[Stage] = field(default_factory=list)
 
     def begin(self, step: int, steps: int, is_finished: bool, is_past: bool) -> list[str]:
@@ -85,7 +85,7 @@ class Stages:
     def _settings(self, steps: int) -> Identity:
         with self.probe.at(self._load_first):  # a schedule may read the run's state
             found = settings.of_schedules(self.optimizers, self._assigned, self.tree["ema"], steps)
-        return world().share(self.plain | found, "the settings")
+        return world().share(self.constant | found, "the settings")
 
     def _differences(self, stage: Stage) -> list[str]:
         is_alike = stage["steps"] == self._own["steps"]

@@ -83,8 +83,8 @@ def state_dict(tree: Tree, expand_ties: bool = False) -> dict[str, NDArray[Any]]
             (name, x) for x, names in members(tree) if names[0] in first_names for name in names
         ]
     fields = {name: field for name, field in rows if field.persistent}
-    plain = np.ndarray if modes.trace is None else None  # a trace knows better than the storage
+    usual = np.ndarray if modes.trace is None else None  # a trace knows better than the storage
     return {
-        name: data.copy() if type(data) is plain else field._twin(data).current(name).numpy()
+        name: data.copy() if type(data) is usual else field._twin(data).current(name).numpy()
         for (name, field), data in zip(fields.items(), storages(fields.values()), strict=True)
     }

@@ -45,7 +45,7 @@ def compare(path, text, size=10):
     rows = {x: row for x, row in json.loads(text).items() if x != "__metadata__"}
     with checkpoint.open(path) as file:
         assert file.metadata == metadata
-        found = {x: (list(y.form.shape), y.start) for x, y in file.entries.items()}
+        found = {x: (list(y.spec.shape), y.start) for x, y in file.entries.items()}
     payload = 8 + len(text.encode())
     assert found == {x: (y["shape"], payload + y["data_offsets"][0]) for x, y in rows.items()}
 

@@ -14,7 +14,7 @@ from nnkit.checkpoint.entries import Entry, View, row_major, view_of
 from nnkit.checkpoint.formats import archives
 from nnkit.checkpoint.formats.archives import Member
 from nnkit.checkpoint.formats.listing import Listing
-from nnkit.checkpoint.specs import DTYPES, Form, form_of
+from nnkit.checkpoint.specs import DTYPES, TensorSpec, spec_of
 from nnkit.errors import FormatError
 from nnkit.graph.dtypes import DType
 
@@ -32,15 +32,15 @@ def read(members: dict[str, Member]) -> Listing:
         width = 2 if start[6] == 1 else 4
         length = 8 + width + int.from_bytes(start[8 : 8 + width], "little")
         try:
-            form, view = _decode(member.head(min(length, _LONGEST_HEADER)))
+            spec, view = _decode(member.head(min(length, _LONGEST_HEADER)))
         except _UnsupportedError as error:
             raise FormatError(
                 f"{name!r:.200} in {member.file.path} has the dtype {error.args[0]!r:.100}, which "
                 "is not a tensor's; save the file without it"
             ) from None
-        if length + form.nbytes != member.size:
-            raise ValueError(f"{filename} does not have the size of a {form}")
-        entries[name] = Entry(name, form, member, length, None, view)
+        if length + spec.nbytes != member.size:
+            raise ValueError(f"{filename} does not have the size of a {spec}")
+        entries[name] = Entry(name, spec, member, length, None, view)
     return Listing("npz", entries, metadata, manifest)
 
 
@@ -49,12 +49,12 @@ class _UnsupportedError(Exception):
 
 
 @lru_cache(256)
-def _decode(header: bytes) -> tuple[Form, View | None]:
+def _decode(header: bytes) -> tuple[TensorSpec, View | None]:
     stream = io.BytesIO(header)
     shape, is_transposed, dtype = _READERS[npy.read_magic(stream)](stream)
-    form = form_of(_name_of(dtype), tuple(map(int, shape)))
-    strides = row_major(form.shape[::-1])[::-1] if is_transposed else row_major(form.shape)
-    return form, view_of(form, strides, *([] if dtype.isnative else [np.ndarray.byteswap]))
+    spec = spec_of(_name_of(dtype), tuple(map(int, shape)))
+    strides = row_major(spec.shape[::-1])[::-1] if is_transposed else row_major(spec.shape)
+    return spec, view_of(spec, strides, *([] if dtype.isnative else [np.ndarray.byteswap]))
 
 
 def _name_of(dtype: DType) -> str:
@@ -76,14 +76,14 @@ def _stored_as(name: str) -> DType:
 def write(file: BinaryIO, contents: Contents) -> None:
     with archives.writing(file) as archive:
         for name, tensor in sorted(contents.tensors.items()):
-            header = _encode(tensor.form)
+            header = _encode(tensor.spec)
             archive.add(f"{name}.npy", chain([header], map(as_bytes, tensor.blocks())))
         archive.add_metadata(archives.METADATA, contents)
 
 
 @lru_cache(256)
-def _encode(form: Form) -> bytes:
-    description = npy.dtype_to_descr(_stored_as(form.dtype_name))
-    fields = {"descr": description, "fortran_order": False, "shape": form.shape}
+def _encode(spec: TensorSpec) -> bytes:
+    description = npy.dtype_to_descr(_stored_as(spec.dtype_name))
+    fields = {"descr": description, "fortran_order": False, "shape": spec.shape}
     npy.write_array_header_1_0(stream := io.BytesIO(), fields)
     return stream.getvalue()

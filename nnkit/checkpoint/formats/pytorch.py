@@ -22,7 +22,7 @@ from nnkit.checkpoint.formats.archives import LONGEST_RECORD, Member
 from nnkit.checkpoint.formats.listing import Listing, require_modest, unread
 from nnkit.checkpoint.manifest import Manifest
 from nnkit.checkpoint.names import unknown_key
-from nnkit.checkpoint.specs import DTYPES, MOST_AXES, Form, form_of
+from nnkit.checkpoint.specs import DTYPES, MOST_AXES, TensorSpec, spec_of
 from nnkit.errors import CheckpointError, FormatError
 from nnkit.graph.primitives import Shape
 
@@ -186,20 +186,20 @@ def _listed(
     entries, ties, work = {}, {}, 0
     first_names: dict[_Tensor, str] = {}
     for name, tensor in choice.tensors.items():
-        form = form_of(tensor.dtype.name, tensor.shape)
+        spec = spec_of(tensor.dtype.name, tensor.shape)
         storage, start, size = places[tensor.key]
-        span = (reach(tensor.shape, tensor.strides) + 1) * form.itemsize if form.size else 0
+        span = (reach(tensor.shape, tensor.strides) + 1) * spec.itemsize if spec.size else 0
         if span and tensor.start + span > size:
             raise ValueError(f"the tensor {name} reaches outside its storage")
         if span > LONGEST_SPAN and _interleaves(tensor):
             raise ValueError(f"the tensor {name} is a large view whose axes overlap")
-        if tensor.lazy_bits and form.dtype_name == "bool":
+        if tensor.lazy_bits and spec.dtype_name == "bool":
             raise ValueError(f"the tensor {name} is a negated bool")
-        view = view_of(form, tensor.strides, *steps, *map(_LAZY_BITS.__getitem__, tensor.lazy_bits))
-        entries[name] = Entry(name, form, storage, start + min(tensor.start, size), None, view)
-        if form.size and (first := first_names.setdefault(tensor, name)) != name:
+        view = view_of(spec, tensor.strides, *steps, *map(_LAZY_BITS.__getitem__, tensor.lazy_bits))
+        entries[name] = Entry(name, spec, storage, start + min(tensor.start, size), None, view)
+        if spec.size and (first := first_names.setdefault(tensor, name)) != name:
             ties[name] = first
-        work += max(form.nbytes, span, 0 if storage.is_mappable else size)
+        work += max(spec.nbytes, span, 0 if storage.is_mappable else size)
     require_modest(file, work)
     manifest = Manifest(ties=ties or None)
     return Listing(
@@ -305,7 +305,7 @@ def write(file: BinaryIO, contents: Contents) -> None:
     tensors = dict(sorted(contents.tensors.items()))
     keys = {name: str(number) for number, name in enumerate(tensors)}
     ties = sorted((contents.manifest.ties or {}).items())
-    views = {name: (keys[name], tensor.form) for name, tensor in tensors.items()}
+    views = {name: (keys[name], tensor.spec) for name, tensor in tensors.items()}
     views |= {further: views[stored] for further, stored in ties if stored in tensors}
     with archives.writing(file) as archive:
         archive.add(f"{_ROOT}data.pkl", [archives.require_short(_pickled(views))])
@@ -316,36 +316,36 @@ def write(file: BinaryIO, contents: Contents) -> None:
         archive.add_metadata(_ROOT + archives.METADATA, contents)
 
 
-def _pickled(views: Mapping[str, tuple[str, Form]]) -> bytes:
+def _pickled(views: Mapping[str, tuple[str, TensorSpec]]) -> bytes:
     """`pickle.dumps` would have to import the functions that the file names."""
-    steps = sum(_STEPS_PER_TENSOR + 2 * len(form.shape) for _, form in views.values())
+    steps = sum(_STEPS_PER_TENSOR + 2 * len(spec.shape) for _, spec in views.values())
     if steps >= pickles.MOST_STEPS - 9:
         raise CheckpointError(f"{len(views):,} tensors are too many for a pickle; use safetensors")
     for name in filterfalse(pickles.is_name, views):
         raise CheckpointError(f"{name!r:.200} is too long a name for a pickle; rename it")
-    items = b"".join(_plain(name) + _tensor(*view) for name, view in views.items())
+    items = b"".join(_literal(name) + _tensor(*view) for name, view in views.items())
     body = pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS
     return pickle.PROTO + b"\2" + body + pickle.STOP
 
 
-def _tensor(key: str, form: Form) -> bytes:
-    if form.dtype_name in STORAGE_CLASSES:
-        version, count, dtype = 2, form.size, b""
-        kind = _named("torch", STORAGE_CLASSES[form.dtype_name])
+def _tensor(key: str, spec: TensorSpec) -> bytes:
+    if spec.dtype_name in STORAGE_CLASSES:
+        version, count, dtype = 2, spec.size, b""
+        kind = _named("torch", STORAGE_CLASSES[spec.dtype_name])
     else:
-        version, count, dtype = 3, form.nbytes, _named("torch", form.dtype_name)
+        version, count, dtype = 3, spec.nbytes, _named("torch", spec.dtype_name)
         kind = _named("torch.storage", "UntypedStorage")
     storage = (
-        _tuple(_plain("storage"), kind, _plain(key), _plain("cpu"), _plain(count))
+        _tuple(_literal("storage"), kind, _literal(key), _literal("cpu"), _literal(count))
         + pickle.BINPERSID
     )
-    layout = [_tuple(*map(_plain, sizes)) for sizes in (form.shape, row_major(form.shape))]
+    layout = [_tuple(*map(_literal, sizes)) for sizes in (spec.shape, row_major(spec.shape))]
     hooks = _named("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
-    arguments = _tuple(storage, _plain(0), *layout, pickle.NEWFALSE, hooks, dtype)
+    arguments = _tuple(storage, _literal(0), *layout, pickle.NEWFALSE, hooks, dtype)
     return _named("torch._utils", f"_rebuild_tensor_v{version}") + arguments + pickle.REDUCE
 
 
-def _plain(value: int | str) -> bytes:
+def _literal(value: int | str) -> bytes:
     if isinstance(value, int):
         return pickle.dumps(value, 2)[2:-1]
     return pickle.BINUNICODE + len(text := value.encode()).to_bytes(4, "little") + text

@@ -23,7 +23,7 @@ from nnkit.checkpoint.blocks import Blockwise, Held, as_bytes
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.formats.listing import Listing, parsing, require_listed
-from nnkit.checkpoint.specs import DTYPES, Form, form_of
+from nnkit.checkpoint.specs import DTYPES, TensorSpec, spec_of
 from nnkit.errors import CheckpointError
 
 METADATA = "__metadata__"
@@ -44,7 +44,7 @@ class ReplacedError(CheckpointError):
 class Header(NamedTuple):
     metadata: dict[str, str]
     names: list[str]
-    forms: list[Form]
+    specs: list[TensorSpec]
     starts: list[int]  # in the file
 
 
@@ -62,9 +62,9 @@ def decode(file: File) -> Header:
             raise ReplacedError(f"{file.path} keeps being replaced; try again")
     table = json.loads(file.read(LENGTH_BYTES, length).decode())
     metadata = table.pop(METADATA, None) or {}
-    forms = [form_of(_DTYPE_NAMES[row["dtype"]], tuple(row["shape"])) for row in table.values()]
+    specs = [spec_of(_DTYPE_NAMES[row["dtype"]], tuple(row["shape"])) for row in table.values()]
     starts = [payload + row["data_offsets"][0] for row in table.values()]
-    return Header(metadata, list(table), forms, starts)
+    return Header(metadata, list(table), specs, starts)
 
 
 def _usual(text: str, payload: int, end: int) -> Header:
@@ -79,20 +79,20 @@ def _usual(text: str, payload: int, end: int) -> Header:
     if type(pairs) is not tuple or len({METADATA, *names}) <= len(names):
         raise ValueError("the metadata is no object, or a name comes twice")
     "".join(chain.from_iterable(pairs)).encode()  # only strings, of valid Unicode
-    forms = list(map(_spelled_form, spellings))
-    offsets = list(accumulate(map(attrgetter("nbytes"), forms), initial=0))
+    specs = list(map(_spelled_spec, spellings))
+    offsets = list(accumulate(map(attrgetter("nbytes"), specs), initial=0))
     numerals = list(map(str, offsets))
     if firsts != numerals[:-1] or lasts != numerals[1:] or payload + offsets.pop() != end:
         raise ValueError("the tensors do not follow one another")
-    return Header(dict(pairs), names, forms, [payload + offset for offset in offsets])
+    return Header(dict(pairs), names, specs, [payload + offset for offset in offsets])
 
 
 @lru_cache(4096)
-def _spelled_form(text: str) -> Form:
+def _spelled_spec(text: str) -> TensorSpec:
     code, _, shape = text.partition('","shape":')
-    if (form := form_of(_DTYPE_NAMES[code], tuple(json.loads(shape)))).packed:
+    if (spec := spec_of(_DTYPE_NAMES[code], tuple(json.loads(shape)))).packed:
         raise ValueError("it may end inside a byte")
-    return form
+    return spec
 
 
 _BLANK_CHECKSUM = "0" * 16
@@ -101,10 +101,10 @@ _COPIED_BELOW = 1 << 16  # bytes; a copy of a smaller array costs less than view
 
 def read(file: File, verify: bool) -> Listing:
     with parsing(file, "a checkpoint"):
-        metadata, names, forms, starts = decode(file)
+        metadata, names, specs, starts = decode(file)
         recorded = manifest.extract(metadata, file.path)
     checksums = map(((verify and recorded.checksums) or {}).get, names)
-    rows = zip(names, forms, repeat(file), starts, checksums, repeat(None))
+    rows = zip(names, specs, repeat(file), starts, checksums, repeat(None))
     # A named tuple's own constructor is three times slower.
     entries = dict(zip(names, map(tuple.__new__, repeat(Entry), rows), strict=True))
     if verify:
@@ -116,13 +116,13 @@ def write(file: BinaryIO, contents: Contents) -> dict[str, str]:
     """Returns the tensors' checksums."""
     tensors = contents.tensors
     checksums = dict.fromkeys(sorted(tensors), _BLANK_CHECKSUM)
-    widths = {name: -tensors[name].form.itemsize for name in checksums}
+    widths = {name: -tensors[name].spec.itemsize for name in checksums}
     names = sorted(widths, key=widths.__getitem__)  # keeps each aligned
     rows, start = [], 0
     for name in names:
-        form = tensors[name].form
-        end = start + form.nbytes
-        rows.append(f",{quoted(name)}:{_row_start(form)}{start},{end}]}}")
+        spec = tensors[name].spec
+        end = start + spec.nbytes
+        rows.append(f",{quoted(name)}:{_row_start(spec)}{start},{end}]}}")
         start = end
     table, recorded = "".join(rows), contents.manifest._replace(checksums=checksums)
 
@@ -136,11 +136,11 @@ def write(file: BinaryIO, contents: Contents) -> dict[str, str]:
 
 
 def _write_tensor(file: BinaryIO, tensor: Blockwise) -> str:
-    form = tensor.form
-    if type(tensor) is Held and form.nbytes < _COPIED_BELOW:
-        file.write(copy := np.asarray(tensor.array, form.dtype).tobytes())
-        return xxhash.xxh3_64_hexdigest(form.label + copy)
-    digest = xxhash.xxh3_64(form.label)
+    spec = tensor.spec
+    if type(tensor) is Held and spec.nbytes < _COPIED_BELOW:
+        file.write(copy := np.asarray(tensor.array, spec.dtype).tobytes())
+        return xxhash.xxh3_64_hexdigest(spec.label + copy)
+    digest = xxhash.xxh3_64(spec.label)
     for block in tensor.blocks():
         digest.update(data := as_bytes(block))
         file.write(data)
@@ -148,8 +148,8 @@ def _write_tensor(file: BinaryIO, tensor: Blockwise) -> str:
 
 
 @lru_cache(4096)
-def _row_start(form: Form) -> str:
-    return f'{{"dtype":"{form.code}","shape":[{",".join(map(str, form.shape))}],"data_offsets":['
+def _row_start(spec: TensorSpec) -> str:
+    return f'{{"dtype":"{spec.code}","shape":[{",".join(map(str, spec.shape))}],"data_offsets":['
 
 
 def _header(metadata: Mapping[str, str], table: str) -> bytes:

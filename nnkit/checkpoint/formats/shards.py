@@ -13,7 +13,7 @@ from nnkit.checkpoint import manifest
 from nnkit.checkpoint.blocks import Blockwise
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.entries import File
-from nnkit.checkpoint.files import Draft, folder_of, sync_folder
+from nnkit.checkpoint.files import AtomicFile, folder_of, sync_folder
 from nnkit.checkpoint.formats import detect, safetensors
 from nnkit.checkpoint.formats.listing import Listing, parsing, require_listed
 from nnkit.checkpoint.manifest import Manifest
@@ -96,11 +96,11 @@ def split(contents: Contents, most_bytes: float) -> list[dict[str, Blockwise]]:
     shards: list[dict[str, Blockwise]] = [{}]
     used = 0
     for name, tensor in sorted(contents.tensors.items()):
-        if shards[-1] and used + tensor.form.nbytes > most_bytes:
+        if shards[-1] and used + tensor.spec.nbytes > most_bytes:
             shards.append({})
             used = 0
         shards[-1][name] = tensor
-        used += tensor.form.nbytes
+        used += tensor.spec.nbytes
     if len(shards) > MOST_SHARDS:
         raise CheckpointError(
             f"that makes {len(shards)} shards, and the limit is {MOST_SHARDS}; allow larger ones"
@@ -122,15 +122,17 @@ def write(
     homes: dict[str, str] = {}
     checksums: dict[str, str] = {}
     with ExitStack() as stack:
-        listing, drafts = stack.enter_context(Draft(index, like=single)), []
+        listing, pending = stack.enter_context(AtomicFile(index, like=single)), []
         for number, tensors in enumerate(shards, 1):
             name = f"{stem}-{number:05}-of-{len(shards):05}"
             like = index if os.path.exists(index) else single
-            drafts.append(draft := stack.enter_context(Draft(os.path.join(folder, name), like)))
-            own = safetensors.write(draft.file, Contents(tensors, contents.metadata, Manifest()))
-            draft.finish()
+            pending.append(
+                staged := stack.enter_context(AtomicFile(os.path.join(folder, name), like))
+            )
+            own = safetensors.write(staged.file, Contents(tensors, contents.metadata, Manifest()))
+            staged.finish()
             digest = xxhash.xxh3_64_hexdigest(_encode([own, contents.metadata]))
-            draft.path = os.path.join(folder, name := f"{name}-{digest}.safetensors")
+            staged.path = os.path.join(folder, name := f"{name}-{digest}.safetensors")
             homes |= dict.fromkeys(tensors, name)
             checksums |= own
         strings = contents.manifest._replace(checksums=checksums).encode()
@@ -140,8 +142,8 @@ def write(
         with commit:
             old = _named_by(index)
             try:
-                for draft in (*drafts, listing):
-                    draft.publish()
+                for staged in (*pending, listing):
+                    staged.publish()
                 if os.path.lexists(single):
                     os.unlink(single)
                     sync_folder(folder)

@@ -18,8 +18,8 @@ from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.names import abridged
 from nnkit.checkpoint.quantized import foreign_tensors
 from nnkit.checkpoint.reader import Checkpoint, open_each
-from nnkit.checkpoint.specs import Form, form_of
-from nnkit.checkpoint.tools.output import Written, deliver, further_weights, require_plain
+from nnkit.checkpoint.specs import TensorSpec, spec_of
+from nnkit.checkpoint.tools.output import Written, deliver, further_weights, require_unquantized
 from nnkit.checkpoint.tools.precision import floating_name, with_dtype
 from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.checkpoint.writer import Size
@@ -74,21 +74,21 @@ def average(
             if name in foreign:
                 continue
             # float8 and integers may be quantized, and then a mean would ignore their scales.
-            if name not in sparse and all(x.form.is_floating and x.form.bits > 8 for x in versions):
-                tensors[name] = _mean(versions, shares, _widest([x.form for x in versions]))
+            if name not in sparse and all(x.spec.is_floating and x.spec.bits > 8 for x in versions):
+                tensors[name] = _mean(versions, shares, _widest([x.spec for x in versions]))
                 averaged.append(name)
             elif not all(are_equal(tensor, other) for other in versions):
-                if tensor.form.size > 1 and name not in sparse:
+                if tensor.spec.size > 1 and name not in sparse:
                     raise CheckpointError(
-                        f"{name!r:.200} is {tensor.form}, which has no mean, and differs between "
+                        f"{name!r:.200} is {tensor.spec}, which has no mean, and differs between "
                         "the sources; drop it from them first"
                     )
                 from_first.append(name)
         contents, recast, _ = with_dtype(sides[0].replacing(tensors), dtype_name)
         tensors = dict(contents.tensors)
         for name in {*recast}.intersection(averaged):  # not by way of the sources' narrower dtype
-            versions, form = [side.tensors[name] for side in sides], tensors[name].form
-            tensors[name] = cast(_mean(versions, shares, "float64"), form.dtype_name, name)
+            versions, spec = [side.tensors[name] for side in sides], tensors[name].spec
+            tensors[name] = cast(_mean(versions, shares, "float64"), spec.dtype_name, name)
         metadata = {**contents.metadata, _MARK: str(len(files))}
         contents = Contents(Meter(progress).watch(tensors), metadata, contents.manifest)
         written = deliver(files, target, contents, max_shard_size, dtype_name)
@@ -124,7 +124,7 @@ def _aligned(sides: list[Contents], files: list[Checkpoint]) -> list[Contents]:
             raise CheckpointError(f"only one of {pair} has {abridged(lone)}; rename or drop them")
         for name, tensor in first.tensors.items():
             if not are_comparable(tensor, twin := other.tensors[name]):
-                raise CheckpointError(f"{name!r:.200} is {tensor.form} and {twin.form} in {pair}")
+                raise CheckpointError(f"{name!r:.200} is {tensor.spec} and {twin.spec} in {pair}")
     return sides
 
 
@@ -134,7 +134,7 @@ def _shared_quantized(sides: list[Contents], files: list[Checkpoint]) -> set[str
     pairs = ((sides[0].tensors[name], side.tensors[name]) for name in names for side in sides[1:])
     if not names or not all(are_identical(*pair) for pair in pairs):
         for file in files:
-            require_plain(file, "average")
+            require_unquantized(file, "average")
     return names
 
 
@@ -158,7 +158,7 @@ def _sparse_parts(contents: Contents) -> set[str]:
         owner = name.removesuffix("indices")
         values = contents.tensors.get(f"{owner}values")
         is_sized = f"{owner}size" in (contents.manifest.scalars or ())
-        if owner != name and is_sized and values and not indices.form.is_floating:
+        if owner != name and is_sized and values and not indices.spec.is_floating:
             parts |= {name, f"{owner}values"}
     return parts
 
@@ -172,19 +172,21 @@ def _differing_scalars(sides: list[Contents]) -> list[str]:
     ]
 
 
-def _widest(forms: list[Form]) -> str:
-    names = {form.dtype_name for form in forms}
+def _widest(specs: list[TensorSpec]) -> str:
+    names = {spec.dtype_name for spec in specs}
     return min(names) if len(names) == 1 else "float64" if "float64" in names else "float32"
 
 
 def _mean(versions: list[Blockwise], shares: list[float], dtype_name: str) -> Blockwise:
-    form = form_of(dtype_name, versions[0].form.shape)
-    return Computed(form, partial(_mean_blocks, versions, shares, form))
+    spec = spec_of(dtype_name, versions[0].spec.shape)
+    return Computed(spec, partial(_mean_blocks, versions, shares, spec))
 
 
-def _mean_blocks(versions: list[Blockwise], shares: list[float], form: Form) -> Iterator[Block]:
+def _mean_blocks(
+    versions: list[Blockwise], shares: list[float], spec: TensorSpec
+) -> Iterator[Block]:
     counted = [(x.blocks(), share) for x, share in zip(versions, shares, strict=True) if share]
-    scratch = np.empty(min(form.size, BLOCK))  # new ones would be paged in for each block
+    scratch = np.empty(min(spec.size, BLOCK))  # new ones would be paged in for each block
 
     @np.errstate(all="ignore")
     def combined(first: Block) -> Block:
@@ -192,6 +194,6 @@ def _mean_blocks(versions: list[Blockwise], shares: list[float], form: Form) -> 
         term = scratch[: first.size].reshape(first.shape)
         for blocks, share in counted[1:]:
             total += np.multiply(next(blocks), share, out=term, dtype=FLOAT64)
-        return total.astype(form.dtype, copy=False)
+        return total.astype(spec.dtype, copy=False)
 
     return map(combined, counted[0][0])

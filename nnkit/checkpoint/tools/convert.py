@@ -8,7 +8,7 @@ from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.names import Patterns, picked, renaming
 from nnkit.checkpoint.quantized import foreign_weights
 from nnkit.checkpoint.reader import Checkpoint
-from nnkit.checkpoint.tools.output import Written, deliver, require_plain
+from nnkit.checkpoint.tools.output import Written, deliver, require_unquantized
 from nnkit.checkpoint.tools.precision import floating_name, with_dtype
 from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.checkpoint.writer import Size
@@ -54,7 +54,7 @@ def convert(
     with Checkpoint(source, verify, key) as file:
         foreign = foreign_weights(file.contents)
         if dequantize or (dtype_name and not foreign):  # a cast spares those that are recognized
-            require_plain(file, "dequantize" if dequantize else "cast")
+            require_unquantized(file, "dequantize" if dequantize else "cast")
         contents = as_floats(file.contents) if dequantize else file.contents
         names = contents.names()
         kept = contents.stored_names(picked(keep, names))

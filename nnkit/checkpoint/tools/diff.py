@@ -82,20 +82,20 @@ def diff(
         foreign = foreign_tensors(ours), foreign_tensors(theirs)
         shared = {name: x[name] for name in sorted(x.keys() & y.keys())}
         for name, tensor in Meter(progress).watch(shared).items():
-            forms = tensor.form, y[name].form
+            specs = tensor.spec, y[name].spec
             if any(are_coded := [name in names for names in foreign]):
-                if all(are_coded) and forms[0].label == forms[1].label:
+                if all(are_coded) and specs[0].label == specs[1].label:
                     if (change := _change_of_bits(tensor, y[name])).count:
                         found.changed[name] = change
                 else:
                     ones, others = ("quantized " * is_coded for is_coded in are_coded)
-                    found.mismatched[name] = f"{ones}{forms[0]}", f"{others}{forms[1]}"
+                    found.mismatched[name] = f"{ones}{specs[0]}", f"{others}{specs[1]}"
                 continue
             if not are_comparable(tensor, y[name]):
-                found.mismatched[name] = str(forms[0]), str(forms[1])
+                found.mismatched[name] = str(specs[0]), str(specs[1])
                 continue
-            if forms[0].code != forms[1].code:
-                found.retyped[name] = forms[0].dtype_name, forms[1].dtype_name
+            if specs[0].code != specs[1].code:
+                found.retyped[name] = specs[0].dtype_name, specs[1].dtype_name
             if (change := _change(tensor, y[name], rtol, atol)).count:
                 found.changed[name] = change
     if ours.manifest.scalars is not None and theirs.manifest.scalars is not None:
@@ -115,11 +115,11 @@ def _values(contents: Contents) -> dict[str, Any]:
 
 
 def _change_of_bits(first: Blockwise, second: Blockwise) -> Change:
-    bits = f"u{first.form.itemsize}"
+    bits = f"u{first.spec.itemsize}"
     count = sum(
         np.count_nonzero(x.view(bits) != y.view(bits)) for x, y in unlike_blocks(first, second)
     )
-    return Change(int(count), math.prod(first.form.array_shape), math.nan)
+    return Change(int(count), math.prod(first.spec.array_shape), math.nan)
 
 
 @np.errstate(all="ignore")
@@ -136,4 +136,4 @@ def _change(first: Blockwise, second: Blockwise, rtol: float, atol: float) -> Ch
                 differs &= ~((gaps <= atol + rtol * abs(x)) & np.isfinite(gaps))
         count += int(np.count_nonzero(differs))
         largest = np.maximum(largest, np.where(differs, gaps, 0).max(initial=0))
-    return Change(count, int(np.prod(first.form.array_shape)), float(largest))
+    return Change(count, int(np.prod(first.spec.array_shape)), float(largest))

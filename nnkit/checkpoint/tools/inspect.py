@@ -35,7 +35,7 @@ def measure(tensor: Blockwise, again: Blockwise) -> Statistics:
         nan += int(np.count_nonzero(np.isnan(values)))
         count += len(values := _finite(values))
         low, high = values.min(initial=low), values.max(initial=high)
-    infinite, histogram = tensor.form.size - count - nan, np.zeros(BINS, np.int64)
+    infinite, histogram = tensor.spec.size - count - nan, np.zeros(BINS, np.int64)
     if not count:
         return Statistics(math.nan, math.nan, math.nan, math.nan, nan, infinite, [0] * BINS)
 
@@ -97,8 +97,8 @@ def inspect(
     """Reads no tensor unless `stats` asks for ranges, counts of NaN and histograms."""
     with Checkpoint(path, verify, key) as file:
         contents, meter = file.contents, Meter(progress)
-        forms = {name: tensor.form for name, tensor in contents.tensors.items()}
-        real = [name for name, form in forms.items() if not form.packed and form.code != "C64"]
+        specs = {name: tensor.spec for name, tensor in contents.tensors.items()}
+        real = [name for name, spec in specs.items() if not spec.packed and spec.code != "C64"]
         chosen = {name: contents.tensors[name] for name in real} if stats else {}
         first, second = meter.watch(chosen), meter.watch(chosen)
         found = {name: measure(first[name], second[name]) for name in chosen}
@@ -106,11 +106,11 @@ def inspect(
     return Description(
         file.format,
         [part.path for part in file.files],
-        sum(form.size for form in forms.values()),
+        sum(spec.size for spec in specs.values()),
         contents.nbytes,
         {
-            name: TensorInfo(form.dtype_name, form.shape, form.size, form.nbytes, found.get(name))
-            for name, form in forms.items()
+            name: TensorInfo(spec.dtype_name, spec.shape, spec.size, spec.nbytes, found.get(name))
+            for name, spec in specs.items()
         },
         dict(ties or {}),
         dict(scalars or {}),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nnkit.checkpoint import paths
-from nnkit.checkpoint.companions import CONFIG, drafted, holds_weights, settings_in, survey
+from nnkit.checkpoint.companions import CONFIG, holds_weights, settings_in, stage_file, survey
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike, making, reporting
 from nnkit.checkpoint.names import abridged
@@ -70,7 +70,7 @@ def deliver(
         if (config := _describing(old, contents, dtype_name)) != old:
             files[CONFIG] = config
 
-        drafts = [drafted(stack, folder, name, content) for name, content in files.items()]
+        pending = [stage_file(stack, folder, name, content) for name, content in files.items()]
         is_part = (source.left_out or dropped or keeps_config) and not _is_among(sources, path)
         store(
             path,
@@ -78,8 +78,8 @@ def deliver(
             max_shard_size,
             replaceable=[*contents.names(), *dropped] if is_part else None,
             # If the process dies in between, integers never lie under a config for floats.
-            before=drafts if contents.manifest.scales else (),
-            after=() if contents.manifest.scales else drafts,
+            before=pending if contents.manifest.scales else (),
+            after=() if contents.manifest.scales else pending,
         )
     return Written(paths.find(path), source.contents.nbytes, contents.nbytes, [*files], left_out)
 
@@ -140,7 +140,7 @@ def _describing(
     return config
 
 
-def require_plain(source: Checkpoint, action: str, by_names: bool = True) -> None:
+def require_unquantized(source: Checkpoint, action: str, by_names: bool = True) -> None:
     """Raises if the names of its tensors, or its config, show another library's quantization."""
     if by_names and (weights := foreign_weights(source.contents)):
         name, parts = next(iter(weights.items()))

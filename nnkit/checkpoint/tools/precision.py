@@ -8,7 +8,7 @@ import numpy as np
 from nnkit.checkpoint.casting import cast
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.quantized import foreign_tensors
-from nnkit.checkpoint.specs import DTYPES, form_of
+from nnkit.checkpoint.specs import DTYPES, spec_of
 from nnkit.errors import DTypeError
 from nnkit.graph.dtypes import DTypeLike
 
@@ -18,7 +18,7 @@ _USUAL_NAMES = {
     "quantization scale": r"(\w*weight|input|output|act|[qkv]|kv)_(global_)?scale(_inv|_2)?"
     r"|scale_inv|scales|\w*zero_points?|\w*absmax|\w*quant_map|SCB",
 }
-_TARGETS = [name for name in DTYPES if form_of(name, ()).is_floating and "e8m0" not in name]
+_TARGETS = [name for name in DTYPES if spec_of(name, ()).is_floating and "e8m0" not in name]
 
 
 def floating_name(dtype: DTypeLike) -> str:
@@ -30,7 +30,7 @@ def floating_name(dtype: DTypeLike) -> str:
     return name
 
 
-def delicate(contents: Contents) -> dict[str, str]:
+def needs_float32(contents: Contents) -> dict[str, str]:
     """The floating tensors that need full precision, each with the reason."""
     tensors, marked = contents.tensors, contents.manifest.full_precision
     reasons = dict.fromkeys(marked or (), "full precision")
@@ -40,7 +40,7 @@ def delicate(contents: Contents) -> dict[str, str]:
             reasons |= dict.fromkeys(filter(is_usual, tensors), reason)
     reasons |= dict.fromkeys((contents.manifest.scales or {}).values(), "quantization scale")
     return {
-        x: reasons[x] for x, tensor in tensors.items() if x in reasons and tensor.form.is_floating
+        x: reasons[x] for x, tensor in tensors.items() if x in reasons and tensor.spec.is_floating
     }
 
 
@@ -51,15 +51,15 @@ def with_dtype(
     if dtype is None:
         return contents, [], {}
     name, tensors = floating_name(dtype), contents.tensors
-    reasons = delicate(contents) if DTYPES[name][1] < 32 else {}
+    reasons = needs_float32(contents) if DTYPES[name][1] < 32 else {}
     scales = {*(contents.manifest.scales or {}).values()}
-    scales |= {x for x, tensor in tensors.items() if tensor.form.code == "F8_E8M0"}
+    scales |= {x for x, tensor in tensors.items() if tensor.spec.code == "F8_E8M0"}
     reasons |= foreign_tensors(contents)
     reasons |= dict.fromkeys(scales, "quantization scale") | dict.fromkeys(keep, "asked for")
     others = [
-        x for x in tensors if tensors[x].form.is_floating and tensors[x].form.dtype_name != name
+        x for x in tensors if tensors[x].spec.is_floating and tensors[x].spec.dtype_name != name
     ]
     chosen = [x for x in others if x not in reasons]
-    total = sum(tensors[x].form.size for x in chosen)
+    total = sum(tensors[x].spec.size for x in chosen)
     converted = {**tensors, **{x: cast(tensors[x], name, x, total) for x in chosen}}
     return contents.replacing(converted), chosen, {x: reasons[x] for x in others if x in reasons}

@@ -19,9 +19,9 @@ class Meter:
         """The same tensors, each of which is expected to be read once more."""
         if self._progress is None:
             return dict(tensors)
-        self._total += sum(tensor.form.nbytes for tensor in tensors.values())
+        self._total += sum(tensor.spec.nbytes for tensor in tensors.values())
         return {
-            name: Computed(tensor.form, partial(self._blocks, tensor, self._progress))
+            name: Computed(tensor.spec, partial(self._blocks, tensor, self._progress))
             for name, tensor in tensors.items()
         }
 

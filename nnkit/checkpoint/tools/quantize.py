@@ -15,9 +15,9 @@ from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.names import Patterns, picked
 from nnkit.checkpoint.quantized import foreign_tensors
 from nnkit.checkpoint.reader import Checkpoint
-from nnkit.checkpoint.specs import form_of
-from nnkit.checkpoint.tools.output import Written, deliver, require_plain
-from nnkit.checkpoint.tools.precision import delicate
+from nnkit.checkpoint.specs import spec_of
+from nnkit.checkpoint.tools.output import Written, deliver, require_unquantized
+from nnkit.checkpoint.tools.precision import needs_float32
 from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.checkpoint.writer import Size
 from nnkit.errors import ArgumentError, CheckpointError, DTypeError, PrecisionError
@@ -69,7 +69,9 @@ def quantize(
         raise ArgumentError(f'expected a scale per "channel" or per "tensor", got {per!r}')
     channels = axis if per == "channel" else None
     with Checkpoint(source, verify, key) as file:
-        require_plain(file, "quantize", by_names=False)  # a config cannot describe two schemes
+        require_unquantized(
+            file, "quantize", by_names=False
+        )  # a config cannot describe two schemes
         contents, meter = as_floats(file.contents), Meter(progress)
         factors = _multipliers(contents, multiplier)
         chosen, kept = _choose(contents, only, keep, factors)
@@ -81,14 +83,14 @@ def quantize(
         measured = meter.watch({} if factors else {name: contents.tensors[name] for name in chosen})
         tensors, errors = meter.watch(contents.tensors), {name: Loss() for name in chosen}
         for name in chosen:
-            tensor, wide = tensors[name], FLOAT64 if tensors[name].form.bits == 64 else FLOAT32
+            tensor, wide = tensors[name], FLOAT64 if tensors[name].spec.bits == 64 else FLOAT32
             factor = factors[name] if factors else None
             if factor:
                 scale = np.array(1 / factor, wide)
             else:
                 scale = _fitted(measured[name], name, channels, integer, wide)
             blocks = partial(_rounded, tensor, name, scale, factor, integer, errors[name])
-            tensors[name] = Computed(form_of(integer, tensor.form.shape), blocks)
+            tensors[name] = Computed(spec_of(integer, tensor.spec.shape), blocks)
             tensors[scales[name]] = hold(scale, name)
         contents = contents.replacing(tensors, scales=scales)
         written = deliver([file], target, contents, max_shard_size)
@@ -113,17 +115,17 @@ def _multipliers(
 def _choose(
     contents: Contents, only: Patterns | None, keep: Patterns, factors: dict[str, float] | None
 ) -> tuple[list[str], dict[str, str]]:
-    floats = {name: x.form for name, x in contents.tensors.items() if x.form.is_floating}
+    floats = {name: x.spec for name, x in contents.tensors.items() if x.spec.is_floating}
     kept: dict[str, str] = {}
     if only is not None:
         wanted = contents.stored_names(picked(only, contents.names()))
         kept |= {name: "not chosen" for name in floats if name not in wanted}
     elif factors is None:  # biases and norms are small, and sensitive
-        kept |= {name: "not a matrix" for name, form in floats.items() if len(form.shape) < 2}
+        kept |= {name: "not a matrix" for name, spec in floats.items() if len(spec.shape) < 2}
     if factors is not None:
         kept |= {name: "no multiplier" for name in floats if name not in factors}
-    kept |= {name: "8 bits already" for name, form in floats.items() if form.bits == 8}
-    kept |= delicate(contents) | foreign_tensors(contents)
+    kept |= {name: "8 bits already" for name, spec in floats.items() if spec.bits == 8}
+    kept |= needs_float32(contents) | foreign_tensors(contents)
     kept |= dict.fromkeys(contents.stored_names(picked(keep, contents.names())), "asked for")
     if not (chosen := [name for name in floats if name not in kept]):
         raise ArgumentError("no tensor is left to quantize; choose floating ones with `only`")
@@ -131,7 +133,7 @@ def _choose(
 
 
 def _fitted(tensor: Blockwise, name: str, axis: int | None, integer: str, wide: DType) -> Block:
-    shape, top = tensor.form.shape, np.iinfo(integer).max
+    shape, top = tensor.spec.shape, np.iinfo(integer).max
     if axis is None or len(shape) < 2:
         peaks, others = np.zeros((), wide), None
     elif -len(shape) <= axis < len(shape):

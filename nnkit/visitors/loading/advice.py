@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from nnkit.checkpoint.names import abridged
 from nnkit.graph.primitives import Shape
 from nnkit.visitors.loading.match import LoadReport
-from nnkit.visitors.loading.source import Offer
+from nnkit.visitors.loading.source import LoadSource
 from nnkit.visitors.members import Member
 
 Shapes: TypeAlias = Mapping[str, Shape | None]  # by name; None for what is no tensor
@@ -16,28 +16,32 @@ _MOST_LINES, _MOST_GUESSES, _MOST_CANDIDATES, _MOST_TRIALS = 100, 5, 2000, 20
 
 
 def explain(
-    report: LoadReport, refused: Sequence[str], offer: Offer, members: Sequence[Member]
+    report: LoadReport, refused: Sequence[str], source: LoadSource, members: Sequence[Member]
 ) -> str:
     """`refused` are the unexpected names that nothing allows, and `members` those of the tree."""
     reasons = list(report.mismatched.values())
-    lines = [f"{offer.origin} does not fit, so nothing was loaded:"]
+    lines = [f"{source.origin} does not fit, so nothing was loaded:"]
     lines += [f"  missing: {abridged(report.missing)}"] if report.missing else []
     lines += [f"  unexpected: {abridged(refused)}"] if refused else []
     lines += [f"  {reason}" for reason in reasons[:_MOST_LINES]]
     lines += [f"  and {len(reasons) - _MOST_LINES} more"] if len(reasons) > _MOST_LINES else []
-    return "\n".join([*lines, _advice(report, refused, offer, members)])
+    return "\n".join([*lines, _advice(report, refused, source, members)])
 
 
 def _advice(
-    report: LoadReport, refused: Sequence[str], offer: Offer, members: Sequence[Member]
+    report: LoadReport, refused: Sequence[str], source: LoadSource, members: Sequence[Member]
 ) -> str:
     own = {name: getattr(item, "shape", None) for item, names in members for name in names}
-    offered, missing = offer.shapes(), report.missing
-    if offer.file is not None and not offer.is_renamed and (keys := _parts_with(missing, offered)):
-        outer = f"{offer.file.key}." if offer.file.key else ""
+    available, missing = source.shapes(), report.missing
+    if (
+        source.file is not None
+        and not source.is_renamed
+        and (keys := _parts_with(missing, available))
+    ):
+        outer = f"{source.file.key}." if source.file.key else ""
         choices = " or ".join(f"{outer + key!r:.200}" for key in keys)
         return f"The file holds more than this; to read one part, pass key={choices}"
-    spare = [name for name in offered if name not in own]
+    spare = [name for name in available if name not in own]
     if {*map(_unnumbered, missing)} & {*map(_unnumbered, spare)}:
         return (
             "The layers are numbered differently, so a name that fits may be another layer's too; "
@@ -45,16 +49,16 @@ def _advice(
         )
     # An optimizer may start afresh, so its state is not missing when its names are out of date.
     wanted = missing or [x.name for x in members if getattr(x.item, "lazy", False)]
-    if rules := _guess_renames([name for name in wanted if name not in offered], offered, own):
-        if offer.is_renamed:
+    if rules := _guess_renames([name for name in wanted if name not in available], available, own):
+        if source.is_renamed:
             return f"Some names still differ; add {rules!r} to the end of rename="
         return f"The names differ by a prefix; pass rename={rules!r}"
     if near := _near_names(missing, spare):
         return f"The file has {near}; if those are meant, pass rename="
-    if missing and offer.file is not None and offer.file.key and offer.file.left_out:
+    if missing and source.file is not None and source.file.key and source.file.left_out:
         return (
-            f"Only the key {offer.file.key!r} was read; for one of "
-            f'{abridged(offer.file.left_out)}, pass key=, or key="" for all'
+            f"Only the key {source.file.key!r} was read; for one of "
+            f'{abridged(source.file.left_out)}, pass key=, or key="" for all'
         )
     if missing or report.mismatched:
         advice = "To keep the model's own values for these, pass their patterns as skip="
@@ -67,15 +71,15 @@ def _unnumbered(name: str) -> str:
     return re.sub(r"\d+", "0", name)
 
 
-def _parts_with(missing: Sequence[str], offered: Shapes) -> list[str]:
+def _parts_with(missing: Sequence[str], available: Shapes) -> list[str]:
     """The parts of a larger file, such as a whole run, that have all of the missing names."""
     ending = f".{missing[0]}" if missing else None
-    keys = [name.removesuffix(ending) for name in offered if ending and name.endswith(ending)]
+    keys = [name.removesuffix(ending) for name in available if ending and name.endswith(ending)]
     return [
         key
         for key in sorted(keys, key=len)[:_MOST_GUESSES]
-        if all(f"{key}.{name}" in offered for name in missing)
-        and not all(name.startswith(f"{key}.") for name in offered)
+        if all(f"{key}.{name}" in available for name in missing)
+        and not all(name.startswith(f"{key}.") for name in available)
     ]
 
 
@@ -88,11 +92,11 @@ class _Rule(NamedTuple):
         return {replace(self.replacement, name): shape for name, shape in shapes.items()}
 
 
-def _guess_renames(wanted: Sequence[str], offered: Shapes, own: Shapes) -> dict[str, str]:
+def _guess_renames(wanted: Sequence[str], available: Shapes, own: Shapes) -> dict[str, str]:
     """Changes of prefix that find at least half of `wanted`, and that no other does as well."""
 
     def fit(renamed: Shapes) -> tuple[int, int]:
-        if len(renamed) < len(offered):  # two names have become one
+        if len(renamed) < len(available):  # two names have become one
             return 0, 0
         found = renamed.keys() & own.keys()
         return len(found), sum(renamed[name] == own[name] for name in found)
@@ -100,27 +104,27 @@ def _guess_renames(wanted: Sequence[str], offered: Shapes, own: Shapes) -> dict[
     rules: dict[str, str] = {}
     lacking = wanted
     while lacking and len(rules) < _MOST_GUESSES:
-        trials = {rule: rule.applied(offered) for rule in _rules_for(lacking, offered, own)}
+        trials = {rule: rule.applied(available) for rule in _rules_for(lacking, available, own)}
         fits = {rule: fit(renamed) for rule, renamed in trials.items()}
         best = max(fits, key=fits.__getitem__, default=None)
-        if best is None or fits[best][0] <= fit(offered)[0] or best.expression in rules:
+        if best is None or fits[best][0] <= fit(available)[0] or best.expression in rules:
             break
         rivals = [trials[rule] for rule in trials if fits[rule] == fits[best]]
         # Two rules may fill the same names from different tensors, as with two tables of one size.
         filled = trials[best].keys() & own.keys()
         if any(x.keys() & own.keys() == filled and x.keys() != trials[best].keys() for x in rivals):
             break
-        rules[best.expression], offered = best.replacement, trials[best]
-        lacking = [name for name in lacking if name not in offered]
+        rules[best.expression], available = best.replacement, trials[best]
+        lacking = [name for name in lacking if name not in available]
     return rules if 2 * len(lacking) <= len(wanted) else {}
 
 
-def _rules_for(lacking: Sequence[str], offered: Shapes, own: Shapes) -> Iterator[_Rule]:
+def _rules_for(lacking: Sequence[str], available: Shapes, own: Shapes) -> Iterator[_Rule]:
     """Those that turn a spare name into one that is lacking and ends as it does, best first."""
     likeness: dict[tuple[tuple[str, ...], tuple[str, ...]], tuple[bool, int]] = {}
     for name in lacking[:_MOST_GUESSES]:
         ending = name.rpartition(".")[2]
-        for other, shape in offered.items():
+        for other, shape in available.items():
             if other not in own and other.rpartition(".")[2] == ending:
                 old, new = other.split("."), name.split(".")
                 while old and new and old[-1] == new[-1]:

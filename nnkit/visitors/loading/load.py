@@ -17,7 +17,7 @@ from nnkit.visitors.build import Build
 from nnkit.visitors.changes import Changes
 from nnkit.visitors.loading.advice import explain
 from nnkit.visitors.loading.match import LoadReport, Match, Transform
-from nnkit.visitors.loading.source import Offer
+from nnkit.visitors.loading.source import LoadSource
 from nnkit.visitors.members import Member, Tree, stored_members
 from nnkit.visitors.names import Patterns, as_patterns, matching, restricted, selected
 
@@ -88,15 +88,15 @@ def load_state_dict(
     edits.forbid_while_tracing("which checkpoint is loaded")
     if not isinstance(arrays, Mapping):
         raise DTypeError(f"expected a mapping of names to arrays, got {type(arrays).__name__}")
-    offer, everything = Offer(arrays, rename), stored_members(tree)
+    source, everything = LoadSource(arrays, rename), stored_members(tree)
     only = only if only is None else as_patterns(only)
     skip, allow_unexpected = as_patterns(skip), as_patterns(allow_unexpected)
     if allow_unexpected:
-        selected(everything, allow_unexpected, offer.names)
+        selected(everything, allow_unexpected, source.names)
     chosen = None if only is None else restricted(everything, only)
-    skipped = selected(everything, skip, offer.names) if skip else set()
+    skipped = selected(everything, skip, source.names) if skip else set()
 
-    match = Match(offer, Changes(tree), _by_name(everything, transform or {}), dry_run)
+    match = Match(source, Changes(tree), _by_name(everything, transform or {}), dry_run)
     for member in everything:
         item, names = member
         if isinstance(type(item), StatefulType):
@@ -106,13 +106,13 @@ def load_state_dict(
         elif names[0] in skipped:
             match.skip(member)
         elif not (
-            len(names) == 1 and isinstance(item, Field) and match.take_plainly(item, names[0])
+            len(names) == 1 and isinstance(item, Field) and match.take_as_stored(item, names[0])
         ):
             match.take(member)
 
     match.refuse_unscaled()
     report = match.report
-    spare = report.unexpected = matching(only or "*", offer.unclaimed(match.claimed))
+    spare = report.unexpected = matching(only or "*", source.unclaimed(match.claimed))
     allowed = {*matching(allow_unexpected, spare), *matching(skip, spare)}
     refused = match.refuse([name for name in spare if name not in allowed])
     if dry_run:
@@ -120,11 +120,11 @@ def load_state_dict(
     elif not (report.missing or report.mismatched or refused):
         match.read(mmap)
     if report.missing or report.mismatched or refused:
-        report.problem = explain(report, refused, offer, everything)
+        report.problem = explain(report, refused, source, everything)
     if dry_run:
         return report
     report.require_ok()
-    _note_origins(match.changes, offer)
+    _note_origins(match.changes, source)
     _fill(match.unfilled, skipped, match.changes)  # only now, so that a refused file draws no seed
     match.changes.commit()
     return report
@@ -142,8 +142,8 @@ def _by_name(
     return transforms
 
 
-def _note_origins(changes: Changes, offer: Offer) -> None:
-    file = None if offer.file is None else place_of(offer.file.path)
+def _note_origins(changes: Changes, source: LoadSource) -> None:
+    file = None if source.file is None else place_of(source.file.path)
     for field, value in zip(changes._fields, changes._values, strict=True):
         if isinstance(field, Field):
             field.origin = Origin.of(value, file=file)

@@ -18,7 +18,7 @@ from nnkit.errors import CheckpointError, DTypeError, PrecisionError
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import UINT64
 from nnkit.visitors.changes import Changes
-from nnkit.visitors.loading.source import Offer, as_blockwise
+from nnkit.visitors.loading.source import LoadSource, as_blockwise
 from nnkit.visitors.members import Member, ScalarSlot
 
 
@@ -67,37 +67,37 @@ class Match:
 
     def __init__(
         self,
-        offer: Offer,
+        source: LoadSource,
         changes: Changes,
         transforms: Mapping[str, Sequence[Transform]],
         is_dry: bool,
     ) -> None:
-        self.offer, self.changes, self.transforms = offer, changes, transforms
+        self.source, self.changes, self.transforms = source, changes, transforms
         self.report = LoadReport()
         self.claimed: set[str] = set()
         self.unfilled: list[Member] = []
         self._is_dry = is_dry
         self._fields: dict[str, Field] = {}
-        self._sources: dict[str, Blockwise] = {}
+        self._tensors: dict[str, Blockwise] = {}
         self._to_cast: list[str] = []
         self._owners: set[str] | None = None
-        self._unoffered_streams: list[str] = []
+        self._absent_streams: list[str] = []
         self._float8: dict[str, str] = {}  # fields that are cast from it, and their stored names
 
-    def take_plainly(self, field: Field, name: str) -> bool:
-        """A short cut for the usual case: an untied field, offered just as it is declared."""
-        stored, own = self.offer.names.get(name), field._data
+    def take_as_stored(self, field: Field, name: str) -> bool:
+        """A short cut for the usual case: an untied field, stored just as it is declared."""
+        stored, own = self.source.names.get(name), field._data
         if stored is None or not field.persistent or name in self.transforms:
             return False
-        given = self.offer.tensors.get(stored)
+        given = self.source.tensors.get(stored)
         if type(given) is np.ndarray:
             if given.dtype is not own.dtype or given.shape != own.shape or own.device != "cpu":
                 return False
             self._keep(field, Tensor.wrap(given.copy()), name)
-        elif type(given) is Entry and not given.form.packed:
-            if given.form.dtype is not own.dtype or given.form.shape != own.shape:
+        elif type(given) is Entry and not given.spec.packed:
+            if given.spec.dtype is not own.dtype or given.spec.shape != own.shape:
                 return False
-            self._fields[name], self._sources[name] = field, given
+            self._fields[name], self._tensors[name] = field, given
         else:
             return False
         self.claimed.add(stored)
@@ -105,10 +105,10 @@ class Match:
         return True
 
     def claim(self, member: Member) -> list[str]:
-        """The distinct things that are offered for a member."""
+        """The distinct things that the source has for a member."""
         if not getattr(member.item, "persistent", True):
             return []
-        names = self.offer.names
+        names = self.source.names
         found = list(dict.fromkeys(names[name] for name in member.names if name in names))
         self.claimed.update(found)
         return found
@@ -125,7 +125,7 @@ class Match:
                 self._take(item, name, found)
             except (DTypeError, OverflowError, _MisfitError) as error:
                 self.report.mismatched[name] = str(error)
-        elif name.endswith(_BATCH_COUNT) and not self.offer.has_scalars:
+        elif name.endswith(_BATCH_COUNT) and not self.source.has_scalars:
             self.skip(member)
         elif getattr(item, "persistent", True) and self._is_required(member):
             self.report.missing.append(name)
@@ -136,7 +136,7 @@ class Match:
         else:
             self.unfilled.append(member)
             if isinstance(item, RandomStream):
-                self._unoffered_streams.append(name)
+                self._absent_streams.append(name)
 
     def refuse(self, spare: Sequence[str]) -> list[str]:
         """Those of the file's `spare` names that must not be passed over.
@@ -144,17 +144,17 @@ class Match:
         Random layers may come and go. But if one went and another came in a run that resumes, it
         was renamed, and a new stream would make a different run.
         """
-        offer = self.offer
-        others = [name for name in spare if offer.kind_of(offer.names[name]) != "stream"]
-        resumes = self._unoffered_streams and any(x.lazy for x in self._fields.values())
+        source = self.source
+        others = [name for name in spare if source.kind_of(source.names[name]) != "stream"]
+        resumes = self._absent_streams and any(x.lazy for x in self._fields.values())
         if not resumes or len(others) == len(spare):
             return others
-        self.report.missing += self._unoffered_streams
+        self.report.missing += self._absent_streams
         return list(spare)
 
     def refuse_unscaled(self) -> None:
         """A float8 weight means nothing without its scale, whatever names may be passed over."""
-        scales = self.offer.scaled_weights() if self._float8 else {}
+        scales = self.source.scaled_weights() if self._float8 else {}
         for name, stored in self._float8.items():
             if lost := [scale for scale in scales.get(stored, ()) if scale not in self.claimed]:
                 self.report.mismatched[name] = (
@@ -166,30 +166,30 @@ class Match:
         if isinstance(member.item, RandomStream):  # adding a dropout layer invalidates no weights
             return member.item is rng
         if not isinstance(member.item, Field):
-            return self.offer.has_scalars
+            return self.source.has_scalars
         if not member.item.lazy or member.item.derivable:
             return not member.item.lazy
         if self._owners is None:  # one owner's lazy buffers come all or none
-            self._owners = {name.rpartition(".")[0] for name in self.offer.names}
+            self._owners = {name.rpartition(".")[0] for name in self.source.names}
         return any(name.rpartition(".")[0] in self._owners for name in member.names)
 
     def _take(self, item: Any, name: str, found: Sequence[str]) -> None:
-        offer = self.offer
+        source = self.source
         kind = "tensor" if isinstance(item, Field) else "scalar"
         kind = "stream" if isinstance(item, RandomStream) else kind
-        if any(offer.kind_of(stored) != kind for stored in found):
+        if any(source.kind_of(stored) != kind for stored in found):
             raise _MisfitError(f"{name!r} is a {kind} here, but not in the file")
-        table: Mapping[str, Any] = offer.scalars if kind == "scalar" else offer.streams
+        table: Mapping[str, Any] = source.scalars if kind == "scalar" else source.streams
         value, *twins = (
-            offer.tensor(stored, item.is_floating) if kind == "tensor" else table[stored]
+            source.tensor(stored, item.is_floating) if kind == "tensor" else table[stored]
             for stored in found
         )
         for stored, twin in zip(found[1:], twins, strict=True):
             if not (are_equal(value, twin) if kind == "tensor" else repr(value) == repr(twin)):
                 raise _MisfitError(f"{found[0]!r} and {stored!r} are tied here, but differ")
         if isinstance(item, Field):
-            self._take_tensor(item, name, value, is_quantized=found[0] in offer.scales)
-            if value.form.bits == 8 and item.is_floating and name not in self.transforms:
+            self._take_tensor(item, name, value, is_quantized=found[0] in source.scales)
+            if value.spec.bits == 8 and item.is_floating and name not in self.transforms:
                 self._float8[name] = found[0]
         elif isinstance(item, ScalarSlot):
             self.changes.set_scalar(item, value := item.admit(value, repr(name)), name)
@@ -198,30 +198,30 @@ class Match:
         else:
             self.changes.set_tensor(item, np.array(value, UINT64), name)
 
-    def _take_tensor(self, field: Field, name: str, source: Blockwise, is_quantized: bool) -> None:
-        if source.form.packed or source.form.code == "C64":
-            raise _MisfitError(f"{name!r} is {field.dtype} here, but {source.form} is stored")
+    def _take_tensor(self, field: Field, name: str, tensor: Blockwise, is_quantized: bool) -> None:
+        if tensor.spec.packed or tensor.spec.code == "C64":
+            raise _MisfitError(f"{name!r} is {field.dtype} here, but {tensor.spec} is stored")
         for transform in self.transforms.get(name, ()):
-            source = as_blockwise(transform(whole(source)), name)
-        form, verb = (
-            source.form,
+            tensor = as_blockwise(transform(whole(tensor)), name)
+        spec, verb = (
+            tensor.spec,
             "is what its transform gives" if name in self.transforms else "is stored",
         )
-        if form.shape != field.shape:
-            fix = "; transpose it with transform=" if form.shape == field.shape[::-1] else ""
+        if spec.shape != field.shape:
+            fix = "; transpose it with transform=" if spec.shape == field.shape[::-1] else ""
             raise _MisfitError(
-                f"{name!r} has shape {field.shape} here, but {form.shape} {verb}{fix}"
+                f"{name!r} has shape {field.shape} here, but {spec.shape} {verb}{fix}"
             )
-        if form.is_floating != field.is_floating or form.code == "C64":
-            raise _MisfitError(f"{name!r} is {field.dtype} here, but {form.dtype_name} {verb}")
+        if spec.is_floating != field.is_floating or spec.code == "C64":
+            raise _MisfitError(f"{name!r} is {field.dtype} here, but {spec.dtype_name} {verb}")
         if name in self.transforms:  # now, so that only one is ever held twice
-            array = whole(cast(source, field.dtype.name, name))
+            array = whole(cast(tensor, field.dtype.name, name))
             self._keep(field, Tensor.wrap(array).to(field.device), name)
         else:
-            self._fields[name], self._sources[name] = field, source
+            self._fields[name], self._tensors[name] = field, tensor
             self._to_cast.append(name)
         self.report.loaded.append(name)
-        if form.dtype != field.dtype or (is_quantized and field.is_floating):
+        if spec.dtype != field.dtype or (is_quantized and field.is_floating):
             self.report.cast.append(name)
 
     def _keep(self, field: Field, value: Tensor, name: str) -> None:
@@ -229,29 +229,29 @@ class Match:
             self.changes.set_tensor(field, value, name)
 
     def _converted(self) -> dict[str, Blockwise]:
-        sources, fields = self._sources, self._fields
-        total = sum(sources[name].form.size for name in self._to_cast)
-        return sources | {
-            x: cast(sources[x], fields[x].dtype.name, x, total) for x in self._to_cast
+        tensors, fields = self._tensors, self._fields
+        total = sum(tensors[name].spec.size for name in self._to_cast)
+        return tensors | {
+            x: cast(tensors[x], fields[x].dtype.name, x, total) for x in self._to_cast
         }
 
     def check(self) -> None:
         """Reads every tensor and keeps none, to note each value that does not fit its field."""
-        for name, source in self._converted().items():
+        for name, tensor in self._converted().items():
             try:
-                drain(source)
+                drain(tensor)
             except PrecisionError as error:
                 self.report.mismatched[name] = str(error)
         for names in (self.report.loaded, self.report.cast):
             names[:] = [name for name in names if name not in self.report.mismatched]
 
     def read(self, mmap: bool) -> None:
-        sources, fields = self._converted(), self._fields
+        tensors, fields = self._converted(), self._fields
         try:
             for name in [name for name, x in fields.items() if x._data.device != "cpu"]:
-                value = Tensor.wrap(to_gpu(sources.pop(name), fields[name].device))
+                value = Tensor.wrap(to_gpu(tensors.pop(name), fields[name].device))
                 self._keep(fields[name], value, name)
-            for name, array in (bulk.map_all if mmap else bulk.read_all)(sources).items():
+            for name, array in (bulk.map_all if mmap else bulk.read_all)(tensors).items():
                 self._keep(fields[name], Tensor.wrap(array), name)
         except PrecisionError:
             self.check()

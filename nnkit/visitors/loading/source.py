@@ -1,4 +1,4 @@
-"""What a file or a state dict offers to a tree, under the names that the tree will look for."""
+"""The source of a load: a file or a state dict, under the names that the tree will look for."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,7 @@ from nnkit.core.storage import TensorBase
 from nnkit.graph.primitives import Shape
 
 
-class Offer:
+class LoadSource:
     """`names` maps each name that can be asked for to the one that the source stores it under."""
 
     def __init__(self, arrays: Mapping[str, Any], rename: Mapping[str, str] | None) -> None:
@@ -46,7 +46,7 @@ class Offer:
     def shapes(self) -> dict[str, Shape | None]:
         """For each name; None for what is no tensor."""
         things = {name: self.tensors.get(stored) for name, stored in self.names.items()}
-        return {name: getattr(getattr(x, "form", x), "shape", None) for name, x in things.items()}
+        return {name: getattr(getattr(x, "spec", x), "shape", None) for name, x in things.items()}
 
     def unclaimed(self, claimed: set[str]) -> list[str]:
         """One name for each thing that nothing asked for. A scale goes with its tensor."""
@@ -59,9 +59,9 @@ class Offer:
 
     def scaled_weights(self) -> dict[str, list[str]]:
         names = [
-            name for name, x in self.tensors.items() if hasattr(getattr(x, "form", x), "shape")
+            name for name, x in self.tensors.items() if hasattr(getattr(x, "spec", x), "shape")
         ]
-        return scaled_weights({name: self.tensor(name, False).form for name in names})
+        return scaled_weights({name: self.tensor(name, False).spec for name in names})
 
     def tensor(self, stored: str, as_floats: bool) -> Blockwise:
         """Not yet read. `as_floats` asks for the values that a quantized tensor stands for."""
