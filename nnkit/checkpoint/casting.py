@@ -1,22 +1,25 @@
-"""Changes a tensor's dtype as its blocks pass, and turns quantized tensors back into floats."""
+"""Casts tensors as their blocks pass, or many arrays at once, and dequantizes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from nnkit.backends.allocation import allocator_for
 from nnkit.backends.devices import kernels_allowed
+from nnkit.backends.narrowing import FEW, narrowed
 from nnkit.backends.numpy_ops import quiet
 from nnkit.checkpoint.blocks import Block, Blockwise, Computed, beside, whole
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.specs import spec_of
-from nnkit.errors import PrecisionError
-from nnkit.graph.dtypes import FLOAT16, FLOAT32, DType, is_floating, is_half
+from nnkit.graph.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, is_half
 from nnkit.interrupts import uninterrupted
 
 # Loading the compiler takes as long as NumPy needs for about this many float16 elements. NumPy is
 # fast enough at bfloat16 that a kernel gains nothing beside the reading and writing.
 KERNELS_WIN_FROM = 1 << 26
-_FEW = 1 << 13  # NumPy casts as many in the time of one native call
+MANY = 1 << 21  # likewise, for arrays that are in memory already
 
 
 def cast(tensor: Blockwise, dtype_name: str, name: str, total: int = 0) -> Blockwise:
@@ -28,51 +31,36 @@ def cast(tensor: Blockwise, dtype_name: str, name: str, total: int = 0) -> Block
         return tensor
     spec = spec_of(dtype_name, tensor.spec.shape)
     is_slow = {tensor.spec.dtype, spec.dtype} == {FLOAT16, FLOAT32}
-    natively = is_slow and total >= KERNELS_WIN_FROM and spec.size >= _FEW and kernels_allowed()
+    natively = is_slow and total >= KERNELS_WIN_FROM and spec.size >= FEW and kernels_allowed()
 
     def blocks() -> Iterator[Block]:
         for block in tensor.blocks():
             if natively:
-                yield from cast_natively([name], [block], [np.empty(block.shape, spec.dtype)])
+                yield from _cast_natively([name], [block], [np.empty(block.shape, spec.dtype)])
             else:
-                yield cast_block(block, spec.dtype, name)
+                yield narrowed(block, spec.dtype, f"{name!r:.200}")
 
     return Computed(spec, blocks)
 
 
-def cast_natively(names: list[str], sources: list[Block], results: list[Block]) -> list[Block]:
-    """`cast_block` of each source, in one pass where `recast` serves."""
+def cast_all(arrays: Mapping[str, NDArray[Any]], dtype: DType) -> list[NDArray[Any]]:
+    """`narrowed`, for whole contiguous arrays that share a floating dtype."""
+    values = list(arrays.values())
+    rounds_twice = is_half(dtype) and values[0].dtype == FLOAT64
+    if sum(array.size for array in values) >= MANY and kernels_allowed() and not rounds_twice:
+        results = [allocator_for(x.size * dtype.itemsize)(x.shape, dtype) for x in values]
+        return _cast_natively(list(arrays), values, results)
+    return [narrowed(array, dtype, repr(name)) for name, array in arrays.items()]
+
+
+def _cast_natively(names: list[str], arrays: list[Block], results: list[Block]) -> list[Block]:
+    """One kernel casts and checks them all, and leaves those with anything unusual to NumPy."""
     with uninterrupted():
         from nnkit.backends.cpu.recast import recast  # brings in LLVM
 
-    for at in recast(sources, results):  # an overflow, or a NaN that NumPy gives other bits
-        results[at] = cast_block(sources[at], results[at].dtype, names[at])
+    for at in recast(arrays, results):  # an overflow, or a NaN that NumPy gives other bits
+        results[at] = narrowed(arrays[at], results[at].dtype, f"{names[at]!r:.200}")
     return results
-
-
-def cast_block(block: Block, dtype: DType, name: str) -> Block:
-    result: Block = quiet.run(block.astype, dtype, "C")
-    if not is_floating(dtype):
-        lost = (result.astype(block.dtype) != block) | ((result < 0) != (block < 0))
-    elif _is_finite(block if is_half(block.dtype) and dtype.itemsize > 2 else result):
-        return result
-    else:
-        lost = quiet.run(np.isfinite, block) & ~quiet.run(np.isfinite, result)
-        lost |= quiet.run(np.isinf, block) & ~quiet.run(np.isinf, result)  # most float8 has none
-    if lost.any():
-        raise PrecisionError(
-            f"{name!r:.200} holds {block[lost][0]}, which does not fit {dtype}; "
-            "keep it in a wider dtype"
-        )
-    return result
-
-
-def _is_finite(block: Block) -> bool:
-    if not is_half(block.dtype):
-        return bool(quiet.run(np.isfinite, block).all())
-    infinity = 0x7C00 if block.dtype == FLOAT16 else 0x7F80  # NumPy is slow on 16-bit floats
-    positive, negative = block.view(np.int16).max(initial=0), block.view(np.uint16).max(initial=0)
-    return bool(positive < infinity and negative < 0x8000 + infinity)
 
 
 def dequantized(tensor: Blockwise, scale: Blockwise) -> Blockwise:

@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.backends.devices import device_named
+from nnkit.backends.narrowing import lost_in_cast, misfit, narrowed
 from nnkit.backends.numpy_ops import quiet
 from nnkit.core.arguments import Plain
 from nnkit.core.conversion import cast, move
 from nnkit.core.dispatch import check
 from nnkit.core.storage import TensorBase
-from nnkit.errors import DTypeError, Error, GradientError, PrecisionError, ShapeError
+from nnkit.errors import DTypeError, Error, GradientError, ShapeError
 from nnkit.graph.dtypes import (
     BOOL,
     FLOAT32,
@@ -102,7 +103,7 @@ def require_fit(number: float, dtype: DType) -> None:
     """For a number that is to be stored, where turning infinite would go unnoticed."""
     could_overflow = 65504 < abs(number) < math.inf and is_floating(dtype)
     if could_overflow and not np.isfinite(quiet.run(np.array(float(number)).astype, dtype)):
-        raise PrecisionError(f"{number} does not fit {dtype}; use a wider dtype, or infinity")
+        raise misfit("the data", number, dtype, "use a wider dtype, or infinity")
 
 
 def _admit(dtype: DType, value: TensorLike) -> DType:
@@ -147,18 +148,14 @@ def from_data(value: Any, dtype: DType, device: str) -> Tensor:
         require_fit(value, dtype)
     else:
         value = as_array_like(value)
-    try:
-        array = quiet.run(np.array, value, dtype, order="C")
-    except (OverflowError, ValueError):
-        raise PrecisionError(f"{value} does not fit {dtype}; use a wider dtype") from None
     if dtype.kind in "iu" and type(value) is np.ndarray and value.dtype.kind in "iu":
-        _require_unchanged(value, array)
+        array = narrowed(value, dtype, "the data")
+    else:
+        try:
+            array = quiet.run(np.array, value, dtype, order="C")
+        except (OverflowError, ValueError):
+            raise misfit("the data", value, dtype) from None
     return TensorBase.wrap(array if device == "cpu" else device_named(device).upload(array))
-
-
-def _require_unchanged(integers: NDArray[Any], converted: NDArray[Any]) -> None:
-    if integers.dtype != converted.dtype and (lost := integers[integers != converted]).size:
-        raise PrecisionError(f"{lost[0]} does not fit {converted.dtype}; use a wider dtype")
 
 
 def as_floating(value: TensorLike) -> Tensor:
@@ -176,17 +173,7 @@ def narrow(value: Tensor, dtype: DType, name: str) -> Tensor:
             f'dtype="float32", or drop the fractions with .astype("{dtype}")'
         )
     result = cast(value, dtype)
-    if not is_floating(dtype):
-        lost = (cast(result, value.dtype) != value) | ((result < 0) != (value < 0))
-    elif value.is_floating and promote(value.dtype, dtype) == dtype:
-        return result
-    else:
-        lost = value.isfinite() & ~result.isfinite()
-
-    def failure(values: NDArray[Any], mask: NDArray[np.bool_]) -> PrecisionError:
-        return PrecisionError(
-            f"{name} holds {values[mask][0]}, which does not fit {dtype}; use a wider dtype"
-        )
-
-    check(~lost.any(), failure, value, lost)
+    if not (value.is_floating and promote(value.dtype, dtype) == dtype):
+        lost = lost_in_cast(value, result, lambda x: x.isfinite())
+        check(~lost.any(), lambda x, mask: misfit(name, x[mask][0], dtype), value, lost)
     return result

@@ -12,18 +12,27 @@ from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.streams import derive_key
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
+from nnkit.backends.narrowing import FEW, narrowed
 from nnkit.backends.sharing import aliases
 from nnkit.core import edits
 from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, as_array_like, is_tensor
 from nnkit.core.storage import Empty
 from nnkit.errors import DTypeError, EmptyFieldError, StructureError, hints
-from nnkit.fields.casts import cast_if_safe
 from nnkit.fields.construction import construction
 from nnkit.fields.init import Constant, ResetRule, Uniform
 from nnkit.fields.origins import Origin
 from nnkit.fields.sparse import SparseBuffer
-from nnkit.graph.dtypes import FLOAT32, FLOAT64, DType, DTypeLike, as_dtype, is_floating, is_half
+from nnkit.graph.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    DType,
+    DTypeLike,
+    as_dtype,
+    is_floating,
+    is_half,
+    is_supported,
+)
 from nnkit.graph.primitives import Shape
 from nnkit.interrupts import imported
 from nnkit.ops.shapes import Ints, as_shape
@@ -135,9 +144,10 @@ class Field(Variable):
     def _fit(self, value: TensorLike, name: str) -> Tensor:
         own = self._data
         if type(value) is np.ndarray and value.shape == own.shape and own.device == "cpu":
-            array = cast_if_safe(value, own.dtype)
-            if array is not None:
-                return Tensor.wrap(array)
+            if value.dtype is own.dtype:
+                return Tensor.wrap(value.copy())
+            if value.size <= FEW and is_floating(own.dtype) and is_supported(value.dtype):
+                return Tensor.wrap(narrowed(value, own.dtype, name))
         return super()._fit(value, name)
 
     def _write(self, value: Tensor) -> None:

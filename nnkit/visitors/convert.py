@@ -7,10 +7,10 @@ from typing import TypeAlias, TypedDict, TypeVar
 import numpy as np
 
 from nnkit.autograd.tensor import Tensor
+from nnkit.checkpoint.casting import cast_all
 from nnkit.core.conversion import parse_targets
 from nnkit.core.promotion import narrow
 from nnkit.errors import ArgumentError, DTypeError
-from nnkit.fields.casts import cast_all
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import DType, DTypeLike, is_floating
 from nnkit.visitors.changes import Changes

@@ -129,8 +129,8 @@ def test_known_gradients(compute, values, expected, mode):
         (lambda x: x[x], errors.DTypeError, "as an index"),
         (lambda x: x.__setitem__(0, 1), errors.DTypeError, "tensors are values"),
         (lambda x: x & x, errors.DTypeError, "bool or integer"),
-        (lambda x: x.to("uint8") + 300, errors.PrecisionError, "300 does not fit"),
-        (lambda x: nn.tensor([1, 300], "uint8"), errors.PrecisionError, "300 does not fit"),
+        (lambda x: x.to("uint8") + 300, errors.PrecisionError, "300, which does not"),
+        (lambda x: nn.tensor([1, 300], "uint8"), errors.PrecisionError, "300, which does not"),
         (lambda x: nn.where(x > 0, x.to("float16"), -1e9), errors.PrecisionError, "float16"),
         (lambda x: x + "1", errors.DTypeError, "got str"),
         (lambda x: x + [[1], [2, 3]], errors.ShapeError, "rectangular"),  # noqa: RUF005

@@ -159,7 +159,7 @@ def test_passing_over_what_is_not_floating():
 
 def test_exceptions_to_a_conversion():
     model = pair(1.0, 1e5)
-    assert "keep it in a wider dtype" in advice_for(model.to, "float16")
+    assert "use a wider dtype" in advice_for(model.to, "float16")
     assert 'such as {"head": "float32"}' in advice_for(model.to, "float16", exceptions=["head"])
     both = {"*": "float16", "head": "float32"}
     assert "narrow one of them" in advice_for(model.to, "float64", exceptions=both)

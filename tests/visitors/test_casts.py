@@ -1,12 +1,16 @@
 """A conversion of many elements goes through one kernel, and must give what NumPy gives."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
 import nnkit as nn
 from nnkit import errors
-from nnkit.fields import casts
-from nnkit.graph.dtypes import as_dtype
+from nnkit.backends.narrowing import FEW, narrowed
+from nnkit.checkpoint import casting
+from nnkit.core.promotion import narrow
+from nnkit.graph.dtypes import NAMES, as_dtype, is_floating
 from tests.checkpoint.samples import assert_identical
 from tests.helpers import fingerprint
 
@@ -23,7 +27,7 @@ PAIRS = [
 
 @pytest.fixture(params=[1, 3], autouse=True)
 def threads(request, monkeypatch):
-    monkeypatch.setattr(casts, "MANY", 1)
+    monkeypatch.setattr(casting, "MANY", 1)
     monkeypatch.setattr("nnkit.backends.threads.count", request.param)
 
 
@@ -62,3 +66,26 @@ def test_an_overflow_anywhere_is_named_and_changes_nothing(at, dtype, value):
     with pytest.raises(errors.PrecisionError, match=f"'b' holds .*, which does not fit {dtype}"):
         nn.visitors.convert(tree, dtype)
     assert fingerprint(tree) == before
+
+
+@pytest.mark.parametrize("own", NAMES)
+@np.errstate(all="ignore")
+def test_arrays_and_tensors_lose_the_same_values(own):
+    own = as_dtype(own)
+    numbers = [0, 1, -1, 127, 128, 256, -129, 65504, 65520, 2**31, 2**63 - 1]
+    values = [np.array([x]).astype(own) for x in [*numbers, 2.0**63, 3.4e38, 1e300, np.inf, np.nan]]
+    for wanted, value in product(map(as_dtype, NAMES), values):
+        if is_floating(own) and not is_floating(wanted):
+            continue
+        before, after = value.astype("float64")[0], value.astype(wanted).astype("float64")[0]
+        is_lost = np.isfinite(before) and np.isinf(after)
+        if not is_floating(wanted):
+            is_lost = value.item() != value.astype(wanted).item()
+        long = np.resize(value, FEW + 1)
+        for cast, given in [(narrowed, value), (narrowed, long), (narrow, nn.tensor(value))]:
+            if not is_lost:
+                assert cast(given, wanted, "x").dtype == wanted
+                continue
+            with pytest.raises(errors.PrecisionError) as caught:
+                cast(given, wanted, "x")
+            assert str(caught.value).startswith(f"x holds {value[0]}, which does not fit {wanted};")

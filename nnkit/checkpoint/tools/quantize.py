@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from nnkit.backends.narrowing import misfit
 from nnkit.backends.numpy_ops import quiet
 from nnkit.checkpoint.blocks import Block, Blockwise, Computed, beside, hold
 from nnkit.checkpoint.casting import as_floats
@@ -177,4 +178,4 @@ def _rounded(
 
 def _unfit(name: str, value: float, integer: str) -> PrecisionError:
     fix = "use a smaller multiplier" if math.isfinite(value) else "keep that tensor as it is"
-    return PrecisionError(f"{name!r:.200} holds {value:g}, which does not fit {integer}; {fix}")
+    return misfit(f"{name!r:.200}", f"{value:g}", integer, fix)
