@@ -17,9 +17,9 @@ from nnkit.ops.creation import ones
 from nnkit.ops.logic import where
 
 
-def split_heads(x: Tensor, heads: int) -> Tensor:
-    """`(batch, length, features)` as `(batch, heads, length, features / heads)`."""
-    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+def split_heads(x: Tensor, head_dim: int) -> Tensor:
+    """`(batch, length, heads * head_dim)` as `(batch, heads, length, head_dim)`."""
+    return x.reshape(*x.shape[:2], x.shape[2] // head_dim, head_dim).swapaxes(1, 2)
 
 
 def join_heads(x: Tensor) -> Tensor:

@@ -10,9 +10,10 @@ import nnkit as nn
 from nnkit.checkpoint.companions import CONFIG
 from nnkit.checkpoint.names import renaming
 from nnkit.functional.arguments import require_multiple
+from nnkit.functional.multihead import split_heads
 from nnkit.models import parts
 from nnkit.models.config import Config, without
-from nnkit.models.parts import ACTIVATIONS, Activation, Attend, Data, split_heads
+from nnkit.models.parts import ACTIVATIONS, Activation, Attend, Data
 from nnkit.models.pretrained import Arrays, Pretrained
 
 _CLASSIFIER = "BertForSequenceClassification"

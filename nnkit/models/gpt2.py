@@ -8,8 +8,9 @@ import numpy as np
 
 import nnkit as nn
 from nnkit.functional.arguments import require_multiple
+from nnkit.functional.multihead import split_heads
 from nnkit.models.language import Caches, LanguageConfig, LanguageModel
-from nnkit.models.parts import ACTIVATIONS, Activation, Attend, split_heads
+from nnkit.models.parts import ACTIVATIONS, Activation, Attend
 from nnkit.models.pretrained import Arrays
 
 _TRANSPOSED = "*.c_*.weight"  # files store these as (in, out)

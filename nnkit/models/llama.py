@@ -10,9 +10,10 @@ import numpy as np
 import nnkit as nn
 from nnkit.errors import ArgumentError
 from nnkit.functional.arguments import require_multiple
+from nnkit.functional.multihead import split_heads
 from nnkit.models.config import without
 from nnkit.models.language import Caches, LanguageConfig, LanguageModel
-from nnkit.models.parts import ACTIVATIONS, Activation, Attend, split_heads
+from nnkit.models.parts import ACTIVATIONS, Activation, Attend
 
 Rotate = Callable[[nn.Tensor], nn.Tensor]
 

@@ -8,6 +8,7 @@ import nnkit as nn
 from nnkit import functional as F
 from nnkit.core.dispatch import check
 from nnkit.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
+from nnkit.functional.multihead import join_heads
 
 Data: TypeAlias = Any  # a tensor, an array or nested lists
 Activation: TypeAlias = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu", "swish"]
@@ -53,12 +54,7 @@ class Attend(nn.Module):
             enable_gqa=q.shape[1] != k.shape[1],
             stream=self.stream,
         )
-        return y.swapaxes(1, 2).flatten(2)
-
-
-def split_heads(x: nn.Tensor, head_dim: int) -> nn.Tensor:
-    """From `(batch, length, heads * head_dim)` to `(batch, heads, length, head_dim)`."""
-    return x.reshape(*x.shape[:2], x.shape[2] // head_dim, head_dim).swapaxes(1, 2)
+        return join_heads(y)
 
 
 def start_normally(model: nn.Module, std: float) -> None:

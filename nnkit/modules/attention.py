@@ -85,7 +85,7 @@ class MultiheadAttention(Module):
         """
         q, k, v = self._projected(query, key, value)
         batched = q.ndim == 3
-        q, k, v = (split_heads(self._batch_first(x), self.num_heads) for x in (q, k, v))
+        q, k, v = (split_heads(self._batch_first(x), self.head_dim) for x in (q, k, v))
         if k.shape != v.shape or len(q) != len(k):
             raise ShapeError(
                 "expected one batch size, and as many keys as values; got (batch, length) of "
@@ -157,6 +157,6 @@ class MultiheadAttention(Module):
     def _extended(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """Keys or values, then the learned one and the zero one that every query sees."""
         one = (*x.shape[:2], 1, self.head_dim)
-        extra = [] if bias is None else [split_heads(bias, self.num_heads).broadcast_to(one)]
+        extra = [] if bias is None else [split_heads(bias, self.head_dim).broadcast_to(one)]
         extra += [zeros(one, x.dtype, x.device)] if self.add_zero_attn else []
         return concatenate([x, *extra], 2) if extra else x
