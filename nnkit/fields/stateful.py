@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABCMeta
 from collections import UserList, deque
-from collections.abc import Iterable, Mapping, MappingView, Set
-from types import FunctionType, SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Set
+from types import FunctionType, NoneType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from nnkit.autograd.variable import Variable
@@ -17,6 +17,8 @@ from nnkit.errors import StructureError, hints
 from nnkit.fields.construction import construction
 from nnkit.fields.scalars import Scalar
 
+PLAIN = frozenset({NoneType, bool, int, float, str})
+_COLLECTION = list | tuple | Set | deque | UserList | MappingView
 _set_attribute = object.__setattr__
 
 
@@ -135,6 +137,9 @@ class Stateful(metaclass=StatefulType):
         edits.note()
 
 
+STATE = Stateful | Variable
+
+
 def _unmakes_field(old: object, new: object) -> bool:
     return isinstance(old, Variable) and new is not None and not holds_state(new)
 
@@ -156,19 +161,42 @@ def _how_to_keep(value: object) -> str:
     return "change it outside, or keep the value in a Buffer and assign() to that"
 
 
-def holds_state(value: Any, seen: set[int] | None = None) -> bool:
-    """Whether this is a field or a module, or any standard container with one inside."""
-    if isinstance(value, Stateful | Variable):
-        return True
-    seen = set() if seen is None else seen
-    if id(value) in seen:
-        return False
-    seen.add(id(value))
+def children(value: object) -> Iterable[tuple[Any, object]]:
+    """By key, for the containers that a tree is made of. Anything else has none."""
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, list | tuple) else ()
+
+
+def contents(value: Any) -> Iterable[object]:
+    """What any standard container holds, whether or not a tree may be made of it."""
     if isinstance(value, SimpleNamespace):
-        value = vars(value).values()
-    elif hasattr(type(value), "__dataclass_fields__"):
-        value = [getattr(value, name, None) for name in value.__dataclass_fields__]
-    elif isinstance(value, Mapping):
-        value = value.values()
-    is_container = isinstance(value, list | tuple | Set | deque | UserList | MappingView)
-    return is_container and any(holds_state(child, seen) for child in value)
+        return vars(value).values()
+    if hasattr(type(value), "__dataclass_fields__"):
+        return [getattr(value, name, None) for name in value.__dataclass_fields__]
+    if isinstance(value, Mapping):
+        return value.values()
+    return value if isinstance(value, _COLLECTION) else ()
+
+
+def reachable(
+    roots: Iterable[object], inside: Callable[[Any], Iterable[object]] = contents
+) -> Iterator[Any]:
+    """The roots and all that lies `inside` them, once each, but for numbers and strings.
+
+    Fields and modules are not entered.
+    """
+    seen: dict[int, object] = {}  # it keeps them alive, so that no id comes twice
+    pending = [roots]
+    while pending:
+        for value in pending.pop():
+            if type(value) not in PLAIN and id(value) not in seen:
+                seen[id(value)] = value
+                yield value
+                if not isinstance(value, STATE):
+                    pending.append(inside(value))
+
+
+def holds_state(value: object) -> bool:
+    """Whether this is a field or a module, or any standard container with one inside."""
+    return isinstance(value, STATE) or any(isinstance(x, STATE) for x in reachable(contents(value)))

@@ -1,7 +1,7 @@
 """Pairs a tree's parameters with their state and settings, and knows how long that holds."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from operator import is_
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +13,7 @@ from nnkit.core import edits
 from nnkit.core.modes import untraced
 from nnkit.errors import GradientError
 from nnkit.fields.construction import construction
-from nnkit.fields.stateful import Stateful
+from nnkit.fields.stateful import Stateful, reachable
 from nnkit.fields.tensors import Parameter
 from nnkit.interrupts import atomic
 from nnkit.ops.row_sparse import RowSparseGradient
@@ -54,15 +54,8 @@ def search(tree: Tree, owner: object) -> tuple[list[Member], list[Any]]:
         held = [value for module in modules for _, value in module._members()]
     finally:
         searching.owners = searching.owners[:-1]
-    return [x for x in found if isinstance(x.item, Parameter)], list(_containers([tree, *held]))
-
-
-def _containers(values: Iterable[object]) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, list | dict):
-            yield value
-        if isinstance(value, list | dict | tuple):
-            yield from _containers(value.values() if isinstance(value, dict) else value)
+    containers = [x for x in reachable([tree, *held]) if isinstance(x, list | dict)]
+    return [x for x in found if isinstance(x.item, Parameter)], containers
 
 
 def _contents(containers: list[Any]) -> list[object]:

@@ -10,7 +10,7 @@ from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.streams import is_seeded, rng
 from nnkit.autograd.tensor import Tensor
 from nnkit.fields.scalars import Scalar
-from nnkit.fields.stateful import Stateful
+from nnkit.fields.stateful import Stateful, contents
 from nnkit.graph.primitives import Array
 from nnkit.train.batches import Batches
 from nnkit.train.sources import Source
@@ -115,7 +115,7 @@ def _arrays(column: Any) -> Iterator[Array]:
     if isinstance(column, SparseBatch):
         column = column.indices, column.stored_values()
     if isinstance(column, tuple | dict):
-        for part in column.values() if isinstance(column, dict) else column:
+        for part in contents(column):
             yield from _arrays(part)
     else:
         yield column.numpy() if isinstance(column, Tensor) else np.asarray(column)

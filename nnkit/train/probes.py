@@ -22,7 +22,7 @@ from nnkit.train.identity import Identity, is_random
 from nnkit.train.means import Mean, Report
 from nnkit.train.parallel import broadcast
 from nnkit.train.savepoints import restoring
-from nnkit.train.sources import Batch
+from nnkit.train.sources import Batch, map_columns
 from nnkit.train.steps import Loss, loss_of
 from nnkit.train.world import world
 from nnkit.visitors.members import Tree
@@ -158,16 +158,12 @@ class Probe:
                     _steady(column) if is_random(self._identity, role, number) else column
                     for number, column in enumerate(batches._take(positions))
                 )
-                yield _as_if_compiled(batch) if self._compile else batch
+                yield map_columns(_as_if_compiled, batch) if self._compile else batch
 
 
 def _as_if_compiled(part: Any) -> Any:
     """A compiled loss may call tensor methods on arrays. Compiling the probe would take longer."""
-    if isinstance(part, np.ndarray):
-        return ArrayProxy._holding(tensor(part)._data)
-    if isinstance(part, dict):
-        return {key: _as_if_compiled(value) for key, value in part.items()}
-    return tuple(map(_as_if_compiled, part)) if isinstance(part, tuple) else part
+    return ArrayProxy._holding(tensor(part)._data) if isinstance(part, np.ndarray) else part
 
 
 def _steady(column: Any) -> Any:

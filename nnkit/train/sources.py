@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from numbers import Real
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.streams import as_seed, derive_key
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, DTypeError, ShapeError
+from nnkit.fields.stateful import children
 from nnkit.graph.primitives import Array
 from nnkit.ops.joining import pad, stack
 
@@ -35,8 +37,8 @@ class Source:
         return self.size
 
     def __getitem__(self, position: int) -> Any:
-        columns = [_first(column) for column in self.take(np.array([position]))]
-        return columns[0] if len(columns) == 1 else tuple(columns)
+        columns = map_columns(itemgetter(0), self.take(np.array([position])))
+        return columns[0] if len(columns) == 1 else columns
 
 
 def as_sources(arrays: Sequence[Any]) -> tuple[Source, ...]:
@@ -125,10 +127,12 @@ def _stacked(items: Sequence[Any]) -> Any:
     return stack(items) if isinstance(first, Tensor) else np.stack(items)
 
 
-def _first(column: Any) -> Any:
-    if isinstance(column, dict):
-        return {key: _first(value) for key, value in column.items()}
-    return tuple(map(_first, column)) if isinstance(column, tuple) else column[0]
+def map_columns(function: Callable[[Any], Any], part: Any) -> Any:
+    """Applies `function` to each array in the nested tuples and dicts of a batch."""
+    if not isinstance(part, tuple | dict):
+        return function(part)
+    mapped = {key: map_columns(function, child) for key, child in children(part)}
+    return mapped if isinstance(part, dict) else tuple(mapped.values())
 
 
 def shuffled(size: int, seed: int, name: str) -> Array:

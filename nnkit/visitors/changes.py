@@ -15,12 +15,12 @@ from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, is_tensor
 from nnkit.core.storage import Storage
 from nnkit.errors import DTypeError, ShapeError, StructureError
-from nnkit.fields.stateful import Stateful
+from nnkit.fields.stateful import Stateful, children
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import is_floating
 from nnkit.interrupts import atomic
 from nnkit.visitors.closures import Hold, holds
-from nnkit.visitors.members import ScalarSlot, Tree, children, members
+from nnkit.visitors.members import ScalarSlot, Tree, members
 from nnkit.visitors.snapshots import Snapshot
 
 
@@ -128,7 +128,7 @@ class Changes:
             setattr(owner, key, scalar)
         if not self._modules:
             return self._tree
-        return substitute(self._tree, {id(old): new for old, new in self._modules})
+        return _substituted(self._tree, {id(old): new for old, new in self._modules})
 
 
 def _is_ready(value: TensorLike, field: Variable) -> TypeGuard[Tensor]:
@@ -145,7 +145,7 @@ def _is_ready(value: TensorLike, field: Variable) -> TypeGuard[Tensor]:
     )
 
 
-def substitute(tree: Tree, replacements: Mapping[int, object]) -> Tree:
+def _substituted(tree: Tree, replacements: Mapping[int, object]) -> Tree:
     """Puts modules in place of others, given by id, wherever they appear. Returns the new root.
 
     That includes inside a replacement, except for the module which it replaces and may wrap.
@@ -162,9 +162,9 @@ def substitute(tree: Tree, replacements: Mapping[int, object]) -> Tree:
             same = all(map(is_, items, value))
             return value if same else getattr(value, "_make", type(value))(items)
         rebuilt.add(id(value))
-        for key, old in list(children(value, "")):
+        put: Any = setattr if isinstance(value, Stateful) else setitem
+        for key, old in list(value._members() if isinstance(value, Stateful) else children(value)):
             if (new := renew(old, wrapped)) is not old:
-                put: Any = setattr if isinstance(value, Stateful) else setitem
                 put(value, key, new)
         return value
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nnkit.autograd.variable import Variable
 from nnkit.errors import StructureError
-from nnkit.fields.stateful import Stateful
+from nnkit.fields.stateful import STATE, Stateful, contents, reachable
 from nnkit.visitors.members import Tree, paths
 
 
@@ -24,7 +24,10 @@ def holds(tree: Tree) -> list[Hold]:
 
     def note(name: str, value: object, in_module: bool) -> None:
         if callable(value):
-            found.extend(Hold(name, *each) for each in _reached(value, False, set()))
+            reached = list(reachable([value], _inside))
+            functions = [x for x in reached if isinstance(x, FunctionType)]
+            enclosed = set(map(id, reachable(functions, _inside)))
+            found.extend(Hold(name, x, id(x) in enclosed) for x in reached if isinstance(x, STATE))
 
     inside = set(map(id, paths(tree, note, settings=False)[1]))
     return [hold for hold in found if id(hold.part) in inside]
@@ -40,21 +43,9 @@ def refuse_closures(tree: Tree) -> None:
             )
 
 
-def _reached(
-    value: object, is_closure: bool, seen: set[tuple[int, bool]]
-) -> Iterator[tuple[Stateful | Variable, bool]]:
-    if isinstance(value, Stateful | Variable):
-        yield value, is_closure
-    elif (id(value), is_closure) not in seen:
-        seen.add((id(value), is_closure))
-        for inner in _inside(value):
-            yield from _reached(inner, is_closure or isinstance(value, FunctionType), seen)
-
-
 def _inside(value: object) -> Iterator[object]:
-    if isinstance(value, list | tuple | dict):
-        yield from value.values() if isinstance(value, dict) else value
-    elif isinstance(value, FunctionType):
+    yield from contents(value)
+    if isinstance(value, FunctionType):
         yield from (value.__defaults__, value.__kwdefaults__)
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # an empty cell

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from inspect import unwrap
 from itertools import repeat
-from types import MethodType, ModuleType, NoneType
+from types import MethodType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,14 +14,20 @@ from nnkit.autograd.variable import Variable
 from nnkit.checkpoint.manifest import ScalarValue
 from nnkit.core.storage import TensorBase
 from nnkit.errors import StructureError
-from nnkit.fields.stateful import Stateful, StatefulType, holds_state
+from nnkit.fields.stateful import (
+    PLAIN,
+    STATE,
+    Stateful,
+    StatefulType,
+    children,
+    holds_state,
+    reachable,
+)
 
 Tree: TypeAlias = Any  # a module, a field, or a list, tuple or dict of trees
 Observer: TypeAlias = Callable[[str, object, bool], None]
 
 BARE = TensorBase | np.ndarray | SparseBatch
-_NO_HOLDER = (list, tuple, dict, type, ModuleType)
-_PLAIN = frozenset({NoneType, bool, int, float, str})
 
 
 class ScalarSlot(NamedTuple):
@@ -74,8 +80,8 @@ class _Search:
         self.wrapped: dict[str, Stateful] = {}
         self.holders: dict[str, object] = {}  # objects of other classes that have attributes
         self.other = other
-        self.skipped_in_containers = frozenset() if other else _PLAIN
-        self.skipped_in_modules = self.skipped_in_containers if settings else _PLAIN
+        self.skipped_in_containers = frozenset() if other else PLAIN
+        self.skipped_in_modules = self.skipped_in_containers if settings else PLAIN
 
     def enter(self, value: Any, name: str, in_module: bool) -> None:
         names, items, identity = self.names, self.items, id(value)
@@ -85,19 +91,16 @@ class _Search:
         if isinstance(type(value), StatefulType):  # twice as fast as asking for Stateful
             names.append(name)
             items.append(value)
-            contents, scalars = value._members(), value._scalars()
+            pairs, scalars = value._members(), value._scalars()
             skipped, in_module = self.skipped_in_modules, True
         else:
-            if self.other and not isinstance(value, list | tuple | dict):
-                self.other(name, value, in_module)
-            if callable(value) and isinstance(inner := _unwrapped(value), Stateful):
-                self.wrapped[name] = inner
-            elif getattr(value, "__dict__", None) and not isinstance(value, _NO_HOLDER):
-                self.holders[name] = value
-            contents, scalars, skipped = children(value, name), {}, self.skipped_in_containers
+            if not isinstance(value, list | tuple | dict):
+                self.note_leaf(value, name, in_module)
+                return
+            pairs, scalars, skipped = children(value), {}, self.skipped_in_containers
         self.ancestors.add(identity)
         prefix = name and name + "."
-        for key, child in contents:
+        for key, child in pairs:
             if scalars and key in scalars:
                 names.append(prefix + key)
                 items.append(self.slots.setdefault((identity, key), ScalarSlot(value, key)))
@@ -110,15 +113,18 @@ class _Search:
                 self.enter(child, f"{prefix}{key}", in_module)
         self.ancestors.remove(identity)
 
+    def note_leaf(self, value: object, name: str, in_module: bool) -> None:
+        if self.other:
+            self.other(name, value, in_module)
+        if callable(value) and isinstance(inner := _unwrapped(value), Stateful):
+            self.wrapped[name] = inner
+        elif getattr(value, "__dict__", None) and not isinstance(value, type | ModuleType):
+            self.holders[name] = value
+        _refuse_unwalkable(value, name)
 
-def children(value: object, name: str) -> Iterable[tuple[Any, object]]:
-    """What `value` holds, by key. Raises if it is, or hides, state that visitors would miss."""
-    if isinstance(value, list | tuple):
-        return enumerate(value)
-    if isinstance(value, dict):
-        return value.items()
-    if isinstance(value, Stateful):
-        return value._members()
+
+def _refuse_unwalkable(value: object, name: str) -> None:
+    """Raises if something that is no container is, or hides, state that visitors would miss."""
     if (
         isinstance(value, BARE)
         or hasattr(value, "__dlpack__")
@@ -138,7 +144,6 @@ def children(value: object, name: str) -> Iterable[tuple[Any, object]]:
             f"{name!r} is a {type(value).__name__} that holds fields or modules, which would never "
             "be saved, moved or trained; keep them in a list, a dict or a Module"
         )
-    return ()
 
 
 def _remedy_for_bare(value: object) -> str:
@@ -172,11 +177,8 @@ def _refuse_hidden(wrapped: Mapping[str, Stateful], items: list[Any]) -> None:
 def _refuse_held(name: str, holder: object, items: list[Any]) -> None:
     """Allows what refers back to the tree, as a trainer does, and what is frozen."""
     search = _Search(None, settings=False)
-    for value in vars(holder).values():
-        parts = value.values() if isinstance(value, dict) else value
-        for part in parts if isinstance(value, list | tuple | dict) else [value]:
-            if isinstance(part, Stateful | Variable):
-                search.enter([part], name, True)
+    found = reachable(vars(holder).values(), lambda x: (child for _, child in children(x)))
+    search.enter([part for part in found if isinstance(part, STATE)], name, True)
     trains = any(isinstance(item, Variable) and item.requires_grad for item in search.items)
     if trains and set(map(id, items)).isdisjoint(map(id, search.items)):
         raise StructureError(
