@@ -59,6 +59,30 @@ def uninterrupted() -> Iterator[None]:
                     calls.callback(call)
 
 
+@contextmanager
+def catching(*kinds: type[Exception]) -> Iterator[list[Exception]]:
+    """Like `suppress`, but lists the error, and never catches what a signal handler raised."""
+    caught: list[Exception] = []
+    from_handlers: list[Exception] = []
+
+    def call(handler: Callable[[], object]) -> None:
+        try:
+            handler()
+        except Exception as error:
+            from_handlers.append(error)
+            raise
+
+    try:
+        with intercepted(call):
+            yield caught
+    except Exception as error:
+        if from_handlers:  # the scope may have turned it into an error of its own
+            raise from_handlers[0] from None
+        if not isinstance(error, kinds):
+            raise
+        caught.append(error)
+
+
 @cache
 def imported(name: str) -> Any:
     """A module, imported at first need. Few libraries work after an import that was cut short."""

@@ -27,6 +27,8 @@ def reporting(action: str, path: PathLike) -> Iterator[None]:
     except Error:
         raise
     except OSError as error:
+        if isinstance(error, TimeoutError) and error.errno is None:  # an alarm's handler raised it
+            raise
         kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
         reworded = kind(f"cannot {action} {os.fspath(path)}: {error.strerror or error}")
         reworded.errno = error.errno

@@ -9,7 +9,7 @@ from typing import Any
 from nnkit.checkpoint.companions import CONFIG, PATTERNS, settings_in, survey
 from nnkit.checkpoint.files import PathLike, reporting
 from nnkit.errors import CheckpointError, FileError, MissingFileError
-from nnkit.interrupts import uninterrupted
+from nnkit.interrupts import catching, uninterrupted
 
 GENERATION, ADAPTER = "generation_config.json", "adapter_config.json"
 
@@ -70,14 +70,14 @@ class ModelFolder:
                 f"{self._name!r} is no folder, and fetching it from the Hub needs huggingface_hub; "
                 'install the extra with pip install ".[hub]" in a clone of nnkit'
             ) from error
-        try:
+        with catching(Exception) as errors:  # its errors and its HTTP client's share no other base
             folder = snapshot_download(
                 self._name, revision=self._revision, allow_patterns=list(patterns)
             )
-        except Exception as error:  # its errors, and its HTTP client's, share no other base
+        for failure in errors:
             raise FileError(
-                f"{self._name!r} is no folder, and the Hub did not give it: {error}"
-            ) from error
+                f"{self._name!r} is no folder, and the Hub did not give it: {failure}"
+            ) from failure
         self._revision = Path(folder).name  # the commit, so that all files come from the same one
         return Path(folder)
 

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,7 +21,7 @@ from nnkit.train.evaluation import Metrics
 from nnkit.train.identity import Identity, is_random
 from nnkit.train.means import Mean, Report
 from nnkit.train.parallel import broadcast
-from nnkit.train.savepoints import restoring
+from nnkit.train.savepoints import possibly_undefined, restoring
 from nnkit.train.sources import Batch, map_columns
 from nnkit.train.steps import Loss, loss_of
 from nnkit.train.world import world
@@ -133,7 +133,7 @@ class Probe:
                 for name, metric in self._metrics.items():
                     values = figures.setdefault(METRIC + name, [])
                     counts = figures.setdefault(f"{METRIC}{name} count", [])
-                    with suppress(Exception):  # it need not be defined for an untrained model
+                    with possibly_undefined():  # a metric may need a trained model
                         report = Report.of(Mean(metric, (model, *batch)).report(), 0)
                         values.append(report.value)
                         counts.append(report.counted or 0)

@@ -1,13 +1,16 @@
-"""Takes state back to an earlier moment, so that a loss can be called and leave no trace."""
+"""Calls a user's code on trial, so that it leaves no trace: neither in the state, nor an error."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from traceback import walk_tb
 from typing import Any
 
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
+from nnkit.errors import Error
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.tensors import Field
+from nnkit.interrupts import catching
 from nnkit.visitors.members import ScalarSlot, Tree, members
 
 Item = Variable | ScalarSlot
@@ -46,3 +49,18 @@ def restoring(tree: Tree) -> Iterator[None]:
         savepoint.restore()
         for field, origin in origins:
             field.origin = origin
+
+
+@contextmanager
+def possibly_undefined(*kinds: type[Exception]) -> Iterator[None]:
+    """Passes over an error of the user's code, which is called where the run might never call it.
+
+    An error that starts in nnkit is a bug, unless it is about the values or one of these `kinds`.
+    """
+    with catching(Exception) as errors:
+        yield
+    for error in errors:
+        *_, (frame, _) = walk_tb(error.__traceback__)
+        is_ours = frame.f_globals.get("__name__", "").startswith("nnkit.")
+        if is_ours and not isinstance(error, (Error, ValueError, ArithmeticError, *kinds)):
+            raise error

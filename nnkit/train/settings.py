@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import fields, is_dataclass
 from numbers import Real
@@ -20,6 +20,7 @@ from nnkit.optim.groups import RateLike
 from nnkit.optim.optimizer import Optimizer
 from nnkit.optim.rule import RuleWithOptions
 from nnkit.train.identity import Identity
+from nnkit.train.savepoints import possibly_undefined
 from nnkit.visitors.members import Tree
 from nnkit.visitors.walk import walk
 
@@ -104,7 +105,7 @@ def _described(value: Any) -> object:
 @no_grad()
 def _trial(rule: RuleWithOptions) -> object:
     """Where a few steps by a user's own rule lead. One that wants another shape is passed over."""
-    with suppress(Exception):
+    with possibly_undefined():
         rule = deepcopy(rule)
         weight = arange(16, dtype="float64").reshape(4, 4).cos()
         state: Any = {name: zeros_like(weight) for name in rule.state()}
@@ -121,7 +122,7 @@ def _course(schedule: RateLike | None, steps: int) -> float | str | None:
         return schedule
     values = []
     early = range(min(steps, _MOST_STEPS // 2))
-    with suppress(Exception):
+    with possibly_undefined(LookupError, StopIteration, TypeError):  # as a built-in method raises
         for step in (*early, *range(len(early), steps, 2 * steps // _MOST_STEPS + 1)):
             values.append(float(schedule(step)))
     return values[0] if len(set(values)) == 1 else _rounded(values)

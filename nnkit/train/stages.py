@@ -1,6 +1,5 @@
 """Compares a call of `fit` with those that have trained in its folder, and records it there."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -9,6 +8,7 @@ from nnkit.train import settings
 from nnkit.train.folder import Folder
 from nnkit.train.identity import Identity
 from nnkit.train.probes import METRIC, Probe
+from nnkit.train.savepoints import possibly_undefined
 from nnkit.train.world import world
 from nnkit.visitors.members import Tree
 
@@ -69,7 +69,7 @@ class Stages:
     def record(self, is_finished: bool) -> list[Stage]:
         """For a checkpoint of the present state. Trained weights show edits that others hide."""
         own = dict(self._own)
-        with suppress(Exception):  # a loss need not be defined after the last step
+        with possibly_undefined():  # a loss need not be defined after the last step
             if is_finished and self.probe.measure(self._load_first) == self._first:
                 own["last"] = self.probe.measure(lambda: None)
         return [*self._earlier, own]

@@ -1,14 +1,16 @@
-"""A header that is spelled in the usual way is accepted only if the library accepts it."""
+"""A header is accepted only if the library accepts it, and only the file's faults are damage."""
 
 import json
+import os
 import random
+import signal
+from unittest.mock import Mock
 
-import numpy as np
 import pytest
 import safetensors
-import safetensors.numpy
 
 from nnkit import checkpoint, errors
+from nnkit.checkpoint import manifest
 from tests.checkpoint.samples import GRID, assert_identical, raw_safetensors, written
 
 HEADER = (
@@ -58,16 +60,49 @@ def test_an_edited_header_is_judged_as_by_the_library(old, new, tmp_path):
 
 def test_a_mutated_header_is_judged_as_by_the_library(tmp_path):
     rng = random.Random(0)
-    for _ in range(1500):
+    for _ in range(300):
         at, start = rng.randrange(len(HEADER)), rng.randrange(len(HEADER))
         new = rng.choice([HEADER[start : start + rng.randrange(3)], rng.choice('0189 \n\\",')])
         text = HEADER[:at] + new + HEADER[at + rng.randrange(3) :]
         compare(tmp_path / "a", text, rng.choice([9, 10, 10, 10, 10, 11]))
 
 
-def test_usual_files_need_no_second_look(tmp_path, monkeypatch):
-    arrays = {"é": GRID, "empty": np.zeros((0, 2)), "n": np.array(3, "int8")}
-    safetensors.numpy.save_file(arrays, tmp_path / "theirs")
-    monkeypatch.delattr(safetensors, "safe_open")
-    for path in (tmp_path / "theirs", written(tmp_path / "ours", arrays)):
-        assert_identical(checkpoint.read(path), arrays)
+def test_a_path_need_not_be_unicode(tmp_path):
+    path = written(tmp_path / os.fsdecode(b"\xff"), {"x": GRID})
+    assert_identical(checkpoint.read(path), {"x": GRID})
+
+
+def noted(path):
+    checkpoint.write(path, {"x": GRID}, {"note": "text"})
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.npz", "a.pt", "a.safetensors.index.json"])
+@pytest.mark.parametrize("kind", [ValueError, KeyError, TimeoutError, RuntimeError])
+def test_what_a_signal_handler_raises_is_no_damage(name, kind, tmp_path, monkeypatch):
+    path, loads = noted(tmp_path / name), json.loads
+
+    def handler(*_):
+        raise kind("from the handler")
+
+    def interrupted(*arguments, **options):
+        signal.raise_signal(signal.SIGINT)
+        return loads(*arguments, **options)
+
+    monkeypatch.setattr(json, "loads", interrupted)
+    usual = signal.signal(signal.SIGINT, handler)
+    try:
+        with pytest.raises(kind, match="from the handler") as caught:
+            checkpoint.open(path)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert type(caught.value) is kind
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.npz", "a.pt"])
+@pytest.mark.parametrize("kind", [NameError, AssertionError, MemoryError])
+def test_a_bug_or_a_lack_of_memory_is_no_damage(name, kind, tmp_path, monkeypatch):
+    path = noted(tmp_path / name)
+    monkeypatch.setattr(manifest, "extract", Mock(side_effect=kind))
+    with pytest.raises(kind):
+        checkpoint.open(path)

@@ -23,6 +23,11 @@ LONGEST_RECORD = 1 << 25  # bytes, of the directory, a pickle or the metadata
 _CHUNK, _PAGE = 1 << 20, 1 << 12
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ZIP64_FIELD, _ALIGNMENT = 20, 64
+# A pickle or a header may put a value of any type anywhere, which fails where it is used.
+PARSER_ERRORS = (
+    *(ArithmeticError, AttributeError, LookupError, TypeError, Warning),
+    *(NotImplementedError, OSError, zipfile.BadZipFile, zlib.error),
+)
 
 
 class Member:

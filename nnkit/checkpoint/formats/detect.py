@@ -40,7 +40,7 @@ def read(file: File, verify: bool, key: str | None = None) -> Listing:
 
     from nnkit.checkpoint.formats import archives, npz, pytorch  # zipfile is slow to import
 
-    with parsing(file, "an .npz or PyTorch file"):
+    with parsing(file, "an .npz or PyTorch file", *archives.PARSER_ERRORS):
         if start.startswith(_PICKLES):
             return pytorch.read_legacy(file, key)
         members = archives.members_of(file, verify)

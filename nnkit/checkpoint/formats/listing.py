@@ -7,6 +7,7 @@ from typing import NamedTuple
 from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.manifest import Manifest
 from nnkit.errors import CheckpointError, Error, FormatError
+from nnkit.interrupts import catching
 
 # Compression and repeating views let a small file claim any size.
 _FREE_BYTES, _MOST_EXPANSION = 1 << 28, 100
@@ -23,13 +24,13 @@ class Listing(NamedTuple):
 
 
 @contextmanager
-def parsing(file: File, expected: str) -> Iterator[None]:
-    """Whatever stops a parser is the file's fault, so it becomes one clear error."""
-    try:
+def parsing(file: File, expected: str, *kinds: type[Exception]) -> Iterator[None]:
+    """A `ValueError`, or one of a parser's other `kinds` of error, is the file's fault."""
+    with catching(ValueError, RecursionError, *kinds) as errors:
         yield
-    except Error:
-        raise
-    except Exception as error:
+    for error in errors:
+        if isinstance(error, Error):
+            raise error
         reason = repr(str(error)[:200] or type(error).__name__)[1:-1]
         raise CheckpointError(
             f"{file.path} is damaged, cut short or not {expected} ({reason}); restore a copy"

@@ -3,6 +3,7 @@
 import io
 from functools import lru_cache
 from itertools import chain
+from tokenize import TokenError
 from typing import BinaryIO
 
 import numpy as np
@@ -51,7 +52,10 @@ class _UnsupportedError(Exception):
 @lru_cache(256)
 def _decode(header: bytes) -> tuple[TensorSpec, View | None]:
     stream = io.BytesIO(header)
-    shape, is_transposed, dtype = _READERS[npy.read_magic(stream)](stream)
+    try:
+        shape, is_transposed, dtype = _READERS[npy.read_magic(stream)](stream)
+    except (MemoryError, SyntaxError, TokenError) as error:  # NumPy parses it as Python
+        raise ValueError("an array's header is malformed") from error
     spec = spec_of(_name_of(dtype), tuple(map(int, shape)))
     strides = row_major(spec.shape[::-1])[::-1] if is_transposed else row_major(spec.shape)
     return spec, view_of(spec, strides, *([] if dtype.isnative else [np.ndarray.byteswap]))

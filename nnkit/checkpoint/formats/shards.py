@@ -45,7 +45,8 @@ def read(index: File, verify: bool, open_file: Callable[[str], File]) -> Listing
             if verify:
                 raise index.edited(f"it does not list {name!r:.200}, which {home!r} holds")
             entries[name] = shard.entries[name]
-    recorded = manifest.extract(strings, index.path)
+    with parsing(index, "an index of shards"):
+        recorded = manifest.extract(strings, index.path)
     if verify and recorded.checksums is not None:
         require_listed(index, entries, recorded)
         for name, checksum in recorded.checksums.items():
@@ -58,7 +59,7 @@ def read(index: File, verify: bool, open_file: Callable[[str], File]) -> Listing
 
 
 def _decode(index: File) -> tuple[dict[str, str], dict[str, Any]]:
-    with parsing(index, "an index of shards"):
+    with parsing(index, "an index of shards", TypeError):
         if index.size > _LONGEST_INDEX:
             raise ValueError(f"it is over the limit of {_LONGEST_INDEX:,} bytes")
         table = json.loads(index.read(0, index.size), object_pairs_hook=_without_repeats)
