@@ -1,11 +1,10 @@
 """Notices an MPI launcher, and has a failure on one rank end the whole job."""
 
-import atexit
 import os
 import sys
 import time
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 _OUTPUT_SECONDS = 0.2  # for the launcher to pass a traceback on, before it ends the job
 
@@ -38,30 +37,7 @@ def _end_job(report: Any, *failure: Any) -> None:
         signal.raise_signal(signal.SIGTERM)
 
 
-class _Exit(SystemExit):
-    """No hook sees an exit's status, but Python reads `code`, from no frame, if none caught it."""
-
-    failure: object = None
-
-    @property
-    def code(self) -> Any:  # type: ignore[override]
-        if sys._getframe().f_back is None:
-            _Exit.failure = self.args[0]
-        return self.args[0]
-
-
-def _exit(status: object = None, /) -> NoReturn:
-    raise _Exit(status)
-
-
-def _end_job_after_exit(process: int) -> None:
-    """A rank that has joined tells the others itself. A forked child is no rank."""
-    if _Exit.failure and "mpi4py.MPI" not in sys.modules and os.getpid() == process:
-        _end_job(partial(print, file=sys.stderr), f"it called sys.exit({_Exit.failure!r})")
-
-
 def end_job_on_errors() -> None:
     """Called at import, since a rank may fail before it has met the others."""
     if launched_ranks() > 1:
-        sys.excepthook, sys.exit = partial(_end_job, sys.excepthook), _exit
-        atexit.register(_end_job_after_exit, os.getpid())
+        sys.excepthook = partial(_end_job, sys.excepthook)

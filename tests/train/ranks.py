@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 from contextlib import suppress
+from inspect import isbuiltin
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -181,9 +182,10 @@ def succeed(folder):
 
 
 def fail(folder, how):
+    assert isbuiltin(sys.exit)
     with suppress(SystemExit):  # one that is caught is no failure
         sys.exit(4)
-    if how == "leave before joining":
+    if how in ("leave before joining", "exit before joining"):
         sys.modules[World.__module__]._JOIN_SECONDS = 1
     if how.endswith("before joining") and os.environ.get("PMI_RANK", "1") == "1":
         if how == "before joining":

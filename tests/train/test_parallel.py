@@ -103,7 +103,7 @@ def test_ranks_share_the_cores(found):
     [
         ("raise", ["Rank 1 failed", "KeyError: 'planted'"]),
         ("before joining", ["A rank failed", "KeyError: 'planted'"]),
-        ("exit before joining", ["A rank failed", "sys.exit('planted')"]),
+        ("exit before joining", ["planted", "Timeout"]),
         ("leave before joining", ["Timeout", "wait_for_the_other_ranks_to_start"]),
         ("exit", ["rank 1 at the end of the program"]),
         ("model", ["out of step in the broadcast of a tree", "rank 1 at 'model.1.eps'"]),
