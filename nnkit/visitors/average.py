@@ -3,11 +3,16 @@
 from typing import TypeVar
 
 from nnkit.autograd.tensor import Tensor
-from nnkit.errors import ArgumentError
+from nnkit.checkpoint.blocks import from_device
+from nnkit.checkpoint.comparing import dtype_of_mean, weighted_mean
+from nnkit.errors import ArgumentError, StructureError
+from nnkit.fields.sparse import SparseBuffer
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import FLOAT64
 from nnkit.visitors.copy import copy
+from nnkit.visitors.members import Tree
 from nnkit.visitors.visitor import Visitor
+from nnkit.visitors.walk import walk
 
 T = TypeVar("T")
 
@@ -15,19 +20,28 @@ T = TypeVar("T")
 class Average(Visitor):
     _snapshots_others = True
 
+    def __init__(self, tree: Tree) -> None:
+        self.sparse = {id(x) for _, buffer in walk(tree, of=SparseBuffer) for _, x in walk(buffer)}
+
     def visit_tensor(self, name: str, tensor: Field, *others: Field) -> Tensor | None:
-        if not tensor.averages:
+        if not tensor.persistent or id(tensor) in self.sparse:
             return None
-        fields = [tensor, *others]
-        total = sum(field.current(name).to(FLOAT64, tensor.device) for field in fields)
-        return tensor._fit(total / len(fields), f"the mean of {name!r}")
+        values = [field.current(name) for field in (tensor, *others)]
+        dtype = dtype_of_mean(name, [from_device(x._data, name) for x in values], StructureError)
+        if dtype is None:
+            return None
+        wide = (value.to(FLOAT64, tensor.device) for value in values)
+        mean: Tensor = weighted_mean(wide, [1] * len(values))
+        return mean.to(dtype)
 
 
 def average(*trees: T) -> T:
-    """A new tree like the first, whose floating fields are the mean of all, summed in float64.
+    """A new tree like the first, with the mean of each floating field in the widest of its dtypes.
 
-    Integers, sparse batches, scalars and buffers that are not saved are the first tree's.
+    Scalars, random state, counters of one element, sparse batches and buffers that are not saved
+    are the first tree's. Raises `StructureError` if any other integers or bools differ.
     """
     if not trees or any(tree is None for tree in trees):
         raise ArgumentError("expected one or more models to average, as in average(a, b)")
-    return Average().apply(copy(trees[0]), *trees[1:])
+    result = copy(trees[0])
+    return Average(result).apply(result, *trees[1:])

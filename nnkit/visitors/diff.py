@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
+from nnkit.autograd.variable import Variable
+from nnkit.checkpoint.blocks import Blockwise, from_device
+from nnkit.checkpoint.comparing import gap_between, require_tolerances
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.tensors import Field
 from nnkit.visitors.members import Member, ScalarSlot, Tree
@@ -22,12 +23,17 @@ class Difference(NamedTuple):
     largest: float | None = None
 
 
-def diff(a: Tree, b: Tree, tolerance: float = 0.0) -> dict[str, Difference]:
+def diff(
+    a: Tree, b: Tree, tolerance: float = 0.0, *, streams: bool = False
+) -> dict[str, Difference]:
     """The tensors and scalars that differ, by name; empty if none does. The trees may be any two.
 
-    Elements count as equal within the absolute `tolerance`, and NaN equals NaN.
+    Floats count as equal within the absolute `tolerance`, and NaN equals NaN. With `streams`,
+    random state is compared too, as it is between files.
     """
-    first, second = ([x for x, _ in lockstep(tree, (), (Field, ScalarSlot))] for tree in (a, b))
+    require_tolerances(tolerance=tolerance)
+    kinds = (Variable if streams else Field, ScalarSlot)
+    first, second = ([x for x, _ in lockstep(tree, (), kinds)] for tree in (a, b))
     values = iter(frozen(first + second))
     ours, theirs = _by_name(first, values), _by_name(second, values)
     differences, compared = {}, set()
@@ -50,35 +56,20 @@ def _compare(first: Member, second: Member, tolerance: float) -> Difference | No
     a, b = first.value, second.value
     if type(a) is not type(b):
         return Difference("kind", type(a).__name__, type(b).__name__)
-    if isinstance(a, Field):
-        if difference := _compare_fields(a, b, tolerance):
-            return difference
-    elif not Scalar.same(a, b):
-        return Difference("values", a, b)
+    if not isinstance(a, Variable):
+        if not Scalar.same(a, b):
+            return Difference("values", a, b)
+    elif a.shape != b.shape:
+        return Difference("shape", a.shape, b.shape)
+    elif a.is_empty != b.is_empty:
+        return Difference("emptiness", a.is_empty, b.is_empty)
+    elif not a.is_empty and (gap := gap_between(_blocks(a), _blocks(b), atol=tolerance)).number:
+        return Difference("values", gap.first, gap.second, gap.largest)
+    elif a.dtype != b.dtype:
+        return Difference("dtype", a.dtype.name, b.dtype.name)
     tied_alike = set(first.names) == set(second.names)
     return None if tied_alike else Difference("ties", first.names, second.names)
 
 
-def _compare_fields(a: Field, b: Field, tolerance: float) -> Difference | None:
-    if a.shape != b.shape:
-        return Difference("shape", a.shape, b.shape)
-    if a.is_empty != b.is_empty:
-        return Difference("emptiness", a.is_empty, b.is_empty)
-    if not a.is_empty and (difference := _compare_values(a, b, tolerance)):
-        return difference
-    return None if a.dtype == b.dtype else Difference("dtype", a.dtype.name, b.dtype.name)
-
-
-def _compare_values(a: Field, b: Field, tolerance: float) -> Difference | None:
-    x, y = a.numpy(), b.numpy()
-    with np.errstate(all="ignore"):
-        if x.dtype != y.dtype and (a.is_floating or b.is_floating):
-            x, y = x.astype(np.float64), y.astype(np.float64)
-        unequal = (x != y) & ((x == x) | (y == y))
-        exact = np.float64 if a.is_floating or b.is_floating else object  # Python's integers
-        x, y = x[unequal].astype(exact), y[unequal].astype(exact)
-        distances = np.abs(x - y).astype(np.float64)
-    if (distances <= tolerance).all():
-        return None
-    worst = distances.argmax()  # the first NaN, if there is one
-    return Difference("values", x.item(worst), y.item(worst), distances.item(worst))
+def _blocks(field: Variable) -> Blockwise:
+    return from_device(field._array(), "a field")

@@ -6,25 +6,30 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
-import numpy as np
-
-from nnkit.checkpoint.blocks import BLOCK, Block, Blockwise, Computed
+from nnkit.backends.numpy_ops import quiet
+from nnkit.checkpoint.blocks import Block, Blockwise, Computed, windows
 from nnkit.checkpoint.casting import as_floats, cast
-from nnkit.checkpoint.comparing import are_comparable, are_equal, are_identical
+from nnkit.checkpoint.comparing import (
+    are_comparable,
+    are_equal,
+    are_identical,
+    dtype_of_mean,
+    weighted_mean,
+    widened,
+)
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.names import abridged
 from nnkit.checkpoint.quantized import foreign_tensors
 from nnkit.checkpoint.reader import Checkpoint, open_each
-from nnkit.checkpoint.specs import TensorSpec, spec_of
+from nnkit.checkpoint.specs import spec_of
 from nnkit.checkpoint.tools.output import Written, deliver, further_weights, require_unquantized
 from nnkit.checkpoint.tools.precision import floating_name, with_dtype
 from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.checkpoint.writer import Size
 from nnkit.errors import ArgumentError, CheckpointError, Error
-from nnkit.graph.dtypes import FLOAT64, DTypeLike
+from nnkit.graph.dtypes import DTypeLike
 
 _MARK = "average_of"  # in the metadata of a result: how many sources it had
 
@@ -60,7 +65,9 @@ def average(
     ]
     if len(paths) < 2 or not isinstance(target, str | os.PathLike):
         raise ArgumentError("expected the target, and then two or more checkpoints to average")
-    shares = _shares([1.0] * len(paths) if weights is None else weights, len(paths))
+    count, weights = len(paths), [1.0] * len(paths) if weights is None else weights
+    if len(weights) != count or not all(x >= 0 for x in weights) or not 0 < sum(weights) < math.inf:
+        raise ArgumentError(f"expected {count} weights, none negative and not all 0; got {weights}")
     dtype_name = None if dtype is None else floating_name(dtype)
     with open_each(paths, verify, key) as files:
         _refuse_forgotten_target(target, files)
@@ -73,22 +80,17 @@ def average(
             tensors[name] = tensor
             if name in foreign:
                 continue
-            # float8 and integers may be quantized, and then a mean would ignore their scales.
-            if name not in sparse and all(x.spec.is_floating and x.spec.bits > 8 for x in versions):
-                tensors[name] = _mean(versions, shares, _widest([x.spec for x in versions]))
+            wide = None if name in sparse else dtype_of_mean(name, versions, CheckpointError)
+            if wide is not None:
+                tensors[name] = _mean(versions, weights, wide.name)
                 averaged.append(name)
             elif not all(are_equal(tensor, other) for other in versions):
-                if tensor.spec.size > 1 and name not in sparse:
-                    raise CheckpointError(
-                        f"{name!r:.200} is {tensor.spec}, which has no mean, and differs between "
-                        "the sources; drop it from them first"
-                    )
                 from_first.append(name)
         contents, recast, _ = with_dtype(sides[0].replacing(tensors), dtype_name)
         tensors = dict(contents.tensors)
         for name in {*recast}.intersection(averaged):  # not by way of the sources' narrower dtype
             versions, spec = [side.tensors[name] for side in sides], tensors[name].spec
-            tensors[name] = cast(_mean(versions, shares, "float64"), spec.dtype_name, name)
+            tensors[name] = cast(_mean(versions, weights, "float64"), spec.dtype_name, name)
         metadata = {**contents.metadata, _MARK: str(len(files))}
         contents = Contents(Meter(progress).watch(tensors), metadata, contents.manifest)
         written = deliver(files, target, contents, max_shard_size, dtype_name)
@@ -106,12 +108,6 @@ def _refuse_forgotten_target(target: PathLike, files: list[Checkpoint]) -> None:
             f"{os.fspath(target)} would be replaced, but it looks like one more checkpoint to "
             "average; name the target first, or delete that one if it is meant"
         )
-
-
-def _shares(weights: Sequence[float], count: int) -> list[float]:
-    if len(weights) != count or not all(x >= 0 for x in weights) or not 0 < sum(weights) < math.inf:
-        raise ArgumentError(f"expected {count} weights, none negative and not all 0; got {weights}")
-    return [weight / sum(weights) for weight in weights]
 
 
 def _aligned(sides: list[Contents], files: list[Checkpoint]) -> list[Contents]:
@@ -172,28 +168,13 @@ def _differing_scalars(sides: list[Contents]) -> list[str]:
     ]
 
 
-def _widest(specs: list[TensorSpec]) -> str:
-    names = {spec.dtype_name for spec in specs}
-    return min(names) if len(names) == 1 else "float64" if "float64" in names else "float32"
-
-
-def _mean(versions: list[Blockwise], shares: list[float], dtype_name: str) -> Blockwise:
+def _mean(versions: list[Blockwise], weights: Sequence[float], dtype_name: str) -> Blockwise:
     spec = spec_of(dtype_name, versions[0].spec.shape)
-    return Computed(spec, partial(_mean_blocks, versions, shares, spec))
 
+    def blocks() -> Iterator[Block]:
+        readers = [tensor.blocks() for tensor in versions]
+        for _, shape in windows(spec.shape):  # one source's block at a time, however many there are
+            mean = quiet.run(weighted_mean, (widened(next(x)) for x in readers), weights)
+            yield quiet.run(mean.astype, spec.dtype, copy=False).reshape(shape)
 
-def _mean_blocks(
-    versions: list[Blockwise], shares: list[float], spec: TensorSpec
-) -> Iterator[Block]:
-    counted = [(x.blocks(), share) for x, share in zip(versions, shares, strict=True) if share]
-    scratch = np.empty(min(spec.size, BLOCK))  # new ones would be paged in for each block
-
-    @np.errstate(all="ignore")
-    def combined(first: Block) -> Block:
-        total = np.multiply(first, counted[0][1], out=np.empty(first.shape), dtype=FLOAT64)
-        term = scratch[: first.size].reshape(first.shape)
-        for blocks, share in counted[1:]:
-            total += np.multiply(next(blocks), share, out=term, dtype=FLOAT64)
-        return total.astype(spec.dtype, copy=False)
-
-    return map(combined, counted[0][0])
+    return Computed(spec, blocks)

@@ -9,14 +9,18 @@ import numpy as np
 
 from nnkit.checkpoint.blocks import Blockwise
 from nnkit.checkpoint.casting import as_floats
-from nnkit.checkpoint.comparing import are_comparable, unequal, unlike_blocks, widened
+from nnkit.checkpoint.comparing import (
+    are_comparable,
+    gap_between,
+    require_tolerances,
+    unlike_blocks,
+)
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.quantized import foreign_tensors
 from nnkit.checkpoint.reader import open_each
 from nnkit.checkpoint.tools.output import further_weights
 from nnkit.checkpoint.tools.progress import Meter, Progress
-from nnkit.errors import ArgumentError
 
 
 @dataclass
@@ -68,8 +72,7 @@ def diff(
     library has quantized is compared bit for bit, and only with its like.
     Scalars are compared if both files record them.
     """
-    if not (rtol >= 0 and atol >= 0):
-        raise ArgumentError(f"expected tolerances of 0 or more, got rtol={rtol} and atol={atol}")
+    require_tolerances(rtol=rtol, atol=atol)
     with open_each([first, second], verify, key) as (one, other):
         ours = as_floats(one.contents).renamed(rename or {}).untied()
         theirs = as_floats(other.contents).untied()
@@ -96,8 +99,9 @@ def diff(
                 continue
             if specs[0].code != specs[1].code:
                 found.retyped[name] = specs[0].dtype_name, specs[1].dtype_name
-            if (change := _change(tensor, y[name], rtol, atol)).count:
-                found.changed[name] = change
+            if (gap := gap_between(tensor, y[name], rtol, atol)).number:
+                size = math.prod(specs[0].array_shape)
+                found.changed[name] = Change(gap.number, size, gap.largest)
     if ours.manifest.scalars is not None and theirs.manifest.scalars is not None:
         old, new = _values(ours), _values(theirs)
         found.only_in_first += sorted(old.keys() - new.keys())
@@ -120,20 +124,3 @@ def _change_of_bits(first: Blockwise, second: Blockwise) -> Change:
         np.count_nonzero(x.view(bits) != y.view(bits)) for x, y in unlike_blocks(first, second)
     )
     return Change(int(count), math.prod(first.spec.array_shape), math.nan)
-
-
-@np.errstate(all="ignore")
-def _change(first: Blockwise, second: Blockwise, rtol: float, atol: float) -> Change:
-    count, largest = 0, np.float64(0)
-    for x, y in unlike_blocks(first, second):
-        if x.dtype.kind in "biu" and y.dtype.kind in "biu":  # float64 would round them
-            steps = x.astype(np.uint64) - y.astype(np.uint64)
-            differs, gaps = x != y, np.where(x > y, steps, -steps)
-        else:
-            x, y = widened(x), widened(y)
-            differs, gaps = unequal(x, y), abs(x - y)
-            if rtol or atol:
-                differs &= ~((gaps <= atol + rtol * abs(x)) & np.isfinite(gaps))
-        count += int(np.count_nonzero(differs))
-        largest = np.maximum(largest, np.where(differs, gaps, 0).max(initial=0))
-    return Change(count, int(np.prod(first.spec.array_shape)), float(largest))
