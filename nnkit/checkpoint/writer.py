@@ -18,9 +18,11 @@ from nnkit.checkpoint.formats.safetensors import METADATA
 from nnkit.checkpoint.manifest import KEYS, Manifest
 from nnkit.checkpoint.names import abridged
 from nnkit.checkpoint.reader import Checkpoint
-from nnkit.errors import ArgumentError, CheckpointError, DTypeError
+from nnkit.errors import ArgumentError, CheckpointError, DTypeError, FileError
 
 Size: TypeAlias = int | float | str  # bytes, or such as "500MB" or "2GiB"
+
+_FIX = "give the part a file of its own, or delete that checkpoint first"
 
 
 def write(
@@ -57,10 +59,12 @@ def store(
     max_shard_size: Size | None = None,
     *,
     replaceable: Collection[str] | None = None,
+    may_be_part: bool = False,
     before: Sequence[AtomicFile] = (),
     after: Sequence[AtomicFile] = (),
 ) -> None:
-    """For a part, `replaceable` has the only names that the old checkpoint may hold.
+    """For a part, `replaceable` has the only names that the old checkpoint may hold. What only
+    `may_be_part` replaces anything but a checkpoint in which it is recognized.
 
     The files `before` and `after` are published with the weights, in one writer's turn.
     """
@@ -80,6 +84,8 @@ def store(
         with committing(folder_of(single)):
             if replaceable is not None:
                 _refuse_replacing_more(path, single, replaceable)
+            elif may_be_part:
+                _refuse_replacing_whole(path, single, contents)
             for staged in before:
                 staged.publish()
             yield
@@ -98,24 +104,51 @@ def store(
                 shards.remove(index)
 
 
-def _refuse_replacing_more(path: str, single: str, replaceable: Collection[str]) -> None:
+def _replaced(single: str) -> str | None:
+    """The checkpoint that a write to `single` replaces, or hides in its folder."""
     old = paths.find(single)
     if not os.path.exists(old) and os.path.basename(single) == paths.DEFAULT:
-        old = paths.find(os.path.join(os.path.dirname(single), paths.PREFERRED[1]))  # it is hidden
-    if not os.path.exists(old) or not os.path.getsize(old):
+        old = paths.find(os.path.join(os.path.dirname(single), paths.PREFERRED[1]))
+    return old if os.path.exists(old) and os.path.getsize(old) else None
+
+
+def _refuse_replacing_whole(path: str, single: str, contents: Contents) -> None:
+    """Raises if the old checkpoint has just these names and shapes under some key, and more."""
+    shapes = {name: x.spec.shape for name, x in contents.untied().tensors.items()}
+    if not shapes or (old := _replaced(single)) is None:
         return
-    fix = "give the part a file of its own, or delete that checkpoint first"
+    try:
+        with Checkpoint(old, verify=False, key="") as file:
+            whole = file.contents
+    except (CheckpointError, FileError):  # a save may replace what nothing can read
+        return
+    scales, first = {*(whole.manifest.scales or {}).values()}, min(shapes)
+    stored = {
+        name: x.spec.shape for name, x in whole.untied().tensors.items() if name not in scales
+    }
+    for prefix in (name.removesuffix(first) for name in stored if name.endswith(f".{first}")):
+        part = {x.removeprefix(prefix): stored[x] for x in stored if x.startswith(prefix)}
+        if part == shapes and (lost := [x for x in stored if not x.startswith(prefix)]):
+            raise CheckpointError(
+                f"this is the part {prefix[:-1]!r:.200} of {old}, and writing it to {path} would "
+                f"lose {abridged(lost, 5)}; {_FIX}"
+            )
+
+
+def _refuse_replacing_more(path: str, single: str, replaceable: Collection[str]) -> None:
+    if (old := _replaced(single)) is None:
+        return
     try:
         with Checkpoint(old, verify=False, key="") as file:
             scales = {*(file.manifest.scales or {}).values()}
             lost = sorted({*file.contents.names()} - {*replaceable} - scales)
     except CheckpointError as error:
         raise CheckpointError(
-            f"a part cannot replace what may be a whole ({error}); {fix}"
+            f"a part cannot replace what may be a whole ({error}); {_FIX}"
         ) from None
     if lost:
         raise CheckpointError(
-            f"writing a part to {path} would lose {abridged(lost, 5)}, which {old} holds; {fix}"
+            f"writing a part to {path} would lose {abridged(lost, 5)}, which {old} holds; {_FIX}"
         )
 
 

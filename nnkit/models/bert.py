@@ -129,6 +129,11 @@ class Bert(Pretrained[BertConfig]):
     """transformers' `BertModel` or, with `num_labels`, its `BertForSequenceClassification`."""
 
     config_type, head = BertConfig, "classifier"
+    dropouts: ClassVar = {
+        "hidden_dropout_prob": "*.dropout",
+        "attention_probs_dropout_prob": "*.attend",
+        "classifier_dropout": "dropout",
+    }
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__(config)

@@ -104,6 +104,11 @@ class GPT2(LanguageModel[GPT2Config]):
     """transformers' `GPT2LMHeadModel`, with `nn.Linear` for its transposed `Conv1D`."""
 
     config_type = GPT2Config
+    dropouts: ClassVar = {
+        "embd_pdrop": "*.drop",
+        "attn_pdrop": "*.attend",
+        "resid_pdrop": "*.dropout",
+    }
 
     def __init__(self, config: GPT2Config) -> None:
         super().__init__(config)

@@ -131,6 +131,7 @@ class Llama(LanguageModel[LlamaConfig]):
     """transformers' `LlamaForCausalLM`."""
 
     config_type = LlamaConfig
+    dropouts: ClassVar = {"attention_dropout": "*.attend"}
 
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__(config)

@@ -1,7 +1,9 @@
 """`Pretrained`: a module that is declared by a config, and saves itself for other libraries."""
 
 import warnings
+from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -13,10 +15,12 @@ from nnkit.checkpoint.companions import CONFIG, stage_file
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike, reporting
 from nnkit.checkpoint.manifest import Manifest
+from nnkit.checkpoint.names import Patterns, matching
 from nnkit.checkpoint.writer import store
 from nnkit.errors import ArgumentError, FileError, StructureError
 from nnkit.models.config import Config
 from nnkit.models.folders import ModelFolder
+from nnkit.models.parts import Attend
 
 C = TypeVar("C", bound=Config)
 Arrays = dict[str, NDArray[Any]]
@@ -38,6 +42,7 @@ class Pretrained(nn.Module, Generic[C]):
 
     config_type: ClassVar[type[Config]]
     head: ClassVar[str | None] = None  # the attribute that `num_labels` replaces
+    dropouts: ClassVar[Mapping[str, Patterns]] = {}  # the layers that each rate of the config sets
     origin: Origin | None = None  # what `save_pretrained` carries along
 
     def __init__(self, config: C) -> None:
@@ -74,6 +79,7 @@ class Pretrained(nn.Module, Generic[C]):
         """
         folder, config = Path(folder), self.current_config()
         self._require_described_by(config)
+        config = self._with_dropout_rates(config)
         arrays = self.exported(self.state_dict())
         dtype = max(arrays.values(), key=lambda array: array.size).dtype.name
         files = self.settings_files(config, folder)
@@ -96,6 +102,21 @@ class Pretrained(nn.Module, Generic[C]):
                 f"({failure}); save again once that can be read",
                 stacklevel=2,
             )
+
+    def _with_dropout_rates(self, config: C) -> C:
+        declared = type(self)(config)
+        for setting, patterns in self.dropouts.items():
+            rates = _rates(self, patterns)
+            if len(rates) > 1:
+                warnings.warn(
+                    f"the config has one {setting} for layers whose rates are {sorted(rates)}, so "
+                    "it keeps its own; give them one rate, or set them again after loading",
+                    stacklevel=3,
+                )
+            elif rates != _rates(declared, patterns):
+                changed: dict[str, Any] = {setting: rates.pop()}
+                declared = type(self)(config := replace(config, **changed))
+        return config
 
     def _require_described_by(self, config: C) -> None:
         declared = type(self)(config)
@@ -125,3 +146,9 @@ def _layers(model: nn.Module) -> dict[str, object]:
             if isinstance(value, int | float | str | tuple) and key not in _FOR_TRAINING:
                 found[f"{name}.{key}"] = value
     return found
+
+
+def _rates(model: nn.Module, patterns: Patterns) -> set[float]:
+    layers = dict(nn.walk(model, of=(nn.Dropout, Attend)))
+    chosen = [layers[name] for name in matching(patterns, layers)]
+    return {float(x.p if isinstance(x, nn.Dropout) else x.dropout) for x in chosen}

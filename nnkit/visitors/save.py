@@ -33,8 +33,8 @@ def save(
     """Writes the tree, or the members that match `only`, in the way of `nn.checkpoint.write`.
 
     The checkpoint is replaced atomically and durably, and equal state gives equal bytes. A tied
-    tensor is stored once, unless `expand_ties` stores it under each of its names. With `only`,
-    raises `CheckpointError` rather than replace a checkpoint that holds other names.
+    tensor is stored once, unless `expand_ties` stores it under each of its names. A part, such as
+    a submodule or what `only` chooses, raises `CheckpointError` rather than replace its whole.
     """
     if modes.trace is not None:
         raise CompileError(
@@ -51,7 +51,8 @@ def save(
     tensors, manifest = _collect(everything)
     contents = Contents(tensors, metadata or {}, manifest)
     names = None if only is None else contents.names()
-    store(path, contents.untied() if expand_ties else contents, max_shard_size, replaceable=names)
+    contents = contents.untied() if expand_ties else contents
+    store(path, contents, max_shard_size, replaceable=names, may_be_part=True)
 
 
 def _collect(chosen: Sequence[Member]) -> tuple[dict[str, Blockwise], Manifest]:

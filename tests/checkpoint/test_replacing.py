@@ -250,3 +250,38 @@ def test_a_signal_handler_may_save_during_a_commit(tmp_path):
     with files.committing(str(tmp_path.resolve())):
         checkpoint.write(tmp_path, NEW)
     assert names_in(tmp_path) == ["model.safetensors"]
+
+
+def layers(*widths):
+    return nn.Sequential(*map(nn.Linear, widths, widths[1:])).build(0)
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", "m.npz", "m.pt", "m.safetensors.index.json", ""])
+def test_a_submodule_does_not_replace_its_model(name, tmp_path):
+    run = {"model": nn.Sequential(layers(2, 3, 4), layers(4, 1)), "ema": layers(1, 1)}
+    nn.save(run, path := tmp_path / name)
+    before = nn.checkpoint.read(path)
+    for part, key in [(run["model"], "model"), (run["model"][0][1], "model.0.1")]:
+        with pytest.raises(nn.Error, match=f"the part '{key}' .* would lose .* a file of its own"):
+            part.save(path)
+        assert_identical(nn.checkpoint.read(path), before)
+    part.save(own := tmp_path / "part.safetensors")
+    assert_identical(nn.checkpoint.read(own), part.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (lambda: layers(2, 2, 2, 2), lambda: layers(2, 2, 2)),
+        (lambda: layers(2, 3, 4), lambda: nn.Linear(2, 4).build(0)),
+        (lambda: {"model": layers(2, 3)}, lambda: layers(2, 3)),
+        (lambda: [layers(2, 3, 4), layers(1, 1)], lambda: layers(2, 3)),
+    ],
+)
+def test_another_whole_model_replaces_a_checkpoint(old, new, tmp_path):
+    nn.save(old(), path := tmp_path / "m.safetensors")
+    new().save(path)
+    assert_identical(nn.checkpoint.read(path), new().state_dict())
+    path.write_bytes(b"damaged")
+    new().save(path)
+    assert_identical(nn.checkpoint.read(path), new().state_dict())

@@ -1,6 +1,7 @@
 import json
 import sys
 from fnmatch import fnmatch
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import nnkit as nn
 from nnkit import errors
 from nnkit.models import from_pretrained
+from nnkit.models.parts import Attend
 from tests.helpers import assert_close, assert_equal
 from tests.models.tiny import IDS, SETTINGS, edit_config, sample, tiny
 
@@ -235,3 +237,40 @@ def test_what_is_no_name_is_never_sent_to_the_hub(hub, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(errors.MissingFileError, match=r"\[hub\]"):
         from_pretrained("some/model")
+
+
+def dropout_rates(model):
+    layers = nn.walk(model, of=nn.Module)
+    return {x: y.p if isinstance(y, nn.Dropout) else y.dropout for x, y in layers if drops(y)}
+
+
+def drops(layer):
+    return isinstance(layer, nn.Dropout | Attend)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        *product(["GPT2", "Llama", "Bert"], ["*", "*.attend"]),
+        *[("GPT2", "*.drop"), ("GPT2", "*.dropout"), ("Bert", "dropout"), ("Bert", "*.dropout")],
+    ],
+)
+def test_changed_dropout_rates_are_saved(name, pattern, tmp_path):
+    model = tiny(name)
+    for path, layer in nn.walk(model, of=nn.Module):
+        if drops(layer) and fnmatch(path, pattern):
+            setattr(layer, "p" if isinstance(layer, nn.Dropout) else "dropout", 0.25)
+    model.save_pretrained(tmp_path)
+    assert dropout_rates(from_pretrained(tmp_path)) == dropout_rates(model)
+    assert 0.25 in dropout_rates(model).values()
+
+
+def test_dropout_rates_that_no_config_holds_are_not_lost_silently(tmp_path):
+    model = tiny("GPT2")
+    model.transformer.h[0].dropout.p = 0.25
+    with pytest.warns(UserWarning, match=r"resid_pdrop .* \[0.1, 0.25\].* give them one rate"):
+        model.save_pretrained(tmp_path)
+    assert from_pretrained(tmp_path).config.resid_pdrop == 0.1
+    model.transformer.h[1].dropout.p = 0.25
+    model.save_pretrained(tmp_path)
+    assert from_pretrained(tmp_path).config.resid_pdrop == 0.25
