@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABCMeta
 from collections import UserList, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
 from types import FunctionType, NoneType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -18,7 +18,7 @@ from nnkit.fields.construction import construction
 from nnkit.fields.scalars import Scalar
 
 PLAIN = frozenset({NoneType, bool, int, float, str})
-_COLLECTION = list | tuple | Set | deque | UserList | MappingView
+_COLLECTIONS = (list, tuple, Set, deque, UserList, ValuesView)
 _set_attribute = object.__setattr__
 
 
@@ -176,7 +176,7 @@ def contents(value: Any) -> Iterable[object]:
         return [getattr(value, name, None) for name in value.__dataclass_fields__]
     if isinstance(value, Mapping):
         return value.values()
-    return value if isinstance(value, _COLLECTION) else ()
+    return value if isinstance(value, _COLLECTIONS) else ()
 
 
 def reachable(

@@ -7,7 +7,7 @@ import zipfile
 import numpy as np
 
 from nnkit import checkpoint
-from nnkit.checkpoint.formats.pytorch import _named, _plain, _tuple
+from nnkit.checkpoint.formats.pytorch import _literal, _named, _tuple
 
 GRID = np.arange(12, dtype="float32").reshape(3, 4)
 SUFFIXES = [".safetensors", ".npz", ".pt"]
@@ -44,11 +44,15 @@ def written(path, arrays, **options):
 
 def view(shape=(3, 4), strides=(4, 1), offset=0, flags=None, legacy=False):
     """The pickle of a tensor on the storage that holds `GRID`."""
-    identity = [_plain("storage"), _named("torch", "FloatStorage"), *map(_plain, ["0", "cpu", 12])]
+    identity = [
+        _literal("storage"),
+        _named("torch", "FloatStorage"),
+        *map(_literal, ["0", "cpu", 12]),
+    ]
     storage = _tuple(*identity, pickle.NONE * legacy) + pickle.BINPERSID
-    layout = [_tuple(*map(_plain, sizes)) for sizes in (shape, strides)]
+    layout = [_tuple(*map(_literal, sizes)) for sizes in (shape, strides)]
     rest = [pickle.NEWFALSE, pickle.EMPTY_DICT, pickled(flags) if flags else b""]
-    arguments = _tuple(storage, _plain(offset), *layout, *rest)
+    arguments = _tuple(storage, _literal(offset), *layout, *rest)
     return _named("torch._utils", "_rebuild_tensor_v2") + arguments + pickle.REDUCE
 
 

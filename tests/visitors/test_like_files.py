@@ -69,9 +69,9 @@ def test_random_means_with_ties_scalars_and_streams(dtype, count, tmp_path):
 @pytest.mark.parametrize("dtype", ["int64", "bool"])
 def test_what_has_no_mean_must_be_equal(dtype, tmp_path):
     trees = [holding([0, 1], dtype), holding([1, 0], dtype)]
-    with pytest.raises(errors.StructureError, match="no mean.* the same values in all"):
+    with pytest.raises(errors.StructureError, match=r"no mean.* the same values in all"):
         average(*trees)
-    with pytest.raises(errors.CheckpointError, match="no mean.* the same values in all"):
+    with pytest.raises(errors.CheckpointError, match=r"no mean.* the same values in all"):
         checkpoint.average(tmp_path / "mean", saved(tmp_path, trees))
     trees[1]["x"].assign(trees[0]["x"])
     assert_equal(state_dict(both_averages(tmp_path, trees))["x"], [0, 1])
