@@ -1,6 +1,6 @@
 """Tensors that come a block at a time, so that no tool has to hold a whole one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
 from itertools import product
 from math import prod
@@ -122,3 +122,29 @@ def _downloaded(array: Array) -> Iterator[Block]:
 
 def to_gpu(tensor: Blockwise, device: str) -> Array:
     return gpu_named(device).upload_blocks(tensor.blocks(), tensor.spec.shape, tensor.spec.dtype)
+
+
+Progress: TypeAlias = Callable[[int, int], object]  # bytes done, and bytes in all
+
+
+class Meter:
+    """Counts the bytes that pass through the tensors which it watches."""
+
+    def __init__(self, progress: Progress | None) -> None:
+        self._progress, self._done, self._total = progress, 0, 0
+
+    def watch(self, tensors: Mapping[str, Blockwise]) -> dict[str, Blockwise]:
+        """The same tensors, each of which is expected to be read once more."""
+        if self._progress is None:
+            return dict(tensors)
+        self._total += sum(tensor.spec.nbytes for tensor in tensors.values())
+        return {
+            name: Computed(tensor.spec, partial(self._blocks, tensor, self._progress))
+            for name, tensor in tensors.items()
+        }
+
+    def _blocks(self, tensor: Blockwise, progress: Progress) -> Iterator[Block]:
+        for block in tensor.blocks():
+            yield block
+            self._done += block.nbytes
+            progress(self._done, self._total)

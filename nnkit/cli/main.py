@@ -17,7 +17,7 @@ from nnkit.cli.reports import printable
 from nnkit.errors import ArgumentError, CheckpointError, DTypeError, Error, FormatError
 
 if TYPE_CHECKING:
-    from nnkit.checkpoint.tools.progress import Progress
+    from nnkit.checkpoint.blocks import Progress
 
 DIFFERENT, USAGE, REFUSED, FILE_SYSTEM = 1, 2, 3, 4
 

@@ -14,11 +14,10 @@ import nnkit as nn
 from nnkit.errors import ArgumentError, OutOfRangeError
 from nnkit.functional.arguments import require_counts
 from nnkit.models.config import Config, without
-from nnkit.models.decoding import Decoders, decode
+from nnkit.models.decoding import Decoders, Sampler, decode
 from nnkit.models.folders import GENERATION, read_json
 from nnkit.models.parts import Data, start_normally, token_ids, visible_tokens
 from nnkit.models.pretrained import Pretrained
-from nnkit.models.sampling import Sampler
 
 Caches = Sequence[nn.KVCache | None]
 

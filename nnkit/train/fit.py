@@ -14,11 +14,11 @@ from nnkit.interrupts import uninterrupted
 from nnkit.jit.compiled import Compiled
 from nnkit.modules.module import Module
 from nnkit.optim.optimizer import Optimizer
-from nnkit.train import identity, settings, signals
+from nnkit.train import identity, settings
 from nnkit.train.batches import Batches
 from nnkit.train.evaluation import Evaluation, Metrics, require_batches
 from nnkit.train.folder import Folder
-from nnkit.train.loop import Loop
+from nnkit.train.loop import Loop, deferred_signals
 from nnkit.train.probes import Probe
 from nnkit.train.run import Run
 from nnkit.train.scaling import LossScale
@@ -112,7 +112,7 @@ def fit(
     counts = epochs, accumulate, patience, log_every, save_every
     loop = Loop(run, tree, optimizers, batches, steps, validate, files, stages, callback, *counts)
     with ExitStack() as stack:
-        caught = [] if folder is None else stack.enter_context(signals.deferred())
+        caught = [] if folder is None else stack.enter_context(deferred_signals())
         if files is not None:
             stack.enter_context(files.claimed())
         if _is_in_eval_mode(model):  # otherwise, parts in eval mode are meant so

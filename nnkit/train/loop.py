@@ -1,9 +1,12 @@
 """The loop of `fit`: what happens at each step, at an epoch's end, and when the run is saved."""
 
 import math
+import signal
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -20,7 +23,6 @@ from nnkit.train.folder import Folder, Record
 from nnkit.train.parallel import broadcast
 from nnkit.train.run import Run
 from nnkit.train.savepoints import restoring
-from nnkit.train.signals import SIGNALS
 from nnkit.train.sources import Batch
 from nnkit.train.stages import OF_THE_BEST, Stages
 from nnkit.train.steps import Steps
@@ -209,3 +211,32 @@ class Loop:
         if self.folder is not None:
             self.folder.save({**self.tree, "run": self.run._as_state()}, self.run.step, stages)
         self._saved_at = time.monotonic()
+
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Lists the signals that arrive, and raises the first again when the scope ends.
+
+    A second Ctrl-C does not wait. Only the main thread gets signals, and ignored ones stay so.
+    """
+    caught: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in caught:
+            raise KeyboardInterrupt
+        caught.append(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    chosen = [x for x in SIGNALS if is_main and signal.getsignal(x) not in (signal.SIG_IGN, None)]
+    handlers = {number: signal.signal(number, note) for number in chosen}
+    try:
+        yield caught
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if caught:
+        sys.stdout.flush()  # SIGTERM would not
+        signal.raise_signal(caught[0])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nnkit as nn
-from nnkit.models.sampling import Sampler
+from nnkit.models.decoding import Sampler
 from tests.pretrained.peers import assert_matches, load_strictly, timm, torch, transformers
 
 SMALL = {

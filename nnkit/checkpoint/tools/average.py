@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from nnkit.backends.numpy_ops import quiet
-from nnkit.checkpoint.blocks import Block, Blockwise, Computed, windows
+from nnkit.checkpoint.blocks import Block, Blockwise, Computed, Meter, Progress, windows
 from nnkit.checkpoint.casting import as_floats, cast
 from nnkit.checkpoint.comparing import (
     are_comparable,
@@ -26,7 +26,6 @@ from nnkit.checkpoint.reader import Checkpoint, open_each
 from nnkit.checkpoint.specs import spec_of
 from nnkit.checkpoint.tools.output import Written, deliver, further_weights, require_unquantized
 from nnkit.checkpoint.tools.precision import floating_name, with_dtype
-from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.checkpoint.writer import Size
 from nnkit.errors import ArgumentError, CheckpointError, Error
 from nnkit.graph.dtypes import DTypeLike

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from nnkit.checkpoint.blocks import Meter, Progress
 from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.names import Patterns, picked, renaming
@@ -10,7 +11,6 @@ from nnkit.checkpoint.quantized import foreign_weights
 from nnkit.checkpoint.reader import Checkpoint
 from nnkit.checkpoint.tools.output import Written, deliver, require_unquantized
 from nnkit.checkpoint.tools.precision import floating_name, with_dtype
-from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.checkpoint.writer import Size
 from nnkit.errors import ArgumentError, CheckpointError
 from nnkit.graph.dtypes import DTypeLike

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nnkit.checkpoint.blocks import Blockwise
+from nnkit.checkpoint.blocks import Blockwise, Meter, Progress
 from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.comparing import (
     are_comparable,
@@ -20,7 +20,6 @@ from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.quantized import foreign_tensors
 from nnkit.checkpoint.reader import open_each
 from nnkit.checkpoint.tools.output import further_weights
-from nnkit.checkpoint.tools.progress import Meter, Progress
 
 
 @dataclass

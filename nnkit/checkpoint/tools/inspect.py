@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnkit.checkpoint.blocks import Block, Blockwise
+from nnkit.checkpoint.blocks import Block, Blockwise, Meter, Progress
 from nnkit.checkpoint.comparing import widened
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.reader import Checkpoint
-from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.graph.primitives import Shape
 
 BINS = 12

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnkit.backends.narrowing import misfit
 from nnkit.backends.numpy_ops import quiet
-from nnkit.checkpoint.blocks import Block, Blockwise, Computed, beside, hold
+from nnkit.checkpoint.blocks import Block, Blockwise, Computed, Meter, Progress, beside, hold
 from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
@@ -19,7 +19,6 @@ from nnkit.checkpoint.reader import Checkpoint
 from nnkit.checkpoint.specs import spec_of
 from nnkit.checkpoint.tools.output import Written, deliver, require_unquantized
 from nnkit.checkpoint.tools.precision import needs_float32
-from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.checkpoint.writer import Size
 from nnkit.errors import ArgumentError, CheckpointError, DTypeError, PrecisionError
 from nnkit.graph.dtypes import FLOAT32, FLOAT64, DType, DTypeLike

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from nnkit.checkpoint.blocks import drain
+from nnkit.checkpoint.blocks import Meter, Progress, drain
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.names import abridged
 from nnkit.checkpoint.reader import Checkpoint
-from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.errors import CheckpointError
 
 
