@@ -213,8 +213,8 @@ from .ops.shapes import squeeze as squeeze
 from .ops.shapes import swapaxes as swapaxes
 from .ops.shapes import transpose as transpose
 from .visitors.ema import EMA as EMA
-from .visitors.loading.load import LoadReport as LoadReport
 from .visitors.loading.load import load as load
+from .visitors.loading.match import LoadReport as LoadReport
 from .visitors.save import save as save
 from .visitors.visitor import Visitor as Visitor
 from .visitors.walk import walk as walk

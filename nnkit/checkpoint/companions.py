@@ -9,11 +9,13 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from nnkit.checkpoint import paths
-from nnkit.checkpoint.files import AtomicFile, making, reporting
+from nnkit.checkpoint.files import AtomicFile, PathLike, making, reporting
+from nnkit.errors import CheckpointError, FileError
 
 Settings = dict[str, Any]
 
 CONFIG = "config.json"
+_LARGEST_JSON = 32 << 20
 
 # As the Hub's client takes them: `*` crosses folders.
 _MODULES = "[0-9]_[A-Z]*/*", "*_[0-9]_[A-Z]*/*"  # of sentence-transformers, such as 2_Dense
@@ -73,11 +75,24 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
+def read_json(path: PathLike) -> Settings:
+    with reporting("read", path), open(path, "rb") as file:
+        text = file.read(_LARGEST_JSON + 1)
+    if len(text) > _LARGEST_JSON:
+        raise CheckpointError(f"{path} is larger than the limit of {_LARGEST_JSON >> 20} MiB")
+    try:
+        settings = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(settings, dict):
+        raise CheckpointError(f"expected a JSON object in {path}, got {type(settings).__name__}")
+    return settings
+
+
 def settings_in(folder: str, name: str = CONFIG) -> Settings:
-    """Empty if there is no such JSON object."""
-    with suppress(OSError, RecursionError, ValueError), open(f"{folder}/{name}", "rb") as file:
-        if isinstance(settings := json.load(file), dict):
-            return settings
+    """The JSON object in a folder's file, or an empty one if there is none."""
+    with suppress(CheckpointError, FileError):
+        return read_json(f"{folder}/{name}")
     return {}
 
 

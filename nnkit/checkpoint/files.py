@@ -117,7 +117,7 @@ def folder_of(path: PathLike) -> str:
 
 @contextmanager
 def committing(folder: str) -> Iterator[None]:
-    """Has writers take turns at renaming and deleting, with a lock that ends with the process.
+    """Has writers take turns at renaming and deleting.
 
     The lock is on a file, since `fit` holds one on its folder.
     """
@@ -126,28 +126,41 @@ def committing(folder: str) -> Iterator[None]:
     if holder in _committing or os.name != "posix":  # a signal handler must not wait for its thread
         yield
         return
-    import fcntl
-
     try:
         _committing.add(holder)
         while True:
             with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "rb") as file:
                 with suppress(OSError):  # for the folder's other users
                     os.fchmod(file.fileno(), 0o666)
-                with suppress(OSError):  # not every file system has locks
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                if not leads_to(path, file.fileno()):  # the writer before has deleted it
-                    continue
-                try:
-                    yield
-                    return
-                finally:
-                    with suppress(OSError):
-                        os.unlink(path)
-                    with suppress(OSError):  # a forked child would hold it on
-                        fcntl.flock(file, fcntl.LOCK_UN)
+                with locked(file.fileno()):
+                    if not leads_to(path, file.fileno()):  # the writer before has deleted it
+                        continue
+                    try:
+                        yield
+                        return
+                    finally:
+                        with suppress(OSError):
+                            os.unlink(path)
     finally:
         _committing.discard(holder)
+
+
+@contextmanager
+def locked(descriptor: int, wait: bool = True) -> Iterator[None]:
+    """Holds a lock that ends with the process. Unless it may `wait`, raises `BlockingIOError`."""
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        raise
+    except OSError:  # not every file system has locks
+        pass
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # a forked child would hold it on
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def leads_to(path: str, descriptor: int) -> bool:

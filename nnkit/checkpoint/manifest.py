@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import xxhash
 
@@ -27,24 +27,6 @@ class Manifest(NamedTuple):
     ties: Mapping[str, str] | None = None  # from each further name to the stored one
     full_precision: Sequence[str] | None = None
     scales: Mapping[str, str] | None = None  # from each quantized tensor to the tensor of its scale
-
-    def under(self, prefix: str) -> "Manifest":
-        """For the names that start with `prefix`, which they lose. Each tied name stands alone."""
-        ties, marked = self.ties or {}, self.full_precision
-
-        def part(table: Mapping[str, Any] | None) -> Any:
-            if table is None:
-                return None
-            rows = {**table, **{new: table[old] for new, old in ties.items() if old in table}}
-            return {x.removeprefix(prefix): rows[x] for x in rows if x.startswith(prefix)}
-
-        return Manifest(
-            scalars=part(self.scalars),
-            streams=part(self.streams),
-            full_precision=marked and sorted(part(dict.fromkeys(marked))),
-            scales=self.scales
-            and {x: y.removeprefix(prefix) for x, y in part(self.scales).items()},
-        )
 
     def encode(self) -> dict[str, str]:
         parts = self._asdict()

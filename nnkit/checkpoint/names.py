@@ -24,11 +24,11 @@ def matching(patterns: Patterns, names: Iterable[str]) -> list[str]:
     return [name for name in names if expression.match(name)] if globs else []
 
 
-def picked(patterns: Patterns, names: Sequence[str]) -> set[str]:
-    """The names that match. Raises if a pattern matches none."""
+def picked(patterns: Patterns, names: Sequence[str], elsewhere: Iterable[str] = ()) -> set[str]:
+    """The names that match. Raises if a pattern matches none, here or `elsewhere`."""
     chosen: set[str] = set()
     for pattern in as_patterns(patterns):
-        if not (found := matching(pattern, names)):
+        if not (found := matching(pattern, names)) and not matching(pattern, elsewhere):
             raise _unmatched(pattern, names)
         chosen.update(found)
     return chosen
@@ -36,7 +36,7 @@ def picked(patterns: Patterns, names: Sequence[str]) -> set[str]:
 
 def _unmatched(pattern: str, names: Sequence[str]) -> ArgumentError:
     return ArgumentError(
-        f"the pattern {pattern!r} matches nothing; the names are {abridged(names)}"
+        f"the pattern {pattern!r} matches nothing; the names are {abridged([*filter(None, names)])}"
     )
 
 

@@ -64,3 +64,11 @@ def destination(path: str) -> tuple[str, str]:
     """The single file and the index that a save to `path` may write, of which one remains."""
     single = os.path.join(path, DEFAULT) if names_folder(path) else path.removesuffix(INDEX)
     return single, single + INDEX
+
+
+def replaced_by(path: str) -> str | None:
+    """The checkpoint that a write to the file `path` replaces, or hides in its folder."""
+    old = find(path)
+    if not os.path.exists(old) and os.path.basename(path) == DEFAULT:
+        old = find(os.path.join(os.path.dirname(path), PREFERRED[1]))
+    return old if os.path.exists(old) and os.path.getsize(old) else None

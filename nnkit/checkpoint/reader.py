@@ -99,7 +99,9 @@ class Checkpoint(Mapping[str, NDArray[Any]]):
             raise unknown_key(key, names)
         rest = dict.fromkeys(x for x in names if not x.startswith(prefix) and x not in scales)
         part = contents.without(rest).renamed({f"^{re.escape(prefix)}": ""})
-        self.entries, self.manifest = cast(dict[str, Entry], part.tensors), part.manifest
+        # A PyTorch file has an entry for each name of a tie.
+        own = {x.removeprefix(prefix): y for x, y in self.entries.items() if x.startswith(prefix)}
+        self.entries, self.manifest = own | cast(dict[str, Entry], part.tensors), part.manifest
         depth = prefix.count(".")
         self.left_out = list(dict.fromkeys(".".join(x.split(".")[:depth]) for x in rest))
         self.key, self.is_flat = key, False

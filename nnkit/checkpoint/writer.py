@@ -11,6 +11,7 @@ import numpy as np
 
 from nnkit.checkpoint import paths
 from nnkit.checkpoint.blocks import hold
+from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import AtomicFile, PathLike, committing, folder_of, making, reporting
 from nnkit.checkpoint.formats import safetensors, shards
@@ -21,8 +22,6 @@ from nnkit.checkpoint.reader import Checkpoint
 from nnkit.errors import ArgumentError, CheckpointError, DTypeError, FileError
 
 Size: TypeAlias = int | float | str  # bytes, or such as "500MB" or "2GiB"
-
-_FIX = "give the part a file of its own, or delete that checkpoint first"
 
 
 def write(
@@ -82,10 +81,8 @@ def store(
     @contextmanager
     def commit() -> Iterator[None]:
         with committing(folder_of(single)):
-            if replaceable is not None:
-                _refuse_replacing_more(path, single, replaceable)
-            elif may_be_part:
-                _refuse_replacing_whole(path, single, contents)
+            if (may_be_part or replaceable is not None) and (old := paths.replaced_by(single)):
+                _refuse_part(old, contents, replaceable)
             for staged in before:
                 staged.publish()
             yield
@@ -104,52 +101,35 @@ def store(
                 shards.remove(index)
 
 
-def _replaced(single: str) -> str | None:
-    """The checkpoint that a write to `single` replaces, or hides in its folder."""
-    old = paths.find(single)
-    if not os.path.exists(old) and os.path.basename(single) == paths.DEFAULT:
-        old = paths.find(os.path.join(os.path.dirname(single), paths.PREFERRED[1]))
-    return old if os.path.exists(old) and os.path.getsize(old) else None
-
-
-def _refuse_replacing_whole(path: str, single: str, contents: Contents) -> None:
-    """Raises if the old checkpoint has just these names and shapes under some key, and more."""
-    shapes = {name: x.spec.shape for name, x in contents.untied().tensors.items()}
-    if not shapes or (old := _replaced(single)) is None:
-        return
+def _refuse_part(old: str, contents: Contents, replaceable: Collection[str] | None) -> None:
+    """Raises if writing `contents`, as a part, would lose the rest of the checkpoint `old`."""
+    fix = "give the part a file of its own, or delete that checkpoint first"
     try:
         with Checkpoint(old, verify=False, key="") as file:
             whole = file.contents
-    except (CheckpointError, FileError):  # a save may replace what nothing can read
-        return
-    scales, first = {*(whole.manifest.scales or {}).values()}, min(shapes)
-    stored = {
-        name: x.spec.shape for name, x in whole.untied().tensors.items() if name not in scales
-    }
-    for prefix in (name.removesuffix(first) for name in stored if name.endswith(f".{first}")):
-        part = {x.removeprefix(prefix): stored[x] for x in stored if x.startswith(prefix)}
-        if part == shapes and (lost := [x for x in stored if not x.startswith(prefix)]):
-            raise CheckpointError(
-                f"this is the part {prefix[:-1]!r:.200} of {old}, and writing it to {path} would "
-                f"lose {abridged(lost, 5)}; {_FIX}"
-            )
-
-
-def _refuse_replacing_more(path: str, single: str, replaceable: Collection[str]) -> None:
-    if (old := _replaced(single)) is None:
-        return
-    try:
-        with Checkpoint(old, verify=False, key="") as file:
-            scales = {*(file.manifest.scales or {}).values()}
-            lost = sorted({*file.contents.names()} - {*replaceable} - scales)
-    except CheckpointError as error:
+    except (CheckpointError, FileError) as error:
+        if replaceable is None:  # nothing shows that this is a part
+            return
         raise CheckpointError(
-            f"a part cannot replace what may be a whole ({error}); {_FIX}"
+            f"a part cannot replace what may be a whole ({error}); {fix}"
         ) from None
+    whole = as_floats(whole)  # scales go with their tensors
+    lost = _rest_of(whole, contents) if replaceable is None else {*whole.names()} - {*replaceable}
     if lost:
         raise CheckpointError(
-            f"writing a part to {path} would lose {abridged(lost, 5)}, which {old} holds; {_FIX}"
+            f"writing a part would lose {abridged(sorted(lost), 5)}, which {old} holds; {fix}"
         )
+
+
+def _rest_of(whole: Contents, part: Contents) -> Collection[str]:
+    """The rest of `whole`, if one of its keys has just the names and shapes of `part`."""
+    stored = {name: x.spec.shape for name, x in whole.untied().tensors.items()}
+    shapes = {name: x.spec.shape for name, x in part.untied().tensors.items()}
+    first = min(shapes, default="")
+    for key in (name.removesuffix(first) for name in stored if name.endswith(f".{first}")):
+        if shapes == {x.removeprefix(key): stored[x] for x in stored if x.startswith(key)}:
+            return [name for name in stored if not name.startswith(key)]
+    return ()
 
 
 def _write_single(file: BinaryIO, contents: Contents, kind: str) -> None:

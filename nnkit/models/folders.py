@@ -1,6 +1,5 @@
 """Finds a model's folder, here or on the Hugging Face Hub, and the files that go with it."""
 
-import json
 import os
 import re
 from pathlib import Path
@@ -8,13 +7,12 @@ from typing import Any
 
 from nnkit.checkpoint.companions import CONFIG, PATTERNS, settings_in, survey
 from nnkit.checkpoint.files import PathLike, reporting
-from nnkit.errors import CheckpointError, FileError, MissingFileError
+from nnkit.errors import FileError, MissingFileError
 from nnkit.interrupts import catching, uninterrupted
 
 GENERATION, ADAPTER = "generation_config.json", "adapter_config.json"
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_LARGEST_JSON = 32 << 20
 _OF_A_TOKENIZER = re.compile(r"token|vocab|merges|piece|chat_template|\.(spm|bpe|codes)$")
 _SPECIAL_TOKENS = "special_tokens_map.json"
 
@@ -80,20 +78,6 @@ class ModelFolder:
             ) from failure
         self._revision = Path(folder).name  # the commit, so that all files come from the same one
         return Path(folder)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    with reporting("read", path), open(path, "rb") as file:
-        text = file.read(_LARGEST_JSON + 1)
-    if len(text) > _LARGEST_JSON:
-        raise CheckpointError(f"{path} is larger than the limit of {_LARGEST_JSON >> 20} MiB")
-    try:
-        settings = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(settings, dict):
-        raise CheckpointError(f"expected a JSON object in {path}, got {type(settings).__name__}")
-    return settings
 
 
 def _repeats_special_tokens(folder: str) -> bool:

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import nnkit as nn
+from nnkit.checkpoint.companions import read_json
 from nnkit.errors import ArgumentError, OutOfRangeError
 from nnkit.functional.arguments import require_counts
 from nnkit.models.config import Config, without
 from nnkit.models.decoding import Decoders, Sampler, decode
-from nnkit.models.folders import GENERATION, read_json
+from nnkit.models.folders import GENERATION
 from nnkit.models.parts import Data, start_normally, token_ids, visible_tokens
 from nnkit.models.pretrained import Pretrained
 

@@ -7,14 +7,14 @@ from typing import Any
 import nnkit as nn
 from nnkit.checkpoint.blocks import whole
 from nnkit.checkpoint.casting import as_floats
-from nnkit.checkpoint.companions import CONFIG
+from nnkit.checkpoint.companions import CONFIG, read_json
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.quantized import MARK
 from nnkit.errors import ArgumentError, CheckpointError
 from nnkit.graph.dtypes import DTypeLike
 from nnkit.models.bert import Bert
 from nnkit.models.config import without
-from nnkit.models.folders import ADAPTER, GENERATION, ModelFolder, read_json
+from nnkit.models.folders import ADAPTER, GENERATION, ModelFolder
 from nnkit.models.gpt2 import GPT2
 from nnkit.models.language import LanguageModel
 from nnkit.models.llama import Llama

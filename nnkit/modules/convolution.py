@@ -31,7 +31,6 @@ class _Kernels(Module):
         dilation: Ints,
         groups: int,
         bias: bool,
-        transposed: bool,
     ) -> None:
         require_multiple("in_channels", in_channels, "groups", groups)
         require_multiple("out_channels", out_channels, "groups", groups)
@@ -39,7 +38,9 @@ class _Kernels(Module):
         self.kernel_size = per_axis("kernel_size", kernel_size, self._rank)
         self.stride = per_axis("stride", stride, self._rank)
         self.dilation = per_axis("dilation", dilation, self._rank)
-        rows, columns = (in_channels, out_channels) if transposed else (out_channels, in_channels)
+        rows, columns = out_channels, in_channels
+        if isinstance(self, _ConvTranspose):
+            rows, columns = columns, rows
         shape = (rows, columns // groups, *self.kernel_size)
         reset = init.fan_in_uniform(prod(shape[1:]))
         self.weight = Parameter(shape, reset)
@@ -71,9 +72,7 @@ class _Conv(_Kernels):
         bias: bool = True,
         padding_mode: PaddingMode = "zeros",
     ) -> None:
-        super().__init__(
-            in_channels, out_channels, kernel_size, stride, dilation, groups, bias, False
-        )
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups, bias)
         require_choice("padding_mode", padding_mode, ["zeros", "reflect", "replicate", "circular"])
         if isinstance(padding, str):
             require_choice("padding", padding, ["same", "valid"])
@@ -113,9 +112,7 @@ class _ConvTranspose(_Kernels):
         dilation: Ints = 1,
         padding_mode: Literal["zeros"] = "zeros",
     ) -> None:
-        super().__init__(
-            in_channels, out_channels, kernel_size, stride, dilation, groups, bias, True
-        )
+        super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups, bias)
         require_choice("padding_mode", padding_mode, ["zeros"])
         self.padding = per_axis("padding", padding, self._rank, least=0)
         self.output_padding = per_axis("output_padding", output_padding, self._rank, least=0)

@@ -152,7 +152,9 @@ class _Stack(Module):
         self.layers: list[Any] = [_Unseeded().map(layer) for _ in range(num_layers)]
         self.norm: Any = norm
 
-    def _through(self, x: Any, caches: Sequence[KVCache] | None, *args: Any, **kwargs: Any) -> Any:
+    def _through(
+        self, x: Any, caches: Sequence[KVCache] | None, *args: Any, **kwargs: Any
+    ) -> Tensor:
         if caches is not None and (
             isinstance(caches, KVCache) or not len(set(caches)) == len(caches) == len(self.layers)
         ):
@@ -160,7 +162,8 @@ class _Stack(Module):
         with rewound_on_error(caches or ()):
             for n, layer in enumerate(self.layers):
                 x = layer(x, *args, **kwargs, **({} if caches is None else {"cache": caches[n]}))
-            return x if self.norm is None else self.norm(x)
+            y: Tensor = x if self.norm is None else self.norm(x)
+            return y
 
 
 class TransformerEncoder(_Stack):
@@ -186,14 +189,13 @@ class TransformerEncoder(_Stack):
         *,
         caches: Sequence[KVCache] | None = None,
     ) -> Tensor:
-        y: Tensor = self._through(
+        return self._through(
             src,
             caches,
             src_mask=mask,
             src_key_padding_mask=src_key_padding_mask,
             is_causal=bool(is_causal),
         )
-        return y
 
 
 class TransformerDecoder(_Stack):
@@ -216,7 +218,7 @@ class TransformerDecoder(_Stack):
         *,
         caches: Sequence[KVCache] | None = None,
     ) -> Tensor:
-        y: Tensor = self._through(
+        return self._through(
             tgt,
             caches,
             memory,
@@ -227,4 +229,3 @@ class TransformerDecoder(_Stack):
             tgt_is_causal=bool(tgt_is_causal),
             memory_is_causal=memory_is_causal,
         )
-        return y

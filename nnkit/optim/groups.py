@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from nnkit.autograd.tensor import Tensor
+from nnkit.checkpoint.names import matching
 from nnkit.core.dispatch import from_host
 from nnkit.errors import ArgumentError
 from nnkit.graph.dtypes import FLOAT64
 from nnkit.ops.creation import tensor
 from nnkit.optim.rule import RuleWithOptions, require_range
 from nnkit.visitors.members import Member
-from nnkit.visitors.names import matching, selected
+from nnkit.visitors.names import selected
 
 RateLike: TypeAlias = float | Callable[[int], float]
 Groups: TypeAlias = Mapping[str, Mapping[str, Any]]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from nnkit.autograd.gradients import Stored, sum_of_squares
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
+from nnkit.checkpoint.names import abridged
 from nnkit.core.conversion import cast, move, widen
 from nnkit.core.promotion import narrow
 from nnkit.errors import NonFiniteError, ShapeError
@@ -18,7 +19,6 @@ from nnkit.ops.gathering import take_rows
 from nnkit.ops.logic import isfinite, where
 from nnkit.ops.row_sparse import RowSparseGradient
 from nnkit.optim.rule import RuleWithOptions
-from nnkit.visitors.names import abridged
 
 NORM_EPSILON = 1e-6  # joins the norm that `clip_norm` is divided by
 _SHRINK = 2.0**-600  # brings the square of any float64 within range

@@ -5,12 +5,12 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from nnkit import checkpoint
-from nnkit.checkpoint.files import AtomicFile, PathLike, reporting
+from nnkit.checkpoint.files import AtomicFile, PathLike, locked, reporting
 from nnkit.errors import CheckpointError, FileError
 from nnkit.fields.origins import Origin, place_of
 from nnkit.train.identity import Identity, Start, difference, other_start
@@ -44,11 +44,21 @@ class Folder:
         with ExitStack() as stack:
             with reporting("use the folder", self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(_locked(self.path))
+                self._lock(stack)
                 self._require_own()
                 for leftover in self.path.glob(".nnkit-*.tmp"):  # of a save that was killed
                     leftover.unlink()
             yield
+
+    def _lock(self, stack: ExitStack) -> None:
+        if os.name == "posix":
+            stack.callback(os.close, descriptor := os.open(self.path, os.O_RDONLY))
+            try:
+                stack.enter_context(locked(descriptor, wait=False))
+            except BlockingIOError:
+                raise FileError(
+                    f"another run is writing to {self.path}; stop it, or use another folder"
+                ) from None
 
     def _checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -64,9 +74,8 @@ class Folder:
             problem = f"fit did not write {path.name}"
             if _IDENTITY in metadata:
                 problem = difference(self._identity, json.loads(metadata[_IDENTITY]))
-            if (
-                not problem and metadata.get(_EPOCH, "1") != "1"
-            ):  # the first precedes any checkpoint
+            # The best weights of the first epoch precede any checkpoint.
+            if not problem and metadata.get(_EPOCH, "1") != "1":
                 problem = f"its checkpoints are gone, and a new start would overwrite {path.name}"
             self.stages = _stages_in(metadata)
             if self.stages:
@@ -192,28 +201,3 @@ def _advising(path: Path, how: str = "from the checkpoint before it") -> Iterato
             f"cannot resume from {path}: {error}\nIf it is damaged, delete it, and the run resumes "
             + how
         ) from error
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The lock ends with the process, however that ends."""
-    if os.name != "posix":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FileError(
-                f"another run is writing to {folder}; stop it, or use another folder"
-            ) from None
-        except OSError:  # not every file system has locks
-            pass
-        yield
-    finally:
-        with suppress(OSError):  # a forked child would hold it on
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)

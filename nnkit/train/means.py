@@ -41,9 +41,8 @@ class Mean:
         if self._pooled is not None and len(self.inner) < len(self._pooled):
             whole, usual = self._pooled[len(self.inner)].to(mean.dtype, mean.device)
             share = count.to(mean.dtype) / where(usual == 0, 1, usual)
-            mean = (
-                whole + where(mean.isfinite(), mean - mean.detach(), 0) * share
-            )  # adds a gradient
+            gradient_only = where(mean.isfinite(), mean - mean.detach(), 0)
+            mean = whole + gradient_only * share
         self.inner.append((mean, count))
         return mean
 

@@ -80,9 +80,8 @@ class Steps:
         ) -> tuple[Tensor, Gradients]:
             mean = loss_of(loss, model, batch, pooled)
             weight = mean.weight(samples) if pooled is None else samples
-            may_be_nan = (
-                mean.count is not None and not mean.inner
-            )  # a mean of one's own, of nothing
+            # A mean that the user takes may be one of nothing.
+            may_be_nan = mean.count is not None and not mean.inner
             return mean.report(), total + scaled(gradients(mean.value), weight, may_be_nan)
 
         def finish(total: Gradients, factor: Tensor) -> None:

@@ -6,23 +6,13 @@ under a match, and it matches a tied field by any of its names.
 
 from collections.abc import Iterable, Sequence
 
-from nnkit.checkpoint.names import Patterns, abridged, as_patterns, matching
+from nnkit.checkpoint.names import Patterns, picked
 from nnkit.errors import ArgumentError
 from nnkit.fields.stateful import Stateful
 from nnkit.visitors.members import Member, Tree, members
 from nnkit.visitors.walk import Kinds, walk
 
-__all__ = [
-    "Patterns",
-    "abridged",
-    "as_patterns",
-    "matching",
-    "names",
-    "restricted",
-    "select",
-    "select_modules",
-    "selected",
-]
+__all__ = ["Patterns", "names", "restricted", "select", "select_modules", "selected"]
 
 
 def names(tree: Tree, of: Kinds | None = None) -> list[str]:
@@ -48,16 +38,7 @@ def selected(
 ) -> set[str]:
     """The first names of the candidates that match. A pattern must match here or `elsewhere`."""
     first_name = {name: member.name for member in candidates for name in member.names}
-    chosen: set[str] = set()
-    for pattern in as_patterns(patterns):
-        found = matching(pattern, first_name)
-        if not found and not matching(pattern, elsewhere):
-            raise ArgumentError(
-                f"the pattern {pattern!r} matches nothing; "
-                f"the names are {abridged([name for name in first_name if name])}"
-            )
-        chosen.update(first_name[name] for name in found)
-    return chosen
+    return {first_name[name] for name in picked(patterns, list(first_name), elsewhere)}
 
 
 def restricted(candidates: Sequence[Member], only: Patterns | None) -> set[str]:

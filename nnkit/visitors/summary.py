@@ -42,13 +42,7 @@ def summary(tree: Tree) -> Summary:
 def _row(member: Member) -> list[str]:
     value, ties = member.value, [f"tied to {name}" for name in member.names[1:]]
     if not isinstance(value, Field):
-        return [
-            member.name,
-            "Scalar",
-            "",
-            type(value).__name__,
-            "",
-            ", ".join([repr(value), *ties]),
-        ]
+        remarks = ", ".join([repr(value), *ties])
+        return [member.name, "Scalar", "", type(value).__name__, "", remarks]
     facts = type(value).__name__, str(value.shape), value.dtype.name, f"{value.nbytes:,}"
     return [member.name, *facts, ", ".join([*notes(value), *ties])]

@@ -261,8 +261,8 @@ def test_a_submodule_does_not_replace_its_model(name, tmp_path):
     run = {"model": nn.Sequential(layers(2, 3, 4), layers(4, 1)), "ema": layers(1, 1)}
     nn.save(run, path := tmp_path / name)
     before = nn.checkpoint.read(path)
-    for part, key in [(run["model"], "model"), (run["model"][0][1], "model.0.1")]:
-        with pytest.raises(nn.Error, match=f"the part '{key}' .* would lose .* a file of its own"):
+    for part in (run["model"], run["model"][0][1]):
+        with pytest.raises(nn.Error, match=r"would lose 'ema.0.bias'.* a file of its own"):
             part.save(path)
         assert_identical(nn.checkpoint.read(path), before)
     part.save(own := tmp_path / "part.safetensors")

@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import filterfalse
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -75,16 +75,8 @@ def _counts(values: Any) -> Shape:
     return tuple(values)
 
 
-def _rebuild_v3(
-    storage: Any,
-    offset: Any,
-    shape: Any,
-    strides: Any,
-    _: Any,
-    __: Any,
-    dtype: Any,
-    bits: Any = None,
-) -> _Tensor:
+def _rebuild_v3(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _Tensor:
+    dtype, bits = rest[2], rest[3] if rest[3:] else None  # after `requires_grad` and the hooks
     if type(storage) is not _Storage or type(dtype) is not _DType:
         raise TypeError("a tensor has no storage or no dtype")
     start = storage.origin.start + _counts([offset])[0] * dtype.itemsize
@@ -153,7 +145,6 @@ def read_zip(file: File, members: dict[str, Member], root: str, key: str | None)
     }
     listing = _listed(file, tree, places, key, steps)
     metadata, manifest = archives.metadata_in(members.get(root + archives.METADATA))
-    manifest = manifest.under(f"{listing.key}.") if listing.key else manifest
     if ties := {**(listing.manifest.ties or {}), **(manifest.ties or {})}:
         manifest = manifest._replace(ties=ties)
     return listing._replace(metadata=listing.metadata | metadata, manifest=manifest)
@@ -182,10 +173,10 @@ def _listed(
     key: str | None,
     steps: list[Callable[..., Any]],
 ) -> Listing:
-    choice = choose(tree, _Tensor, key)
+    tensors, listing = _choose(tree, key)
     entries, ties, work = {}, {}, 0
     first_names: dict[_Tensor, str] = {}
-    for name, tensor in choice.tensors.items():
+    for name, tensor in tensors.items():
         spec = spec_of(tensor.dtype.name, tensor.shape)
         storage, start, size = places[tensor.key]
         span = (reach(tensor.shape, tensor.strides) + 1) * spec.itemsize if spec.size else 0
@@ -201,10 +192,7 @@ def _listed(
             ties[name] = first
         work += max(spec.nbytes, span, 0 if storage.is_mappable else size)
     require_modest(file, work)
-    manifest = Manifest(ties=ties or None)
-    return Listing(
-        "pytorch", entries, choice.values, manifest, choice.key, choice.left_out, choice.is_flat
-    )
+    return listing._replace(entries=entries, manifest=Manifest(ties=ties or None))
 
 
 def _interleaves(tensor: _Tensor) -> bool:
@@ -221,36 +209,28 @@ MOST_DEPTH, MOST_VALUES, MOST_NAME_BYTES = 32, 250_000, 1 << 25
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net")
 
 
-class Choice(NamedTuple):
-    key: str
-    tensors: dict[str, Any]
-    values: dict[str, str]  # the plain ones at the top, such as the epoch
-    left_out: list[str]
-    is_flat: bool  # whether the file is just a dict of these tensors
+def _choose(root: object, key: str | None) -> tuple[dict[str, _Tensor], Listing]:
+    """The tensors under `key` by dotted name, and a listing of the rest. None picks the usual key.
 
-
-def choose(root: object, kind: type, key: str | None) -> Choice:
-    """The values of type `kind` under `key`, by dotted name. None picks the usual key."""
-    leaves = dict(_unique(_leaves(root)))
-    paths = [path for path, value in leaves.items() if type(value) is kind]
+    A flat file is taken whole, since the reader chooses a part of any flat format itself.
+    """
+    is_flat = type(root) is dict and all(type(value) is _Tensor for value in root.values())
+    leaves, key = dict(_leaves(root)), "" if is_flat else key
+    paths = [path for path, value in leaves.items() if type(value) is _Tensor]
     prefix = _usual(paths) if key is None else f"{key}." if key else ""
-    tensors = {
-        ".".join(path).removeprefix(prefix) if path else "tensor": leaves[path]
-        for path in paths
-        if ".".join(path).startswith(prefix)
-    }
-    if key and not tensors:
-        raise unknown_key(key, map(".".join, paths))
-    values, depth = {}, prefix.count(".")
+    tensors, values, depth = {}, {}, prefix.count(".")
     left_out: dict[str, None] = {}
     for path, value in leaves.items():
         inside = ".".join(path).startswith(prefix)
-        if len(path) == 1 and type(value) in (bool, int, float, str):
+        if inside and type(value) is _Tensor:
+            tensors[".".join(path).removeprefix(prefix) if path else "tensor"] = value
+        elif len(path) == 1 and type(value) in (bool, int, float, str):  # such as the epoch
             values[path[0]] = str(value)
-        elif not (inside and type(value) is kind):
+        else:
             left_out[".".join(path[: depth + 1] if inside else path[:1])] = None
-    is_flat = type(root) is dict and all(type(value) is kind for value in root.values())
-    return Choice(prefix[:-1], tensors, values, list(left_out), is_flat and not prefix)
+    if key and not tensors:
+        raise unknown_key(key, map(".".join, paths))
+    return tensors, Listing("pytorch", {}, values, Manifest(), prefix[:-1], [*left_out], is_flat)
 
 
 def _usual(paths: list[tuple[str, ...]]) -> str:
@@ -266,7 +246,7 @@ def _usual(paths: list[tuple[str, ...]]) -> str:
 def _leaves(root: object) -> Iterator[tuple[tuple[str, ...], object]]:
     """A pickle can share and nest containers, so every measure of the walk has a limit."""
     pending: list[tuple[tuple[str, ...], int, object]] = [((), 0, root)]
-    values = name_bytes = 0
+    values, name_bytes, names = 0, 0, set()
     while pending:
         path, length, value = pending.pop()
         name_bytes += length + (len(value) if isinstance(value, str) else 0)
@@ -275,25 +255,18 @@ def _leaves(root: object) -> Iterator[tuple[tuple[str, ...], object]]:
                 f"its names and strings are over the limit of {MOST_NAME_BYTES:,} bytes"
             )
         if not isinstance(value, dict | list | tuple):
+            if (name := ".".join(path)) in names:
+                raise ValueError(f"two values have the name {name}")
+            names.add(name)
             yield path, value
             continue
         if len(path) == MOST_DEPTH:
             raise ValueError(f"it nests deeper than the limit of {MOST_DEPTH}")
         if (values := values + len(value)) > MOST_VALUES:
             raise ValueError(f"it has more than the limit of {MOST_VALUES:,} values")
-        for key, child in reversed(
-            list(value.items() if type(value) is dict else enumerate(value))
-        ):
+        pairs = value.items() if type(value) is dict else enumerate(value)
+        for key, child in reversed(list(pairs)):
             pending.append(((*path, str(key)), length + len(str(key)) + 1, child))
-
-
-def _unique(leaves: Iterator[tuple[tuple[str, ...], object]]) -> Iterator[Any]:
-    names = set()
-    for path, value in leaves:
-        if (name := ".".join(path)) in names:
-            raise ValueError(f"two values have the name {name}")
-        names.add(name)
-        yield path, value
 
 
 _ROOT = "archive/"

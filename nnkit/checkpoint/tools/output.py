@@ -93,8 +93,7 @@ def _name_in(folder: str, source: Checkpoint) -> str:
 
 def _is_among(sources: Sequence[Checkpoint], path: str) -> bool:
     """Whether what a write to `path` replaces, or hides in its folder, is a source."""
-    hidden = os.path.join(os.path.dirname(path), paths.PREFERRED[1])
-    old = next(filter(os.path.exists, map(paths.find, (path, hidden))), None)
+    old = paths.replaced_by(path)
     return old is not None and any(os.path.samefile(x.files[0].path, old) for x in sources)
 
 

@@ -7,6 +7,7 @@ from typing import Any, Never
 from nnkit import checkpoint
 from nnkit.checkpoint.bulk import collector_paused
 from nnkit.checkpoint.files import PathLike
+from nnkit.checkpoint.names import as_patterns, matching
 from nnkit.core import edits
 from nnkit.core.modes import no_grad
 from nnkit.errors import ArgumentError, DTypeError, hints
@@ -19,9 +20,7 @@ from nnkit.visitors.loading.advice import explain
 from nnkit.visitors.loading.match import LoadReport, Match, Transform
 from nnkit.visitors.loading.source import LoadSource
 from nnkit.visitors.members import Member, Tree, stored_members
-from nnkit.visitors.names import Patterns, as_patterns, matching, restricted, selected
-
-__all__ = ["LoadReport", "load", "load_state_dict"]
+from nnkit.visitors.names import Patterns, restricted, selected
 
 
 @hints.checks_omission
@@ -58,17 +57,8 @@ def load(
             "write model.load(path) or nn.load(tree, path); nn.checkpoint.read(path) gives arrays"
         )
     with checkpoint.open(path, verify, key=key) as file:
-        return load_state_dict(
-            tree,
-            file,
-            only,
-            rename,
-            skip,
-            allow_unexpected,
-            mmap,
-            transform=transform,
-            dry_run=dry_run,
-        )
+        options = only, rename, skip, allow_unexpected, mmap
+        return load_state_dict(tree, file, *options, transform=transform, dry_run=dry_run)
 
 
 @collector_paused()

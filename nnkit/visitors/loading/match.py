@@ -15,6 +15,7 @@ from nnkit.checkpoint.comparing import are_equal
 from nnkit.checkpoint.entries import Entry
 from nnkit.checkpoint.manifest import ScalarValue
 from nnkit.errors import CheckpointError, DTypeError, PrecisionError
+from nnkit.fields.scalars import Scalar
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import UINT64
 from nnkit.visitors.changes import Changes
@@ -185,7 +186,7 @@ class Match:
             for stored in found
         )
         for stored, twin in zip(found[1:], twins, strict=True):
-            if not (are_equal(value, twin) if kind == "tensor" else repr(value) == repr(twin)):
+            if not (are_equal(value, twin) if kind == "tensor" else Scalar.same(value, twin)):
                 raise _MisfitError(f"{found[0]!r} and {stored!r} are tied here, but differ")
         if isinstance(item, Field):
             self._take_tensor(item, name, value, is_quantized=found[0] in source.scales)
@@ -193,7 +194,7 @@ class Match:
                 self._float8[name] = found[0]
         elif isinstance(item, ScalarSlot):
             self.changes.set_scalar(item, value := item.admit(value, repr(name)), name)
-            if repr(value) != repr(item.get()):  # NaN equals itself here
+            if not Scalar.same(value, item.get()):
                 self.report.changed_scalars[name] = item.get(), value
         else:
             self.changes.set_tensor(item, np.array(value, UINT64), name)
@@ -203,10 +204,8 @@ class Match:
             raise _MisfitError(f"{name!r} is {field.dtype} here, but {tensor.spec} is stored")
         for transform in self.transforms.get(name, ()):
             tensor = as_blockwise(transform(whole(tensor)), name)
-        spec, verb = (
-            tensor.spec,
-            "is what its transform gives" if name in self.transforms else "is stored",
-        )
+        spec = tensor.spec
+        verb = "is what its transform gives" if name in self.transforms else "is stored"
         if spec.shape != field.shape:
             fix = "; transpose it with transform=" if spec.shape == field.shape[::-1] else ""
             raise _MisfitError(

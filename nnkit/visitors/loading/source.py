@@ -77,7 +77,6 @@ class LoadSource:
 def as_blockwise(given: Any, name: str) -> Blockwise:
     if type(given) is not np.ndarray:
         is_foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | TensorBase)
-        given = (
-            from_dlpack(given) if is_foreign else as_array_like(given)
-        )  # NumPy lacks their bfloat16
+        # NumPy cannot take the bfloat16 of other libraries.
+        given = from_dlpack(given) if is_foreign else as_array_like(given)
     return from_device(given._array(), name) if isinstance(given, TensorBase) else hold(given, name)
