@@ -72,7 +72,7 @@ def dequantized(tensor: Blockwise, scale: Blockwise) -> Blockwise:
 
 
 def as_floats(contents: Contents) -> Contents:
-    """With the values that its quantized tensors stand for, and without their scales."""
+    """The contents with floats in place of quantized tensors, and without their scales."""
     scales, tensors = contents.manifest.scales or {}, contents.tensors
     restored = {name: dequantized(tensors[name], tensors[scale]) for name, scale in scales.items()}
     return contents.replacing({**tensors, **restored}, scales=None).without({*scales.values()})

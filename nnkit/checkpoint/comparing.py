@@ -76,7 +76,7 @@ def are_equal(first: Blockwise, second: Blockwise) -> bool:
 
 
 def are_identical(first: Blockwise, second: Blockwise) -> bool:
-    """Bit for bit."""
+    """Whether two tensors agree bit for bit."""
     return first.spec.label == second.spec.label and not any(unlike_blocks(first, second))
 
 
@@ -103,7 +103,7 @@ def dtype_of_mean(name: str, versions: Sequence[Blockwise], failure: type[Error]
 
 
 def weighted_mean(values: Iterable[Any], weights: Sequence[float]) -> Any:
-    """Of float64 arrays or tensors. Scaling by a power of two is exact, and averts overflow."""
+    """The mean of float64 arrays or tensors. Weights are scaled exactly, so no sum overflows."""
     exponent = math.frexp(sum(weights))[1]
     shares = [math.ldexp(weight, -exponent) for weight in weights]
     terms = (value * share for value, share in zip(values, shares, strict=True) if share)

@@ -21,7 +21,7 @@ class Contents(NamedTuple):
         return sum(tensor.spec.nbytes for tensor in self.tensors.values())
 
     def names(self) -> list[str]:
-        """Of the tensors, scalars and streams, with the further names of ties."""
+        """The names of the tensors, scalars and streams, with the further names of ties."""
         _, scalars, streams, ties, *_ = self.manifest
         return [*self.tensors, *(scalars or ()), *(streams or ()), *(ties or ())]
 
@@ -33,7 +33,7 @@ class Contents(NamedTuple):
         return Contents(tensors, self.metadata, self.manifest._replace(**parts))
 
     def untied(self, kept: Collection[str] = ()) -> "Contents":
-        """With each tensor under every one of its names, other than those `kept` as ties."""
+        """These contents with each tensor under all of its names, but for the ties `kept`."""
         ties, marked = self.manifest.ties or {}, self.manifest.full_precision
         copies = {new: old for new, old in ties.items() if old in self.tensors and new not in kept}
         if not copies:

@@ -146,7 +146,7 @@ class Entry(NamedTuple):
 
 
 def view_of(spec: TensorSpec, strides: Shape, *steps: Callable[[Block], Block]) -> View | None:
-    """None if the bytes are the tensor as it is. `strides` count elements."""
+    """A view, or None if the bytes are the tensor as it is. `strides` count elements."""
     shape = spec.shape
     strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
     dense = tuple(stride * (size > 1) for size, stride in zip(shape, row_major(shape), strict=True))

@@ -94,7 +94,7 @@ class AtomicFile:
 
 
 def _permissions(path: PathLike) -> int | None:
-    """Of a file that may be replaced, or None if there is none."""
+    """The permissions of a file that may be replaced, or None if there is none."""
     try:
         own = os.lstat(path).st_mode
         mode = os.stat(path).st_mode

@@ -72,6 +72,6 @@ def unknown_key(key: str, names: Iterable[str]) -> ArgumentError:
 
 
 def abridged(names: Sequence[str], most: int = 20) -> str:
-    """Quoted, so that a name from a file cannot put control codes on a terminal."""
+    """The first names, quoted so that one from a file cannot put control codes on a terminal."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(f"{name!r:.200}" for name in names[:most]) + rest

@@ -55,7 +55,7 @@ def foreign_weights(contents: Contents) -> dict[str, list[str]]:
 
 
 def foreign_tensors(contents: Contents) -> dict[str, str]:
-    """Those weights and all that decodes them, each with what it is."""
+    """The foreign weights and all that decodes them, each with what it is."""
     weights = foreign_weights(contents)
     scales = {scale: "quantization scale" for parts in weights.values() for scale in parts}
     return scales | dict.fromkeys(weights, "quantized by another library")

@@ -50,7 +50,7 @@ class Checkpoint(Mapping[str, NDArray[Any]]):
             raise
 
     def _list(self, verify: bool, key: str | None, is_last: bool) -> Listing | None:
-        """None if it is worth another attempt."""
+        """The file's listing, or None if it is worth another attempt."""
         try:
             with reporting("read", self.path):
                 found = paths.find(self.path)
@@ -72,7 +72,7 @@ class Checkpoint(Mapping[str, NDArray[Any]]):
         return self.files[-1]
 
     def _reconciled(self, manifest: Manifest) -> Manifest:
-        """With only the ties that the tensors bear out. Raises if a scale does not fit."""
+        """The manifest with only the ties that the tensors bear out. Raises for a bad scale."""
         entries, scales = self.entries, manifest.scales or {}
         for name, scale in scales.items():
             if not _scales(entries.get(scale), entries.get(name)):

@@ -45,7 +45,7 @@ class Uniform:
         return np.asarray(rng.random(shape, np.float32) * (high - low) + low)
 
     def held_within(self, values: NDArray[Any], dtype: DType) -> NDArray[Any]:
-        """Its draws, moved so that rounding to `dtype` neither reaches `high` nor passes `low`."""
+        """Clips draws, so that rounding to `dtype` neither reaches `high` nor passes `low`."""
         if self.high is None or not is_floating(dtype) or np.ndim(self.high - self.low):
             return values
         wide = values.astype(working_dtype(dtype), copy=False)

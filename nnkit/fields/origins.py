@@ -38,7 +38,7 @@ class Origin(NamedTuple):
         return cls(excerpt, draw, file)
 
     def digest(self) -> str:
-        """In float32, since a rule's last float64 bits may depend on the processor."""
+        """Hashes the excerpt in float32, since last float64 bits may depend on the processor."""
         with np.errstate(over="ignore"):
             return xxhash.xxh3_64_hexdigest(self.excerpt.astype(np.float32).tobytes())
 

@@ -180,7 +180,7 @@ class Bert(Pretrained[BertConfig]):
         return {old: new for old, new in names.items() if new.startswith("cls.") and new != copy}
 
     def _pretraining_heads(self) -> Arrays:
-        """Those of its source, unless a classifier has taken their place."""
+        """The heads that the model was loaded with, unless a classifier has taken their place."""
         return self.origin.arrays if self.origin and self.classifier is None else {}
 
     def exported(self, arrays: Arrays) -> Arrays:

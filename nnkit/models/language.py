@@ -55,7 +55,7 @@ class LanguageConfig(Config):
         return without(super().to_json(), "generation")
 
     def generation_settings(self, ignore: Collection[str]) -> dict[str, Any]:
-        """Those that are set. Raises for one that would change the tokens and is not obeyed."""
+        """The settings that have values. Raises for one that matters and is not obeyed."""
         settings = without(
             self.generation or {}, *([ignore] if isinstance(ignore, str) else ignore)
         )

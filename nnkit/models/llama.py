@@ -161,7 +161,7 @@ _NEEDS = {
 
 
 def frequencies(head_dim: int, theta: float, scaling: dict[str, Any] | None) -> list[float]:
-    """In radians a position, for each pair of features."""
+    """The rotary frequencies in radians a position, for each pair of features."""
     scaling = scaling or {}
     kind = scaling.get("rope_type", scaling.get("type", "default"))
     numbers = without(scaling, "rope_type", "type")

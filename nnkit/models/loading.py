@@ -105,7 +105,7 @@ def _architecture(settings: dict[str, Any]) -> Any:
 
 
 def _stored_dtype(file: nn.checkpoint.Checkpoint) -> str:
-    """That of the largest weight. Quantized weights are widened to float32."""
+    """The dtype of the largest weight. Quantized weights are widened to float32."""
     specs = [entry.spec for name, entry in file.entries.items() if name.endswith("weight")]
     name = max(specs, key=lambda spec: spec.size).dtype_name if specs else None
     return name if name in ("float16", "bfloat16", "float64") else "float32"

@@ -129,7 +129,7 @@ class MultiheadAttention(Module):
         return results
 
     def _batch_first(self, x: Tensor) -> Tensor:
-        """For a batch, it is its own inverse."""
+        """Puts the batch axis first, or adds one. For a batch, a second call undoes it."""
         return x[None] if x.ndim == 2 else x if self.batch_first else x.swapaxes(0, 1)
 
     def _mask(

@@ -93,7 +93,7 @@ class _Conv(_Kernels):
         return type(self)._convolve(x, self.weight, self.bias, *settings)
 
     def _margins(self) -> list[int]:
-        """As `functional.pad` takes them: before and after for each axis, from the last one."""
+        """The widths for `functional.pad`: before and after each axis, from the last one."""
         totals = self._reaches() if isinstance(self.padding, str) else [2 * n for n in self.padding]
         return [width for total in totals[::-1] for width in (total // 2, total - total // 2)]
 

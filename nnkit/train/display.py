@@ -15,7 +15,7 @@ _REDRAW_SECONDS = 0.5
 
 
 class Display:
-    """It draws between steps: a thread of its own would fight them for the GIL."""
+    """The progress bar. It draws between steps, since a thread would fight them for the GIL."""
 
     def __init__(self, run: Run, epochs: int, steps: int, changes: list[str]) -> None:
         self._run, self._epochs, self._changes = run, epochs, changes

@@ -36,7 +36,7 @@ def evaluate(
 
 
 class Evaluation:
-    """Compiled, metrics that call the model alike share one forward pass."""
+    """When it is compiled, metrics that call the model alike share one forward pass."""
 
     def __init__(self, model: Tree, batches: Batches, metrics: Metrics, compile: bool) -> None:
         require_batches(batches)
@@ -73,7 +73,7 @@ class Evaluation:
     def _reports(
         self, measure: Callable[..., list[Tensor]], count: int, is_joint: bool
     ) -> list[list[Report]]:
-        """For each of `count` metrics, those of all batches on all ranks."""
+        """For each of `count` metrics, the reports of all batches on all ranks."""
         rows = []
         for batch in self._batches.whole():
             numbers = measure(*batch)

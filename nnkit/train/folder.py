@@ -61,7 +61,7 @@ class Folder:
                 ) from None
 
     def _checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """The run's checkpoints, oldest first."""
         found = filter(None, map(_STEP.fullmatch, os.listdir(self.path)))
         return [self.path / match[0] for match in sorted(found, key=lambda match: int(match[1]))]
 

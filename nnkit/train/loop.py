@@ -103,7 +103,7 @@ class Loop:
             return world().share(self.batches.position, "the position")
 
     def _judge_best_again(self) -> None:
-        """Its figure may now mean something else. Only one of validation can be measured anew."""
+        """The best figure may now mean something else. Only validation can be repeated."""
         run, judged = self.run, self._judged()
         run.best, run.best_epoch = math.nan, run.epoch
         if self.validate is not None and run._figure != "loss":

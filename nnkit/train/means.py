@@ -47,7 +47,7 @@ class Mean:
         return mean
 
     def weight(self, samples: Tensor) -> Tensor:
-        """Among other batches. A rank's stand-in batch, which has no samples, has none."""
+        """The batch's weight among others. A rank's stand-in batch has no samples, and none."""
         if self.count is None:
             return samples
         return where(samples.to(self.count.device) > 0, self.count, 0)

@@ -185,7 +185,7 @@ def _sketch(values: Tensor) -> Array:
 
 
 def _nudged(weight: Parameter, direction: int) -> Tensor:
-    """Of 16-bit weights, only some move, and by one bit."""
+    """The weight, moved by a few last bits. In 16 bits, only some values move, by one bit."""
     size = _NUDGES.get(weight.dtype.name, 2.0**-20)
     wide = widen(weight.detach())
     factors = np.resize((1 + direction * size * _NOISE[0]).astype(wide.dtype), weight.shape)

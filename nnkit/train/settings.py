@@ -47,7 +47,7 @@ def of_call(tree: dict[str, Tree], accumulate: int, metrics: Sequence[str], goal
 
 
 def assigned_rates(optimizers: Sequence[Optimizer]) -> list[float] | None:
-    """NaN where there is none. Once a step is taken, an assigned rate is state and no setting."""
+    """Each optimizer's assigned rate, or NaN. After a step, that is state and no setting."""
     return None if any(x.steps for x in optimizers) else [float(x._clock.lr) for x in optimizers]
 
 
@@ -69,7 +69,7 @@ def of_schedules(
 
 
 def differences(ours: Identity, theirs: Identity) -> list[str]:
-    """Of the settings that both know. The most telling form of the rate decides."""
+    """The settings that both know and that differ. The most telling form of the rate decides."""
     rates = [FIRST_RATE, RATE, CONSTANT_RATE]
     known = [name for name in rates if name in ours and name in theirs][:1]
     known += [name for name in ours if name in theirs and name not in rates]
@@ -129,7 +129,7 @@ def _course(schedule: RateLike | None, steps: int) -> float | str | None:
 
 
 def _rounded(values: Any) -> str:
-    """Hashed in float32, since the last float64 bits of a cosine depend on the platform."""
+    """A hash of the values in float32, since the last bits of a cosine depend on the platform."""
     with np.errstate(over="ignore"):
         return xxhash.xxh3_64_hexdigest(np.array(values, np.float32).tobytes())
 
@@ -140,7 +140,7 @@ def _digest(value: object) -> str:
 
 @contextmanager
 def keeping_new_rates(optimizers: Sequence[Optimizer], are_new: bool) -> Iterator[None]:
-    """Around a load, which would undo a rate that was chosen since the checkpoint was written."""
+    """A scope for a load, which would undo a rate that was chosen since the checkpoint."""
     before = [(x, x.steps, float(x._clock.lr)) for x in optimizers]
     yield
     for optimizer, steps, assigned in before:

@@ -95,7 +95,7 @@ def _take_sparse(matrix: Any, positions: Array) -> Batch:
 
 
 def _widened(rows: SparseBatch, longest: int) -> SparseBatch:
-    """Padded to a power of two, so that batches share a few traces."""
+    """The rows, padded to a power of two so that batches share a few traces."""
     spare = (1 << max(longest - 1, 0).bit_length()) - rows.indices.shape[-1]
     widths = [(0, 0)] * (rows.indices.ndim - 1) + [(0, spare)]
     return SparseBatch(

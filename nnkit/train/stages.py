@@ -67,7 +67,7 @@ class Stages:
         return changes
 
     def record(self, is_finished: bool) -> list[Stage]:
-        """For a checkpoint of the present state. Trained weights show edits that others hide."""
+        """The stages to save now. Trained weights show edits that the first weights hide."""
         own = dict(self._own)
         with possibly_undefined():  # a loss need not be defined after the last step
             if is_finished and self.probe.measure(self._load_first) == self._first:

@@ -26,7 +26,7 @@ class Build(Visitor):
 
     @cached_property
     def seed(self) -> int:
-        """Drawn at first need, so that a build with nothing to fill leaves `nn.rng` alone."""
+        """The seed is drawn at first need, so a build that fills nothing leaves `nn.rng` alone."""
         self._is_repeatable = streams.is_seeded()
         self._draw = int(streams.rng._data[1]) if self._is_repeatable else None
         return streams.draw_seed()

@@ -35,7 +35,7 @@ class Changes:
 
     @cached_property
     def _names(self) -> dict[int, list[str]]:
-        """Of each module, by identity."""
+        """The names of each module, by identity."""
         return {
             id(item): names for item, names in members(self._tree) if isinstance(item, Stateful)
         }

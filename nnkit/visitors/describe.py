@@ -69,7 +69,7 @@ def _text(entry: _Entry) -> str:
 
 
 def _series(key: str) -> tuple[str, bool]:
-    """Equal for the items of one list."""
+    """A key that is equal for the items of one list."""
     stem = key.rstrip("0123456789")
     return stem, stem == key
 
@@ -93,5 +93,5 @@ def notes(field: Field) -> list[str]:
 
 
 def printable(text: str) -> str:
-    """With control codes escaped."""
+    """The text, with control codes escaped."""
     return text if text.isprintable() else repr(text)

@@ -60,7 +60,7 @@ class EMA(Snapshotted, Generic[T]):
 
     @property
     def decay(self) -> float:
-        """That of the next update. A number or a schedule may be assigned to it."""
+        """The decay of the next update. A number or a schedule may be assigned to it."""
         if (schedule := self._schedule) is None:
             return as_number(self._decay, float)
         return as_number(from_host(lambda count: _checked(schedule(count)), self._updates), float)

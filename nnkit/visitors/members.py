@@ -234,7 +234,7 @@ def stored_members(tree: Tree) -> list[Member]:
 
 
 def _is_function(value: object) -> bool:
-    """Unlike a model that is no `Module`, such as one of PyTorch's, which is callable too."""
+    """A model that is no `Module`, such as one of PyTorch's, is callable but no function."""
     own = {} if hasattr(value, "__wrapped__") else getattr(value, "__dict__", {})
     return callable(value) and not hasattr(value, "state_dict") and not holds_state(own)
 

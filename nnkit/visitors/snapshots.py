@@ -25,7 +25,7 @@ def storages(fields: Iterable[Variable]) -> list[Storage]:
 
 
 def frozen(members: Iterable[Member]) -> list[Any]:
-    """Their values, with a twin in place of each field."""
+    """The members' values, with a twin in place of each field."""
     with atomic():
         values = [member.value for member in members]
         if modes.trace is not None:  # it knows fields by their identity

@@ -38,7 +38,7 @@ class Visitor:
     _snapshots_others: ClassVar[bool] = False  # `others` are then twins, of one moment's fields
 
     def visit_tensor(self, name: str, tensor: Field, *others: Any, **_: Any) -> TensorLike | None:
-        """For parameters and buffers. A returned tensor brings its dtype and device with it."""
+        """Visits a parameter or buffer. A returned tensor brings its dtype and device with it."""
         return None
 
     def visit_scalar(self, name: str, value: Any, *others: Any, **_: Any) -> ScalarValue | None:
@@ -51,7 +51,7 @@ class Visitor:
     def visit_stream(
         self, name: str, stream: RandomStream, *others: Any, **_: Any
     ) -> TensorLike | None:
-        """For the key and counter of a random layer."""
+        """Visits the key and counter of a random layer."""
         return None
 
     def visit(self, member: Member, *others: Any) -> Any:

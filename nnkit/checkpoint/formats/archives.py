@@ -153,7 +153,7 @@ class Archive:
         info.extra = b""  # the directory needs no padding
 
     def add_metadata(self, name: str, contents: Contents) -> None:
-        """Only if there is any, so that other readers find just the arrays."""
+        """Adds the metadata only if there is any, so that other readers find just the arrays."""
         recorded = contents.manifest._replace(checksums=None)
         if recorded != Manifest() or contents.metadata != {"format": "pt"}:
             strings = {**contents.metadata, **recorded.encode()}

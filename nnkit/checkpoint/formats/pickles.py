@@ -94,7 +94,7 @@ def is_name(value: object) -> bool:
 
 
 def set_items(mapping: dict[Any, Any], items: list[Any]) -> None:
-    """From keys and values in turn. Hashing any other key could take without end."""
+    """`items` are keys and values in turn. Keys are short, since hashing others may never end."""
     for key, value in zip(items[::2], items[1::2], strict=True):
         if not (key is None or is_name(key) or (type(key) in (int, bool) and abs(key) < 2**64)):
             raise TypeError(f"a dict has a key of type {type(key).__name__}, or too long a one")

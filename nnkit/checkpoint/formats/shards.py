@@ -93,7 +93,7 @@ def _folder_of(index: str, shards: Collection[str]) -> str:
 
 
 def split(contents: Contents, most_bytes: float) -> list[dict[str, Blockwise]]:
-    """In order of name. A tensor above the limit has a shard to itself."""
+    """Fills shards in order of name. A tensor above the limit has a shard to itself."""
     shards: list[dict[str, Blockwise]] = [{}]
     used = 0
     for name, tensor in sorted(contents.tensors.items()):

@@ -110,7 +110,7 @@ def _refuse_forgotten_target(target: PathLike, files: list[Checkpoint]) -> None:
 
 
 def _aligned(sides: list[Contents], files: list[Checkpoint]) -> list[Contents]:
-    """With the same tensors in each. A tie stays only if every source has it."""
+    """The sides, with the same tensors in each. A tie stays only if every source has it."""
     common = set.intersection(*({*(side.manifest.ties or {}).items()} for side in sides))
     first, *others = sides = [side.untied(kept=dict(common)) for side in sides]
     for other, file in zip(others, files[1:], strict=True):

@@ -15,7 +15,7 @@ BINS = 12
 
 
 class Statistics(NamedTuple):
-    """Of the finite values, or NaN if there are none. The bins divide `min` to `max` evenly."""
+    """Figures of the finite values, or NaN with none. The bins divide `min` to `max` evenly."""
 
     min: float
     max: float

@@ -115,7 +115,7 @@ def _refuse_loss(sources: Sequence[Checkpoint], path: str) -> None:
 
 
 def _config_of(path: str) -> dict[str, Any]:
-    """That of a folder, or of the transformers folder whose weights are at `path`."""
+    """The config of a folder, or of the transformers folder whose weights are at `path`."""
     if os.path.isdir(path):
         return settings_in(path)
     folder, name = os.path.split(path.removesuffix(paths.INDEX))
@@ -128,7 +128,7 @@ def _config_of(path: str) -> dict[str, Any]:
 def _describing(
     config: dict[str, Any], contents: Contents, dtype_name: str | None
 ) -> dict[str, Any]:
-    """With the dtype that readers are to cast to, and with `MARK` just if there are scales."""
+    """The config with the dtype that readers are to cast to, and `MARK` if there are scales."""
     config = dict(config)
     if dtype_name and not dtype_name.startswith("float8"):
         config |= {key: dtype_name for key in ("dtype", "torch_dtype") if config.get(key)}

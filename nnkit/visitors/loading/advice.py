@@ -120,7 +120,7 @@ def _guess_renames(wanted: Sequence[str], available: Shapes, own: Shapes) -> dic
 
 
 def _rules_for(lacking: Sequence[str], available: Shapes, own: Shapes) -> Iterator[_Rule]:
-    """Those that turn a spare name into one that is lacking and ends as it does, best first."""
+    """Rules that turn a spare name into a lacking one with the same ending, best first."""
     likeness: dict[tuple[tuple[str, ...], tuple[str, ...]], tuple[bool, int]] = {}
     for name in lacking[:_MOST_GUESSES]:
         ending = name.rpartition(".")[2]

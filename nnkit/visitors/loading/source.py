@@ -44,7 +44,7 @@ class LoadSource:
         )
 
     def shapes(self) -> dict[str, Shape | None]:
-        """For each name; None for what is no tensor."""
+        """The shape under each name, or None for what is no tensor."""
         things = {name: self.tensors.get(stored) for name, stored in self.names.items()}
         return {name: getattr(getattr(x, "spec", x), "shape", None) for name, x in things.items()}
 
@@ -64,7 +64,7 @@ class LoadSource:
         return scaled_weights({name: self.tensor(name, False).spec for name in names})
 
     def tensor(self, stored: str, as_floats: bool) -> Blockwise:
-        """Not yet read. `as_floats` asks for the values that a quantized tensor stands for."""
+        """A tensor that is not yet read. `as_floats` dequantizes it."""
         given = self.tensors[stored]
         if self.file is None:
             return as_blockwise(given, stored)
