@@ -25,7 +25,7 @@ from tests.checkpoint.samples import (
     written,
 )
 from tests.checkpoint.test_files import AWKWARD
-from tests.helpers import assert_equal
+from tests.helpers import assert_equal, tied_pair
 
 RANDOM = np.random.default_rng(0).integers(0, 256, 48, "uint8")
 EVERY_DTYPE = {
@@ -254,3 +254,14 @@ def test_a_closed_or_shrunken_file_is_an_error(tmp_path):
     for use in (lambda: file["x"], lambda: file.read(mmap=True)):
         with pytest.raises(errors.CheckpointError, match="closed"):
             use()
+
+
+def test_a_part_of_a_flat_pytorch_file_keeps_its_ties_and_scalars(tmp_path):
+    tree = {"model": tied_pair().build(0), "run": nn.State(epoch=3)}
+    tree["model"].run = nn.State(epoch=1)
+    nn.save(tree, path := tmp_path / "run.pt")
+    expected = nn.visitors.state_dict(tree["model"], expand_ties=True)
+    assert_identical(checkpoint.read(path, key="model"), expected)
+    found = checkpoint.inspect(path, key="model")
+    assert (found.scalars, found.left_out) == ({"run.epoch": 1}, ["run"])
+    assert found.ties == {"decoder.weight": "encoder.weight"}

@@ -56,7 +56,8 @@ def test_writing(advice, wrong, right, monkeypatch):
 @pytest.mark.parametrize(
     ("tool", "arrays", "advice", "wrong", "right"),
     [
-        (convert, {"y": GRID * 1e9}, "keep it in a wider", {"dtype": "float16"}, {"keep": "y"}),
+        (convert, {"y": GRID * 1e9}, "use a wider", {"dtype": "float16"}, {"keep": "y"}),
+        (convert, {"y": GRID * 1e9}, "use a wider", {"dtype": "float16"}, {"dtype": "float32"}),
         (convert, {"y": GRID}, "narrow the patterns", {"drop": "*"}, {"drop": "y"}),
         (convert, {}, r"end it in \.safetensors", {"target": "a.h5"}, {"target": "a.safetensors"}),
         (quantize, {}, "smaller multiplier", {"multiplier": 100}, {"multiplier": 10}),
@@ -97,7 +98,7 @@ def test_integers_are_made_by_quantizing_and_scales_keep_their_place():
 @pytest.mark.parametrize(
     ("advice", "extras", "repair"),
     [
-        ("drop it from them first", [{"n": np.arange(2)}, {"n": np.ones(2, int)}], {"drop": "n"}),
+        ("or drop it", [{"n": np.arange(2)}, {"n": np.ones(2, int)}], {"drop": "n"}),
         ("rename or drop them", [{"m": GRID}, {"n": GRID}], {"drop": "[mn]"}),
         ("rename or drop them", [{"m": GRID}, {"n": GRID}], {"rename": {"[mn]": "y"}}),
     ],

@@ -1,5 +1,7 @@
+from collections import deque
 from copy import deepcopy
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -67,3 +69,12 @@ def test_a_replacement_is_used_everywhere_or_is_refused(case):
 def test_a_module_may_be_replaced_together_with_its_own_functions():
     model = nn.Sequential(Wrapping(lambda model, _: model.run))
     assert isinstance(replace(model, Wrapping, nn.Residual)[0], nn.Residual)
+
+
+@pytest.mark.parametrize("wrap", [deque, set, lambda x: SimpleNamespace(layers=x)])
+def test_a_closure_is_followed_through_any_standard_container(wrap):
+    model = nn.Sequential(nn.Linear(1, 1)).build(0)
+    held = wrap([model[0]])
+    model.hook = lambda: held
+    with pytest.raises(nn.Error, match="closes over"):
+        model.copy()

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from nnkit.backends.numpy_ops import quiet
+import numpy as np
+
 from nnkit.checkpoint.blocks import Block, Blockwise, Computed, Meter, Progress, windows
 from nnkit.checkpoint.casting import as_floats, cast
 from nnkit.checkpoint.comparing import (
@@ -173,7 +174,9 @@ def _mean(versions: list[Blockwise], weights: Sequence[float], dtype_name: str) 
     def blocks() -> Iterator[Block]:
         readers = [tensor.blocks() for tensor in versions]
         for _, shape in windows(spec.shape):  # one source's block at a time, however many there are
-            mean = quiet.run(weighted_mean, (widened(next(x)) for x in readers), weights)
-            yield quiet.run(mean.astype, spec.dtype, copy=False).reshape(shape)
+            with np.errstate(all="ignore"):
+                mean = weighted_mean((widened(next(x)) for x in readers), weights)
+                block = mean.astype(spec.dtype, copy=False).reshape(shape)
+            yield block
 
     return Computed(spec, blocks)
