@@ -33,11 +33,11 @@ def misfit(
 def narrowed(array: NDArray[Any], dtype: DType, name: str) -> NDArray[Any]:
     """A contiguous copy in `dtype`, or an error that calls the array `name`."""
     result: NDArray[Any] = quiet.run(array.astype, dtype, "C")
-    if (
-        not _surely_fits(array, result)
-        and (lost := quiet.run(lost_in_cast, array, result, np.isfinite)).any()
-    ):
-        raise misfit(name, array[lost][0], dtype)
+    if not _surely_fits(array, result):
+        with np.errstate(all="ignore"):
+            lost = lost_in_cast(array, result, np.isfinite)
+        if lost.any():
+            raise misfit(name, array[lost][0], dtype)
     return result
 
 

@@ -17,7 +17,6 @@ from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.files import PathLike, reporting
 from nnkit.checkpoint.formats import detect, shards
 from nnkit.checkpoint.formats.listing import Listing
-from nnkit.checkpoint.formats.safetensors import ReplacedError
 from nnkit.checkpoint.manifest import Manifest
 from nnkit.checkpoint.names import unknown_key
 from nnkit.errors import ArgumentError, CheckpointError, MissingFileError
@@ -58,7 +57,7 @@ class Checkpoint(Mapping[str, NDArray[Any]]):
             if found.endswith(".json") and file.read(0, min(file.size, 8))[4:] != bytes(4):
                 return shards.read(file, verify, self._open)
             return detect.read(file, verify, key)
-        except (MissingFileError, ReplacedError):
+        except MissingFileError:
             # With no file open, a save may have swapped a single file and shards under the search.
             if is_last or (self.files and all(file.is_current() for file in self.files)):
                 raise

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+import sys
 from unittest.mock import Mock
 
 import pytest
@@ -60,7 +61,7 @@ def test_an_edited_header_is_judged_as_by_the_library(old, new, tmp_path):
 
 def test_a_mutated_header_is_judged_as_by_the_library(tmp_path):
     rng = random.Random(0)
-    for _ in range(300):
+    for _ in range(1500):
         at, start = rng.randrange(len(HEADER)), rng.randrange(len(HEADER))
         new = rng.choice([HEADER[start : start + rng.randrange(3)], rng.choice('0189 \n\\",')])
         text = HEADER[:at] + new + HEADER[at + rng.randrange(3) :]
@@ -106,3 +107,19 @@ def test_a_bug_or_a_lack_of_memory_is_no_damage(name, kind, tmp_path, monkeypatc
     monkeypatch.setattr(manifest, "extract", Mock(side_effect=kind))
     with pytest.raises(kind):
         checkpoint.open(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits Linux's address space")
+def test_a_file_may_be_larger_than_the_address_space(tmp_path):
+    import resource
+
+    size, limits = 1 << 41, resource.getrlimit(resource.RLIMIT_AS)
+    row = {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}
+    raw_safetensors(path := tmp_path / "a", json.dumps({"x": row}).encode(), b"")
+    os.truncate(path, path.stat().st_size + size)  # it takes no room
+    resource.setrlimit(resource.RLIMIT_AS, (size // 2, limits[1]))
+    try:
+        assert checkpoint.inspect(path).bytes == size
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+        path.unlink()

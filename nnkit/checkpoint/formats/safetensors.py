@@ -12,13 +12,12 @@ from typing import BinaryIO
 
 import numpy as np
 import xxhash
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, deserialize
 
 from nnkit.checkpoint import manifest
 from nnkit.checkpoint.blocks import Blockwise, Held, as_bytes
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.entries import Entry, File
-from nnkit.checkpoint.files import reporting
 from nnkit.checkpoint.formats.listing import Listing, parsing, require_listed
 from nnkit.checkpoint.specs import DTYPES, TensorSpec, spec_of
 from nnkit.errors import CheckpointError
@@ -31,30 +30,39 @@ _BLANK_CHECKSUM = "0" * 16
 _COPIED_BELOW = 1 << 16  # bytes; a copy of a smaller array costs less than viewing it in blocks
 
 
-class ReplacedError(CheckpointError):
-    """A save took a file's place while it was being opened."""
-
-
 def read(file: File, verify: bool) -> Listing:
-    """The library validates the header, but tells no offsets, so it is decoded here again."""
-    with parsing(file, "a checkpoint", SafetensorError, KeyError), reporting("read", file.path):
-        try:
-            with safe_open(file.path, "numpy"):
-                pass
-        finally:  # the library opens the path anew
-            if not file.is_current():
-                raise ReplacedError(f"{file.path} keeps being replaced; try again")
-        length = int.from_bytes(file.read(0, _LENGTH_BYTES), "little")
-        table = json.loads(file.read(_LENGTH_BYTES, length).decode())
+    with parsing(file, "a checkpoint", SafetensorError, KeyError, TypeError):
+        header = _valid_header(file)
+        table, payload = json.loads(header.decode()), _LENGTH_BYTES + len(header)
         recorded = manifest.extract(metadata := table.pop(METADATA, None) or {}, file.path)
-        checksums, entries = (verify and recorded.checksums) or {}, {}
+        checksums, entries, end = (verify and recorded.checksums) or {}, {}, 0
         for name, row in table.items():
             spec = spec_of(_DTYPE_NAMES[row["dtype"]], tuple(row["shape"]))
-            start = _LENGTH_BYTES + length + row["data_offsets"][0]
-            entries[name] = Entry(name, spec, file, start, checksums.get(name))
+            first, last = row["data_offsets"]
+            entries[name] = Entry(name, spec, file, payload + first, checksums.get(name))
+            end = max(end, last)
+        if payload + end != file.size:
+            raise ValueError(f"its header describes {payload + end:,} bytes, not {file.size:,}")
     if verify:
         require_listed(file, entries, recorded)
     return Listing("safetensors", entries, metadata, recorded)
+
+
+def _valid_header(file: File) -> bytes:
+    """The library gets the header alone, since it would map all of a file that it opens.
+
+    Its last check is that the tensors' bytes follow, so only that one may fail.
+    """
+    prefix = file.read(0, min(file.size, _LENGTH_BYTES))
+    length = int.from_bytes(prefix, "little")
+    fits = length <= min(_LONGEST, file.size - _LENGTH_BYTES)
+    header = file.read(_LENGTH_BYTES, length) if fits else b""
+    try:
+        deserialize(prefix + header)
+    except SafetensorError as error:
+        if "file not fully covered" not in str(error):
+            raise
+    return header
 
 
 def write(file: BinaryIO, contents: Contents) -> dict[str, str]:
