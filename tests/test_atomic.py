@@ -145,7 +145,7 @@ def followed(model):
 
 
 def distances(model):
-    found = visitors.diff(model, Run("uncompiled").model.to(model.layers[0].w.device), -1)
+    found = visitors.diff(model, Run("uncompiled").model.to(model.layers[0].w.device))
     return {name: x.largest for name, x in found.items()}
 
 
