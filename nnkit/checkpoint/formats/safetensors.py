@@ -58,7 +58,7 @@ def _valid_header(file: File) -> bytes:
     fits = length <= min(_LONGEST, file.size - _LENGTH_BYTES)
     header = file.read(_LENGTH_BYTES, length) if fits else b""
     try:
-        deserialize(prefix + header)
+        deserialize(prefix + header)  # type: ignore[no-untyped-call]
     except SafetensorError as error:
         if "file not fully covered" not in str(error):
             raise
