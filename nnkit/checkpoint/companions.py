@@ -9,9 +9,13 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from nnkit.checkpoint import paths
-from nnkit.checkpoint.files import Draft, making, reporting
+from nnkit.checkpoint.files import AtomicFile, PathLike, making, reporting
+from nnkit.errors import CheckpointError, FileError
+
+Settings = dict[str, Any]
 
 CONFIG = "config.json"
+_LARGEST_JSON = 32 << 20
 
 # As the Hub's client takes them: `*` crosses folders.
 _MODULES = "[0-9]_[A-Z]*/*", "*_[0-9]_[A-Z]*/*"  # of sentence-transformers, such as 2_Dense
@@ -71,26 +75,39 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def settings_in(folder: str, name: str = CONFIG) -> dict[str, Any]:
-    """Empty if there is no such JSON object."""
-    with suppress(OSError, RecursionError, ValueError), open(f"{folder}/{name}", "rb") as file:
-        if isinstance(settings := json.load(file), dict):
-            return settings
+def read_json(path: PathLike) -> Settings:
+    with reporting("read", path), open(path, "rb") as file:
+        text = file.read(_LARGEST_JSON + 1)
+    if len(text) > _LARGEST_JSON:
+        raise CheckpointError(f"{path} is larger than the limit of {_LARGEST_JSON >> 20} MiB")
+    try:
+        settings = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(settings, dict):
+        raise CheckpointError(f"expected a JSON object in {path}, got {type(settings).__name__}")
+    return settings
+
+
+def settings_in(folder: str, name: str = CONFIG) -> Settings:
+    """The JSON object in a folder's file, or an empty one if there is none."""
+    with suppress(CheckpointError, FileError):
+        return read_json(f"{folder}/{name}")
     return {}
 
 
-def drafted(stack: ExitStack, folder: str, name: str, content: str | dict[str, Any]) -> Draft:
+def stage_file(stack: ExitStack, folder: str, name: str, content: str | Settings) -> AtomicFile:
     """A copy of the file at the path `content`, or else these settings, ready to be published."""
     *subfolders, last = name.split("/")
     for subfolder in subfolders:
         if os.path.islink(folder := os.path.join(folder, subfolder)):
             raise OSError(f"{folder} is a link to a folder that others may share; delete the link")
         stack.enter_context(making(folder))
-    draft = stack.enter_context(Draft(os.path.join(folder, last)))
+    staged = stack.enter_context(AtomicFile(os.path.join(folder, last)))
     if isinstance(content, dict):
-        draft.file.write(json.dumps(content, indent=2).encode() + b"\n")
+        staged.file.write(json.dumps(content, indent=2).encode() + b"\n")
     else:
         with reporting("copy", content), open(content, "rb") as file:
-            shutil.copyfileobj(file, draft.file)
-    draft.finish()
-    return draft
+            shutil.copyfileobj(file, staged.file)
+    staged.finish()
+    return staged

@@ -4,18 +4,18 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nnkit.checkpoint import bulk, paths
-from nnkit.checkpoint.blocks import Block, as_bytes
-from nnkit.checkpoint.collector import collector_paused
+from nnkit.checkpoint.blocks import as_bytes
+from nnkit.checkpoint.bulk import collector_paused
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.files import PathLike, reporting
 from nnkit.checkpoint.formats import detect, shards
-from nnkit.checkpoint.formats.headers import ReplacedError
 from nnkit.checkpoint.formats.listing import Listing
 from nnkit.checkpoint.manifest import Manifest
 from nnkit.checkpoint.names import unknown_key
@@ -24,11 +24,11 @@ from nnkit.errors import ArgumentError, CheckpointError, MissingFileError
 _ATTEMPTS = 20  # at opening a checkpoint that other processes keep saving over
 
 
-class Checkpoint(Mapping[str, Block]):
+class Checkpoint(Mapping[str, NDArray[Any]]):
     """A lazy mapping from names to arrays. Each lookup reads, verifies and returns a new array.
 
     It keeps its files open, so saving over the path does not change what it reads. `entries` has
-    each tensor's `form`, and its `blocks()`. `key` is the part of the file that was chosen, if
+    each tensor's `spec`, and its `blocks()`. `key` is the part of the file that was chosen, if
     any, and `left_out` names the rest.
     """
 
@@ -49,7 +49,7 @@ class Checkpoint(Mapping[str, Block]):
             raise
 
     def _list(self, verify: bool, key: str | None, is_last: bool) -> Listing | None:
-        """None if it is worth another attempt."""
+        """The file's listing, or None if it is worth another attempt."""
         try:
             with reporting("read", self.path):
                 found = paths.find(self.path)
@@ -57,7 +57,7 @@ class Checkpoint(Mapping[str, Block]):
             if found.endswith(".json") and file.read(0, min(file.size, 8))[4:] != bytes(4):
                 return shards.read(file, verify, self._open)
             return detect.read(file, verify, key)
-        except (MissingFileError, ReplacedError):
+        except MissingFileError:
             # With no file open, a save may have swapped a single file and shards under the search.
             if is_last or (self.files and all(file.is_current() for file in self.files)):
                 raise
@@ -71,7 +71,7 @@ class Checkpoint(Mapping[str, Block]):
         return self.files[-1]
 
     def _reconciled(self, manifest: Manifest) -> Manifest:
-        """With only the ties that the tensors bear out. Raises if a scale does not fit."""
+        """The manifest with only the ties that the tensors bear out. Raises for a bad scale."""
         entries, scales = self.entries, manifest.scales or {}
         for name, scale in scales.items():
             if not _scales(entries.get(scale), entries.get(name)):
@@ -85,7 +85,7 @@ class Checkpoint(Mapping[str, Block]):
             if stored in ties or further in quantized or further in values:
                 return False
             if further in entries and stored in entries:
-                return entries[further][1:] == entries[stored][1:] or not entries[stored].form.size
+                return entries[further][1:] == entries[stored][1:] or not entries[stored].spec.size
             return further not in entries and (stored in entries or stored in values)
 
         return manifest._replace(ties=dict(tie for tie in ties.items() if holds(*tie)))
@@ -98,7 +98,9 @@ class Checkpoint(Mapping[str, Block]):
             raise unknown_key(key, names)
         rest = dict.fromkeys(x for x in names if not x.startswith(prefix) and x not in scales)
         part = contents.without(rest).renamed({f"^{re.escape(prefix)}": ""})
-        self.entries, self.manifest = cast(dict[str, Entry], part.tensors), part.manifest
+        # A PyTorch file has an entry for each name of a tie.
+        own = {x.removeprefix(prefix): y for x, y in self.entries.items() if x.startswith(prefix)}
+        self.entries, self.manifest = own | cast(dict[str, Entry], part.tensors), part.manifest
         depth = prefix.count(".")
         self.left_out = list(dict.fromkeys(".".join(x.split(".")[:depth]) for x in rest))
         self.key, self.is_flat = key, False
@@ -109,29 +111,31 @@ class Checkpoint(Mapping[str, Block]):
         tensors = {name: entry for name, entry in self.entries.items() if name not in ties}
         return Contents(tensors, self.metadata, self.manifest._replace(checksums=None))
 
-    def read(self, names: Iterable[str] | None = None, mmap: bool = False) -> dict[str, Block]:
+    def read(
+        self, names: Iterable[str] | None = None, mmap: bool = False
+    ) -> dict[str, NDArray[Any]]:
         """Several arrays, or all, much faster than one by one.
 
         With `mmap`, they lie in the file's pages until written to, which never changes the file.
         """
         entries = self.entries if names is None else {name: self.entries[name] for name in names}
         for entry in entries.values():
-            if entry.form.packed:
+            if entry.spec.packed:
                 raise self._packed(entry)
         return (bulk.map_all if mmap else bulk.read_all)(entries)
 
-    def __getitem__(self, name: str) -> Block:
-        _, form, file, start, _, view = entry = self.entries[name]
-        if form.nbytes >= bulk.SMALL or form.packed or view or type(file) is not File:
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        _, spec, file, start, _, view = entry = self.entries[name]
+        if spec.nbytes >= bulk.SMALL or spec.packed or view or type(file) is not File:
             return self.read([name])[name]
-        array = np.empty(form.shape, form.dtype)
+        array = np.empty(spec.shape, spec.dtype)
         file.read_into(data := as_bytes(array), start)
         entry.require_intact([data], file)
         return array
 
     def _packed(self, entry: Entry) -> CheckpointError:
         return CheckpointError(
-            f"{entry.name!r:.200} in {self.path} is {entry.form.dtype_name}, which packs several "
+            f"{entry.name!r:.200} in {self.path} is {entry.spec.dtype_name}, which packs several "
             "values into a byte; take the bytes from .entries[name].blocks()"
         )
 
@@ -158,9 +162,9 @@ class Checkpoint(Mapping[str, Block]):
 def _scales(scale: Entry | None, tensor: Entry | None) -> bool:
     if scale is None or tensor is None:
         return False
-    own, full = scale.form.shape, tensor.form.shape
+    own, full = scale.spec.shape, tensor.spec.shape
     fits = len(own) == len(full) and all(x in (1, y) for x, y in zip(own, full, strict=True))
-    kinds = scale.form.code in ("F32", "F64") and tensor.form.code in ("I8", "I16")
+    kinds = scale.spec.code in ("F32", "F64") and tensor.spec.code in ("I8", "I16")
     return kinds and (fits or not own)
 
 
@@ -194,7 +198,7 @@ def open_each(
 
 def read(
     path: PathLike, verify: bool = True, *, key: str | None = None, mmap: bool = False
-) -> dict[str, Block]:
+) -> dict[str, NDArray[Any]]:
     """Every array of a checkpoint. The options are those of `open` and `Checkpoint.read`."""
     with Checkpoint(path, verify, key) as file:
         return file.read(mmap=mmap)

@@ -11,14 +11,15 @@ import numpy as np
 
 from nnkit.checkpoint import paths
 from nnkit.checkpoint.blocks import hold
+from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.contents import Contents
-from nnkit.checkpoint.files import Draft, PathLike, committing, folder_of, making, reporting
+from nnkit.checkpoint.files import AtomicFile, PathLike, committing, folder_of, making, reporting
 from nnkit.checkpoint.formats import safetensors, shards
-from nnkit.checkpoint.formats.headers import METADATA
+from nnkit.checkpoint.formats.safetensors import METADATA
 from nnkit.checkpoint.manifest import KEYS, Manifest
 from nnkit.checkpoint.names import abridged
 from nnkit.checkpoint.reader import Checkpoint
-from nnkit.errors import ArgumentError, CheckpointError, DTypeError
+from nnkit.errors import ArgumentError, CheckpointError, DTypeError, FileError
 
 Size: TypeAlias = int | float | str  # bytes, or such as "500MB" or "2GiB"
 
@@ -57,12 +58,14 @@ def store(
     max_shard_size: Size | None = None,
     *,
     replaceable: Collection[str] | None = None,
-    before: Sequence[Draft] = (),
-    after: Sequence[Draft] = (),
+    may_be_part: bool = False,
+    before: Sequence[AtomicFile] = (),
+    after: Sequence[AtomicFile] = (),
 ) -> None:
-    """For a part, `replaceable` has the only names that the old checkpoint may hold.
+    """For a part, `replaceable` has the only names that the old checkpoint may hold. What only
+    `may_be_part` replaces anything but a checkpoint in which it is recognized.
 
-    The drafts `before` and `after` are published with the weights, in one writer's turn.
+    The files `before` and `after` are published with the weights, in one writer's turn.
     """
     path = os.fsdecode(path)
     _require_strings(contents)
@@ -78,45 +81,55 @@ def store(
     @contextmanager
     def commit() -> Iterator[None]:
         with committing(folder_of(single)):
-            if replaceable is not None:
-                _refuse_replacing_more(path, single, replaceable)
-            for draft in before:
-                draft.publish()
+            if (may_be_part or replaceable is not None) and (old := paths.replaced_by(single)):
+                _refuse_part(old, contents, replaceable)
+            for staged in before:
+                staged.publish()
             yield
-            for draft in after:
-                draft.publish()
+            for staged in after:
+                staged.publish()
 
     with reporting("write", path), making(path) if is_folder else nullcontext():
         if len(parts) > 1 or is_index:
             shards.write(index, single, contents, parts, commit())
             return
-        with Draft(single, like=index) as draft:
-            _write_single(draft.file, contents, kind)
-            draft.finish()
+        with AtomicFile(single, like=index) as staged:
+            _write_single(staged.file, contents, kind)
+            staged.finish()
             with commit():
-                draft.publish()
+                staged.publish()
                 shards.remove(index)
 
 
-def _refuse_replacing_more(path: str, single: str, replaceable: Collection[str]) -> None:
-    old = paths.find(single)
-    if not os.path.exists(old) and os.path.basename(single) == paths.DEFAULT:
-        old = paths.find(os.path.join(os.path.dirname(single), paths.PREFERRED[1]))  # it is hidden
-    if not os.path.exists(old) or not os.path.getsize(old):
-        return
+def _refuse_part(old: str, contents: Contents, replaceable: Collection[str] | None) -> None:
+    """Raises if writing `contents`, as a part, would lose the rest of the checkpoint `old`."""
     fix = "give the part a file of its own, or delete that checkpoint first"
     try:
         with Checkpoint(old, verify=False, key="") as file:
-            scales = {*(file.manifest.scales or {}).values()}
-            lost = sorted({*file.contents.names()} - {*replaceable} - scales)
-    except CheckpointError as error:
+            whole = file.contents
+    except (CheckpointError, FileError) as error:
+        if replaceable is None:  # nothing shows that this is a part
+            return
         raise CheckpointError(
             f"a part cannot replace what may be a whole ({error}); {fix}"
         ) from None
+    whole = as_floats(whole)  # scales go with their tensors
+    lost = _rest_of(whole, contents) if replaceable is None else {*whole.names()} - {*replaceable}
     if lost:
         raise CheckpointError(
-            f"writing a part to {path} would lose {abridged(lost, 5)}, which {old} holds; {fix}"
+            f"writing a part would lose {abridged(sorted(lost), 5)}, which {old} holds; {fix}"
         )
+
+
+def _rest_of(whole: Contents, part: Contents) -> Collection[str]:
+    """The rest of `whole`, if one of its keys has just the names and shapes of `part`."""
+    stored = {name: x.spec.shape for name, x in whole.untied().tensors.items()}
+    shapes = {name: x.spec.shape for name, x in part.untied().tensors.items()}
+    first = min(shapes, default="")
+    for key in (name.removesuffix(first) for name in stored if name.endswith(f".{first}")):
+        if shapes == {x.removeprefix(key): stored[x] for x in stored if x.startswith(key)}:
+            return [name for name in stored if not name.startswith(key)]
+    return ()
 
 
 def _write_single(file: BinaryIO, contents: Contents, kind: str) -> None:
@@ -124,13 +137,16 @@ def _write_single(file: BinaryIO, contents: Contents, kind: str) -> None:
         safetensors.write(file, contents)
         return
     for name, tensor in contents.tensors.items():
-        if tensor.form.packed:
+        if tensor.spec.packed:
             raise CheckpointError(
-                f"the {kind} format cannot hold {name!r:.200}, a {tensor.form}; use safetensors"
+                f"the {kind} format cannot hold {name!r:.200}, a {tensor.spec}; use safetensors"
             )
-    from nnkit.checkpoint.formats import npz, pytorch_writer  # zipfile is slow to import
+    from nnkit.checkpoint.formats import (
+        npz,
+        pytorch,  # zipfile is slow to import
+    )
 
-    (npz if kind == "npz" else pytorch_writer).write(file, contents)
+    (npz if kind == "npz" else pytorch).write(file, contents)
 
 
 def _require_strings(contents: Contents) -> None:

@@ -12,19 +12,29 @@ from nnkit.autograd.sparse import SparseBatch
 from nnkit.autograd.streams import derive_key
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
+from nnkit.backends.narrowing import FEW, narrowed
 from nnkit.backends.sharing import aliases
 from nnkit.core import edits
 from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, as_array_like, is_tensor
 from nnkit.core.storage import Empty
 from nnkit.errors import DTypeError, EmptyFieldError, StructureError, hints
-from nnkit.fields.casts import cast_if_safe
 from nnkit.fields.construction import construction
-from nnkit.fields.generators import run_rule
 from nnkit.fields.init import Constant, ResetRule, Uniform
 from nnkit.fields.origins import Origin
 from nnkit.fields.sparse import SparseBuffer
-from nnkit.graph.dtypes import FLOAT32, FLOAT64, DType, DTypeLike, as_dtype, is_floating, is_half
+from nnkit.graph.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    DType,
+    DTypeLike,
+    as_dtype,
+    is_floating,
+    is_half,
+    is_supported,
+)
+from nnkit.graph.primitives import Shape
+from nnkit.interrupts import imported
 from nnkit.ops.shapes import Ints, as_shape
 
 
@@ -134,9 +144,10 @@ class Field(Variable):
     def _fit(self, value: TensorLike, name: str) -> Tensor:
         own = self._data
         if type(value) is np.ndarray and value.shape == own.shape and own.device == "cpu":
-            array = cast_if_safe(value, own.dtype)
-            if array is not None:
-                return Tensor.wrap(array)
+            if value.dtype is own.dtype:
+                return Tensor.wrap(value.copy())
+            if value.size <= FEW and is_floating(own.dtype) and is_supported(value.dtype):
+                return Tensor.wrap(narrowed(value, own.dtype, name))
         return super()._fit(value, name)
 
     def _write(self, value: Tensor) -> None:
@@ -212,3 +223,28 @@ class Buffer(Field):
         entries = super().of(values.stored_values(), dtype, **options)
         entries.is_sparse_part = True
         return SparseBuffer(super().of(values.indices, **options), values.size, entries)
+
+
+# Making a generator costs five times as much as filling a small field, so they are reused.
+_idle: list[np.random.Generator] = []
+_ZEROS = (0, 0, 0, 0)
+
+
+def run_rule(rule: ResetRule, key: int, shape: Shape) -> Any:
+    """What `rule` makes of a new `Generator(Philox(key=key))`."""
+    try:
+        generator = _idle.pop()
+    except IndexError:
+        random = imported("numpy.random")  # which NumPy loads at first use
+        generator = random.Generator(random.Philox(key=0))
+    generator.bit_generator.state = {
+        "bit_generator": "Philox",
+        "state": {"counter": _ZEROS, "key": (key, 0)},
+        "buffer": _ZEROS,
+        "buffer_pos": len(_ZEROS),
+        "has_uint32": 0,
+        "uinteger": 0,
+    }
+    values = rule(generator, shape)
+    _idle.append(generator)
+    return values

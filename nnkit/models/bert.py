@@ -10,9 +10,10 @@ import nnkit as nn
 from nnkit.checkpoint.companions import CONFIG
 from nnkit.checkpoint.names import renaming
 from nnkit.functional.arguments import require_multiple
+from nnkit.functional.multihead import split_heads
 from nnkit.models import parts
 from nnkit.models.config import Config, without
-from nnkit.models.parts import ACTIVATIONS, Activation, Attend, Data, split_heads
+from nnkit.models.parts import ACTIVATIONS, Activation, Attend, Data
 from nnkit.models.pretrained import Arrays, Pretrained
 
 _CLASSIFIER = "BertForSequenceClassification"
@@ -128,6 +129,11 @@ class Bert(Pretrained[BertConfig]):
     """transformers' `BertModel` or, with `num_labels`, its `BertForSequenceClassification`."""
 
     config_type, head = BertConfig, "classifier"
+    dropouts: ClassVar = {
+        "hidden_dropout_prob": "*.dropout",
+        "attention_probs_dropout_prob": "*.attend",
+        "classifier_dropout": "dropout",
+    }
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__(config)
@@ -174,7 +180,7 @@ class Bert(Pretrained[BertConfig]):
         return {old: new for old, new in names.items() if new.startswith("cls.") and new != copy}
 
     def _pretraining_heads(self) -> Arrays:
-        """Those of its source, unless a classifier has taken their place."""
+        """The heads that the model was loaded with, unless a classifier has taken their place."""
         return self.origin.arrays if self.origin and self.classifier is None else {}
 
     def exported(self, arrays: Arrays) -> Arrays:

@@ -8,8 +8,9 @@ import numpy as np
 
 import nnkit as nn
 from nnkit.functional.arguments import require_multiple
+from nnkit.functional.multihead import split_heads
 from nnkit.models.language import Caches, LanguageConfig, LanguageModel
-from nnkit.models.parts import ACTIVATIONS, Activation, Attend, split_heads
+from nnkit.models.parts import ACTIVATIONS, Activation, Attend
 from nnkit.models.pretrained import Arrays
 
 _TRANSPOSED = "*.c_*.weight"  # files store these as (in, out)
@@ -103,6 +104,11 @@ class GPT2(LanguageModel[GPT2Config]):
     """transformers' `GPT2LMHeadModel`, with `nn.Linear` for its transposed `Conv1D`."""
 
     config_type = GPT2Config
+    dropouts: ClassVar = {
+        "embd_pdrop": "*.drop",
+        "attn_pdrop": "*.attend",
+        "resid_pdrop": "*.dropout",
+    }
 
     def __init__(self, config: GPT2Config) -> None:
         super().__init__(config)

@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 import nnkit as nn
+from nnkit.checkpoint.companions import read_json
 from nnkit.errors import ArgumentError, OutOfRangeError
 from nnkit.functional.arguments import require_counts
 from nnkit.models.config import Config, without
-from nnkit.models.decoding import Decoders, decode
-from nnkit.models.folders import GENERATION, read_json
+from nnkit.models.decoding import Decoders, Sampler, decode
+from nnkit.models.folders import GENERATION
 from nnkit.models.parts import Data, start_normally, token_ids, visible_tokens
 from nnkit.models.pretrained import Pretrained
-from nnkit.models.sampling import Sampler
 
 Caches = Sequence[nn.KVCache | None]
 
@@ -55,7 +55,7 @@ class LanguageConfig(Config):
         return without(super().to_json(), "generation")
 
     def generation_settings(self, ignore: Collection[str]) -> dict[str, Any]:
-        """Those that are set. Raises for one that would change the tokens and is not obeyed."""
+        """The settings that have values. Raises for one that matters and is not obeyed."""
         settings = without(
             self.generation or {}, *([ignore] if isinstance(ignore, str) else ignore)
         )

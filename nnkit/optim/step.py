@@ -16,6 +16,7 @@ from nnkit.autograd.gradients import Stored, sum_of_squares
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
 from nnkit.backends.sharing import is_unique
+from nnkit.checkpoint.names import abridged
 from nnkit.core import cache
 from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, move, widen
@@ -35,7 +36,6 @@ from nnkit.ops.row_sparse import RowSparseGradient
 from nnkit.optim.binding import Bound, Job
 from nnkit.optim.clock import Clock
 from nnkit.optim.rule import RuleWithOptions
-from nnkit.visitors.names import abridged
 
 _NORM_EPSILON = 1e-6  # joins the norm that `clip_norm` is divided by
 _storage = operator.attrgetter("_data")

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,8 +21,8 @@ from nnkit.train.evaluation import Metrics
 from nnkit.train.identity import Identity, is_random
 from nnkit.train.means import Mean, Report
 from nnkit.train.parallel import broadcast
-from nnkit.train.savepoints import restoring
-from nnkit.train.sources import Batch
+from nnkit.train.savepoints import possibly_undefined, restoring
+from nnkit.train.sources import Batch, map_columns
 from nnkit.train.steps import Loss, loss_of
 from nnkit.train.world import world
 from nnkit.visitors.members import Tree
@@ -133,7 +133,7 @@ class Probe:
                 for name, metric in self._metrics.items():
                     values = figures.setdefault(METRIC + name, [])
                     counts = figures.setdefault(f"{METRIC}{name} count", [])
-                    with suppress(Exception):  # it need not be defined for an untrained model
+                    with possibly_undefined():  # a metric may need a trained model
                         report = Report.of(Mean(metric, (model, *batch)).report(), 0)
                         values.append(report.value)
                         counts.append(report.counted or 0)
@@ -158,16 +158,12 @@ class Probe:
                     _steady(column) if is_random(self._identity, role, number) else column
                     for number, column in enumerate(batches._take(positions))
                 )
-                yield _as_if_compiled(batch) if self._compile else batch
+                yield map_columns(_as_if_compiled, batch) if self._compile else batch
 
 
 def _as_if_compiled(part: Any) -> Any:
     """A compiled loss may call tensor methods on arrays. Compiling the probe would take longer."""
-    if isinstance(part, np.ndarray):
-        return ArrayProxy._holding(tensor(part)._data)
-    if isinstance(part, dict):
-        return {key: _as_if_compiled(value) for key, value in part.items()}
-    return tuple(map(_as_if_compiled, part)) if isinstance(part, tuple) else part
+    return ArrayProxy._holding(tensor(part)._data) if isinstance(part, np.ndarray) else part
 
 
 def _steady(column: Any) -> Any:
@@ -189,7 +185,7 @@ def _sketch(values: Tensor) -> Array:
 
 
 def _nudged(weight: Parameter, direction: int) -> Tensor:
-    """Of 16-bit weights, only some move, and by one bit."""
+    """The weight, moved by a few last bits. In 16 bits, only some values move, by one bit."""
     size = _NUDGES.get(weight.dtype.name, 2.0**-20)
     wide = widen(weight.detach())
     factors = np.resize((1 + direction * size * _NOISE[0]).astype(wide.dtype), weight.shape)

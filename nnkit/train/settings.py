@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import fields, is_dataclass
 from numbers import Real
@@ -20,6 +20,7 @@ from nnkit.optim.groups import RateLike
 from nnkit.optim.optimizer import Optimizer
 from nnkit.optim.rule import RuleWithOptions
 from nnkit.train.identity import Identity
+from nnkit.train.savepoints import possibly_undefined
 from nnkit.visitors.members import Tree
 from nnkit.visitors.walk import walk
 
@@ -46,7 +47,7 @@ def of_call(tree: dict[str, Tree], accumulate: int, metrics: Sequence[str], goal
 
 
 def assigned_rates(optimizers: Sequence[Optimizer]) -> list[float] | None:
-    """NaN where there is none. Once a step is taken, an assigned rate is state and no setting."""
+    """Each optimizer's assigned rate, or NaN. After a step, that is state and no setting."""
     return None if any(x.steps for x in optimizers) else [float(x._clock.lr) for x in optimizers]
 
 
@@ -68,7 +69,7 @@ def of_schedules(
 
 
 def differences(ours: Identity, theirs: Identity) -> list[str]:
-    """Of the settings that both know. The most telling form of the rate decides."""
+    """The settings that both know and that differ. The most telling form of the rate decides."""
     rates = [FIRST_RATE, RATE, CONSTANT_RATE]
     known = [name for name in rates if name in ours and name in theirs][:1]
     known += [name for name in ours if name in theirs and name not in rates]
@@ -86,16 +87,16 @@ def _of_optimizer(optimizer: Optimizer, steps: int) -> object:
             described[id(given)] = _course(given, steps)
         if id(rule) not in described:
             is_builtin = type(rule.rule).__module__.startswith("nnkit.")
-            described[id(rule)] = _plain(rule), None if is_builtin else _trial(rule)
+            described[id(rule)] = _described(rule), None if is_builtin else _trial(rule)
         rows.append((described[id(rule)], described[id(given)], scale))
     return rows, optimizer.clip_norm
 
 
-def _plain(value: Any) -> object:
+def _described(value: Any) -> object:
     if is_dataclass(value):
-        return [(x.name, _plain(getattr(value, x.name))) for x in fields(value)]
+        return [(x.name, _described(getattr(value, x.name))) for x in fields(value)]
     if isinstance(value, tuple | list):
-        return [*map(_plain, value)]
+        return [*map(_described, value)]
     if isinstance(value, Real):
         return float(value)
     return value if isinstance(value, str | None) else None
@@ -104,7 +105,7 @@ def _plain(value: Any) -> object:
 @no_grad()
 def _trial(rule: RuleWithOptions) -> object:
     """Where a few steps by a user's own rule lead. One that wants another shape is passed over."""
-    with suppress(Exception):
+    with possibly_undefined():
         rule = deepcopy(rule)
         weight = arange(16, dtype="float64").reshape(4, 4).cos()
         state: Any = {name: zeros_like(weight) for name in rule.state()}
@@ -121,14 +122,14 @@ def _course(schedule: RateLike | None, steps: int) -> float | str | None:
         return schedule
     values = []
     early = range(min(steps, _MOST_STEPS // 2))
-    with suppress(Exception):
+    with possibly_undefined(LookupError, StopIteration, TypeError):  # as a built-in method raises
         for step in (*early, *range(len(early), steps, 2 * steps // _MOST_STEPS + 1)):
             values.append(float(schedule(step)))
     return values[0] if len(set(values)) == 1 else _rounded(values)
 
 
 def _rounded(values: Any) -> str:
-    """Hashed in float32, since the last float64 bits of a cosine depend on the platform."""
+    """A hash of the values in float32, since the last bits of a cosine depend on the platform."""
     with np.errstate(over="ignore"):
         return xxhash.xxh3_64_hexdigest(np.array(values, np.float32).tobytes())
 
@@ -139,7 +140,7 @@ def _digest(value: object) -> str:
 
 @contextmanager
 def keeping_new_rates(optimizers: Sequence[Optimizer], are_new: bool) -> Iterator[None]:
-    """Around a load, which would undo a rate that was chosen since the checkpoint was written."""
+    """A scope for a load, which would undo a rate that was chosen since the checkpoint."""
     before = [(x, x.steps, float(x._clock.lr)) for x in optimizers]
     yield
     for optimizer, steps, assigned in before:

@@ -1,6 +1,5 @@
 """Compares a call of `fit` with those that have trained in its folder, and records it there."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -9,6 +8,7 @@ from nnkit.train import settings
 from nnkit.train.folder import Folder
 from nnkit.train.identity import Identity
 from nnkit.train.probes import METRIC, Probe
+from nnkit.train.savepoints import possibly_undefined
 from nnkit.train.world import world
 from nnkit.visitors.members import Tree
 
@@ -34,7 +34,7 @@ class Stages:
     tree: dict[str, Tree]
     optimizers: list[Optimizer]
     probe: Probe
-    plain: Identity
+    constant: Identity
     _earlier: list[Stage] = field(default_factory=list)
 
     def begin(self, step: int, steps: int, is_finished: bool, is_past: bool) -> list[str]:
@@ -67,9 +67,9 @@ class Stages:
         return changes
 
     def record(self, is_finished: bool) -> list[Stage]:
-        """For a checkpoint of the present state. Trained weights show edits that others hide."""
+        """The stages to save now. Trained weights show edits that the first weights hide."""
         own = dict(self._own)
-        with suppress(Exception):  # a loss need not be defined after the last step
+        with possibly_undefined():  # a loss need not be defined after the last step
             if is_finished and self.probe.measure(self._load_first) == self._first:
                 own["last"] = self.probe.measure(lambda: None)
         return [*self._earlier, own]
@@ -85,7 +85,7 @@ class Stages:
     def _settings(self, steps: int) -> Identity:
         with self.probe.at(self._load_first):  # a schedule may read the run's state
             found = settings.of_schedules(self.optimizers, self._assigned, self.tree["ema"], steps)
-        return world().share(self.plain | found, "the settings")
+        return world().share(self.constant | found, "the settings")
 
     def _differences(self, stage: Stage) -> list[str]:
         is_alike = stage["steps"] == self._own["steps"]

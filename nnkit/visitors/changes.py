@@ -1,8 +1,9 @@
 """New values for a tree's members: each is checked as it is added, and all are made together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import cached_property
+from operator import is_, setitem
 from typing import Any, Self, TypeGuard
 
 import numpy as np
@@ -14,14 +15,13 @@ from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, is_tensor
 from nnkit.core.storage import Storage
 from nnkit.errors import DTypeError, ShapeError, StructureError
-from nnkit.fields.stateful import Stateful
+from nnkit.fields.stateful import Stateful, children
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import is_floating
 from nnkit.interrupts import atomic
 from nnkit.visitors.closures import Hold, holds
 from nnkit.visitors.members import ScalarSlot, Tree, members
 from nnkit.visitors.snapshots import Snapshot
-from nnkit.visitors.substitute import substitute
 
 
 class Changes:
@@ -35,7 +35,7 @@ class Changes:
 
     @cached_property
     def _names(self) -> dict[int, list[str]]:
-        """Of each module, by identity."""
+        """The names of each module, by identity."""
         return {
             id(item): names for item, names in members(self._tree) if isinstance(item, Stateful)
         }
@@ -128,7 +128,7 @@ class Changes:
             setattr(owner, key, scalar)
         if not self._modules:
             return self._tree
-        return substitute(self._tree, {id(old): new for old, new in self._modules})
+        return _substituted(self._tree, {id(old): new for old, new in self._modules})
 
 
 def _is_ready(value: TensorLike, field: Variable) -> TypeGuard[Tensor]:
@@ -143,3 +143,29 @@ def _is_ready(value: TensorLike, field: Variable) -> TypeGuard[Tensor]:
         and is_floating(old.dtype)
         and not getattr(field, "full_precision", True)
     )
+
+
+def _substituted(tree: Tree, replacements: Mapping[int, object]) -> Tree:
+    """Puts modules in place of others, given by id, wherever they appear. Returns the new root.
+
+    That includes inside a replacement, except for the module which it replaces and may wrap.
+    """
+    rebuilt: set[int] = set()
+
+    def renew(value: Any, wrapped: frozenset[int]) -> Any:
+        if id(value) in replacements and id(value) not in wrapped:
+            return renew(replacements[id(value)], wrapped | {id(value)})
+        if id(value) in rebuilt or not isinstance(value, Stateful | dict | list | tuple):
+            return value
+        if isinstance(value, tuple):
+            items = [renew(item, wrapped) for item in value]
+            same = all(map(is_, items, value))
+            return value if same else getattr(value, "_make", type(value))(items)
+        rebuilt.add(id(value))
+        put: Any = setattr if isinstance(value, Stateful) else setitem
+        for key, old in list(value._members() if isinstance(value, Stateful) else children(value)):
+            if (new := renew(old, wrapped)) is not old:
+                put(value, key, new)
+        return value
+
+    return renew(tree, frozenset())

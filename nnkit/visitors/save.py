@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.autograd.streams import RandomStream
-from nnkit.checkpoint.blocks import Blockwise
+from nnkit.checkpoint.blocks import Blockwise, from_device
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.manifest import Manifest, ScalarValue
-from nnkit.checkpoint.transfers import from_device
 from nnkit.checkpoint.writer import Size, store
 from nnkit.core.modes import modes
 from nnkit.errors import CompileError
@@ -34,8 +33,8 @@ def save(
     """Writes the tree, or the members that match `only`, in the way of `nn.checkpoint.write`.
 
     The checkpoint is replaced atomically and durably, and equal state gives equal bytes. A tied
-    tensor is stored once, unless `expand_ties` stores it under each of its names. With `only`,
-    raises `CheckpointError` rather than replace a checkpoint that holds other names.
+    tensor is stored once, unless `expand_ties` stores it under each of its names. A part, such as
+    a submodule or what `only` chooses, raises `CheckpointError` rather than replace its whole.
     """
     if modes.trace is not None:
         raise CompileError(
@@ -52,7 +51,8 @@ def save(
     tensors, manifest = _collect(everything)
     contents = Contents(tensors, metadata or {}, manifest)
     names = None if only is None else contents.names()
-    store(path, contents.untied() if expand_ties else contents, max_shard_size, replaceable=names)
+    contents = contents.untied() if expand_ties else contents
+    store(path, contents, max_shard_size, replaceable=names, may_be_part=True)
 
 
 def _collect(chosen: Sequence[Member]) -> tuple[dict[str, Blockwise], Manifest]:
@@ -84,8 +84,8 @@ def state_dict(tree: Tree, expand_ties: bool = False) -> dict[str, NDArray[Any]]
             (name, x) for x, names in members(tree) if names[0] in first_names for name in names
         ]
     fields = {name: field for name, field in rows if field.persistent}
-    plain = np.ndarray if modes.trace is None else None  # a trace knows better than the storage
+    usual = np.ndarray if modes.trace is None else None  # a trace knows better than the storage
     return {
-        name: data.copy() if type(data) is plain else field._twin(data).current(name).numpy()
+        name: data.copy() if type(data) is usual else field._twin(data).current(name).numpy()
         for (name, field), data in zip(fields.items(), storages(fields.values()), strict=True)
     }

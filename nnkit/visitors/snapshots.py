@@ -15,8 +15,7 @@ from nnkit.errors import StructureError
 from nnkit.fields.stateful import Stateful
 from nnkit.interrupts import atomic
 from nnkit.visitors.closures import refuse_closures
-from nnkit.visitors.members import Member
-from nnkit.visitors.traversal import Tree, paths
+from nnkit.visitors.members import Member, Tree, paths
 
 
 def storages(fields: Iterable[Variable]) -> list[Storage]:
@@ -26,7 +25,7 @@ def storages(fields: Iterable[Variable]) -> list[Storage]:
 
 
 def frozen(members: Iterable[Member]) -> list[Any]:
-    """Their values, with a twin in place of each field."""
+    """The members' values, with a twin in place of each field."""
     with atomic():
         values = [member.value for member in members]
         if modes.trace is not None:  # it knows fields by their identity

@@ -1,14 +1,17 @@
-"""A header that is spelled in the usual way is accepted only if the library accepts it."""
+"""A header is accepted only if the library accepts it, and only the file's faults are damage."""
 
 import json
+import os
 import random
+import signal
+import sys
+from unittest.mock import Mock
 
-import numpy as np
 import pytest
 import safetensors
-import safetensors.numpy
 
 from nnkit import checkpoint, errors
+from nnkit.checkpoint import manifest
 from tests.checkpoint.samples import GRID, assert_identical, raw_safetensors, written
 
 HEADER = (
@@ -45,7 +48,7 @@ def compare(path, text, size=10):
     rows = {x: row for x, row in json.loads(text).items() if x != "__metadata__"}
     with checkpoint.open(path) as file:
         assert file.metadata == metadata
-        found = {x: (list(y.form.shape), y.start) for x, y in file.entries.items()}
+        found = {x: (list(y.spec.shape), y.start) for x, y in file.entries.items()}
     payload = 8 + len(text.encode())
     assert found == {x: (y["shape"], payload + y["data_offsets"][0]) for x, y in rows.items()}
 
@@ -65,9 +68,58 @@ def test_a_mutated_header_is_judged_as_by_the_library(tmp_path):
         compare(tmp_path / "a", text, rng.choice([9, 10, 10, 10, 10, 11]))
 
 
-def test_usual_files_need_no_second_look(tmp_path, monkeypatch):
-    arrays = {"é": GRID, "empty": np.zeros((0, 2)), "n": np.array(3, "int8")}
-    safetensors.numpy.save_file(arrays, tmp_path / "theirs")
-    monkeypatch.delattr(safetensors, "safe_open")
-    for path in (tmp_path / "theirs", written(tmp_path / "ours", arrays)):
-        assert_identical(checkpoint.read(path), arrays)
+def test_a_path_need_not_be_unicode(tmp_path):
+    path = written(tmp_path / os.fsdecode(b"\xff"), {"x": GRID})
+    assert_identical(checkpoint.read(path), {"x": GRID})
+
+
+def noted(path):
+    checkpoint.write(path, {"x": GRID}, {"note": "text"})
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.npz", "a.pt", "a.safetensors.index.json"])
+@pytest.mark.parametrize("kind", [ValueError, KeyError, TimeoutError, RuntimeError])
+def test_what_a_signal_handler_raises_is_no_damage(name, kind, tmp_path, monkeypatch):
+    path, loads = noted(tmp_path / name), json.loads
+
+    def handler(*_):
+        raise kind("from the handler")
+
+    def interrupted(*arguments, **options):
+        signal.raise_signal(signal.SIGINT)
+        return loads(*arguments, **options)
+
+    monkeypatch.setattr(json, "loads", interrupted)
+    usual = signal.signal(signal.SIGINT, handler)
+    try:
+        with pytest.raises(kind, match="from the handler") as caught:
+            checkpoint.open(path)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert type(caught.value) is kind
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.npz", "a.pt"])
+@pytest.mark.parametrize("kind", [NameError, AssertionError, MemoryError])
+def test_a_bug_or_a_lack_of_memory_is_no_damage(name, kind, tmp_path, monkeypatch):
+    path = noted(tmp_path / name)
+    monkeypatch.setattr(manifest, "extract", Mock(side_effect=kind))
+    with pytest.raises(kind):
+        checkpoint.open(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits Linux's address space")
+def test_a_file_may_be_larger_than_the_address_space(tmp_path):
+    import resource
+
+    size, limits = 1 << 41, resource.getrlimit(resource.RLIMIT_AS)
+    row = {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}
+    raw_safetensors(path := tmp_path / "a", json.dumps({"x": row}).encode(), b"")
+    os.truncate(path, path.stat().st_size + size)  # it takes no room
+    resource.setrlimit(resource.RLIMIT_AS, (size // 2, limits[1]))
+    try:
+        assert checkpoint.inspect(path).bytes == size
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+        path.unlink()

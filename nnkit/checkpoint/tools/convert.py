@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from nnkit.checkpoint.blocks import Meter, Progress
 from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.names import Patterns, picked, renaming
 from nnkit.checkpoint.quantized import foreign_weights
 from nnkit.checkpoint.reader import Checkpoint
-from nnkit.checkpoint.tools.output import Written, deliver, require_plain
+from nnkit.checkpoint.tools.output import Written, deliver, require_unquantized
 from nnkit.checkpoint.tools.precision import floating_name, with_dtype
-from nnkit.checkpoint.tools.progress import Meter, Progress
 from nnkit.checkpoint.writer import Size
 from nnkit.errors import ArgumentError, CheckpointError
 from nnkit.graph.dtypes import DTypeLike
@@ -54,7 +54,7 @@ def convert(
     with Checkpoint(source, verify, key) as file:
         foreign = foreign_weights(file.contents)
         if dequantize or (dtype_name and not foreign):  # a cast spares those that are recognized
-            require_plain(file, "dequantize" if dequantize else "cast")
+            require_unquantized(file, "dequantize" if dequantize else "cast")
         contents = as_floats(file.contents) if dequantize else file.contents
         names = contents.names()
         kept = contents.stored_names(picked(keep, names))

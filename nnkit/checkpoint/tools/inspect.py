@@ -1,12 +1,60 @@
 """Describes a checkpoint from its header and, on request, from its values."""
 
+import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from nnkit.checkpoint.blocks import Block, Blockwise, Meter, Progress
+from nnkit.checkpoint.comparing import widened
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.reader import Checkpoint
-from nnkit.checkpoint.tools.progress import Meter, Progress
-from nnkit.checkpoint.tools.statistics import Statistics, measure
 from nnkit.graph.primitives import Shape
+
+BINS = 12
+
+
+class Statistics(NamedTuple):
+    """Figures of the finite values, or NaN with none. The bins divide `min` to `max` evenly."""
+
+    min: float
+    max: float
+    mean: float
+    std: float
+    nan: int
+    infinite: int
+    histogram: list[int]
+
+
+@np.errstate(all="ignore")
+def measure(tensor: Blockwise, again: Blockwise) -> Statistics:
+    """Takes the same tensor twice, once for each pass."""
+    low, high, nan, count = math.inf, -math.inf, 0, 0
+    for values in map(widened, tensor.blocks()):
+        nan += int(np.count_nonzero(np.isnan(values)))
+        count += len(values := _finite(values))
+        low, high = values.min(initial=low), values.max(initial=high)
+    infinite, histogram = tensor.spec.size - count - nan, np.zeros(BINS, np.int64)
+    if not count:
+        return Statistics(math.nan, math.nan, math.nan, math.nan, nan, infinite, [0] * BINS)
+
+    # Places from 0 to 1 keep every sum within range, and lose nothing to a large offset.
+    unit = max(abs(low), abs(high)) or 1.0
+    width, total, squares = high / unit - low / unit, 0.0, 0.0
+    for values in map(widened, again.blocks()):
+        places = (_finite(values) / unit - low / unit) / (width or 1.0)
+        total, squares = total + places.sum(), squares + np.square(places).sum()
+        histogram += np.bincount(np.minimum((places * BINS).astype(int), BINS - 1), minlength=BINS)
+    mean = (low / unit + total / count * width) * unit
+    std = math.sqrt(max(squares / count - (total / count) ** 2, 0)) * width * unit
+    return Statistics(
+        float(low), float(high), float(mean), float(std), nan, infinite, histogram.tolist()
+    )
+
+
+def _finite(values: Block) -> Block:
+    is_finite = np.isfinite(values)
+    return values if is_finite.all() else values[is_finite]
 
 
 class TensorInfo(NamedTuple):
@@ -48,8 +96,8 @@ def inspect(
     """Reads no tensor unless `stats` asks for ranges, counts of NaN and histograms."""
     with Checkpoint(path, verify, key) as file:
         contents, meter = file.contents, Meter(progress)
-        forms = {name: tensor.form for name, tensor in contents.tensors.items()}
-        real = [name for name, form in forms.items() if not form.packed and form.code != "C64"]
+        specs = {name: tensor.spec for name, tensor in contents.tensors.items()}
+        real = [name for name, spec in specs.items() if not spec.packed and spec.code != "C64"]
         chosen = {name: contents.tensors[name] for name in real} if stats else {}
         first, second = meter.watch(chosen), meter.watch(chosen)
         found = {name: measure(first[name], second[name]) for name in chosen}
@@ -57,11 +105,11 @@ def inspect(
     return Description(
         file.format,
         [part.path for part in file.files],
-        sum(form.size for form in forms.values()),
+        sum(spec.size for spec in specs.values()),
         contents.nbytes,
         {
-            name: TensorInfo(form.dtype_name, form.shape, form.size, form.nbytes, found.get(name))
-            for name, form in forms.items()
+            name: TensorInfo(spec.dtype_name, spec.shape, spec.size, spec.nbytes, found.get(name))
+            for name, spec in specs.items()
         },
         dict(ties or {}),
         dict(scalars or {}),

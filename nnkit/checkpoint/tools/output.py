@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nnkit.checkpoint import paths
-from nnkit.checkpoint.companions import CONFIG, drafted, holds_weights, settings_in, survey
+from nnkit.checkpoint.companions import CONFIG, holds_weights, settings_in, stage_file, survey
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike, making, reporting
 from nnkit.checkpoint.names import abridged
@@ -70,7 +70,7 @@ def deliver(
         if (config := _describing(old, contents, dtype_name)) != old:
             files[CONFIG] = config
 
-        drafts = [drafted(stack, folder, name, content) for name, content in files.items()]
+        pending = [stage_file(stack, folder, name, content) for name, content in files.items()]
         is_part = (source.left_out or dropped or keeps_config) and not _is_among(sources, path)
         store(
             path,
@@ -78,8 +78,8 @@ def deliver(
             max_shard_size,
             replaceable=[*contents.names(), *dropped] if is_part else None,
             # If the process dies in between, integers never lie under a config for floats.
-            before=drafts if contents.manifest.scales else (),
-            after=() if contents.manifest.scales else drafts,
+            before=pending if contents.manifest.scales else (),
+            after=() if contents.manifest.scales else pending,
         )
     return Written(paths.find(path), source.contents.nbytes, contents.nbytes, [*files], left_out)
 
@@ -93,8 +93,7 @@ def _name_in(folder: str, source: Checkpoint) -> str:
 
 def _is_among(sources: Sequence[Checkpoint], path: str) -> bool:
     """Whether what a write to `path` replaces, or hides in its folder, is a source."""
-    hidden = os.path.join(os.path.dirname(path), paths.PREFERRED[1])
-    old = next(filter(os.path.exists, map(paths.find, (path, hidden))), None)
+    old = paths.replaced_by(path)
     return old is not None and any(os.path.samefile(x.files[0].path, old) for x in sources)
 
 
@@ -116,7 +115,7 @@ def _refuse_loss(sources: Sequence[Checkpoint], path: str) -> None:
 
 
 def _config_of(path: str) -> dict[str, Any]:
-    """That of a folder, or of the transformers folder whose weights are at `path`."""
+    """The config of a folder, or of the transformers folder whose weights are at `path`."""
     if os.path.isdir(path):
         return settings_in(path)
     folder, name = os.path.split(path.removesuffix(paths.INDEX))
@@ -129,7 +128,7 @@ def _config_of(path: str) -> dict[str, Any]:
 def _describing(
     config: dict[str, Any], contents: Contents, dtype_name: str | None
 ) -> dict[str, Any]:
-    """With the dtype that readers are to cast to, and with `MARK` just if there are scales."""
+    """The config with the dtype that readers are to cast to, and `MARK` if there are scales."""
     config = dict(config)
     if dtype_name and not dtype_name.startswith("float8"):
         config |= {key: dtype_name for key in ("dtype", "torch_dtype") if config.get(key)}
@@ -140,7 +139,7 @@ def _describing(
     return config
 
 
-def require_plain(source: Checkpoint, action: str, by_names: bool = True) -> None:
+def require_unquantized(source: Checkpoint, action: str, by_names: bool = True) -> None:
     """Raises if the names of its tensors, or its config, show another library's quantization."""
     if by_names and (weights := foreign_weights(source.contents)):
         name, parts = next(iter(weights.items()))

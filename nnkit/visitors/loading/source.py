@@ -1,4 +1,4 @@
-"""What a file or a state dict offers to a tree, under the names that the tree will look for."""
+"""The source of a load: a file or a state dict, under the names that the tree will look for."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,18 +7,17 @@ import numpy as np
 
 from nnkit.autograd.dlpack import from_dlpack
 from nnkit.checkpoint import Checkpoint
-from nnkit.checkpoint.blocks import Blockwise, hold
+from nnkit.checkpoint.blocks import Blockwise, from_device, hold
 from nnkit.checkpoint.casting import dequantized
 from nnkit.checkpoint.manifest import Manifest
 from nnkit.checkpoint.names import collision, renaming
 from nnkit.checkpoint.quantized import scaled_weights
-from nnkit.checkpoint.transfers import from_device
 from nnkit.core.promotion import as_array_like
 from nnkit.core.storage import TensorBase
 from nnkit.graph.primitives import Shape
 
 
-class Offer:
+class LoadSource:
     """`names` maps each name that can be asked for to the one that the source stores it under."""
 
     def __init__(self, arrays: Mapping[str, Any], rename: Mapping[str, str] | None) -> None:
@@ -45,9 +44,9 @@ class Offer:
         )
 
     def shapes(self) -> dict[str, Shape | None]:
-        """For each name; None for what is no tensor."""
+        """The shape under each name, or None for what is no tensor."""
         things = {name: self.tensors.get(stored) for name, stored in self.names.items()}
-        return {name: getattr(getattr(x, "form", x), "shape", None) for name, x in things.items()}
+        return {name: getattr(getattr(x, "spec", x), "shape", None) for name, x in things.items()}
 
     def unclaimed(self, claimed: set[str]) -> list[str]:
         """One name for each thing that nothing asked for. A scale goes with its tensor."""
@@ -60,12 +59,12 @@ class Offer:
 
     def scaled_weights(self) -> dict[str, list[str]]:
         names = [
-            name for name, x in self.tensors.items() if hasattr(getattr(x, "form", x), "shape")
+            name for name, x in self.tensors.items() if hasattr(getattr(x, "spec", x), "shape")
         ]
-        return scaled_weights({name: self.tensor(name, False).form for name in names})
+        return scaled_weights({name: self.tensor(name, False).spec for name in names})
 
     def tensor(self, stored: str, as_floats: bool) -> Blockwise:
-        """Not yet read. `as_floats` asks for the values that a quantized tensor stands for."""
+        """A tensor that is not yet read. `as_floats` dequantizes it."""
         given = self.tensors[stored]
         if self.file is None:
             return as_blockwise(given, stored)
@@ -78,7 +77,6 @@ class Offer:
 def as_blockwise(given: Any, name: str) -> Blockwise:
     if type(given) is not np.ndarray:
         is_foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray | TensorBase)
-        given = (
-            from_dlpack(given) if is_foreign else as_array_like(given)
-        )  # NumPy lacks their bfloat16
+        # NumPy cannot take the bfloat16 of other libraries.
+        given = from_dlpack(given) if is_foreign else as_array_like(given)
     return from_device(given._array(), name) if isinstance(given, TensorBase) else hold(given, name)

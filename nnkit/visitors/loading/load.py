@@ -5,24 +5,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Never
 
 from nnkit import checkpoint
-from nnkit.checkpoint.collector import collector_paused
+from nnkit.checkpoint.bulk import collector_paused
 from nnkit.checkpoint.files import PathLike
+from nnkit.checkpoint.names import as_patterns, matching
 from nnkit.core import edits
 from nnkit.core.modes import no_grad
 from nnkit.errors import ArgumentError, DTypeError, hints
 from nnkit.fields.origins import Origin, place_of
 from nnkit.fields.stateful import StatefulType
 from nnkit.fields.tensors import Field
-from nnkit.visitors.advice import explain
 from nnkit.visitors.build import Build
 from nnkit.visitors.changes import Changes
-from nnkit.visitors.match import Match, Transform
+from nnkit.visitors.loading.advice import explain
+from nnkit.visitors.loading.match import LoadReport, Match, Transform
+from nnkit.visitors.loading.source import LoadSource
 from nnkit.visitors.members import Member, Tree, stored_members
-from nnkit.visitors.names import Patterns, as_patterns, matching, restricted, selected
-from nnkit.visitors.offer import Offer
-from nnkit.visitors.report import LoadReport
-
-__all__ = ["LoadReport", "load", "load_state_dict"]
+from nnkit.visitors.names import Patterns, restricted, selected
 
 
 @hints.checks_omission
@@ -59,17 +57,8 @@ def load(
             "write model.load(path) or nn.load(tree, path); nn.checkpoint.read(path) gives arrays"
         )
     with checkpoint.open(path, verify, key=key) as file:
-        return load_state_dict(
-            tree,
-            file,
-            only,
-            rename,
-            skip,
-            allow_unexpected,
-            mmap,
-            transform=transform,
-            dry_run=dry_run,
-        )
+        options = only, rename, skip, allow_unexpected, mmap
+        return load_state_dict(tree, file, *options, transform=transform, dry_run=dry_run)
 
 
 @collector_paused()
@@ -89,15 +78,15 @@ def load_state_dict(
     edits.forbid_while_tracing("which checkpoint is loaded")
     if not isinstance(arrays, Mapping):
         raise DTypeError(f"expected a mapping of names to arrays, got {type(arrays).__name__}")
-    offer, everything = Offer(arrays, rename), stored_members(tree)
+    source, everything = LoadSource(arrays, rename), stored_members(tree)
     only = only if only is None else as_patterns(only)
     skip, allow_unexpected = as_patterns(skip), as_patterns(allow_unexpected)
     if allow_unexpected:
-        selected(everything, allow_unexpected, offer.names)
+        selected(everything, allow_unexpected, source.names)
     chosen = None if only is None else restricted(everything, only)
-    skipped = selected(everything, skip, offer.names) if skip else set()
+    skipped = selected(everything, skip, source.names) if skip else set()
 
-    match = Match(offer, Changes(tree), _by_name(everything, transform or {}), dry_run)
+    match = Match(source, Changes(tree), _by_name(everything, transform or {}), dry_run)
     for member in everything:
         item, names = member
         if isinstance(type(item), StatefulType):
@@ -107,13 +96,13 @@ def load_state_dict(
         elif names[0] in skipped:
             match.skip(member)
         elif not (
-            len(names) == 1 and isinstance(item, Field) and match.take_plainly(item, names[0])
+            len(names) == 1 and isinstance(item, Field) and match.take_as_stored(item, names[0])
         ):
             match.take(member)
 
     match.refuse_unscaled()
     report = match.report
-    spare = report.unexpected = matching(only or "*", offer.unclaimed(match.claimed))
+    spare = report.unexpected = matching(only or "*", source.unclaimed(match.claimed))
     allowed = {*matching(allow_unexpected, spare), *matching(skip, spare)}
     refused = match.refuse([name for name in spare if name not in allowed])
     if dry_run:
@@ -121,11 +110,11 @@ def load_state_dict(
     elif not (report.missing or report.mismatched or refused):
         match.read(mmap)
     if report.missing or report.mismatched or refused:
-        report.problem = explain(report, refused, offer, everything)
+        report.problem = explain(report, refused, source, everything)
     if dry_run:
         return report
     report.require_ok()
-    _note_origins(match.changes, offer)
+    _note_origins(match.changes, source)
     _fill(match.unfilled, skipped, match.changes)  # only now, so that a refused file draws no seed
     match.changes.commit()
     return report
@@ -143,8 +132,8 @@ def _by_name(
     return transforms
 
 
-def _note_origins(changes: Changes, offer: Offer) -> None:
-    file = None if offer.file is None else place_of(offer.file.path)
+def _note_origins(changes: Changes, source: LoadSource) -> None:
+    file = None if source.file is None else place_of(source.file.path)
     for field, value in zip(changes._fields, changes._values, strict=True):
         if isinstance(field, Field):
             field.origin = Origin.of(value, file=file)
