@@ -40,7 +40,7 @@ def test_an_interrupted_step_on_numpy_changes_all_or_nothing(name, monkeypatch):
 def test_an_interrupted_native_step_changes_all_or_nothing(name, mode):
     with forcing("native") as ran:
         assert_all_or_nothing(interrupts.step(name, mode), 100)
-    assert mode is nn.compile or "_new_values" in ran
+    assert mode is nn.compile or ("_measured" if name == "skipped" else "_new_values") in ran
 
 
 def test_an_interrupted_loss_scale_steps_all_of_its_optimizers_or_none(monkeypatch):

@@ -22,9 +22,8 @@ class Owner:
         self.written = [positions[target] for target in graph.writes]
 
     def unshare(self, inputs: list[Array]) -> None:
-        """Called if an input that the plan overwrites may have another holder. Replaces it."""
-        for position in self.written:
-            inputs[position] = inputs[position].copy()
+        """Replaces each written input that has a holder besides its owner and this list."""
+        raise NotImplementedError
 
     def complete(self, position: int, value: Array) -> None:
         """Makes a write to an input that the plan could not make in place."""

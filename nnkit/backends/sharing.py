@@ -27,9 +27,15 @@ def _references(holders: Iterable[object], get: Callable[[Any], object]) -> Iter
 _ALONE = next(_references([SimpleNamespace(_data=object())], _storage))
 
 
-def is_unique(*holders: object, others: int = 0, get: Callable[[Any], object] = _storage) -> bool:
-    """Whether the storage of each holder has no reference but the holder's own and `others`."""
-    return not any(map(gt, _references(holders, get), repeat(_ALONE + others)))
+def are_shared(
+    holders: Iterable[object], others: int = 0, get: Callable[[Any], object] = _storage
+) -> Iterator[bool]:
+    """Whether each one's storage has references beside its own and `others`. Lazy, and all in C."""
+    return map(gt, _references(holders, get), repeat(_ALONE + others))
+
+
+def is_unique(holder: object, others: int = 0, get: Callable[[Any], object] = _storage) -> bool:
+    return not next(are_shared([holder], others, get))
 
 
 class _Alias(NamedTuple):

@@ -62,7 +62,8 @@ class Executor(enum.Enum):
 class Entry(NamedTuple):
     """`run` takes the arrays of the tensors among the arguments, and uses up that list.
 
-    If it overwrites some, `dry_run` makes its checks instead, and writes nothing.
+    If it is to overwrite some, it gives a C call that does so, for a caller who has seen that they
+    are not shared. `dry_run` then makes its checks, and writes nothing.
     """
 
     function: Any
@@ -71,7 +72,9 @@ class Entry(NamedTuple):
     dry_run: Run | None = None
 
 
-_entries: dict[object, Any] = {}  # False stands for op by op
+_entries: dict[object, Any] = {}
+# Gives the `Entry` for a kind of call; False if it goes op by op; None if that is not decided.
+find: Callable[[object], Any] = _entries.get
 _calls: Counter[object] = Counter()
 _workspace = Workspace()
 _forced: tuple[Executor | None, list[tuple[str, Executor]]] | None = None
@@ -82,14 +85,6 @@ def threshold_of(primitive: Primitive) -> float:
     if primitive.kind is Kind.VIEW or primitive is primitives.argsort:
         return inf
     return FUSED if primitive in _SLOW_IN_NUMPY else LARGE
-
-
-def find(key: object) -> Entry | bool | None:
-    """None if the call has yet to be seen by `choose`, and False if it goes op by op."""
-    entry: Entry | None = _entries.get(key)
-    if entry and entry.executor is Executor.NATIVE and not kernels_allowed():
-        return False
-    return entry
 
 
 def choose(key: object, is_large: bool) -> Executor:
@@ -118,7 +113,7 @@ def add(
     """Traces `function(*arguments)` for the calls that have this key. None means op by op.
 
     The function reads no tensor's value. If it `overwrites` that many of its last arguments, it
-    returns their new values; see `Owner.unshare`. Without `checks`, those are known to pass.
+    returns their new values. Without `checks`, those are known to pass.
     """
     if executor is Executor.OP_BY_OP:
         return None
@@ -134,11 +129,14 @@ def add(
                 entry = Entry(function, executor, script(graph, trace.failures, trace.late))
         elif overwrites:
             writes = dict(zip(graph.inputs[-overwrites:], graph.outputs, strict=True))
-            dry_run = _plan(replace(graph, outputs=[]).pruned(), trace) if trace.failures else None
+            dry_run = (
+                _plan(replace(graph, outputs=[]).pruned(), trace).run if trace.failures else None
+            )
             graph = replace(graph, outputs=[], writes=writes).unchecked()
-            entry = Entry(function, executor, _plan(graph, trace), dry_run)
+            plan = _plan(graph, trace, is_guarded=False)
+            entry = None if plan.pauses else Entry(function, executor, plan.prepared, dry_run)
         elif any(node.kind not in (Kind.SOURCE, Kind.VIEW) for node in graph.nodes):
-            entry = Entry(function, executor, _plan(graph, trace))  # else it would copy a view
+            entry = Entry(function, executor, _plan(graph, trace).run)  # else it would copy a view
     if entry and _forced is not None:
         entry = _logging(entry, _forced[1])
     _keep(key, entry or False)
@@ -147,7 +145,7 @@ def add(
 
 def native(key: object, function: Function, arguments: Sequence[Any], **options: Any) -> Any:
     """The entry of a call that is large, if it has one."""
-    entry = find(key)
+    entry = find(key) if kernels_allowed() else False
     if entry is None:
         entry = add(key, choose(key, is_large=True), function, arguments, **options)
     return entry
@@ -201,10 +199,9 @@ def _is_small(graph: Graph) -> bool:
     )
 
 
-def _plan(graph: Graph, trace: Trace) -> Run:
+def _plan(graph: Graph, trace: Trace, is_guarded: bool = True) -> Any:
     plans = imported("nnkit.backends.cpu.plan")  # and LLVM
-    run: Run = plans.Plan(graph, _workspace, Owner(graph, trace.failures)).run
-    return run
+    return plans.Plan(graph, _workspace, Owner(graph, trace.failures), is_guarded)
 
 
 def _keep(key: object, value: object) -> None:
@@ -221,13 +218,17 @@ def forced(executor: Executor | None) -> Iterator[list[tuple[str, Executor]]]:
     With None, each takes its usual one. The scope gives a list, to which each run of an entry adds
     the function's name and the executor.
     """
-    global _entries, _forced
+    global _forced
+    outer = dict(_entries), _forced
+    _entries.clear()
     _calls.clear()
-    outer, _entries, _forced = (_entries, _forced), {}, (executor, [])
+    _forced = executor, []
     try:
         yield _forced[1]
     finally:
-        _entries, _forced = outer
+        _entries.clear()
+        _entries.update(outer[0])
+        _forced = outer[1]
 
 
 def _logging(entry: Entry, log: list[tuple[str, Executor]]) -> Entry:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 
+from nnkit.backends.devices import kernels_allowed
 from nnkit.backends.numpy_executor import fresh_quiet
 from nnkit.backends.plans import CPU_TARGET, NUMPY_TARGET
 from nnkit.core import cache
@@ -78,13 +79,13 @@ def composite(
             found := describe(arguments, [op, modes.grad_enabled, *kwargs])
         ):
             key, tensors, arrays = found
-            entry: Any = cache.find(key)
+            entry = cache.find(key)
             if entry is None:
                 executor = cache.choose(key, size(*tensors) >= threshold)
                 if executor is not Executor.OP_BY_OP:
                     call = _Call(function, arguments, tuple(kwargs), _tracked(tensors))
                     entry = cache.add(key, executor, call, tensors)
-            if entry:
+            if entry and (entry.executor is Executor.NUMPY or kernels_allowed()):
                 return entry.function.run(entry, tensors, arrays)
         return _invoke(function, _aliased(arguments) if modes.grad_enabled else arguments, kwargs)
 
@@ -196,7 +197,7 @@ class _Call:
                     cotangents.append(TensorBase.wrap(np.asarray(array)))
                 return cotangents
             key = self, *wanted, data.strides, data.dtype
-            entry: Any = cache.find(key)
+            entry = cache.find(key)
             if entry is None:
                 given = [gradient, *node.all_operands()]
                 entry = cache.native(key, partial(self.gradients, wanted), given, checks=False)

@@ -6,7 +6,10 @@ from functools import lru_cache
 from operator import is_
 from typing import Any, NamedTuple, TypeAlias
 
-from nnkit.autograd.gradients import Gradients, Stored
+import numpy as np
+
+from nnkit.autograd.gradients import Gradients
+from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
 from nnkit.core import edits
 from nnkit.core.modes import untraced
@@ -35,11 +38,11 @@ class Bound(NamedTuple):
     rule: RuleWithOptions
     lr: Rate | None
     lr_scale: float
-    device: str
     key: object
 
 
-Job: TypeAlias = tuple[Bound, Stored]
+# A parameter, its gradient's values and, if that is row-sparse, its indices.
+Job: TypeAlias = tuple[Bound, Tensor, Tensor | None]
 
 
 class _Searching(threading.local):
@@ -123,26 +126,38 @@ class Binding:
                     named = name if parameter.dtype == FLOAT16 else ""
                     types = [(field.shape, field.dtype) for field in fields]
                     key = _key(rule, named, *types) if rule.is_pure else None
-                    trained.append(
-                        Bound(name, parameter, fields, rule, lr, lr_scale, parameter.device, key)
-                    )
+                    trained.append(Bound(name, parameter, fields, rule, lr, lr_scale, key))
         self.bound: list[Bound] = trained
         self._edit = None if construction.ids else edit  # constructors edit unmarked
 
     def jobs(self, grads: Gradients) -> tuple[list[Job], list[str]]:
         """The parameters that have a gradient, each with it; and the names of the others."""
-        jobs, unused = [], []
+        jobs: list[Job] = []
+        unused = []
         for bound in self.bound:
             if bound.parameter not in grads:
                 unused.append(bound.name)
                 continue
             gradient = grads.stored(bound.parameter)
-            if isinstance(gradient, RowSparseGradient):
-                gradient = gradient.merged() if bound.rule.touched_rows_only else gradient.dense()
-            jobs.append((bound, gradient))
+            if type(gradient) is not RowSparseGradient:
+                jobs.append((bound, gradient, None))  # type: ignore[arg-type]
+            elif bound.rule.touched_rows_only:
+                jobs.append((bound, *_padded(gradient.merged())))
+            else:
+                jobs.append((bound, gradient.dense(), None))
         if not jobs:
             raise GradientError(
                 "no parameter of this optimizer has a gradient: they are all frozen, or the loss "
                 "came from another model"
             )
         return jobs, unused
+
+
+def _padded(rows: RowSparseGradient) -> tuple[Tensor, Tensor]:
+    """Values and indices, at one of a few lengths, so that batches of any size share plans."""
+    values, indices = rows.values._data, rows.indices._data
+    if type(values) is not np.ndarray:
+        return rows.values, rows.indices
+    if spare := -len(indices) % (1 << max(len(indices).bit_length() - 3, 4)):
+        values = np.concatenate([np.zeros((spare, values.shape[1]), values.dtype), values])
+    return Tensor.wrap(values), Tensor.wrap(np.concatenate([np.full(spare, -1), indices]))

@@ -1,8 +1,9 @@
 """An optimizer's counts of steps, and the learning rate that follows from them."""
 
 import math
+from typing import Any
 
-from nnkit.autograd.tensor import Tensor
+from nnkit.core.modes import modes
 from nnkit.fields.stateful import Stateful
 from nnkit.fields.tensors import Buffer
 from nnkit.graph.dtypes import FLOAT64, INT64
@@ -28,7 +29,10 @@ class Clock(Stateful):
         """The rate, given the values of `steps` and `lr`."""
         return self._rate.at(steps) if math.isnan(assigned) else assigned
 
-    def rate_tensor(self, own: Rate | None = None) -> Tensor:
-        """The rate of the next step: the optimizer's, or a group's `own`."""
+    def next_rate(self, own: Rate | None) -> Any:
+        """The optimizer's rate for the next step, or a group's `own`. A trace gets a tensor."""
+        if modes.trace is None:
+            steps = self.steps._data.item()
+            return own.at(steps) if own else self.rate(steps, self.lr._data.item())
         scheduled = (own or self._rate).tensor_at(self.steps).to(self.steps.device)
         return scheduled if own else where(isnan(self.lr), scheduled, self.lr)

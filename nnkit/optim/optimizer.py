@@ -79,9 +79,8 @@ class Optimizer(Snapshotted):
     @property
     def lr(self) -> float:
         """The rate of the next step. A number assigned to it is state, and is saved."""
-        if modes.trace is not None:
-            return as_number(self._clock.rate_tensor(), float)
-        return self._clock.rate(self.steps, float(self._clock.lr))
+        rate = self._clock.next_rate(None)
+        return float(rate) if modes.trace is None else as_number(rate, float)
 
     @lr.setter
     def lr(self, rate: RateLike) -> None:

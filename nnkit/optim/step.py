@@ -1,40 +1,41 @@
-"""One optimizer step, in tensor ops. All that can fail comes before the first write.
+"""One optimizer step. All that can fail comes before the first write.
 
-Compiled, it is traced like any other code. Uncompiled on the CPU, each parameter has a plan that
-measures its gradient and one that overwrites its fields; parameters of one shape share them.
+In a trace, the step's scalars (the norm, the rates, the clipping factor) are tensors. Otherwise
+they are Python's floats, which cost less, and on the CPU each parameter has a plan that measures
+its gradient and one that overwrites its fields. Parameters of one shape share them.
 """
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from itertools import chain, starmap
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from nnkit.autograd.gradients import Stored, sum_of_squares
+from nnkit.autograd.gradients import sum_of_squares
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
-from nnkit.backends.sharing import is_unique
+from nnkit.backends.devices import kernels_allowed
+from nnkit.backends.sharing import are_shared
 from nnkit.checkpoint.names import abridged
 from nnkit.core import cache
-from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, move, widen
 from nnkit.core.dispatch import check
 from nnkit.core.modes import modes, no_grad
-from nnkit.core.promotion import narrow
+from nnkit.core.promotion import is_tensor, narrow
 from nnkit.errors import NonFiniteError, ShapeError
 from nnkit.graph.dtypes import FLOAT16, FLOAT64
 from nnkit.graph.primitives import Array
 from nnkit.interrupts import atomic
 from nnkit.ops.arithmetic import maximum, minimum
-from nnkit.ops.creation import full, zeros
+from nnkit.ops.creation import tensor
 from nnkit.ops.gathering import put_rows, take_rows
-from nnkit.ops.joining import concatenate
-from nnkit.ops.logic import isfinite, isnan, where
-from nnkit.ops.row_sparse import RowSparseGradient
+from nnkit.ops.logic import isfinite, where
 from nnkit.optim.binding import Bound, Job
 from nnkit.optim.clock import Clock
+from nnkit.optim.groups import Rate
 from nnkit.optim.rule import RuleWithOptions
 
 _NORM_EPSILON = 1e-6  # joins the norm that `clip_norm` is divided by
@@ -57,107 +58,61 @@ class _Write(NamedTuple):
             self.field._write_rows(self.indices, self.value)
 
 
-class _Overwrite(NamedTuple):
-    """A plan that takes some arrays and then the storage of `fields`, which it overwrites."""
-
-    run: cache.Run
-    arrays: list[Array]
-    fields: Sequence[Variable]
-
-    def commit(self) -> None:
-        arrays = [*self.arrays, *map(_storage, self.fields)]
-        self.run(arrays)
-        for field, array in zip(self.fields, arrays[len(self.arrays) :]):  # noqa: B905
-            field._data = array  # a copy, if another thread has just taken the old one
+# What prepares a plan's run, its first arrays, and the fields whose storage it takes and overwrites.
+_Overwrite: TypeAlias = tuple[Callable[[list[Array]], Any], list[Array], Sequence[Variable]]
 
 
-@no_grad()
 def step(jobs: Sequence[Job], clock: Clock, clip_norm: float | None, may_skip: bool) -> None:
-    home, clips = clock.steps.device, clip_norm is not None
-    is_cached = modes.trace is None and not modes.watchers
-    jobs = [(bound, _padded(gradient) if is_cached else gradient) for bound, gradient in jobs]
-    values = [x.values if isinstance(x, RowSparseGradient) else x for _, x in jobs]
-    measures = [move(cache.run(_measured, x, clips)[0], home) for x in values]
-    accepted, *scales = _verdict(clip_norm, *measures)
-    if clip_norm is not None and any(x.dtype == FLOAT64 for x in values):
-        scales[0] = where(scales[0] == 0, _huge_scale(values, clip_norm, home), scales[0])
-    if not may_skip:
-        check(accepted, partial(_nonfinite_error, [bound.name for bound, _ in jobs]), *measures)
+    is_traced, clips = modes.trace is not None, clip_norm is not None
+    uses_plans = not is_traced and not modes.watchers and kernels_allowed()
+    measures = [_measure(values, clips, uses_plans, clock) for _, values, _ in jobs]
+    total = reduce(operator.add, measures)
+    accepted = total == total  # unless it is NaN
+    if not may_skip and accepted is not True:
+        names = [bound.name for bound, _, _ in jobs]
+        check(accepted, partial(_nonfinite_error, names), *map(tensor, measures))
+    scale = 1.0 if clip_norm is None else _clipping(total, clip_norm, jobs, clock)
 
-    writes: list[_Write | _Overwrite] = []
-    controls: dict[object, list[Tensor | None]] = {}
-    for bound, gradient in jobs:
-        group = bound.lr, bound.lr_scale, bound.device
-        if group not in controls:
-            lr = clock.rate_tensor(bound.lr)
-            lr = lr if bound.lr_scale == 1 else lr * bound.lr_scale
-            given = lr, scales[0] if clips else None, accepted if may_skip else None
-            controls[group] = [x if x is None else move(x, bound.device) for x in given]
-        arguments = [*_parts(gradient), *controls[group]]
-        overwrite = _overwrite(bound, arguments) if is_cached and bound.key else None
-        writes += (
-            [overwrite] if overwrite else _update(bound.name, bound.rule, *arguments, *bound.fields)
-        )
-    writes.append(_Write(clock.steps, clock.steps + 1))
-    if may_skip:
-        writes.append(_Write(clock.skipped, clock.skipped + ~accepted))
+    rates: dict[Rate | None, Any] = {}
+    writes: list[_Write] = []
+    overwrites: list[_Overwrite] = []
+    for bound, values, indices in () if accepted is False else jobs:
+        if (lr := rates.get(bound.lr)) is None:
+            lr = rates[bound.lr] = clock.next_rate(bound.lr)
+        lr = lr if bound.lr_scale == 1 else lr * bound.lr_scale
+        if uses_plans and (overwrite := _overwrite(bound, values, indices, (lr, scale), clips)):
+            overwrites.append(overwrite)
+            continue
+        controls = lr, scale if clips else None, accepted if is_traced and may_skip else None
+        placed = [x if x is None else _scalar(x, bound.parameter.device) for x in controls]
+        with no_grad():
+            writes += _update(bound.name, bound.rule, values, indices, *placed, *bound.fields)
+
+    counts = (
+        [(clock.steps, 1), (clock.skipped, accepted ^ True)] if may_skip else [(clock.steps, 1)]
+    )
+    if overwrites and not writes and type(clock.steps._data) is np.ndarray:
+        _overwrite_all(overwrites, counts)
+        return
+    writes += [_Write(counter, counter + change) for counter, change in counts]
     with atomic():
+        _overwrite_all(overwrites, [])
         for write in writes:
             write.commit()
 
 
-def _parts(gradient: Stored) -> Sequence[Tensor | None]:
-    if isinstance(gradient, RowSparseGradient):
-        return gradient.values, gradient.indices
-    return gradient, None
+def _scalar(value: Any, device: str) -> Tensor:
+    return move(value, device) if is_tensor(value) else tensor(value, FLOAT64, device)
 
 
-def _padded(gradient: Stored) -> Stored:
-    """Rows at one of a few lengths, so that batches of any size share plans."""
-    if not isinstance(gradient, RowSparseGradient):
-        return gradient
-    indices, values, height = gradient
-    spare = -len(indices) % (1 << max(len(indices).bit_length() - 3, 4))
-    blank = zeros((spare, values.shape[1]), values.dtype, values.device)
-    absent = full(spare, -1, indices.dtype, indices.device)
-    return RowSparseGradient(concatenate([absent, indices]), concatenate([blank, values]), height)
-
-
-def _overwrite(bound: Bound, arguments: Sequence[Any]) -> _Overwrite | None:
-    """Its checks have been made, and no other tensor holds the storage of its fields."""
-    values, indices, _, scale, accepted = arguments
-    data, fields = values._data, bound.fields
-    if type(data) is not np.ndarray:
-        return None
-    key = (
-        bound.key,
-        data.shape,
-        data.strides,
-        data.dtype,
-        indices is None,
-        scale is None,
-        accepted is None,
-    )
-    entry: Any = cache.find(key)
-    if entry is None:
-        function = partial(_new_values, bound.name, bound.rule)
-        entry = cache.native(key, function, [*arguments, *fields], overwrites=len(fields))
-    if not entry:
-        return None
-    arrays = [x._data for x in arguments if x is not None]
-    if entry.dry_run is not None:
-        entry.dry_run([*arrays, *map(_storage, fields)])
-    if not is_unique(*fields):
-        for field in fields:
-            field._unshare()
-    return _Overwrite(entry.run, arrays, fields)
-
-
-def _new_values(*arguments: Any) -> list[Tensor]:
-    return [
-        value if indices is None else put_rows(field, indices, value[None])
-        for field, value, indices in _update(*arguments)
-    ]
+def _measure(gradient: Tensor, clips: bool, uses_plans: bool, clock: Clock) -> Any:
+    data = gradient._data
+    if uses_plans and type(data) is np.ndarray:
+        key = _measured, clips, data.shape, data.strides, data.dtype
+        if entry := cache.find(key) or cache.native(key, _measured, [gradient, clips]):
+            return entry.run([data])[0].item()
+    (measure,) = _measured(gradient.detach(), clips)
+    return measure.item() if modes.trace is None else move(measure, clock.steps.device)
 
 
 def _measured(gradient: Tensor, for_clipping: bool) -> list[Tensor]:
@@ -166,19 +121,72 @@ def _measured(gradient: Tensor, for_clipping: bool) -> list[Tensor]:
     return [cast(where(isfinite(gradient).all(), size, math.nan), FLOAT64)]
 
 
-@composite
-def _verdict(clip_norm: float | None, *measures: Tensor) -> list[Tensor]:
-    """Whether all gradients are finite; and then, if they are clipped, by what factor."""
-    total = reduce(operator.add, measures)
-    if clip_norm is None:
-        return [~isnan(total)]
-    return [~isnan(total), minimum(clip_norm / (total.sqrt() + _NORM_EPSILON), 1)]
+def _clipping(total: Any, limit: float, jobs: Sequence[Job], clock: Clock) -> Any:
+    """The factor that brings a norm whose square is `total` down to the `limit`."""
+    scale = limit / (total**0.5 + _NORM_EPSILON)
+    if total == math.inf if modes.trace is None else any(x.dtype == FLOAT64 for _, x, _ in jobs):
+        shrunk = (sum_of_squares(cast(x.detach(), FLOAT64) * _SHRINK) for _, x, _ in jobs)
+        norm = reduce(operator.add, (move(x, clock.steps.device) for x in shrunk)).sqrt()
+        scale = where(total == math.inf, limit / norm * _SHRINK, scale)
+    return min(float(scale), 1.0) if modes.trace is None else minimum(scale, 1)
 
 
-def _huge_scale(gradients: Sequence[Tensor], clip_norm: float, device: str) -> Tensor:
-    """What clips float64 gradients whose squared norm overflows."""
-    sizes = (move(sum_of_squares(cast(x, FLOAT64) * _SHRINK), device) for x in gradients)
-    return minimum(clip_norm / reduce(operator.add, sizes).sqrt() * _SHRINK, 1)
+def _overwrite(
+    bound: Bound, values: Tensor, indices: Tensor | None, controls: Sequence[float], clips: bool
+) -> _Overwrite | None:
+    """The parameter's plan, if it can have one. Its checks have been made."""
+    data, fields = values._data, bound.fields
+    if bound.key is None or type(data) is not np.ndarray:
+        return None
+    arrays = (
+        [data, np.array(controls)] if indices is None else [data, indices._data, np.array(controls)]
+    )
+    key = bound.key, clips, indices is None, data.shape, data.strides, data.dtype
+    entry = cache.find(key)
+    if entry is None:
+        function = partial(_new_values, bound.name, bound.rule, clips)
+        arguments = [values, indices, Tensor.wrap(arrays[-1]), *fields]
+        entry = cache.native(key, function, arguments, overwrites=len(fields))
+    if not entry:
+        return None
+    if entry.dry_run is not None:
+        entry.dry_run([*arrays, *map(_storage, fields)])
+    return entry.run, arrays, fields
+
+
+def _new_values(
+    name: str, rule: RuleWithOptions, clips: bool, values: Tensor, indices: Any, *rest: Tensor
+) -> list[Tensor]:
+    (lr, scale), *fields = rest
+    writes = _update(name, rule, values, indices, lr, scale if clips else None, None, *fields)
+    return [
+        x.value if x.indices is None else put_rows(x.field, indices, x.value[None]) for x in writes
+    ]
+
+
+def _overwrite_all(work: Sequence[_Overwrite], counts: Sequence[tuple[Variable, int]]) -> None:
+    """Runs the plans, and adds to the counters, in one C call that keeps the GIL.
+
+    No signal handler or other thread runs within it. That makes the step atomic with no lock, and
+    without the system calls that deferring signals would take.
+    """
+    totals = []
+    for counter, change in counts:
+        totals.append((counter, "_data", np.array(counter._data.item() + change)))
+    while True:
+        fields: list[Variable] = []
+        runs = []
+        for prepare, given, own in work:
+            fields += own
+            runs.append(prepare([*given, *map(_storage, own)]))
+        # These are lazy, and `any` drives them. It stops at a shared field; the rest is all falsy.
+        if not any(
+            chain(are_shared(fields, 1), map(operator.call, runs), starmap(setattr, totals))
+        ):
+            return
+        runs.clear()
+        for field in fields:
+            field._unshare()
 
 
 def _nonfinite_error(names: Sequence[str], *measures: float) -> NonFiniteError:

@@ -1,7 +1,8 @@
 """A graph as a list of tasks that one native call runs."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -22,13 +23,19 @@ from nnkit.interrupts import atomic
 
 
 class Plan:
-    def __init__(self, graph: Graph, workspace: Workspace, owner: Owner) -> None:
+    """Unless it `is_guarded`, its caller sees to it that no input that it overwrites is shared."""
+
+    def __init__(
+        self, graph: Graph, workspace: Workspace, owner: Owner, is_guarded: bool = True
+    ) -> None:
         graph, self._orders = outputs_as_they_lie(optimize(graph, CPU_TARGET))
         self._graph, self._memory = lay_out(graph)
         self._workspace, self._owner = workspace, owner
         self._outputs = [(allocator_for(x.nbytes), x.shape, x.dtype) for x in graph.outputs]
         self._constants = [node.params["value"] for node in self._memory.constants]
-        self._task_list = TaskList(self._graph, self._memory, threads.count)
+        self._list_tasks = partial(TaskList, self._graph, self._memory, is_guarded=is_guarded)
+        self._task_list = self._list_tasks(threads.count)
+        self.pauses = self._task_list.pauses
 
     def run(self, arrays: list[Array]) -> list[Array]:
         """Returns new arrays, and overwrites the inputs that the graph writes.
@@ -36,12 +43,12 @@ class Plan:
         `arrays` holds the inputs, laid out as the graph says, and is used up.
         """
         tasks, arena = self._task_list, self._workspace.arena
-        if tasks.threads != threads.count:
-            tasks = self._task_list = TaskList(self._graph, self._memory, threads.count)
-        if tasks.parts > pool.size:
-            pool.grow(tasks.parts)
-        if len(arena) < tasks.arena_bytes:
-            arena = self._workspace.grow(tasks.arena_bytes)
+        if (
+            tasks.threads != threads.count
+            or tasks.parts > pool.size
+            or len(arena) < tasks.arena_bytes
+        ):
+            tasks, arena = self._resources()
         outputs = []
         for allocate, shape, dtype in self._outputs:
             outputs.append(allocate(shape, dtype))
@@ -54,6 +61,22 @@ class Plan:
         for position, axes in self._orders:
             outputs[position] = outputs[position].transpose(axes)
         return outputs
+
+    def prepared(self, inputs: list[Array]) -> Callable[[], int]:
+        """`run` as a C call that keeps the GIL, for a plan with no outputs that never `pauses`."""
+        tasks, arena = self._resources()
+        return partial(tasks.run_with_gil, [*inputs, *self._constants, arena, tasks.orders])
+
+    def _resources(self) -> tuple[TaskList, Array]:
+        """The tasks for the present count of threads, and their arena. It starts those threads."""
+        tasks, arena = self._task_list, self._workspace.arena
+        if tasks.threads != threads.count:
+            tasks = self._task_list = self._list_tasks(threads.count)
+        if tasks.parts > pool.size:
+            pool.grow(tasks.parts)
+        if len(arena) < tasks.arena_bytes:
+            arena = self._workspace.grow(tasks.arena_bytes)
+        return tasks, arena
 
     def _finish(self, tasks: TaskList, stopped: int, arrays: list[Array]) -> None:
         """Does what each task that stops needs Python for, and runs the tasks after it."""

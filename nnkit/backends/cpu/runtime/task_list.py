@@ -33,18 +33,19 @@ _BRIEF = 1 << 18  # elements computed; such a plan is over before another thread
 class TaskList:
     """Nothing in it changes, so threads may run it at once.
 
-    Inputs are overwritten with the GIL held, from the moment they are found unshared. So no other
-    thread can take one and see it change.
+    If it `is_guarded`, inputs are overwritten with the GIL held, from the moment they are found
+    unshared. So no other thread can take one and see it change.
     """
 
-    def __init__(self, graph: Graph, memory: Memory, threads: int) -> None:
+    def __init__(self, graph: Graph, memory: Memory, threads: int, is_guarded: bool) -> None:
         self.threads = threads
         stages = [(step, x) for step in memory.steps for x in stages_of(step, memory, threads)]
         self.parts = max((len(stage) for _, stage in stages), default=1)
         elements = sum(node.size for step in memory.steps for node in step.written)
         is_brief = self.parts == 1 and elements < _BRIEF
 
-        written = [memory.places[target].array for target in graph.writes]
+        written = [memory.places[target].array for target in graph.writes if is_guarded]
+        self.pauses = any(x == [PAUSE] for _, x in stages)
         self.pauses_between_writes = False
         for position, (step, _) in enumerate(stages):
             if any(memory.places[node].array in written for node in step.stored):
