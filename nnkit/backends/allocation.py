@@ -1,4 +1,4 @@
-"""Memory for plans to work in."""
+"""Aligned allocation, a free list of large buffers, and the arenas that plans work in."""
 
 import ctypes
 import threading
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -14,22 +15,28 @@ from nnkit.graph.dtypes import DType
 from nnkit.graph.primitives import Array, Shape
 from nnkit.graph.schedule.memory import ALIGNMENT
 
-_RECYCLED_FROM = 1 << 17  # bytes; the allocator gives larger blocks back, and they fault in anew
+_RECYCLED_FROM = 1 << 17  # bytes; malloc unmaps larger buffers, and they fault in anew
 _MOST_SPARE = 1 << 26
-_PAGE = 4096
+PAGE = 4096
 _page_offsets = count(0, 21 * ALIGNMENT)
 _spare: list[Array] = []  # oldest first
+
+
+def aligned_window(memory: Any, size: int) -> Any:
+    """`size` bytes of `memory`, from the start of a cache line. A line or a page must be spare.
+
+    Starts are staggered within the page, against 4K aliasing of arrays that one kernel walks.
+    """
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    start = (next(_page_offsets) - address) % (len(memory) - size)
+    return (ctypes.c_char * size).from_buffer(memory, start)
 
 
 def aligned_empty(shape: Shape, dtype: DType) -> Array:
     """An array that starts on a cache line. Views of it refer to it, not to the memory below."""
     size = prod(shape) * dtype.itemsize
-    # A load waits for an earlier store that is a whole number of pages away, so the arrays that a
-    # kernel walks together should start at different places in their pages.
-    span = _PAGE if size >= _PAGE else ALIGNMENT
-    memory = _reclaim(size + span)
-    start = (next(_page_offsets) - memory.ctypes.data) % span
-    window: Array = (ctypes.c_char * size).from_buffer(memory, start)
+    memory = _reclaim(size + (PAGE if size >= PAGE else ALIGNMENT))
+    window = aligned_window(memory, size)
     if _RECYCLED_FROM <= size <= _MOST_SPARE:
         weakref.finalize(window, _recycle, memory).atexit = False
     return np.ndarray(shape, dtype, window)

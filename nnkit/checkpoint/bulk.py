@@ -9,13 +9,13 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import count, islice
+from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
 
-from nnkit.backends import threads
+from nnkit.backends import allocation, threads
 from nnkit.checkpoint.blocks import Block, Blockwise, fill, whole
 from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.files import reporting
@@ -25,7 +25,6 @@ _Map: TypeAlias = Callable[..., Iterator[Any]]
 SMALL = 1 << 17  # bytes; smaller tensors share their memory and their read with their neighbours
 _PIECE = 1 << 22  # bytes that one thread reads at a time
 _MOST_THREADS = 8  # more only wait for memory
-_page_offsets = count(0, 21 * 64)  # arrays that a kernel walks together should not start alike
 
 
 class _Run(NamedTuple):
@@ -109,18 +108,17 @@ def _read_runs(
 def _allocate(size: int) -> Any:
     if size < SMALL:
         return _on(np.empty(size, np.uint8))
-    offset = next(_page_offsets) % mmap.PAGESIZE
     try:
-        memory = mmap.mmap(-1, size + offset, access=mmap.ACCESS_COPY)
+        memory = mmap.mmap(-1, size + allocation.PAGE, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise MemoryError(f"there is no room to read {size:,} more bytes of tensors") from error
     with suppress(AttributeError, OSError):  # faulting small pages in costs more than the read
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return _on(memory, offset)
+    return allocation.aligned_window(memory, size)
 
 
-def _on(memory: Any, offset: int = 0) -> Any:
-    return (ctypes.c_char * (len(memory) - offset)).from_buffer(memory, offset)
+def _on(memory: Any) -> Any:
+    return (ctypes.c_char * len(memory)).from_buffer(memory)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from nnkit.graph.layouts import Layout, layout_of
 from nnkit.graph.passes.memory_order import outputs_as_they_lie
 from nnkit.graph.pipeline import lay_out, optimize
 from nnkit.graph.primitives import Array
-from nnkit.graph.schedule.memory import ALIGNMENT
+from nnkit.graph.schedule.memory import round_up
 from nnkit.interrupts import atomic
 
 
@@ -47,7 +47,7 @@ class CudaPlan:
         ]
         hosted.sort(key=lambda n: n not in self._returning)
         sizes = [(memory.arena + 2) * INT64.itemsize, *(self._nodes[n].nbytes for n in hosted)]
-        self._ends = list(accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes))
+        self._ends = list(accumulate(map(round_up, sizes)))
         self._starts = dict(zip(hosted, self._ends, strict=False))
 
         self._actions = {step: actions_of(step, memory) for step in memory.steps}
@@ -56,7 +56,7 @@ class CudaPlan:
             self._work = [self._prepared(x) for actions in self._actions.values() for x in actions]
 
     def _prepared(self, action: Action) -> Callable[[Array, Sequence[Any]], None]:
-        """A function of the staging buffer, and of where each array starts."""
+        """The action as a function of the staging buffer and the arrays' pointers."""
         if isinstance(action, Call):
             return partial(self._call, action)
         assert isinstance(action, Launch)
@@ -113,7 +113,7 @@ class CudaPlan:
         return staging, pointers
 
     def _receive(self, staging: Array, pointers: Sequence[Any], arrays: list[Array]) -> None:
-        """The one wait of a call."""
+        """Downloads the results. This is the only time that a call waits for the GPU."""
         contents = staging[: self._ends[len(self._returning)]].get()
         if failure := int(contents.view(INT64)[0]):
             check = self._checks[failure - 1]

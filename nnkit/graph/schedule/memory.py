@@ -16,6 +16,10 @@ ALIGNMENT = 64
 _SMALL = 4096  # elements
 
 
+def round_up(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
 class Place(NamedTuple):
     """A byte offset into one of a run's arrays: its inputs, outputs, constants, and arena."""
 
@@ -129,7 +133,7 @@ def _pack(steps: Sequence[Step], placed: Mapping[Node, Place]) -> tuple[dict[Nod
         for node in step.written:
             if node in placed or node in offsets:
                 continue
-            size = -(-node.nbytes // ALIGNMENT) * ALIGNMENT
+            size = round_up(node.nbytes)
             heir_to = [x for x in spent if (x.size, x.nbytes) == (node.size, node.nbytes)]
             if heir_to and node in step.stored:
                 spent.remove(heir_to[0])
