@@ -175,6 +175,7 @@ class Array:
 
 
 _OPERATORS = "add radd sub mul rtruediv neg abs and ior xor rsub rshift ilshift lt gt"
+_OPERATORS += " truediv eq ne"
 _METHODS = "astype copy cumsum max min partition prod reshape sort sum swapaxes transpose"
 for _name in (*_METHODS.split(), *(f"__{name}__" for name in _OPERATORS.split())):
     setattr(Array, _name, _on_device(getattr(np.ndarray, _name), _name))

@@ -58,6 +58,14 @@ def test_arithmetic_at_the_extremes(dtype, cuda):
         assert_close(ours, theirs, 1e-6 * ("float" in dtype), 0)
 
 
+def test_bfloat16_is_rounded_as_on_the_host_and_moved_bit_for_bit(cuda):
+    bits = np.arange(65536, dtype="uint32")
+    wide = nn.tensor((bits << 16 | np.uint32([[0], [1], [0x8000], [0x8001]])).view("float32"))
+    narrow = nn.compile(lambda x: x.to("bfloat16"))(wide.to(cuda))
+    assert_equal(narrow.to("float32"), wide.to("bfloat16").to("float32"))
+    assert_equal(narrow.numpy()[0].view("uint16"), bits)
+
+
 @pytest.mark.parametrize(
     "shape", [(3, 3000), (3000, 3), (70, 65), (9, 40, 7), (1_000_000,), (0, 4)]
 )

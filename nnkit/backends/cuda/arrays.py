@@ -13,6 +13,7 @@ from nnkit.backends.sharing import note_alias
 from nnkit.errors import DeviceError
 from nnkit.graph.dtypes import FLOAT32, DType, is_bfloat16
 from nnkit.graph.primitives import Array, Kind, Primitive, Shape, windows
+from nnkit.graph.primitives.elementwise import floor_divide, floor_divmod, remainder
 from nnkit.interrupts import uninterrupted
 
 
@@ -32,7 +33,7 @@ class Cuda:
         return scope
 
     def kernel(self, source: str) -> Any:
-        """CuPy compiles it at its first launch, through its own cache on disk."""
+        """CuPy compiles the kernel at its first launch, through its own cache on disk."""
         if source not in self._kernels:
             self._kernels[source] = self.cupy.RawKernel(PRELUDE + source, "kernel", OPTIONS)
         return self._kernels[source]
@@ -43,9 +44,10 @@ class Cuda:
             if primitive.kind is not Kind.VIEW:
                 # CuPy's bfloat16 functions are incomplete, and some return a wider dtype.
                 arrays = [x.astype(FLOAT32) if is_bfloat16(x.dtype) else x for x in arrays]
-            if primitive.name in ("floor_divide", "remainder") and arrays[0].dtype.kind == "f":
-                quotient, rest = _divide_floats(self.cupy, *arrays)
-                return (rest if primitive.name == "remainder" else quotient).astype(dtype)
+            if primitive in (floor_divide, remainder) and arrays[0].dtype.kind == "f":
+                # CuPy floors a rounded quotient, so its `1 // 0.1` is 10.
+                x, y = (x.astype(np.promote_types(x.dtype, FLOAT32), copy=False) for x in arrays)
+                return floor_divmod(self.cupy, x, y, is_floating=True)[primitive].astype(dtype)
             result = primitive.run(self.cupy, *arrays, **params).astype(dtype, copy=False)
         if primitive is windows:
             note_alias(result, lender=arrays[0])
@@ -91,15 +93,6 @@ class Cuda:
     def adopt(self, producer: object) -> Array:
         with self.current():
             return self.cupy.from_dlpack(producer)
-
-
-def _divide_floats(xp: Any, x: Array, y: Array) -> tuple[Array, Array]:
-    """As NumPy does. CuPy floors a rounded quotient, so its `1 // 0.1` is 10."""
-    rest = xp.fmod(x, y)
-    is_over = xp.multiply(xp.sign(rest), xp.sign(y)) < 0
-    quotient = xp.rint(xp.divide(x - rest, y))
-    quotient = xp.where(xp.equal(y, 0), xp.divide(x, y), xp.where(is_over, quotient - 1, quotient))
-    return quotient, xp.where(is_over, rest + y, rest)
 
 
 def _empty_pinned(size: int, dtype: str) -> Array:

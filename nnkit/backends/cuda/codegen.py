@@ -1,7 +1,7 @@
-"""Writes the CUDA kernel for a fused group.
+"""CUDA code generation for a fused loop nest.
 
 A row is one index of the kept axes. Some threads of a block share each row: they are its lanes, and
-take turns along its sweeps. Neighbouring threads read neighbouring memory.
+take turns along its sweeps. Neighbouring threads read neighbouring memory, so accesses coalesce.
 """
 
 from collections.abc import Iterator, Sequence

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, FLOAT32, DType, is_floating, is_half
-from nnkit.graph.primitives import FORMULAS, Primitive
+from nnkit.graph.primitives import FORMULAS, Primitive, floor_divmod
 
 _WRAPPING = {"add": "+", "subtract": "-", "multiply": "*", "left_shift": "<<"}
 _OPERATORS = {
@@ -34,19 +34,12 @@ _TEMPLATES = {
     "isfinite": "{0} - {0} == 0",
     "power": "pow({0}, {1})",
 }
-_FOR_FLOATS = {
-    "negative": "-{0}",
-    "absolute": "fabs({0})",
-    "floor_divide": "divide_floats({0}, {1}).quotient",
-    "remainder": "divide_floats({0}, {1}).rest",
-}
+_FOR_FLOATS = {"negative": "-{0}", "absolute": "fabs({0})"}
 _FOR_INTEGERS = {  # a signed overflow is undefined in C, and an unsigned one wraps
     **{name: f"uint64({{0}}) {symbol} uint64({{1}})" for name, symbol in _WRAPPING.items()},
     "negative": "0 - uint64({0})",
     "absolute": "{0} > 0 ? uint64({0}) : 0 - uint64({0})",
     "invert": "~{0}",
-    "floor_divide": "divide_integers({0}, {1}).quotient",
-    "remainder": "divide_integers({0}, {1}).rest",
 }
 _FOR_BOOLS = {"invert": "!{0}", "absolute": "{0}"}
 
@@ -79,7 +72,7 @@ def extreme(dtype: DType, highest: bool) -> str:
     return f"{dtype}({limits[highest] % 2**64}ULL)"
 
 
-def _operator(primitive: Primitive, reflected: bool = False) -> Callable[..., Value]:
+def _operator(primitive: Primitive, reflected: bool = False) -> Any:
     return lambda *operands: apply(primitive, *operands[:: -1 if reflected else 1])
 
 
@@ -94,21 +87,27 @@ class Value:
     __rtruediv__, __gt__ = _operator(primitives.divide, True), _operator(primitives.less, True)
     __and__, __xor__ = _operator(primitives.bitwise_and), _operator(primitives.bitwise_xor)
     __neg__, __abs__ = _operator(primitives.negative), _operator(primitives.absolute)
-    __rshift__ = _operator(primitives.right_shift)
+    __truediv__, __lt__ = _operator(primitives.divide), _operator(primitives.less)
+    __eq__, __ne__ = _operator(primitives.equal), _operator(primitives.not_equal)
+    __or__, __rshift__ = _operator(primitives.bitwise_or), _operator(primitives.right_shift)
 
     def view(self, dtype: str) -> Value:
         return self.declare(f"bits_as<{dtype}>({self.name})", np.dtype(dtype))
 
 
 def apply(primitive: Primitive, *operands: Any, **params: Any) -> Value:
-    """Integers among the operands take the dtype of the last value."""
+    """Declares the primitive's result. Integer operands take the dtype of the last value."""
     model = [x for x in operands if isinstance(x, Value)][-1]
     dtype, name = model.dtype, primitive.name
     typed = SimpleNamespace(shape=(), dtype=dtype)
     result = primitive.infer(*[typed] * len(operands), **params)[1]
-    if primitive in FORMULAS:
+    if primitive in (*FORMULAS, primitives.floor_divide, primitives.remainder):
         wide = [Value(x.name, FLOAT32, x.declare) if is_half(x.dtype) else x for x in operands]
-        return model.declare(converted(primitive.run(_XP, *wide).name, result), result)
+        if primitive in FORMULAS:
+            value = primitive.run(_XP, *wide)
+        else:
+            value = floor_divmod(_XP, wide[0], wide[1], is_floating(dtype))[primitive]
+        return model.declare(converted(value.name, result), result)
     names = [x.name if isinstance(x, Value) else f"{computed_as(dtype)}({x}ULL)" for x in operands]
     special = _FOR_FLOATS if is_floating(dtype) else _FOR_BOOLS if dtype == BOOL else _FOR_INTEGERS
     call = f"{name.replace('arc', 'a')}({', '.join(names)})"
@@ -116,6 +115,17 @@ def apply(primitive: Primitive, *operands: Any, **params: Any) -> Value:
     return model.declare(converted(template.format(*names), result), result)
 
 
+def inline(formula: Callable[[Any, Value], Value], variable: str, dtype: DType) -> str:
+    """A formula of one C variable, as a single expression."""
+
+    def nested(expression: str, dtype: DType) -> Value:
+        return Value(f"({expression})", dtype, nested)
+
+    return formula(_XP, nested(variable, dtype)).name
+
+
 _XP = SimpleNamespace(
-    **{name: partial(apply, x) for name, x in vars(primitives).items() if isinstance(x, Primitive)}
+    **{name: partial(apply, x) for name, x in vars(primitives).items() if isinstance(x, Primitive)},
+    fmod=lambda x, y: x.declare(f"fmod({x.name}, {y.name})", x.dtype),
+    copysign=lambda x, y: x.declare(f"copysign({x.name}, {y.name})", x.dtype),
 )

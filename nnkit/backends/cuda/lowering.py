@@ -1,4 +1,4 @@
-"""Turns a step into kernel launches, and calls of CuPy for the routines.
+"""Lowers a step to kernel launches, or to calls of CuPy for an opaque op.
 
 After a failed check the kernels do nothing, while CuPy's calls go on. Those write only to the arena
 and to outputs, and an index that is out of range wraps around there, so they do no harm. Only
@@ -73,12 +73,12 @@ def _send(node: Node, gpu: Cuda, failure: Array, *arrays: Array) -> None:
 
 
 def _put(gpu: Cuda, failure: Array, result: Array, indices: Array, rows: Array) -> None:
-    """It may be writing to a field, so after a failure it puts back what is there."""
+    """Scatters rows. `result` may be a field, so after a failed check it keeps its values."""
     table = _as_bits(result).reshape((rows.shape[0], -1, rows.shape[2]))
     wanted = last_of_repeats(gpu.cupy, indices, _as_bits(rows), table.shape[1])
     table[:, indices] = gpu.cupy.where(failure, table.take(indices, axis=1), wanted)
 
 
 def _as_bits(array: Array) -> Array:
-    """CuPy moves every integer dtype, but not always bfloat16."""
+    """An integer view. CuPy moves every integer dtype, but not always bfloat16."""
     return array.view(np.dtype(f"u{array.dtype.itemsize}"))

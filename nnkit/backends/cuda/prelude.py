@@ -1,11 +1,16 @@
 """The CUDA C that every generated kernel starts with. It needs no header, since NVRTC has few."""
 
+from nnkit.backends.cuda.expressions import inline
+from nnkit.graph.dtypes import FLOAT32
+from nnkit.graph.primitives import bfloat16_bits
+
 THREADS = 256  # in a block
 # Without fused multiply-adds, a value that is computed twice is the same both times.
 OPTIONS = ("--std=c++17", "--fmad=false")
 
 PRELUDE = f"""\
 const int THREADS = {THREADS};
+#define ROUNDED_TO_BFLOAT16 {inline(bfloat16_bits, "x", FLOAT32)}
 """
 PRELUDE += r"""
 typedef long long int64; typedef unsigned long long uint64;
@@ -34,33 +39,16 @@ __device__ uint16 to_float16(float32 x) {
 }
 #endif
 __device__ float32 from_bfloat16(uint16 x) { return bits_as<float32>(uint32(x) << 16); }
-__device__ uint16 to_bfloat16(float32 x) {
-    uint32 bits = bits_as<uint32>(x);
-    if (x != x) return bits >> 16 | (bits & 0xFFFF ? 0x40 : 0);
-    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+__device__ uint16 to_bfloat16(float32 x) {  // a value that fits keeps its bits, even a NaN
+    return bits_as<uint32>(x) << 16 ? ROUNDED_TO_BFLOAT16 : bits_as<uint32>(x) >> 16;
 }
 
 template <class T> __device__ T maximum(T x, T y) { return y != y || y > x ? y : x; }
 template <class T> __device__ T minimum(T x, T y) { return y != y || y < x ? y : x; }
 
-// Division that rounds down, with NumPy's results at zero and at the extremes.
-template <class T> struct Division { T quotient, rest; };
-template <class T> __device__ Division<T> divide_integers(T x, T y) {
-    if (y == 0) return {0, 0};
-    if (T(-1) < T(1) && y == T(-1)) return {T(0 - uint64(x)), 0};
-    bool overshot = x % y != 0 && (x % y > 0) != (y > 0);
-    return {T(x / y - overshot), T(overshot ? x % y + y : x % y)};
-}
-template <class T> __device__ Division<T> divide_floats(T x, T y) {
-    T rest = fmod(x, y), quotient = (x - rest) / y;
-    if (y == 0) return {x / y, rest};
-    if (rest != 0 && (rest < 0) != (y < 0)) quotient -= 1, rest += y;
-    return {quotient == 0 ? copysign(quotient, x / y) : rint(quotient), copysign(rest, y)};
-}
-
 // A total takes terms one by one. The threads that share a row then merge theirs.
 template <class T> struct sum_of {
-    T value, lost = 0;  // what rounding took, so that a long float32 sum does not drift
+    T value, lost = 0;  // Kahan's compensation, so that a long float32 sum does not drift
     __device__ static T merge(T x, T y) { return x + y; }
     __device__ void add(T x) {
         T term = x - lost, total = value + term;
@@ -77,6 +65,7 @@ TOTAL(prod_of, x * y)
 TOTAL(max_of, maximum(x, y))
 TOTAL(min_of, minimum(x, y))
 
+// A tree reduction in shared memory.
 template <template <class> class Total, class T>
 __device__ T across(Total<T> total, int lane, int lanes, int spacing) {
     __shared__ T values[THREADS];

@@ -98,6 +98,32 @@ def _rank(xp: Any, x: Array) -> Array:
     return xp.where(size > 0x7F800000, 0x7FFFFFFF, (size ^ sign) - sign)
 
 
+def floor_divmod(xp: Any, x: Array, y: Array, is_floating: bool) -> dict[Primitive, Array]:
+    """NumPy's `divmod`, for backends that divide as C does. `xp.divide` truncates integers."""
+    if is_floating:
+        rest = xp.fmod(x, y)
+        quotient = (x - rest) / y
+    else:  # C would trap on 0, and on the lowest integer over -1
+        negates = (y < 0) & (y == -1)
+        divisor = xp.where((y == 0) | negates, 1, y)
+        quotient = xp.divide(x, divisor)
+        rest = x - quotient * divisor
+        quotient = xp.where(y == 0, 0, xp.where(negates, -x, quotient))
+    overshot = (rest != 0) & ((rest < 0) != (y < 0))
+    quotient, rest = xp.where(overshot, quotient - 1, quotient), xp.where(overshot, rest + y, rest)
+    if is_floating:
+        whole = xp.floor(quotient)  # the division may have missed the integer; a tie goes down
+        whole = xp.where((quotient - whole) * 2 > 1, whole + 1, whole)
+        quotient, rest = xp.where(y == 0, x / y, xp.copysign(whole, x / y)), xp.copysign(rest, y)
+    return {floor_divide: quotient, remainder: rest}
+
+
+def bfloat16_bits(xp: Any, x: Array) -> Array:
+    """Rounds float32 to the nearest bfloat16, ties to even. Gives its bits, in a uint32."""
+    bits = x.view("uint32")
+    return xp.where(x != x, (bits >> 16) | 0x40, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+
+
 # Kernels come from running these with their own vectors as `xp`. They are primitives to have a
 # gradient rule that is more stable than their formula's, or to cost one dispatch instead of ten.
 FORMULAS = (
