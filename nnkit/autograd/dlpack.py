@@ -6,7 +6,7 @@ import ctypes
 import sys
 from typing import TYPE_CHECKING, Any
 
-from nnkit.backends.capsules import open_capsule
+from nnkit.backends.cpython import open_capsule
 from nnkit.backends.devices import device_named, device_of
 from nnkit.backends.sharing import is_foreign, is_standalone, note_alias
 from nnkit.core.storage import TensorBase

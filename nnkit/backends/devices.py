@@ -2,11 +2,11 @@
 
 import os
 import re
-import sys
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, Protocol
 
+from nnkit.backends.cpython import layout_mismatch
 from nnkit.backends.cuda.arrays import Cuda
 from nnkit.backends.numpy_ops import CPU
 from nnkit.errors import DeviceError
@@ -63,6 +63,9 @@ def device_of(array: Array) -> Device:
     return device_named(device_name(array))
 
 
+def why_no_kernels() -> str | None:
+    return "NNKIT_JIT=0" if os.environ.get("NNKIT_JIT") == "0" else layout_mismatch()
+
+
 def kernels_allowed() -> bool:
-    """Kernels read CPython's objects, which lie differently in a build without the GIL."""
-    return os.environ.get("NNKIT_JIT") != "0" and "t" not in getattr(sys, "abiflags", "")
+    return not why_no_kernels()

@@ -1,4 +1,4 @@
-"""The order of work in a fused group's kernel, which is the same on every device.
+"""The loop nest of a fused kernel: its order of work, which is the same on every device.
 
 Sizes and strides are run-time arguments, so one kernel serves every layer and batch size with the
 same formula. Loops over kept axes are outermost; inside them, each round of reductions is one sweep
@@ -48,7 +48,7 @@ def assembling(node: Node) -> tuple[bool, list[Nest]]:
 
 
 class NestWriter(ABC):
-    """`block` gathers the kernel's arguments; a layout takes two words there."""
+    """Writes a kernel's source, and collects in `args` the arguments that the source names."""
 
     def __init__(self, nest: Nest) -> None:
         self.space, self.nodes, self.stores = nest
@@ -87,10 +87,10 @@ class NestWriter(ABC):
 
     @abstractmethod
     def _reducing(self, reductions: Sequence[Node]) -> AbstractContextManager[None]:
-        """A sweep. The block defines the reductions' operands; after it, they are defined too."""
+        """One sweep. Its body defines the reductions' operands, and its end the reductions."""
 
     def _in_rounds(self, ready: set[Node]) -> None:
-        """The work for one index of the kept axes."""
+        """Writes the work for one index of the kept axes."""
         for current in range(max(self.round.values()) + 1):
             outer = [x for x in self.round if x not in self.swept and self.round[x] <= current]
             self._compute(outer, ready)

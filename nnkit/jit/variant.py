@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nnkit.backends.allocation import Workspace
-from nnkit.backends.devices import kernels_allowed
+from nnkit.backends.devices import why_no_kernels
 from nnkit.core.tracing import Untraceable
 from nnkit.errors import CompileError
 from nnkit.jit.guards.captures import Captures, first_change
@@ -29,10 +29,8 @@ def make_variant(
     function: Callable[..., Any], call: Call, workspace: Workspace, writing: threading.Lock
 ) -> Variant:
     uncompiled = partial(run_uncompiled, function, call)
-    if not kernels_allowed():
-        return Variant(
-            Guards(), uncompiled, "not compiled, because NNKIT_JIT=0 or Python has no GIL"
-        )
+    if obstacle := why_no_kernels():
+        return Variant(Guards(), uncompiled, f"not compiled, because {obstacle}")
     first = Coverage()
     try:
         recording, guards = _record_until_steady(function, call, first)

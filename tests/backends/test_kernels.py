@@ -59,6 +59,32 @@ def test_functions_of_two_are_accurate_too(function, dtype):
     assert_accurate(function, nn.tensor(values[:, None], dtype), nn.tensor(values, dtype))
 
 
+def hard_divisions(dtype):
+    """Special values, and quotients so large that the division can land between two integers."""
+    rng, limits = np.random.default_rng(0), np.finfo(dtype)
+    with np.errstate(all="ignore"):
+        special = np.array([*SPECIAL, 0.1, -0.1, 3, -7, 1e9]).astype(dtype)
+    y = (rng.uniform(0.1, 1, 500) * rng.choice([-1, 1], 500)).astype(dtype)
+    x = (y * rng.uniform(-1, 1, 500) * 2.0**limits.nmant).astype(dtype)
+    return np.r_[x, special.repeat(len(special))], np.r_[y, np.tile(special, len(special))]
+
+
+def assert_divides_like_numpy(divide, dtype, device="cpu"):
+    x, y = hard_divisions(dtype)
+    results = divide(nn.tensor(x, device=device), nn.tensor(y, device=device))
+    with np.errstate(all="ignore"):
+        for ours, theirs in zip(results, (x // y, x % y), strict=True):
+            assert_equal(ours, theirs)
+            assert_equal(np.signbit(ours.numpy())[theirs == 0], np.signbit(theirs)[theirs == 0])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_floor_division_has_numpys_bits(dtype):
+    divide = nn.compile(lambda x, y: (x // y, x % y))
+    assert_divides_like_numpy(divide, dtype)
+    assert "floor_divide" in divide.explain()
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int64"])
 def test_integer_division_never_traps(dtype):
     values = np.array([np.iinfo(dtype).min, -7, -1, 0, 1, 3, np.iinfo(dtype).max]).astype(dtype)

@@ -1,16 +1,23 @@
 """The kernel cache and the thread pool, as processes meet them."""
 
+import ast
 import os
 import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import nnkit as nn
+from nnkit.backends import cpython
+from nnkit.backends.cpu import tasks
+from nnkit.backends.cpu.plan import Plan
+from nnkit.backends.cpu.runtime import loader
 from nnkit.backends.numpy_ops import CPU
 from tests.helpers import assert_equal
 
@@ -197,3 +204,58 @@ for _ in range(4):
 """
     *interruptions, result = python(program, NNKIT_CACHE=tmp_path)
     assert (len(interruptions) >= 2, result) == (True, "42")
+
+
+def test_the_cache_key_covers_every_file_that_kernels_are_built_from(monkeypatch):
+    from nnkit.backends.cpu import kernels
+
+    needed, waiting = {loader}, [kernels]
+    while waiting:
+        needed.add(module := waiting.pop())
+        # Past `tasks.py` and the graph's files, imports only serve Python's side.
+        if module.__name__.startswith("nnkit.backends") and module is not tasks:
+            waiting += set(imported_by(module)) - needed
+    assert len(needed) > 15
+
+    def key_after_editing(file, read=Path.read_bytes):
+        monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path == file))
+        return loader._toolchain.__wrapped__()
+
+    files = [Path(module.__file__) for module in needed]
+    missed = [file for file in files if key_after_editing(file) == key_after_editing(None)]
+    assert not missed
+
+
+def imported_by(module):
+    for node in ast.walk(ast.parse(Path(module.__file__).read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("nnkit"):
+            for alias in node.names:
+                yield sys.modules.get(f"{node.module}.{alias.name}", sys.modules[node.module])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "reason"),
+    [
+        ("LIST_SIZE", 0, "a list's size and items"),
+        ("LIST_ITEMS", 8, "a list's size and items"),
+        ("REFERENCE_COUNT", 8, "a reference count"),
+        ("ARRAY_DATA", 8, "an array's data pointer"),
+        ("sysconfig", SimpleNamespace(get_config_var=lambda name: 1), "with the GIL"),
+    ],
+)
+def test_an_unknown_object_layout_falls_back_to_numpy(name, value, reason, monkeypatch, request):
+    assert cpython.layout_mismatch() is None
+    request.addfinalizer(cpython.layout_mismatch.cache_clear)
+    cpython.layout_mismatch.cache_clear()
+    monkeypatch.setattr(cpython, name, value)
+    monkeypatch.setattr(Plan, "__init__", None)
+    monkeypatch.setattr(Plan, "run", None)
+
+    x = np.random.default_rng(0).integers(0, 9, (400, 400)).astype("float32")
+    compiled = nn.compile(lambda x: x @ x + 1)
+    assert_equal(compiled(nn.tensor(x)), x @ x + 1)
+    assert reason in compiled.explain()
+    assert "NNKIT_JIT" not in compiled.explain()
+    weight = nn.Parameter.of(x)
+    nn.optim.SGD([weight], lr=1).step((weight * x).sum().backward())
+    assert_equal(weight, x * 0)

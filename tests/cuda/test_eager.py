@@ -6,6 +6,7 @@ import pytest
 import nnkit as nn
 from nnkit import errors
 from tests.autograd.op_table import ROWS
+from tests.backends.test_kernels import assert_divides_like_numpy
 from tests.cuda import stand_in
 from tests.helpers import Classifier, assert_close, assert_equal, batch, fingerprint, training_step
 
@@ -109,8 +110,6 @@ def test_dlpack_stays_on_the_device(cuda):
     assert (twin.device, twin.dtype, twin.tolist()) == (cuda, x.dtype, [1, 2])
 
 
-@pytest.mark.parametrize("divide", [lambda x, y: x // y, lambda x, y: x % y])
-def test_floats_are_divided_as_on_the_host(divide, cuda):
-    values = np.float32([1, 0.1, -0.1, 1e9, -7, 3, 0, np.inf])
-    x, y = nn.tensor(values[:, None]), nn.tensor(values)
-    np.testing.assert_array_equal(divide(x.to(cuda), y.to(cuda)).numpy(), divide(x, y).numpy())
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_floor_division_has_numpys_bits(dtype, mode, cuda):
+    assert_divides_like_numpy(mode(lambda x, y: (x // y, x % y)), dtype, cuda)

@@ -1,1 +1,1 @@
-"""The CPU: NumPy for single primitives, generated Numba kernels for whole graphs."""
+"""The CPU backend: it compiles a graph to SIMD kernels, and runs them on a thread pool."""

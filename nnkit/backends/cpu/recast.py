@@ -1,35 +1,34 @@
-"""Casts many floating arrays in one native call, on every core."""
+"""A multi-tensor cast: many floating arrays in one native call, on every core."""
 
 import ctypes
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
 from nnkit.backends import threads
 from nnkit.backends.cpu.runtime.loader import address_of, function_of
 from nnkit.backends.cpu.runtime.pool import pool
-from nnkit.backends.cpu.tasks import calling, spans
+from nnkit.backends.cpu.tasks import PackedTask, RecastArgs, calling, spans
 from nnkit.graph.primitives import Array
 
-_IMPORT = "from nnkit.backends.cpu.kernels.recast import recast\n"
 
-
-def recast(origins: Sequence[Array], results: Sequence[Array]) -> list[int]:
+def recast(inputs: Sequence[Array], results: Sequence[Array]) -> list[int]:
     """Fills the results, and gives the positions of those that hold an infinity or a NaN.
 
     Both sides are contiguous, and each has one dtype. Finite results have NumPy's bits, except
     from float64 to 16 bits, which rounds twice.
     """
-    count, kernel = len(origins), calling("recast", origins[0].dtype, results[0].dtype)
-    args = np.zeros(1 + 2 * count, np.int64)
-    args[0], args[1 : 1 + count] = count, np.cumsum([origin.size for origin in origins])
-    parts = spans(int(args[count]), threads.count)
+    ends, marks = table = np.zeros((2, len(inputs)), np.int64)
+    ends[:], at = list(accumulate(x.size for x in inputs)), table.ctypes.data
+    args = np.array(RecastArgs(len(inputs), ends=at, marks=at + ends.nbytes), np.int64)
+    kernel = address_of(calling("recast", inputs[0].dtype, results[0].dtype))
+    parts = spans(int(ends[-1]), threads.count)
     if len(parts) > pool.size:
         pool.grow(len(parts))
-    task = address_of(_IMPORT + kernel), args.ctypes.data
-    tasks = np.array([[*task, *part, len(parts)] for part in parts], np.int64)
-    start, mailboxes = tasks.ctypes.data, pool.mailboxes if len(parts) > 1 else 0
-    orders = np.array([start, start + tasks.nbytes, mailboxes], np.int64)
-    function_of(calling("run_tasks"), ctypes.py_object)([*origins, *results, orders])
-    marked: list[int] = np.flatnonzero(args[1 + count :]).tolist()
+    records = [PackedTask(kernel, args.ctypes.data, *span, len(parts)) for span in parts]
+    tasks = np.array(records, np.int64)
+    run_args = pool.run_args(start := tasks.ctypes.data, start + tasks.nbytes, len(parts))
+    function_of(calling("run_tasks"), ctypes.py_object)([*inputs, *results, run_args])
+    marked: list[int] = marks.nonzero()[0].tolist()
     return marked

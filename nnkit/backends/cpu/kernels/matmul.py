@@ -1,202 +1,119 @@
-"""The kernel for matrix products. `products.py` lays out its argument block.
+"""Implicit GEMM: a packed, register-tiled matrix product that reads its left operand in place.
 
 It packs at most a panel of the right operand, and keeps a tile of sums in registers. The left
-operand is read where it lies, through tables of positions, so it may be a convolution's windows.
+operand is read through tables of positions, so it may be a convolution's windows.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
-from numba.core import cgutils
-
+from nnkit.backends.cpu.llvm import memory
+from nnkit.backends.cpu.llvm.builder import Int, Scalar, Variable, builder, do_loop, least, select
 from nnkit.backends.cpu.llvm.casts import cast
 from nnkit.backends.cpu.llvm.intrinsics import inlined, intrinsic
-from nnkit.backends.cpu.llvm.memory import (
-    address,
-    advance,
-    count_from,
-    emit_advance,
-    emit_load,
-    emit_load_i64,
-    emit_prefetch,
-    emit_splat,
-    emit_store,
-    gather,
-    load,
-    load_i64,
-    new_band,
-    size_of,
-    store,
-)
-from nnkit.backends.cpu.llvm.vectors import (
-    INDEX,
-    Builder,
-    Value,
-    Vector,
-    least,
-    rolled_loop,
-    vector_type,
-)
+from nnkit.backends.cpu.llvm.memory import advance, load, load_i64, splat, store, unpack
+from nnkit.backends.cpu.llvm.vectors import Vector
 from nnkit.backends.cpu.target import LANES, PANEL_DEPTH, PANEL_ROWS, tile_shape
-from nnkit.graph.schedule.memory import ALIGNMENT
-
-TILE_ROWS, TILE_COLUMNS = tile_shape()
-_BURST = 16  # turns between two requests for the next panel; memory keeps about that pace
-
-
-def clamped(builder: Builder, row: Value, rows: Value) -> Value:
-    """Rows past the end repeat the last one, so that edges need no code of their own."""
-    return least(builder, row, builder.sub(rows, INDEX(1)))
-
-
-class _NextPanel:
-    """Asks for its columns, which lie `step` apart, while this one is in use. 0 asks for none.
-
-    With few rows, a product would otherwise wait for memory and compute by turns.
-    """
-
-    def __init__(self, builder: Builder, dtype: str, start: Value, step: Value) -> None:
-        self.builder, self.dtype, self.start, self.step = builder, dtype, start, step
-        self.asked = cgutils.alloca_once(builder, INDEX)
-        none = builder.icmp_signed("==", step, INDEX(0))
-        builder.store(builder.select(none, INDEX(TILE_COLUMNS), INDEX(0)), self.asked)
-
-    @contextmanager
-    def during(self, depth: Value) -> Iterator[Value]:
-        """The loop along a panel."""
-        builder = self.builder
-        burst = builder.select(self._is_wanted(), INDEX(_BURST), depth)
-        with rolled_loop(builder, INDEX(0), depth, burst) as start:
-            with builder.if_then(self._is_wanted()):
-                self._ask()
-            stop = least(builder, builder.add(start, burst), depth)
-            with rolled_loop(builder, start, stop, INDEX(1)) as index:
-                yield index
-
-    def _is_wanted(self) -> Value:
-        return self.builder.icmp_signed("<", self.builder.load(self.asked), INDEX(TILE_COLUMNS))
-
-    def _ask(self) -> None:
-        builder, size = self.builder, size_of(self.dtype)
-        for _ in range(2 if size < 4 else 1):
-            column = builder.load(self.asked)
-            for row in range(0, PANEL_DEPTH, ALIGNMENT // size):
-                position = builder.add(builder.mul(column, self.step), INDEX(row))
-                emit_prefetch(builder, self.dtype, self.start, position)
-            builder.store(builder.add(column, INDEX(1)), self.asked)
-
-
-def _emit_strip(
-    vectors: int,
-    builder: Builder,
-    dtype: str,
-    x: Value,
-    downs: Value,
-    acrosses: Value,
-    panel: Value,
-    panel_down: Value,
-    result: Value,
-    result_down: Value,
-    rows: Value,
-    depth: Value,
-    width: Value,
-    resume: Value,
-    stored: str,
-    ahead: Value,
-    ahead_step: Value,
-) -> None:
-    """Multiplies `x` by a panel, tile by tile. With `resume`, adds to what the result holds.
-
-    An element of `x` lies at its row's entry in `downs` plus its column's in `acrosses`.
-    """
-    cells = [(row, vector * LANES) for row in range(TILE_ROWS) for vector in range(vectors)]
-    zero, upcoming = (
-        Vector.constant(builder, dtype, 0),
-        _NextPanel(builder, stored, ahead, ahead_step),
-    )
-    sums = {cell: cgutils.alloca_once(builder, zero.value.type) for cell in cells}
-    resumes = builder.icmp_signed("!=", resume, INDEX(0))
-
-    def total(cell: tuple[int, int]) -> Vector:
-        return zero.holding(builder.load(sums[cell]))
-
-    with rolled_loop(builder, INDEX(0), rows, INDEX(TILE_ROWS)) as top:
-        actual = [clamped(builder, builder.add(top, INDEX(n)), rows) for n in range(TILE_ROWS)]
-        starts = [emit_advance(builder, dtype, x, emit_load_i64(builder, downs, n)) for n in actual]
-
-        def in_result(row: int, column: int) -> tuple[Value, Value, Value]:
-            position = builder.add(builder.mul(actual[row], result_down), INDEX(column))
-            return result, position, builder.sub(width, INDEX(column))
-
-        for cell in cells:
-            builder.store(zero.value, sums[cell])
-        with builder.if_then(resumes):
-            for cell in cells:
-                emit_prefetch(builder, dtype, *in_result(*cell)[:2])
-        with upcoming.during(depth) as index:
-            along, below = emit_load_i64(builder, acrosses, index), builder.mul(index, panel_down)
-            for row, column in cells:
-                left = emit_splat(builder, dtype, starts[row], along)
-                position = builder.add(below, INDEX(column))
-                right = emit_load(builder, dtype, panel, position, INDEX(LANES))
-                builder.store(
-                    left.multiply_add(right, total((row, column))).value, sums[row, column]
-                )
-        with builder.if_then(resumes):
-            for cell in cells:
-                earlier = emit_load(builder, dtype, *in_result(*cell))
-                builder.store((earlier + total(cell)).value, sums[cell])
-        for cell in cells:
-            emit_store(total(cell), *in_result(*cell))
-
-
-wide_strip = intrinsic(partial(_emit_strip, TILE_COLUMNS // LANES))
-narrow_strip = intrinsic(partial(_emit_strip, 1))
-
+from nnkit.backends.cpu.tasks import Axis, MatmulArgs
 
 __all__ = ["matmul"]
 
+TILE_ROWS, TILE_COLUMNS = tile_shape()
+_BURST = 16  # iterations between two prefetches of the next panel; memory keeps about that pace
+_CACHE_LINE, _AXIS_BYTES = 64, 8 * len(Axis._fields)
 _STAYS_IN_CACHE = 1 << 16  # elements
 
-# The args, after its three matrices. The rows and the columns of `x` are each four axes: their
-# sizes, then their strides.
-_ROWS, _COLUMNS, _INNER, _Y_DOWN, _Y_ACROSS, _RESULT_DOWN, _FIRST_ROW = range(6, 13)
-_ROW_AXES, _INNER_AXES = 13, 21
-# Unless the first of these is 0, a transposed `x` is copied to scratch memory piece by piece. They
-# are the stride of its columns and that memory; the axes above then describe a copied piece.
-_COPIED_ACROSS, _COPY, _ITEMS = 29, 30, 32
+_cast = intrinsic(lambda x, dtype: cast(x, dtype))
+_are_same = intrinsic(lambda first, second: int(first == second))
+_new_panel = intrinsic(lambda dtype: memory.on_stack(dtype, PANEL_DEPTH * TILE_COLUMNS))
+_new_table = intrinsic(lambda: memory.on_stack("int64", max(PANEL_ROWS, PANEL_DEPTH) + LANES))
 
 
-@intrinsic
-def _new_panel(builder: Builder, dtype: str) -> Value:
-    vectors = PANEL_DEPTH * TILE_COLUMNS // LANES
-    return builder.ptrtoint(cgutils.alloca_once(builder, vector_type(dtype), vectors), INDEX)
+def _clamped(row: Int, rows: Scalar) -> Scalar:
+    """Rows past the end repeat the last one, so that edges need no code of their own."""
+    return least(row, rows - 1)
 
 
-_cast = intrinsic(cast)
-_are_same = intrinsic(lambda first, second: INDEX(int(first == second)))
+def _prefetching(
+    depth: Scalar, dtype: str, ahead: Int, step: Int, done: Variable
+) -> Iterator[Scalar]:
+    """The loop along a panel. It prefetches the next panel's columns, counting them in `done`.
+
+    With few rows, a product would otherwise wait for memory and compute by turns.
+    """
+    burst = select(done.get() < TILE_COLUMNS, _BURST, depth)
+    for start in do_loop(0, depth, burst):
+        with builder.if_then(done.get() < TILE_COLUMNS):
+            for _ in range(2 if memory.size_of(dtype) < 4 else 1):
+                for row in range(0, PANEL_DEPTH, _CACHE_LINE // memory.size_of(dtype)):
+                    memory.prefetch(dtype, ahead, done.get() * step + row)
+                done.set(done.get() + 1)
+        yield from do_loop(start, least(start + burst, depth))
+
+
+def _strip(
+    vectors: int,
+    dtype: str,
+    x: Scalar,
+    downs: Scalar,
+    acrosses: Scalar,
+    panel: Scalar,
+    panel_down: Scalar,
+    result: Scalar,
+    result_down: Scalar,
+    rows: Scalar,
+    depth: Scalar,
+    width: Scalar,
+    resume: Scalar,
+    stored: str,
+    ahead: Scalar,
+    ahead_step: Scalar,
+) -> None:
+    """The microkernel: multiplies `x` by a panel, tile by tile. With `resume`, it accumulates.
+
+    An element of `x` lies at its row's entry in `downs` plus its column's in `acrosses`. The next
+    panel's columns lie `ahead_step` apart; 0 turns prefetching off.
+    """
+    cells = [(row, vector * LANES) for row in range(TILE_ROWS) for vector in range(vectors)]
+    prefetched = Variable(select(ahead_step == 0, TILE_COLUMNS, 0))
+    for top in do_loop(0, rows, TILE_ROWS):
+        actual = [_clamped(top + n, rows) for n in range(TILE_ROWS)]
+        starts = [advance(dtype, x, load_i64(downs, row)) for row in actual]
+        sums = {cell: Variable(Vector.constant(dtype, 0)) for cell in cells}
+        with builder.if_then(resume != 0):
+            for row, column in cells:
+                memory.prefetch(dtype, result, actual[row] * result_down + column)
+        for index in _prefetching(depth, stored, ahead, ahead_step, prefetched):
+            along, below = load_i64(acrosses, index), index * panel_down
+            for (row, column), total in sums.items():
+                left, right = (
+                    splat(dtype, starts[row], along),
+                    load(dtype, panel, below + column, LANES),
+                )
+                total.set(left.multiply_add(right, total.get()))
+        with builder.if_then(resume != 0):
+            for (row, column), total in sums.items():
+                earlier = load(dtype, result, actual[row] * result_down + column, width - column)
+                total.set(earlier + total.get())
+        for (row, column), total in sums.items():
+            store(total.get(), result, actual[row] * result_down + column, width - column)
+
+
+_wide_strip = intrinsic(partial(_strip, TILE_COLUMNS // LANES))
+_narrow_strip = intrinsic(partial(_strip, 1))
 
 
 @intrinsic
 def _transpose_square(
-    builder: Builder,
-    dtype: str,
-    stored: str,
-    y: Value,
-    stride: Value,
-    rows: Value,
-    count: Value,
-    panel: Value,
+    dtype: str, stored: str, y: Int, stride: Int, rows: Scalar, count: Int, panel: Int
 ) -> None:
-    starts = [builder.mul(clamped(builder, INDEX(row), rows), stride) for row in range(LANES)]
-    square = [cast(emit_load(builder, stored, y, start, count), dtype) for start in starts]
-    half = LANES // 2
+    starts = [_clamped(row, rows) * stride for row in range(LANES)]
+    square, half = [cast(load(stored, y, start, count), dtype) for start in starts], LANES // 2
     zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
     for _ in range(LANES.bit_length() - 1):  # each perfect shuffle rotates the index by one bit
         square = [square[n].shuffle(picks, square[n + half]) for n in range(half) for picks in zips]
     for row, values in enumerate(square):
-        emit_store(values, panel, INDEX(row * TILE_COLUMNS), INDEX(LANES))
+        store(values, panel, row * TILE_COLUMNS, LANES)
 
 
 @inlined
@@ -215,13 +132,13 @@ def _pack(
                 if across == 1:
                     values = load(stored, y, row * down + column, rest)
                 else:
-                    values = gather(stored, y, row * down + column * across, across, rest)
+                    values = memory.gather(stored, y, row * down + column * across, across, rest)
                 store(_cast(values, dtype), panel, row * TILE_COLUMNS + column, LANES)
 
 
 @inlined
 def _copy_piece(dtype: str, x: int, across: int, height: int, depth: int, copy: int) -> None:
-    """Each vector's worth of rows gets a run of its own, a little longer than a panel is deep."""
+    """Packs a transposed `x`. Each vector of rows gets a run just over a panel's depth."""
     for column in range(depth):
         for row in range(0, height, LANES):
             values = load(dtype, x, column * across + row, height - row)
@@ -229,57 +146,46 @@ def _copy_piece(dtype: str, x: int, across: int, height: int, depth: int, copy: 
 
 
 @inlined
-def _list_positions(args: int, axes: int, start: int, count: int, table: int) -> None:
-    """Where `count` elements lie, from element `start` on, of four axes in row-major order."""
-    length, stride, done = load_i64(args, axes + 3), load_i64(args, axes + 7), 0
+def _list_positions(axes: int, start: int, count: int, table: int) -> None:
+    """Fills `table` with the positions of `count` elements of some axes, from `start` on."""
+    innermost, done = unpack(Axis, axes, 0), 0
+    length, stride = innermost.size, innermost.stride
     while done < count:
-        inner, position = start + done, 0
+        inner, position, packed = start + done, 0, axes
         if inner >= length:
             outer, inner = divmod(inner, length)
-            for axis in (axes + 2, axes + 1, axes):
-                outer, index = divmod(outer, load_i64(args, axis))
-                position += index * load_i64(args, axis + 4)
+            while outer:
+                packed += _AXIS_BYTES
+                axis = unpack(Axis, packed, 0)
+                outer, index = divmod(outer, axis.size)
+                position += index * axis.stride
         run = min(length - inner, count - done)
         for n in range(0, run, LANES):
-            store(count_from(position + (inner + n) * stride, stride), table, done + n, LANES)
+            store(memory.iota(position + (inner + n) * stride, stride), table, done + n, LANES)
         done += run
 
 
 @inlined
-def _matrices(dtype: str, stored: str, args: int, arrays: int, item: int) -> tuple[int, int, int]:
-    """The addresses of both operands and the result, for one item of a stack."""
-    offsets = _ITEMS + 3 * item
-    return (
-        advance(dtype, address(arrays, args, 0), load_i64(args, offsets)),
-        advance(stored, address(arrays, args, 2), load_i64(args, offsets + 1)),
-        advance(dtype, address(arrays, args, 4), load_i64(args, offsets + 2)),
-    )
-
-
-@inlined
-def matmul(dtype: str, stored: str, args: int, arrays: int, first: int, last: int) -> int:
-    """`stored` is the dtype of the right operand."""
-    rows, columns, inner = load_i64(args, _ROWS), load_i64(args, _COLUMNS), load_i64(args, _INNER)
-    down, across, below = (
-        load_i64(args, _Y_DOWN),
-        load_i64(args, _Y_ACROSS),
-        load_i64(args, _RESULT_DOWN),
-    )
+def matmul(dtype: str, stored: str, packed: int, arrays: int, first: int, last: int) -> int:
+    """A unit of work is an item of the stack. `stored` is the dtype of the right operand."""
+    args = unpack(MatmulArgs, packed, arrays)
+    rows, columns, inner, copied = args.rows, args.columns, args.inner, args.copied_across
+    down, across, below = args.y_down, args.y_across, args.result_down
     is_compact = inner * abs(down) <= PANEL_DEPTH * TILE_COLUMNS
     in_place = across == _are_same(dtype, stored) == 1 and (is_compact or rows <= 2 * TILE_ROWS)
-    scratch, downs, acrosses = _new_panel(dtype), new_band(), new_band()
+    scratch, downs, acrosses = _new_panel(dtype), _new_table(), _new_table()
     ahead_step = across if down == 1 and inner * columns > _STAYS_IN_CACHE else 0
-    copied = load_i64(args, _COPIED_ACROSS)
     for item in range(first, last):
-        matrix, y, result = _matrices(dtype, stored, args, arrays, item)
-        x = address(arrays, args, _COPY) if copied else matrix
+        matrix = advance(dtype, args.x, load_i64(args.x_offsets, item))
+        y = advance(stored, args.y, load_i64(args.y_offsets, item))
+        result = advance(dtype, args.result, load_i64(args.result_offsets, item))
+        x = args.copy if copied else matrix
         for top in range(0, rows, PANEL_ROWS):
-            height = min(rows - top, PANEL_ROWS)
-            row = load_i64(args, _FIRST_ROW) + top
-            _list_positions(args, _ROW_AXES, 0 if copied else row, height, downs)
+            height, row = min(rows - top, PANEL_ROWS), args.first_row + top
+            _list_positions(args.row_axes, 0 if copied else row, height, downs)
             for done in range(0, inner, PANEL_DEPTH):
-                depth = min(inner - done, PANEL_DEPTH)
-                _list_positions(args, _INNER_AXES, 0 if copied else done, depth, acrosses)
+                depth, start = min(inner - done, PANEL_DEPTH), 0 if copied else done
+                _list_positions(args.inner_axes, start, depth, acrosses)
                 if copied:
                     piece = advance(dtype, matrix, row + done * copied)
                     _copy_piece(dtype, piece, copied, height, depth, x)
@@ -294,7 +200,7 @@ def matmul(dtype: str, stored: str, args: int, arrays: int, first: int, last: in
                     operands = dtype, x, downs, acrosses, panel, step
                     given = operands + target + (height, depth, width, done) + ahead
                     if width > LANES:
-                        wide_strip(*given)
+                        _wide_strip(*given)
                     else:
-                        narrow_strip(*given)
+                        _narrow_strip(*given)
     return 0

@@ -1,23 +1,12 @@
-"""The kernel that casts a list of floating arrays, and marks each result that is not finite.
+"""A multi-tensor cast of floating arrays, which marks each result that is not finite."""
 
-Its units are the elements of all the arrays, end to end. The block has the number of arrays, where
-each ends, and a mark for each. The list of arrays has the sources, and then the results.
-"""
-
-from llvmlite import ir
-
+from nnkit.backends.cpu.llvm import memory
+from nnkit.backends.cpu.llvm.builder import Int, Scalar
 from nnkit.backends.cpu.llvm.casts import cast
 from nnkit.backends.cpu.llvm.intrinsics import inlined, intrinsic
-from nnkit.backends.cpu.llvm.memory import (
-    data_of,
-    emit_load,
-    emit_prefetch,
-    emit_store,
-    load_i64,
-    store_i64,
-)
-from nnkit.backends.cpu.llvm.vectors import INDEX, Builder, Value
+from nnkit.backends.cpu.llvm.memory import data_of, load, load_i64, store, store_i64, unpack
 from nnkit.backends.cpu.target import LANES
+from nnkit.backends.cpu.tasks import RecastArgs
 
 __all__ = ["recast"]
 
@@ -25,44 +14,35 @@ _EXPONENTS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000, "flo
 _AHEAD = 1024  # elements
 
 
-def _emit_cast(
-    builder: Builder, own: str, wanted: str, origin: Value, result: Value, at: Value, count: Value
-) -> Value:
+@intrinsic
+def _cast_some(own: str, wanted: str, x: Int, result: Int, at: Int, count: Int) -> Scalar:
     """Gives a bit for each result that is infinite or NaN."""
-    values, exponent = cast(emit_load(builder, own, origin, at, count), wanted), _EXPONENTS[wanted]
-    emit_store(values, result, at, count)
-    is_odd = (values.view(f"uint{values.bits}") & exponent) == exponent
-    return builder.zext(builder.bitcast(is_odd.value, ir.IntType(LANES)), INDEX)
+    values, exponent = cast(load(own, x, at, count), wanted), _EXPONENTS[wanted]
+    store(values, result, at, count)
+    return ((values.view(f"uint{values.bits}") & exponent) == exponent).bitmask()
 
 
 @intrinsic
-def _cast_whole(
-    builder: Builder, own: str, wanted: str, origin: Value, result: Value, at: Value
-) -> Value:
-    """With a mask, memory streams at a third of the speed."""
-    emit_prefetch(builder, own, origin, builder.add(at, INDEX(_AHEAD)))
-    return _emit_cast(builder, own, wanted, origin, result, at, INDEX(LANES))
-
-
-_cast_some = intrinsic(_emit_cast)
+def _cast_whole(own: str, wanted: str, x: Int, result: Int, at: Int) -> object:
+    """Casts with no mask, since memory streams at a third of the speed under one."""
+    memory.prefetch(own, x, at + _AHEAD)
+    return _cast_some(own, wanted, x, result, at, LANES)
 
 
 @inlined
-def recast(own: str, wanted: str, args: int, arrays: int, first: int, last: int) -> int:
-    count, start = load_i64(args, 0), 0
-    for number in range(count):
-        end, odd = load_i64(args, 1 + number), 0
+def recast(own: str, wanted: str, packed: int, arrays: int, first: int, last: int) -> int:
+    """The units of work are the elements of all the arrays, end to end."""
+    args, start = unpack(RecastArgs, packed, arrays), 0
+    for number in range(args.pairs):
+        end, odd = load_i64(args.ends, number), 0
         at, stop = max(first, start) - start, min(last, end) - start
-        origin, result = (
-            data_of(load_i64(arrays, number)),
-            data_of(load_i64(arrays, count + number)),
-        )
+        x, result = data_of(arrays, number), data_of(arrays, args.pairs + number)
         while at + LANES <= stop:
-            odd |= _cast_whole(own, wanted, origin, result, at)
+            odd |= _cast_whole(own, wanted, x, result, at)
             at += LANES
         if at < stop:
-            odd |= _cast_some(own, wanted, origin, result, at, stop - at)
+            odd |= _cast_some(own, wanted, x, result, at, stop - at)
         if odd:
-            store_i64(args, 1 + count + number, 1)
+            store_i64(args.marks, number, 1)
         start = end
     return 0

@@ -1,76 +1,47 @@
-"""Kernels that move whole rows of contiguous arrays. `lowering.py` lays out their blocks:
-each array of the primitive, the result, and then the sizes."""
+"""Gather, scatter, prefix sum and top-k selection, on the rows of contiguous arrays."""
 
-from llvmlite import ir
-
+from nnkit.backends.cpu.llvm import memory
+from nnkit.backends.cpu.llvm.builder import Int, Scalar, builder
 from nnkit.backends.cpu.llvm.casts import cast
-from nnkit.backends.cpu.llvm.intrinsics import inlined, intrinsic, numba_vector
-from nnkit.backends.cpu.llvm.memory import (
-    address,
-    emit_splat,
-    emit_store_one,
-    load,
-    load_i64,
-    splat,
-    store,
-    store_i64,
-    store_one,
-)
+from nnkit.backends.cpu.llvm.intrinsics import NumbaVector, inlined, intrinsic
+from nnkit.backends.cpu.llvm.memory import load, load_i64, splat, store, store_i64, store_one
 from nnkit.backends.cpu.llvm.ufuncs import BY_NAME
-from nnkit.backends.cpu.llvm.vectors import (
-    INDEX,
-    LANE_INDEX,
-    Builder,
-    Value,
-    Vector,
-    first_lanes,
-    where,
-)
+from nnkit.backends.cpu.llvm.vectors import Vector, first_lanes, where
 from nnkit.backends.cpu.target import LANES
+from nnkit.backends.cpu.tasks import IndexArgs, LineArgs
 
-__all__ = ["cumsum", "put", "scatter_add", "smallest", "take"]
+__all__ = ["cumsum", "scatter", "smallest", "take"]
 
 _LARGEST = 2**63 - 1
-_INT64 = numba_vector("int64")
+_INT64 = NumbaVector("int64")
 
-_add = BY_NAME["add"]
+_wide_zeros = intrinsic(
+    lambda dtype: Vector.constant("float64" if "float" in dtype else "int64", 0)
+)
 _as_sum = intrinsic(lambda total, dtype: cast(total, dtype) if total.is_floating else total)
-_plus = intrinsic(lambda total, x: _add(total, cast(x, total.dtype)))
+_plus = intrinsic(lambda total, x: BY_NAME["add"](total, cast(x, total.dtype)))
+_wrapped = intrinsic(lambda indices, size: where(indices < 0, indices + Vector.of(size), indices))
 
 
 @intrinsic
-def _wide_zeros(builder: Builder, dtype: str) -> Vector:
-    return Vector.constant(builder, "float64" if "float" in dtype else "int64", 0)
-
-
-@intrinsic
-def _count_within(x: Vector, low: Value, high: Value, count: Value) -> Value:
+def _count_within(x: Vector, low: Int, high: Int, count: Int) -> Scalar:
     """How many of the first `count` lanes are at least `low`, and below `high`."""
-    builder = x.builder
-    start, stop = (Vector.repeat(builder, "int64", bound) for bound in (low, high))
-    flags = (x >= start) & (x < stop) & first_lanes(builder, count)
-    return builder.zext(builder.ctpop(builder.bitcast(flags.value, ir.IntType(LANES))), INDEX)
+    flags = (x >= Vector.of(low)) & (x < Vector.of(high)) & first_lanes(count)
+    return Scalar(builder.ctpop(flags.bitmask().value))
 
 
 @intrinsic
-def _wrapped(indices: Vector, size: Value) -> Vector:
-    return where(indices < 0, indices + Vector.repeat(indices.builder, "int64", size), indices)
-
-
-@intrinsic
-def _add_each(values: Vector, indices: Vector, result: Value, offset: Value) -> None:
-    """The indices come from a register: one loaded between stores can be made to wait for them."""
-    builder = values.builder
+def _add_each(values: Vector, indices: Vector, result: Int, offset: Int) -> None:
+    """Scatter-adds by indices in a register. A load between the stores could wait for them."""
     for lane in range(LANES):
-        position = builder.add(builder.extract_element(indices.value, LANE_INDEX(lane)), offset)
-        earlier = emit_splat(builder, values.dtype, result, position)
-        total = _add(earlier, values.shuffle([lane] * LANES))
-        emit_store_one(total, result, position)
+        position = Scalar(indices.lane(lane)) + offset
+        total = _plus(splat(values.dtype, result, position), values.shuffle([lane] * LANES))
+        store_one(total, result, position)
 
 
 @inlined
 def _index(indices: int, position: int, size: int) -> int:
-    """A check has passed these, but another thread could have changed the caller's array since."""
+    """Clamps an index that was checked, since another thread may have changed it since."""
     index: int = load_i64(indices, position)
     return min(max(index + size if index < 0 else index, 0), size - 1)
 
@@ -97,37 +68,32 @@ def _add_row(dtype: str, origin: int, start: int, target: int, row: int, width: 
 
 
 @inlined
-def _three_arrays(args: int, arrays: int) -> tuple[int, int, int]:
-    return address(arrays, args, 0), address(arrays, args, 2), address(arrays, args, 4)
-
-
-@inlined
-def take(dtype: str, args: int, arrays: int, first: int, last: int) -> int:
+def take(dtype: str, packed: int, arrays: int, first: int, last: int) -> int:
     """A unit of work is a row of the result."""
-    table, indices, result = _three_arrays(args, arrays)
-    size, count, width = load_i64(args, 6), load_i64(args, 7), load_i64(args, 8)
+    args = memory.unpack(IndexArgs, packed, arrays)
+    size, count, width = args.size, args.picks, args.width
     for outer in range(first // count, (last - 1) // count + 1):
         for position in range(max(first - outer * count, 0), min(last - outer * count, count)):
-            start = outer * size + _index(indices, outer * load_i64(args, 9) + position, size)
-            _copy_row(dtype, table, start, result, outer * count + position, width)
+            start = outer * size + _index(args.indices, outer * args.index_down + position, size)
+            _copy_row(dtype, args.x, start, args.result, outer * count + position, width)
     return 0
 
 
 @inlined
-def _scatter(dtype: str, adding: bool, args: int, arrays: int, first: int, last: int) -> int:
+def scatter(dtype: str, adding: bool, packed: int, arrays: int, first: int, last: int) -> int:
     """A unit of work is a row of the result, so no two threads write the same one."""
-    rows, indices, result = _three_arrays(args, arrays)
-    size, count, width = load_i64(args, 6), load_i64(args, 7), load_i64(args, 8)
+    args = memory.unpack(IndexArgs, packed, arrays)
+    rows, indices, result = args.x, args.indices, args.result
+    size, count, width = args.size, args.picks, args.width
     for outer in range(first // size, (last - 1) // size + 1):
-        line = outer * load_i64(args, 9)
+        line = outer * args.index_down
         low, high = max(first - outer * size, 0), min(last - outer * size, size)
         for start in range(0, count, LANES):
             vector = _wrapped(load(_INT64, indices, line + start, count - start), size)
             mine = _count_within(vector, low, high, count - start)
             if adding and width == 1 and mine == LANES:
-                _add_each(
-                    load(dtype, rows, outer * count + start, LANES), vector, result, outer * size
-                )
+                values = load(dtype, rows, outer * count + start, LANES)
+                _add_each(values, vector, result, outer * size)
             elif mine:
                 for position in range(start, min(start + LANES, count)):
                     index, origin = _index(indices, line + position, size), outer * count + position
@@ -139,23 +105,13 @@ def _scatter(dtype: str, adding: bool, args: int, arrays: int, first: int, last:
 
 
 @inlined
-def scatter_add(dtype: str, args: int, arrays: int, first: int, last: int) -> int:
-    return int(_scatter(dtype, True, args, arrays, first, last))
-
-
-@inlined
-def put(dtype: str, args: int, arrays: int, first: int, last: int) -> int:
-    return int(_scatter(dtype, False, args, arrays, first, last))
-
-
-@inlined
-def cumsum(dtype: str, args: int, arrays: int, first: int, last: int) -> int:
+def cumsum(dtype: str, packed: int, arrays: int, first: int, last: int) -> int:
     """A unit of work is one vector's width of columns, under one index of the first axis.
 
     `dtype` is the operand's. Integers are added, and stored, in 64 bits.
     """
-    values, result = address(arrays, args, 0), address(arrays, args, 2)
-    length, width = load_i64(args, 4), load_i64(args, 5)
+    args = memory.unpack(LineArgs, packed, arrays)
+    values, result, length, width = args.x, args.result, args.length, args.width
     strips = (width + LANES - 1) // LANES
     for unit in range(first, last):
         column = unit % strips * LANES
@@ -172,10 +128,10 @@ def cumsum(dtype: str, args: int, arrays: int, first: int, last: int) -> int:
 
 
 @inlined
-def smallest(dtype: str, args: int, arrays: int, first: int, last: int) -> int:
-    """For a few of many: most vectors hold nothing below the largest that is kept so far."""
-    values, result = address(arrays, args, 0), address(arrays, args, 2)
-    length, count = load_i64(args, 4), load_i64(args, 5)
+def smallest(dtype: str, packed: int, arrays: int, first: int, last: int) -> int:
+    """Top-k by insertion. Most vectors hold nothing below the largest value kept so far."""
+    args = memory.unpack(LineArgs, packed, arrays)
+    values, result, length, count = args.x, args.result, args.length, args.width
     for row in range(first, last):
         low, high, end = row * count, (row + 1) * count - 1, (row + 1) * length
         for place in range(low, high + 1):

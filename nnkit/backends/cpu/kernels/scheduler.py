@@ -1,162 +1,149 @@
-"""The native side of the thread pool: the loop that runs a plan, and the loop that helps it.
+"""The fork-join scheduler: the loop that runs a task list, and the loop of each worker.
 
-The caller posts the parts of a step in the helpers' seats, runs the first part itself, and then
-takes back any part that is still there. So it never waits for a helper that is asleep or gone.
+Each worker has a mailbox. The caller posts the parts of a stage there, runs the first part itself,
+and then steals back any part that is still waiting. So it never waits for a sleeping worker.
 """
 
 from llvmlite import ir
 
+from nnkit.backends.cpu import tasks
+from nnkit.backends.cpu.llvm.builder import I32, I64, Int, Scalar, Value, builder, call_llvm, i64
 from nnkit.backends.cpu.llvm.intrinsics import inlined, intrinsic
-from nnkit.backends.cpu.llvm.memory import (
-    ARRAY_DATA,
-    address,
-    data_of,
-    emit_load_i64,
-    load_i64,
-    new_band,
-    store_i64,
-)
-from nnkit.backends.cpu.llvm.vectors import INDEX, LANE_INDEX, Builder, Value, call_llvm
+from nnkit.backends.cpu.llvm.memory import address, data_of, load_i64, on_stack, store_i64, unpack
 from nnkit.backends.cpu.target import is_x86
-from nnkit.backends.cpu.tasks import (
-    ACQUIRE,
-    ARRAYS,
-    ASLEEP,
-    BUSY,
-    LOCK,
-    MAILBOX_WORDS,
-    PARTS,
-    RELEASE,
-    TASK_BYTES,
-)
+from nnkit.backends.cpu.tasks import ARRAYS, ASLEEP, BUSY, LOCK, MAILBOX_WORDS, TASK, TASK_BYTES
+from nnkit.backends.cpython import ARRAY_DATA, LIST_ITEMS, LIST_SIZE
 
 __all__ = ["run_tasks", "run_turns", "worker_loop"]
 
-_LIST_SIZE = object.__basicsize__  # a list's header is followed by its size, then by its items
-_FREE, _TAKEN = 0, 1  # any other value in a seat is a task's address
+_EMPTY, _TAKEN = 0, 1  # any other value in a mailbox is a task's address
+_MOST_ARRAYS = 1024  # of a loop's body
+
+_new_table = intrinsic(lambda: on_stack("int64", _MOST_ARRAYS))
 
 
-def _slot(builder: Builder, mailboxes: Value, position: Value) -> Value:
-    return builder.gep(builder.inttoptr(mailboxes, INDEX.as_pointer()), [position])
-
-
-@intrinsic
-def _peek(builder: Builder, mailboxes: Value, position: Value) -> Value:
-    return builder.load_atomic(_slot(builder, mailboxes, position), "acquire", 8)
+def _word(mailbox: Int, position: Int) -> Value:
+    return builder.gep(builder.inttoptr(i64(mailbox), I64.as_pointer()), [i64(position)])
 
 
 @intrinsic
-def _post(builder: Builder, mailboxes: Value, position: Value, value: Value) -> None:
-    builder.store_atomic(value, _slot(builder, mailboxes, position), "release", 8)
+def _load_acquire(mailbox: Int, position: Int) -> Scalar:
+    return Scalar(builder.load_atomic(_word(mailbox, position), "acquire", 8))
 
 
 @intrinsic
-def _replace(builder: Builder, mailboxes: Value, position: Value, old: Value, new: Value) -> Value:
-    """Whether the word held `old`, in which case it now holds `new`."""
-    outcome = builder.cmpxchg(_slot(builder, mailboxes, position), old, new, "acq_rel", "acquire")
-    return builder.zext(builder.extract_value(outcome, 1), INDEX)
+def _store_release(mailbox: Int, position: Int, value: Int) -> None:
+    builder.store_atomic(i64(value), _word(mailbox, position), "release", 8)
 
 
 @intrinsic
-def _pause(builder: Builder) -> None:
+def _compare_and_swap(mailbox: Int, position: Int, old: Int, new: Int) -> Scalar:
+    outcome = builder.cmpxchg(_word(mailbox, position), i64(old), i64(new), "acq_rel", "acquire")
+    return Scalar(builder.extract_value(outcome, 1))
+
+
+@intrinsic
+def _pause() -> None:
     if is_x86():
-        call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        call_llvm("llvm.x86.sse2.pause", ir.VoidType())
+
+
+def _call(function: Int, result: Value, *arguments: Value) -> Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(builder.inttoptr(i64(function), signature.as_pointer()), arguments)
 
 
 @intrinsic
-def _run_task(builder: Builder, task: Value, arrays: Value) -> Value:
-    kernel, args, first, last = (emit_load_i64(builder, task, INDEX(n)) for n in range(4))
-    function = builder.inttoptr(kernel, ir.FunctionType(INDEX, [INDEX] * 4).as_pointer())
-    return builder.call(function, [args, arrays, first, last])
+def _run_task(packed: Int, arrays: Int) -> Scalar:
+    task = unpack(tasks.PackedTask, packed, arrays)
+    return Scalar(_call(task.kernel, I64, *map(i64, (task.args, arrays, task.first, task.last))))
 
 
 @intrinsic
-def _use_lock(builder: Builder, function: Value, lock: Value) -> None:
-    """Acquiring takes a flag, to wait; releasing ignores it."""
-    signature = ir.FunctionType(ir.VoidType(), [INDEX, LANE_INDEX])
-    builder.call(builder.inttoptr(function, signature.as_pointer()), [lock, LANE_INDEX(1)])
+def _use_lock(mailboxes: Int, verb: Int, mailbox: Int) -> None:
+    """Acquires or releases a worker's lock. The flag says to wait, and releasing ignores it."""
+    _call(load_i64(mailboxes, verb), ir.VoidType(), i64(load_i64(mailbox, LOCK)), I32(1))
 
 
 @inlined
-def _offer(mailboxes: int, mailbox: int, task: int, arrays: int) -> None:
-    _post(mailboxes, mailbox + ARRAYS, arrays)
-    _post(mailboxes, mailbox, task)
-    if _peek(mailboxes, mailbox + ASLEEP) and _replace(mailboxes, mailbox + ASLEEP, 1, 0):
-        _use_lock(load_i64(mailboxes, RELEASE), load_i64(mailboxes, mailbox + LOCK))
+def _mailbox(mailboxes: int, slot: int) -> int:
+    return mailboxes + 8 * MAILBOX_WORDS * slot
 
 
 @inlined
-def _serve(mailboxes: int, mailbox: int) -> bool:
-    """Performs the task in a seat, if there is one and nobody else takes it first."""
-    task = _peek(mailboxes, mailbox)
-    if task > _TAKEN and _replace(mailboxes, mailbox, task, _TAKEN):
-        _run_task(task, load_i64(mailboxes, mailbox + ARRAYS))
-        _post(mailboxes, mailbox, _FREE)
+def _post(mailboxes: int, mailbox: int, task: int, arrays: int) -> None:
+    _store_release(mailbox, ARRAYS, arrays)
+    _store_release(mailbox, TASK, task)
+    if _load_acquire(mailbox, ASLEEP) and _compare_and_swap(mailbox, ASLEEP, 1, 0):
+        _use_lock(mailboxes, tasks.RELEASE, mailbox)
+
+
+@inlined
+def _serve(mailbox: int) -> bool:
+    """Runs the task in a mailbox, if there is one and no other thread takes it first."""
+    task = _load_acquire(mailbox, TASK)
+    if task > _TAKEN and _compare_and_swap(mailbox, TASK, task, _TAKEN):
+        _run_task(task, load_i64(mailbox, ARRAYS))
+        _store_release(mailbox, TASK, _EMPTY)
         return True
     return False
 
 
 @inlined
 def run_tasks(array_list: int, _1: int, _2: int, _3: int) -> int:
-    """Runs the tasks that the list's last array points to: their start, their end, and a mailboxes.
+    """Runs tasks on a Python list of arrays, whose last item holds the `RunArgs`.
 
-    Returns 0, or the address of the task whose check failed. Without a mailboxes, it runs alone.
+    Returns 0, or the address of the task that stopped the run.
     """
-    count, arrays = load_i64(array_list + _LIST_SIZE, 0), load_i64(array_list + _LIST_SIZE, 1)
-    orders = data_of(load_i64(arrays, count - 1))
-    task, end, mailboxes = load_i64(orders, 0), load_i64(orders, 1), load_i64(orders, 2)
-    has_workers = mailboxes != 0 and _replace(mailboxes, BUSY, 0, 1) != 0
-    while task < end:
-        parts = load_i64(task, PARTS) if has_workers else 1
+    count, arrays = load_i64(array_list + LIST_SIZE, 0), load_i64(array_list + LIST_ITEMS, 0)
+    args = unpack(tasks.RunArgs, data_of(arrays, count - 1), arrays)
+    task, mailboxes = args.start, args.mailboxes
+    has_workers = mailboxes != 0 and _compare_and_swap(mailboxes, BUSY, 0, 1) != 0
+    while task < args.end:
+        parts = unpack(tasks.PackedTask, task, arrays).parts if has_workers else 1
         for part in range(1, parts):
-            _offer(mailboxes, part * MAILBOX_WORDS, task + part * TASK_BYTES, arrays)
+            _post(mailboxes, _mailbox(mailboxes, part), task + part * TASK_BYTES, arrays)
         if _run_task(task, arrays):
             break
         for part in range(1, parts):
-            _serve(mailboxes, part * MAILBOX_WORDS)
+            _serve(_mailbox(mailboxes, part))
         for part in range(1, parts):
-            while _peek(mailboxes, part * MAILBOX_WORDS) != _FREE:
+            while _load_acquire(_mailbox(mailboxes, part), TASK) != _EMPTY:
                 _pause()
         task += parts * TASK_BYTES
     if has_workers:
-        _post(mailboxes, BUSY, 0)
-    return task if task < end else 0
+        _store_release(mailboxes, BUSY, 0)
+    return task if task < args.end else 0
 
 
 @inlined
-def run_turns(args: int, arrays: int, first: int, last: int) -> int:
-    """Runs a body's tasks, turn after turn. Its arrays are stand-ins that hold only an address.
-
-    The block has the body; how many arrays change and how many stay; those that stay; the turns.
-    """
-    changing, staying = load_i64(args, 2), load_i64(args, 3)
-    addresses, stand_ins = new_band(), new_band()
-    for slot in range(changing + staying):
-        store_i64(stand_ins, slot, addresses + 8 * slot - ARRAY_DATA)
-    for slot in range(staying):
-        at = 4 + 2 * slot
-        found = load_i64(args, at + 1) if load_i64(args, at) < 0 else address(arrays, args, at)
-        store_i64(addresses, changing + slot, found)
+def run_turns(packed: int, arrays: int, first: int, last: int) -> int:
+    """Runs a loop body's tasks, turn after turn, on fake arrays that have only a data pointer."""
+    args, addresses, fakes = unpack(tasks.TurnArgs, packed, arrays), _new_table(), _new_table()
+    arena = args.per_turn + args.constant_count
+    for slot in range(arena + 1):
+        store_i64(fakes, slot, addresses + 8 * slot - ARRAY_DATA)
+    for slot in range(args.constant_count):
+        store_i64(addresses, args.per_turn + slot, load_i64(args.constants, slot))
+    store_i64(addresses, arena, args.arena)
     for turn in range(first, last):
-        for slot in range(changing):
-            at = 4 + 2 * (staying + turn * changing + slot)
-            store_i64(addresses, slot, address(arrays, args, at))
-        for task in range(load_i64(args, 0), load_i64(args, 1), TASK_BYTES):
-            _run_task(task, stand_ins)
+        for slot in range(args.per_turn):
+            position = (turn * args.per_turn + slot) * tasks.ADDRESS_WORDS
+            store_i64(addresses, slot, address(arrays, args.turns, position))
+        for task in range(args.tasks):
+            _run_task(args.body + task * TASK_BYTES, fakes)
     return 0
 
 
 @inlined
-def worker_loop(mailboxes: int, part: int, spin_count: int, _: int) -> int:
-    """Serves a seat for good, and sleeps whenever no plan has run for `spin_count` turns."""
-    mailbox = part * MAILBOX_WORDS
+def worker_loop(mailboxes: int, slot: int, spin_count: int, _: int) -> int:
+    """Serves one mailbox for good. It sleeps after `spin_count` idle spins with no plan running."""
+    mailbox = _mailbox(mailboxes, slot)
     while mailboxes:
-        _use_lock(
-            load_i64(mailboxes, ACQUIRE), load_i64(mailboxes, mailbox + LOCK)
-        )  # a new lock is free
+        _use_lock(mailboxes, tasks.ACQUIRE, mailbox)  # a new lock is free
         idle = 0
-        while idle < spin_count or _peek(mailboxes, BUSY):
-            idle = 0 if _serve(mailboxes, mailbox) else idle + 1
+        while idle < spin_count or _load_acquire(mailboxes, BUSY):
+            idle = 0 if _serve(mailbox) else idle + 1
             _pause()
-        _post(mailboxes, mailbox + ASLEEP, 1)
+        _store_release(mailbox, ASLEEP, 1)
     return 0

@@ -1,153 +1,91 @@
-"""Kernels for the sparse product and its adjoint. Both keep a stretch of one row in registers.
+"""A sparse-dense matrix product (SpMM, in ELL format) and its adjoint.
 
-The block has the indices, the values, the dense matrix and the result; then the words below.
+Both keep a stretch of one dense row in registers.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Any
 
 from numba.core import cgutils
 
+from nnkit.backends.cpu.llvm.builder import Int, Scalar, Variable, builder, i64, least
 from nnkit.backends.cpu.llvm.intrinsics import inlined, intrinsic
-from nnkit.backends.cpu.llvm.memory import (
-    emit_address,
-    emit_load,
-    emit_load_i64,
-    emit_splat,
-    emit_store,
-    emit_zeros,
-    load_i64,
-    size_of,
-)
-from nnkit.backends.cpu.llvm.vectors import INDEX, Builder, Value, Vector, least
+from nnkit.backends.cpu.llvm.memory import load, load_i64, splat, store, unpack, zeros
+from nnkit.backends.cpu.llvm.vectors import Vector
 from nnkit.backends.cpu.target import LANES, sparse_stretch
+from nnkit.backends.cpu.tasks import SparseArgs
 
 __all__ = ["sparse_matmul", "sparse_outer"]
 
-_FEATURES, _SAMPLES, _COUNT, _WIDTH, _INDEX_STRIDES, _VALUE_STRIDES = 8, 9, 10, 11, 12, 14
-_TOTALS = 16  # of the adjoint: scratch memory for a stretch of every row
 _STRETCH = sparse_stretch()
+_VECTORS = range(0, _STRETCH, LANES)
 
 
-class _Stretch:
-    """The columns from `column` on, for one sample."""
+def _in_matrix(args: Any, matrix: Int, row: Int, column: Int) -> list[tuple[Int, Int, Int]]:
+    """The address, position and count of each vector of a stretch."""
+    return [(matrix, row * args.width + (column + n), args.width - (column + n)) for n in _VECTORS]
 
-    def __init__(
-        self,
-        builder: Builder,
-        dtype: str,
-        args: Value,
-        arrays: Value,
-        sample: Value,
-        column: Value,
-    ) -> None:
-        self.builder, self.dtype, self.args, self.sample = builder, dtype, args, sample
-        self.indices, self.values, self.dense, self.result = (
-            emit_address(builder, arrays, args, INDEX(n)) for n in range(0, 8, 2)
-        )
-        self.width, self.features = self._word(_WIDTH), self._word(_FEATURES)
-        self.scratch_width = least(builder, self.width, INDEX(_STRETCH))
-        self.columns = [builder.add(column, INDEX(n)) for n in range(0, _STRETCH, LANES)]
 
-    def _word(self, position: int) -> Value:
-        return emit_load_i64(self.builder, self.args, INDEX(position))
+def _in_totals(args: Any, row: Int, column: Int) -> list[tuple[Int, Int, Int]]:
+    start = least(args.width, _STRETCH) * row
+    return [(args.totals, start + n, args.width - (column + n)) for n in _VECTORS]
 
-    def _places(self, row: Value) -> list[tuple[Value, Value]]:
-        builder, start = self.builder, self.builder.mul(row, self.width)
-        return [(builder.add(start, x), builder.sub(self.width, x)) for x in self.columns]
 
-    def load(self, matrix: Value, row: Value) -> list[Vector]:
-        return [emit_load(self.builder, self.dtype, matrix, *place) for place in self._places(row)]
-
-    def store(self, vectors: list[Vector], row: Value) -> None:
-        for vector, place in zip(vectors, self._places(row), strict=True):
-            emit_store(vector, self.result, *place)
-
-    def totals(self, scratch: Value, row: Value) -> list[tuple[Value, Value, Value]]:
-        """The address, position and count of each vector of a row, in scratch memory."""
-        builder, start = self.builder, self.builder.mul(row, self.scratch_width)
-        return [
-            (scratch, builder.add(start, INDEX(n * LANES)), builder.sub(self.width, column))
-            for n, column in enumerate(self.columns)
-        ]
-
-    @contextmanager
-    def entries(self) -> Iterator[tuple[Value, Vector]]:
-        """Skips padding, and any index that another thread has spoiled since it was checked."""
-        builder = self.builder
-        lines = [
-            (builder.mul(self.sample, self._word(strides)), self._word(strides + 1))
-            for strides in (_INDEX_STRIDES, _VALUE_STRIDES)
-        ]
-        with cgutils.for_range(builder, self._word(_COUNT)) as loop:
-            first, second = (builder.add(at, builder.mul(loop.index, step)) for at, step in lines)
-            index = emit_load_i64(builder, self.indices, first)
-            with builder.if_then(builder.icmp_unsigned("<", index, self.features), likely=True):
-                yield index, emit_splat(builder, self.dtype, self.values, second)
+def _entries(dtype: str, args: Any, sample: Scalar) -> Iterator[tuple[Scalar, Vector]]:
+    """Loops over a sample's entries. It skips padding, and an index that another thread spoiled."""
+    with cgutils.for_range(builder, i64(args.entries)) as loop:
+        entry = Scalar(loop.index)
+        index = load_i64(args.indices, sample * args.index_down + entry * args.index_across)
+        with builder.if_then(
+            builder.icmp_unsigned("<", i64(index), i64(args.features)), likely=True
+        ):
+            position = sample * args.value_down + entry * args.value_across
+            yield index, splat(dtype, args.values, position)
 
 
 @intrinsic
-def _gather(
-    builder: Builder, dtype: str, args: Value, arrays: Value, sample: Value, column: Value
-) -> None:
-    stretch, zero = (
-        _Stretch(builder, dtype, args, arrays, sample, column),
-        Vector.constant(builder, dtype, 0),
-    )
-    sums = [cgutils.alloca_once_value(builder, zero.value) for _ in stretch.columns]
-    with stretch.entries() as (index, value):
-        for total, term in zip(sums, stretch.load(stretch.dense, index), strict=True):
-            builder.store(value.multiply_add(term, zero.holding(builder.load(total))).value, total)
-    stretch.store([zero.holding(builder.load(total)) for total in sums], sample)
+def _gather(dtype: str, args: Any, sample: Scalar, column: Int) -> None:
+    sums = [Variable(Vector.constant(dtype, 0)) for _ in _VECTORS]
+    for index, value in _entries(dtype, args, sample):
+        for total, place in zip(sums, _in_matrix(args, args.dense, index, column), strict=True):
+            total.set(value.multiply_add(load(dtype, *place), total.get()))
+    for total, place in zip(sums, _in_matrix(args, args.result, sample, column), strict=True):
+        store(total.get(), *place)
 
 
 @intrinsic
-def _scatter(
-    builder: Builder, dtype: str, args: Value, arrays: Value, sample: Value, column: Value
-) -> None:
-    stretch = _Stretch(builder, dtype, args, arrays, sample, column)
-    terms = stretch.load(stretch.dense, sample)
-    scratch = emit_address(builder, arrays, args, INDEX(_TOTALS))
-    with stretch.entries() as (index, value):
-        for term, place in zip(terms, stretch.totals(scratch, index), strict=True):
-            emit_store(value.multiply_add(term, emit_load(builder, dtype, *place)), *place)
+def _scatter(dtype: str, args: Any, sample: Scalar, column: Int) -> None:
+    terms = [load(dtype, *place) for place in _in_matrix(args, args.dense, sample, column)]
+    for index, value in _entries(dtype, args, sample):
+        for term, place in zip(terms, _in_totals(args, index, column), strict=True):
+            store(value.multiply_add(term, load(dtype, *place)), *place)
 
 
 @intrinsic
-def _hand_over(
-    builder: Builder, dtype: str, args: Value, arrays: Value, row: Value, column: Value
-) -> None:
-    stretch = _Stretch(builder, dtype, args, arrays, row, column)
-    places = stretch.totals(emit_address(builder, arrays, args, INDEX(_TOTALS)), row)
-    stretch.store([emit_load(builder, dtype, *place) for place in places], row)
-
-
-@intrinsic
-def _clear(builder: Builder, dtype: str, args: Value, arrays: Value) -> None:
-    stretch = _Stretch(builder, dtype, args, arrays, INDEX(0), INDEX(0))
-    size = builder.mul(builder.mul(stretch.features, stretch.scratch_width), INDEX(size_of(dtype)))
-    emit_zeros(builder, emit_address(builder, arrays, args, INDEX(_TOTALS)), size)
+def _write_back(dtype: str, args: Any, row: Int, column: Int) -> None:
+    totals = [load(dtype, *place) for place in _in_totals(args, row, column)]
+    for total, place in zip(totals, _in_matrix(args, args.result, row, column), strict=True):
+        store(total, *place)
 
 
 @inlined
-def sparse_matmul(dtype: str, args: int, arrays: int, first: int, last: int) -> int:
+def sparse_matmul(dtype: str, packed: int, arrays: int, first: int, last: int) -> int:
     """A unit of work is a sample."""
-    for column in range(0, load_i64(args, _WIDTH), _STRETCH):
+    args = unpack(SparseArgs, packed, arrays)
+    for column in range(0, args.width, _STRETCH):
         for sample in range(first, last):
-            _gather(dtype, args, arrays, sample, column)
+            _gather(dtype, args, sample, column)
     return 0
 
 
 @inlined
-def sparse_outer(dtype: str, args: int, arrays: int, first: int, last: int) -> int:
-    """A unit of work is a stretch of the columns.
-
-    It is summed apart: in the result, threads would fetch each other's lines from the same rows.
-    """
+def sparse_outer(dtype: str, packed: int, arrays: int, first: int, last: int) -> int:
+    """A unit of work is a stretch of columns. It is summed in scratch, to avoid false sharing."""
+    args = unpack(SparseArgs, packed, arrays)
     for column in range(first * _STRETCH, last * _STRETCH, _STRETCH):
-        _clear(dtype, args, arrays)
-        for sample in range(load_i64(args, _SAMPLES)):
-            _scatter(dtype, args, arrays, sample, column)
-        for row in range(load_i64(args, _FEATURES)):
-            _hand_over(dtype, args, arrays, row, column)
+        zeros(dtype, args.totals, args.features * min(args.width, _STRETCH))
+        for sample in range(args.samples):
+            _scatter(dtype, args, sample, column)
+        for row in range(args.features):
+            _write_back(dtype, args, row, column)
     return 0

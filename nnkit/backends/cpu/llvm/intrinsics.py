@@ -1,24 +1,27 @@
-"""Lets Numba code call functions that emit instructions."""
+"""Numba intrinsics: functions that emit instructions, and that Numba code may call."""
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import wraps
 from typing import Any
 
 import numba
 from llvmlite import ir
-from numba import extending
-from numba.extending import models, register_model
+from numba import types
+from numba.extending import lower_builtin, models, register_model, type_callable
 
-from nnkit.backends.cpu.llvm.vectors import INDEX, Builder, Value, Vector, vector_type
+from nnkit.backends.cpu.llvm.builder import I64, Scalar, Value, builder, i64
+from nnkit.backends.cpu.llvm.vectors import Vector, vector_type
 
 # No allocation and no exceptions, so that the machine code needs nothing of Numba's runtime.
 OPTIONS = {"error_model": "numpy", "_nrt": False, "forceinline": True}
 
 
-class NumbaVector(numba.types.Type):  # type: ignore[misc]
+class NumbaVector(types.Type):  # type: ignore[misc]
+    """The type of a `Vector`. As a value in Numba code, it stands for its dtype."""
+
     def __init__(self, dtype_name: str) -> None:
-        super().__init__(f"lanes<{dtype_name}>")
+        super().__init__(f"vector<{dtype_name}>")
         self.dtype_name = dtype_name
 
 
@@ -28,56 +31,56 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, kind, vector_type(kind.dtype_name))
 
 
-numba_vector = cache(NumbaVector)
-
-
 def inlined(function: Callable[..., Any]) -> Any:
-    """A plain Numba function that kernels may call. Inlined early, it is optimized only once."""
+    """Compiles a function with Numba. Inlined early, it is optimized only once."""
     return numba.njit(inline="always", **OPTIONS)(function)
 
 
 def intrinsic(emit: Callable[..., Any]) -> Any:
-    """Makes `emit` callable from Numba code.
+    """Lets Numba code call `emit`, which stays a Python function for other emitters to call.
 
-    It is given `Vector`, dtype names, and 64-bit integer values, after the builder if it asks for
-    one. It returns `Vector`, an integer value, or None.
+    It takes and returns vectors, scalars and records of scalars. It also takes dtypes and classes.
     """
-    parameters = dict(inspect.signature(emit).parameters)
-    wants_builder = parameters.pop("builder", None) is not None
 
-    def run(builder: Builder, kinds: Sequence[Any], values: Sequence[Value]) -> Any:
-        arguments = [_unpack(builder, *pair) for pair in zip(kinds, values, strict=True)]
-        return emit(builder, *arguments) if wants_builder else emit(*arguments)
+    def run(kinds: Sequence[Any], values: Sequence[Value]) -> Any:
+        return emit(*map(_wrapped, kinds, values))
 
-    def lower(context: Any, builder: Builder, signature: Any, values: Sequence[Value]) -> Value:
-        result = run(builder, signature.args, values)
-        return context.get_dummy_value() if result is None else getattr(result, "value", result)
+    @lower_builtin(emit, types.VarArg(types.Any))  # type: ignore[untyped-decorator]
+    def lower(context: Any, caller: Any, signature: Any, values: Sequence[Value]) -> Value:
+        builder.position_at_end(caller.block)
+        result = run(signature.args, values)
+        caller.position_at_end(builder.block)
+        if isinstance(result, tuple):
+            return context.make_tuple(caller, signature.return_type, [x.value for x in result])
+        if result is None:
+            return context.get_dummy_value()
+        return result.value if isinstance(result, Vector) else i64(result)
 
-    def define(context: Any, *kinds: Any) -> Any:
-        # The result's type is found by emitting once into a module that is thrown away.
-        scratch = ir.Function(ir.Module(), ir.FunctionType(INDEX, []), "scratch")
-        blanks = [
-            ir.Constant(
-                vector_type(kind.dtype_name) if isinstance(kind, NumbaVector) else INDEX, None
-            )
-            for kind in kinds
-        ]
-        result = run(ir.IRBuilder(scratch.append_basic_block()), kinds, blanks)
-        kind = numba.void if result is None else numba.int64
-        kind = numba_vector(result.dtype) if isinstance(result, Vector) else kind
-        return kind(*(numba.int64 if _is_integer(x) else x for x in kinds)), lower
+    @wraps(emit)
+    def infer(*given: Any) -> Any:
+        kinds = [types.int64 if isinstance(x, types.Integer) else x for x in given]
+        if inspect.signature(emit).return_annotation is None:
+            return types.void(*kinds)
+        # The result's type is found by emitting into a module that is thrown away.
+        scratch = ir.Function(ir.Module(), ir.FunctionType(I64, []), "scratch")
+        builder.position_at_end(scratch.append_basic_block())
+        blanks = [vector_type(x.dtype_name) if type(x) is NumbaVector else I64 for x in kinds]
+        result = run(kinds, [kind(None) for kind in blanks])
+        if isinstance(result, tuple):
+            return types.NamedUniTuple(types.int64, len(result), type(result))(*kinds)
+        return (NumbaVector(result.dtype) if isinstance(result, Vector) else types.int64)(*kinds)
 
-    names = ["context", *parameters]
-    positional = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    define.__signature__ = inspect.Signature([inspect.Parameter(n, positional) for n in names])  # type: ignore[attr-defined]
-    return extending.intrinsic(define)
-
-
-def _is_integer(kind: object) -> bool:
-    return isinstance(kind, numba.types.Integer | numba.types.Boolean)
+    type_callable(emit)(lambda context: infer)
+    return emit
 
 
-def _unpack(builder: Builder, kind: Any, value: Value) -> object:
-    if isinstance(kind, NumbaVector):
-        return Vector(builder, kind.dtype_name, value)
-    return value if _is_integer(kind) else kind.instance_type.dtype_name
+def _wrapped(kind: Any, value: Value) -> object:
+    match kind:
+        case NumbaVector():
+            return Vector(kind.dtype_name, value)
+        case types.NamedUniTuple():
+            fields = (builder.extract_value(value, n) for n in range(len(kind)))
+            return kind.instance_class(*map(Scalar, fields))
+        case types.NamedTupleClass():
+            return kind.instance_class
+    return Scalar(value) if kind == types.int64 else kind.instance_type.dtype_name

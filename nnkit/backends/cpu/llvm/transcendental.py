@@ -8,8 +8,9 @@ import numpy as np
 from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
+from nnkit.backends.cpu.llvm.builder import I32, builder, call_llvm
 from nnkit.backends.cpu.llvm.casts import cast
-from nnkit.backends.cpu.llvm.vectors import LANE_INDEX, Vector, call_llvm, unless_any, where
+from nnkit.backends.cpu.llvm.vectors import Vector, unless_any, where
 from nnkit.backends.cpu.target import LANES, has_feature
 
 __all__ = [
@@ -20,7 +21,7 @@ __all__ = [
 
 
 def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
-    """The constant term comes first."""
+    """Horner's rule. The constant term comes first."""
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = total.multiply_add(x, coefficient)
@@ -29,7 +30,7 @@ def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
 
 @cache
 def fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    """Coefficients that are close to the best possible over an interval."""
+    """The coefficients of a Chebyshev interpolant, which is close to the minimax polynomial."""
     series = Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
     return [float(coefficient) for coefficient in series.convert(kind=Polynomial).coef]
 
@@ -48,19 +49,17 @@ def fitted_ratio(
         solution = np.linalg.lstsq(system / (values * divisor)[:, None], 1 / divisor)[0]
         top, bottom = solution[: above + 1], np.r_[1, solution[above + 1 :]]
         divisor = powers[:, : below + 1] @ bottom
-    return (top / high ** np.arange(above + 1)).tolist(), (
-        bottom / high ** np.arange(below + 1)
-    ).tolist()
+    top, bottom = (x / high ** np.arange(len(x)) for x in (top, bottom))
+    return top.tolist(), bottom.tolist()
 
 
 def from_c_library(name: str, x: Vector, *others: Vector) -> Vector:
-    """Slow but exact: for float64, and for the rare values that a polynomial cannot reach."""
-    builder, result = x.builder, x.value
-    function = name + "f" * (x.bits == 32)
-    for lane in map(LANE_INDEX, range(LANES)):
-        scalars = [builder.extract_element(operand.value, lane) for operand in (x, *others)]
-        value = call_llvm(builder, function, scalars[0].type, *scalars)
-        result = builder.insert_element(result, value, lane)
+    """Calls libm on each lane: for float64, and for rare values that no polynomial reaches."""
+    function, result = name + "f" * (x.bits == 32), x.value
+    for lane in range(LANES):
+        scalars = [operand.lane(lane) for operand in (x, *others)]
+        value = call_llvm(function, scalars[0].type, *scalars)
+        result = builder.insert_element(result, value, I32(lane))
     return x.holding(result)
 
 
@@ -71,8 +70,7 @@ _LN2 = {32: (0.693359375, -2.1219444005469057e-4), 64: (0.6931471803691238, 1.90
 
 def _power_of_two(exponent: Vector, dtype: str) -> Vector:
     info = np.finfo(dtype)
-    bits: Vector = (exponent + (info.maxexp - 1)) << info.nmant
-    return bits.view(dtype)
+    return ((exponent + (info.maxexp - 1)) << info.nmant).view(dtype)
 
 
 def _split_exp(x: Vector, rough: bool = False) -> tuple[Vector, Vector]:
@@ -89,11 +87,7 @@ def _split_exp(x: Vector, rough: bool = False) -> tuple[Vector, Vector]:
     return shifted.view(integer) - rounder.view(integer), fraction
 
 
-def exp(x: Vector) -> Vector:
-    return _exp(x, rough=False)
-
-
-def _exp(x: Vector, rough: bool) -> Vector:
+def exp(x: Vector, rough: bool = False) -> Vector:
     """With `rough`, float64 is only as accurate as a float32 result needs."""
     info = np.finfo(x.dtype)
     vanishes = x < math.log(info.smallest_subnormal) - 1
@@ -108,14 +102,14 @@ def _exp(x: Vector, rough: bool) -> Vector:
 
 def _scaled(x: Vector, exponent: Vector) -> Vector:
     """`x * 2**exponent` in one AVX-512 instruction."""
-    every_lane, usual_rounding = ir.IntType(LANES)(-1), LANE_INDEX(4)
+    every_lane, usual_rounding = ir.IntType(LANES)(-1), I32(4)
     operands = x.value, cast(exponent, x.dtype).value, x.value, every_lane, usual_rounding
     name = "llvm.x86.avx512.mask.scalef.ps.512"
-    return x.holding(call_llvm(x.builder, name, x.value.type, *operands))
+    return x.holding(call_llvm(name, x.value.type, *operands))
 
 
 def _expm1(x: Vector) -> Vector:
-    """For `x` within 40 of zero."""
+    """`expm1`, for `x` within 40 of zero."""
     exponent, fraction = _split_exp(x)
     scale = _power_of_two(exponent, x.dtype)
     return scale.multiply_add(fraction, scale - 1)
@@ -125,12 +119,8 @@ def expm1(x: Vector) -> Vector:
     return where(abs(x) < 40, _expm1(x), exp(x) - 1).call("copysign", x)
 
 
-def log(x: Vector) -> Vector:
-    return _log(x, terms=5 if x.bits == 32 else 11)
-
-
-def _log(x: Vector, terms: int) -> Vector:
-    info = np.finfo(x.dtype)
+def log(x: Vector, rough: bool = False) -> Vector:
+    info, terms = np.finfo(x.dtype), 5 if x.bits == 32 else 6 if rough else 11
     subnormal = x < float(info.smallest_normal)
     bits = where(subnormal, x * 2.0**info.nmant, x).view(f"int{x.bits}")
     # x = 2**exponent * mantissa, with the mantissa between sqrt(1/2) and sqrt(2).
@@ -148,16 +138,14 @@ def _log(x: Vector, terms: int) -> Vector:
 def log1p(x: Vector) -> Vector:
     rounded = 1 + x
     lost = (x - (rounded - 1)) / rounded  # what the rounding took from the logarithm
-    result: Vector = log(rounded) + where(abs(lost) < 1, lost, 0)
-    return result
+    return log(rounded) + where(abs(lost) < 1, lost, 0)
 
 
 def power(x: Vector, y: Vector) -> Vector:
     if x.bits == 64:
         return from_c_library("pow", x, y)
-    size = cast(
-        _exp(cast(y, "float64") * _log(cast(abs(x), "float64"), terms=6), rough=True), x.dtype
-    )
+    logarithm = log(cast(abs(x), "float64"), rough=True)
+    size = cast(exp(cast(y, "float64") * logarithm, rough=True), x.dtype)
     is_whole = y.call("trunc") == y
     is_odd = is_whole & ((y / 2).call("trunc") != y / 2)
     signed = where(is_odd, size.call("copysign", x), size)
@@ -167,29 +155,24 @@ def power(x: Vector, y: Vector) -> Vector:
 
 def sinh(x: Vector) -> Vector:
     grown, root = _expm1(abs(x)), exp(abs(x) / 2)  # exp(x) overflows before sinh(x) does
-    return where(abs(x) < 40, (grown + grown / (grown + 1)) / 2, root / 2 * root).call(
-        "copysign", x
-    )
+    size = where(abs(x) < 40, (grown + grown / (grown + 1)) / 2, root / 2 * root)
+    return size.call("copysign", x)
 
 
 def cosh(x: Vector) -> Vector:
     root = exp(abs(x) / 2)
-    result: Vector = root / 2 * root + 0.5 / (root * root)
-    return result
+    return root / 2 * root + 0.5 / (root * root)
 
 
 def tanh(x: Vector) -> Vector:
     grown = _expm1(2 * where(abs(x) > 20, 20, abs(x)))
-    ratio: Vector = grown / (grown + 2)
-    return ratio.call("copysign", x)
+    return (grown / (grown + 2)).call("copysign", x)
 
 
 def _log_of_double(x: Vector, excess: Vector) -> Vector:
     """`log(1 + excess)`, where that is `log(2 * x)` for a huge `x`."""
-    result: Vector = log1p(where(x < _HUGE, excess, x - 1)) + where(
-        x < _HUGE, x.like(0), math.log(2)
-    )
-    return result
+    rest = where(x < _HUGE, x.like(0), math.log(2))
+    return log1p(where(x < _HUGE, excess, x - 1)) + rest
 
 
 def arcsinh(x: Vector) -> Vector:
@@ -203,8 +186,7 @@ def arccosh(x: Vector) -> Vector:
 
 
 def arctanh(x: Vector) -> Vector:
-    half: Vector = log1p(2 * abs(x) / (1 - abs(x))) / 2
-    return half.call("copysign", x)
+    return (log1p(2 * abs(x) / (1 - abs(x))) / 2).call("copysign", x)
 
 
 def _erf_over_root(square: float) -> float:
@@ -252,8 +234,7 @@ def cos(x: Vector) -> Vector:
 
 
 def tan(x: Vector) -> Vector:
-    ratio: Vector = sin(x) / cos(x)
-    return ratio
+    return sin(x) / cos(x)
 
 
 def _atan_over_root(square: float) -> float:

@@ -1,4 +1,4 @@
-"""NumPy's functions on `Vector`, under the names that the primitives call them by."""
+"""NumPy's ufuncs and reductions on SIMD vectors, under the names of their primitives."""
 
 import math
 from collections.abc import Callable
@@ -7,65 +7,42 @@ from types import SimpleNamespace
 from typing import Any
 
 from nnkit.backends.cpu.llvm import transcendental
+from nnkit.backends.cpu.llvm.builder import Int, builder
 from nnkit.backends.cpu.llvm.casts import HALVES, cast
 from nnkit.backends.cpu.llvm.transcendental import from_c_library
-from nnkit.backends.cpu.llvm.vectors import (
-    Builder,
-    Value,
-    Vector,
-    bits_of,
-    first_lanes,
-    unless_any,
-    where,
-)
-from nnkit.graph.primitives import FORMULAS
+from nnkit.backends.cpu.llvm.vectors import Vector, bits_of, first_lanes, unless_any, where
+from nnkit.graph.primitives.elementwise import FORMULAS, floor_divide, floor_divmod, remainder
 
 
-def divmod(x: Vector, y: Vector) -> tuple[Vector, Vector]:
-    quotient, rest = _truncated_floats(x, y) if x.is_floating else _truncated_integers(x, y)
-    overshot = (rest != 0) & ((rest < 0) != (y < 0))
-    quotient, rest = where(overshot, quotient - 1, quotient), where(overshot, rest + y, rest)
-    if not x.is_floating:
-        return quotient, rest
-    quotient = where(quotient == 0, quotient.call("copysign", x / y), quotient.call("rint"))
-    return where(y == 0, x / y, quotient), rest.call("copysign", y)
+def _divide(x: Vector, y: Vector) -> Vector:
+    """Integers truncate. SIMD units divide only floats, which is exact below 2**52."""
+    if x.is_floating:
+        return x / y
+    wide, exact = cast(x, "float64"), builder.sdiv if x.is_signed else builder.udiv
+    quick = cast(wide / cast(y, "float64"), x.dtype)
+    return unless_any(abs(wide) >= 2.0**52, quick, lambda: x.holding(exact(x.value, y.value)))
 
 
-def _truncated_integers(x: Vector, y: Vector) -> tuple[Vector, Vector]:
-    # The processor would trap on 0, and on -1 under the lowest integer.
-    negates = (y == -1) if x.is_signed else (y != y)
-    divisor = where((y == 0) | negates, 1, y)
-    wide = cast(x, "float64")  # vectors divide only as floats, which is exact below 2**52
-    quick = cast(wide / cast(divisor, "float64"), x.dtype)
-    divide = x.builder.sdiv if x.is_signed else x.builder.udiv
-    quotient = unless_any(
-        abs(wide) >= 2.0**52, quick, lambda: x.holding(divide(x.value, divisor.value))
-    )
-    return where(y == 0, 0, where(negates, -x, quotient)), x - quotient * divisor
-
-
-def _truncated_floats(x: Vector, y: Vector) -> tuple[Vector, Vector]:
+def _fmod(x: Vector, y: Vector) -> Vector:
     if x.bits == 64:
-        rest = from_c_library("fmod", x, y)
-    else:  # float64 holds the product exactly while the quotient is small
-        wide_x, wide_y = cast(x, "float64"), cast(y, "float64")
-        whole = (wide_x / wide_y).call("trunc")
-        quick = cast(wide_x - whole * wide_y, x.dtype)
-        exact = (abs(whole) < 2.0**27) & (quick == quick)
-        rest = unless_any(~exact, quick, lambda: from_c_library("fmod", x, y))
-    return (x - rest) / y, rest
+        return from_c_library("fmod", x, y)
+    wide_x, wide_y = cast(x, "float64"), cast(y, "float64")
+    whole = (wide_x / wide_y).call("trunc")
+    quick = cast(wide_x - whole * wide_y, x.dtype)
+    is_exact = (abs(whole) < 2.0**27) & (quick == quick)  # float64 then holds the whole product
+    return unless_any(~is_exact, quick, lambda: from_c_library("fmod", x, y))
 
 
-def _add(x: Vector, y: Vector) -> Any:
+def _add(x: Vector, y: Vector) -> Vector:
     return x | y if x.dtype == "bool" else x + y
 
 
-def _maximum(x: Vector, y: Vector | float) -> Any:
+def _maximum(x: Vector, y: Vector | float) -> Vector:
     y = x.like(y)
     return x | y if x.dtype == "bool" else where(y != y, y, where(y > x, y, x))
 
 
-def _minimum(x: Vector, y: Vector | float) -> Any:
+def _minimum(x: Vector, y: Vector | float) -> Vector:
     y = x.like(y)
     return x & y if x.dtype == "bool" else where(y != y, y, where(y < x, y, x))
 
@@ -78,9 +55,11 @@ _NUMPY: dict[str, Callable[..., Vector]] = {
     "add": _add,
     "subtract": lambda x, y: x - y,
     "multiply": lambda x, y: x * y,
-    "divide": lambda x, y: x / y,
-    "floor_divide": lambda x, y: divmod(x, y)[0],
-    "remainder": lambda x, y: divmod(x, y)[1],
+    "divide": _divide,
+    "fmod": _fmod,
+    "copysign": lambda x, y: x.call("copysign", y),
+    "floor_divide": lambda x, y: floor_divmod(_XP, x, y, x.is_floating)[floor_divide],
+    "remainder": lambda x, y: floor_divmod(_XP, x, y, x.is_floating)[remainder],
     "maximum": _maximum,
     "minimum": _minimum,
     "negative": lambda x: -x,
@@ -104,9 +83,8 @@ _NUMPY: dict[str, Callable[..., Vector]] = {
     "not_equal": lambda x, y: x != y,
     "isfinite": lambda x: abs(x) < math.inf,
 }
-_COMPUTED = _NUMPY | {
-    x.name: partial(x.run, SimpleNamespace(**_NUMPY, where=where)) for x in FORMULAS
-}
+_XP: Any = SimpleNamespace(**_NUMPY, where=where)
+_COMPUTED = _NUMPY | {x.name: partial(x.run, _XP) for x in FORMULAS}
 
 
 def _widening(function: Callable[..., Vector]) -> Callable[..., Vector]:
@@ -143,13 +121,13 @@ def _reduction(
 ) -> dict[str, Callable[..., Vector]]:
     """A reduction's three phases: an accumulator, each addition to it, and merging its lanes."""
 
-    def start(builder: Builder, dtype: str) -> Vector:
+    def start(dtype: str) -> Vector:
         # A chain of masks is slow, and 16-bit floats have no arithmetic of their own.
         carrier = {"bool": "uint32", **dict.fromkeys(HALVES, "float32")}.get(dtype, dtype)
-        return Vector.constant(builder, carrier, identity(dtype))
+        return Vector.constant(carrier, identity(dtype))
 
-    def step(total: Vector, x: Vector, count: Value) -> Vector:
-        return where(first_lanes(x.builder, count), combine(total, cast(x, total.dtype)), total)
+    def step(total: Vector, x: Vector, count: Int) -> Vector:
+        return where(first_lanes(count), combine(total, cast(x, total.dtype)), total)
 
     def across(total: Vector) -> Vector:
         merged = total.reduce(_LLVM_REDUCTIONS[name][total.dtype.rstrip("123468")])

@@ -1,6 +1,6 @@
-"""Writes the CPU kernel for a fused group. Vector run along the last axis.
+"""Code generation for a fused loop nest, vectorized along the last axis.
 
-Long columns are not swept one vector at a time: their rows stream past in memory's order.
+A reduction down long columns is loop-interchanged and tiled, so that rows stream in memory order.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from nnkit.graph.ir import Node
 from nnkit.graph.primitives import LONGEST_FLOAT32_CHAIN, Kind
 
 _WORTH_A_THREAD = 1 << 14  # vector instructions, roughly
-_SHORT = 8  # operations; the loop around so few is worth writing twice
+_SHORT = 8  # operations; the loop around so few is worth peeling
 
 
 def loop_tasks(nest: Nest, threads: int) -> list[Task]:
@@ -27,7 +27,7 @@ def loop_tasks(nest: Nest, threads: int) -> list[Task]:
 
 class _Writer(NestWriter):
     def units(self) -> int:
-        """How many turns the outermost kept loop has. Threads share them."""
+        """The trip count of the outermost kept loop, which threads share."""
         outermost = self.loops[self.kept[0]].size if self.kept else 1
         return -(-outermost // LANES) if self.kept == [self.last] else outermost
 
@@ -49,15 +49,17 @@ class _Writer(NestWriter):
             f"    {name} = {'address(arrays, ' if is_address else 'load_i64('}args, {word})"
             for name, (word, is_address) in self.arguments.items()
         ]
-        return "\n".join(["def loops(args, arrays, first, last):", *prologue, *self.lines, ""])
+        return "\n".join(
+            ["def loops(args, arrays, first, last) -> None:", *prologue, *self.lines, ""]
+        )
 
     def _stream(self, ready: set[Node]) -> None:
         """Takes whole rows in turn, and keeps the totals of a band of columns on the stack."""
         reductions = [x for x in self.nodes if x.kind is Kind.REDUCTION]
         totals = {x: f"{self._total(x)}, i{self.last} - left" for x in reductions}
-        so_far = {x: f"load_like({self._start(x)}, {totals[x]})" for x in reductions}
+        so_far = {x: f"load({self._start(x)}.dtype, {totals[x]}, {LANES})" for x in reductions}
         for node in reductions:
-            self._line(f"{self._total(node)} = new_band()")
+            self._line(f"{self._total(node)} = on_stack(int64, {BAND})")
         with self._looping(self.kept[:-1]):
             start, stop = self._lane_bounds()
             self._open(f"for left in loop({start}, {stop}, {BAND}):")
@@ -91,16 +93,16 @@ class _Writer(NestWriter):
 
     @contextmanager
     def _reducing(self, reductions: Sequence[Node]) -> Iterator[None]:
-        across, totals = self.last in self.reduced, [f"{self._total(x)}.value" for x in reductions]
+        across, totals = self.last in self.reduced, [*map(self._total, reductions)]
         for node in reductions:
-            self._line(f"{self._total(node)} = Total({self._start(node)})")
+            self._line(f"{self._total(node)} = Variable({self._start(node)})")
         with self._looping(self.reduced):
             yield
             for node, total in zip(reductions, totals, strict=True):
                 term, count = self._name(node.operands[0]), "count" if across else LANES
-                self._line(f"{total} = {node.primitive}_step({total}, {term}, {count})")
+                self._line(f"{total}.set({node.primitive}_step({total}.get(), {term}, {count}))")
         for node, total in zip(reductions, totals, strict=True):
-            merged = f"{node.primitive}_across({total})" if across else total
+            merged = f"{node.primitive}_across({total}.get())" if across else f"{total}.get()"
             self._line(f"{self._name(node)} = cast({merged}, {node.dtype})")
 
     def _define(self, node: Node) -> None:
@@ -114,7 +116,7 @@ class _Writer(NestWriter):
     def _load(self, node: Node) -> str:
         step = self._step(node, self.last)
         if first := self._first_counted(node):
-            return f"count_from({first}, {step})"
+            return f"iota({first}, {step})"
         origin = f"{node.dtype}, {self._pointer(node)}, {self._position(node)}"
         is_read_once = all(self._stride(node, loop) for loop in range(len(self.loops)))
         load = "stream" if is_read_once else "load"
@@ -138,7 +140,7 @@ class _Writer(NestWriter):
         for loop in loops:
             if loop == self.last:
                 start, stop = band or self._lane_bounds()
-                kind = "vectors_twice" if len(self.nodes) <= _SHORT else "vectors"
+                kind = "vectors_peeled" if len(self.nodes) <= _SHORT else "vectors"
                 self._open(f"for i{loop}, count in {kind}({start}, {stop}):")
             elif self.kept[:1] == [loop]:
                 self._open(f"for i{loop} in loop(first, last):")

@@ -1,20 +1,11 @@
-"""Lays out the turns of a loop: for each, where the arrays of its body lie."""
+"""Lowers `each` and `scan` loops: for each turn, where the arrays of the body lie."""
 
 from collections.abc import Callable, Sequence
 from itertools import product
 from math import prod
 from typing import TypeAlias
 
-from nnkit.backends.cpu.tasks import (
-    Arguments,
-    Fixed,
-    Nested,
-    Scratch,
-    Task,
-    calling,
-    scratch_needed,
-    spans,
-)
+from nnkit.backends.cpu.tasks import Nested, Scratch, Task, TurnArgs, calling, scratch_needed, spans
 from nnkit.graph import primitives
 from nnkit.graph.bodies import result_starts
 from nnkit.graph.ir import INPUT, Graph, Node
@@ -84,12 +75,7 @@ def _lowered(node: Node, turn: Sequence[Layout], lower: Lower) -> Nested:
 
 def _task(body: Nested, turns: Sequence[Sequence[Layout]], part: int) -> Task:
     arena = Scratch(part, body.memory.arena_bytes + prod(scratch_needed(body.tasks)))
-    shared: Arguments = [*map(Fixed, body.memory.constants), arena]
-    args: Arguments = [
-        body,
-        len(turns[0]),
-        len(shared),
-        *shared,
-        *(x for turn in turns for x in turn),
-    ]
+    constants = [node.params["value"].ctypes.data for node in body.memory.constants]
+    layouts = [x for turn in turns for x in turn]
+    args = TurnArgs(body, len(body.tasks), layouts, len(turns[0]), constants, len(constants), arena)
     return Task(calling("run_turns"), args, 0, len(turns))

@@ -1,4 +1,4 @@
-"""Shares a matrix product out among threads."""
+"""Lowers a matrix product: splits it among threads, by stack, by rows or by columns."""
 
 from math import prod
 from typing import NamedTuple
@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from nnkit.backends.cpu.target import LANES, PANEL_DEPTH, PANEL_ROWS, tile_shape
-from nnkit.backends.cpu.tasks import Arguments, Scratch, Task, calling, spans
+from nnkit.backends.cpu.tasks import Axis, MatmulArgs, Scratch, Task, calling, spans
 from nnkit.graph import primitives
 from nnkit.graph.ir import Node
 from nnkit.graph.layouts import Layout, layout_of
-from nnkit.graph.passes.products import MOST_FOLDED_AXES
+from nnkit.graph.schedule.memory import round_up
 
 _WORTH_A_THREAD = 1 << 19  # multiply-adds
 _WIDE = 1024
@@ -39,7 +39,7 @@ def product_tasks(node: Node, threads: int) -> list[Task]:
         items = enumerate(spans(prod(stack), parts))
         return [Task(*_call(x, y, result, part), *span) for part, span in items]
 
-    # Whoever has a row needs all of `y`, and must pack it. That matters when the rows are few.
+    # A thread that takes rows must pack all of `y`. That matters when the rows are few.
     tile_rows, tile_columns = tile_shape()
     many_rows = rows >= PANEL_ROWS // 2 * parts
     if rows >= columns or many_rows or columns <= tile_columns:
@@ -61,44 +61,43 @@ def _part(layout: Layout, key: object) -> Layout:
     return layout.viewed(primitives.basic_slice, key=key)
 
 
-def _call(left: _Left, y: Layout, result: Layout, part: int) -> tuple[str, Arguments]:
-    """A kernel and its block: the matrices, sizes, strides, and three offsets per stacked item."""
-    x, dtype, stack = left.layout, result.base.dtype, result.shape[:-2]
-    sizes = [*result.shape[-2:], y.shape[-2]]
+def _call(left: _Left, y: Layout, result: Layout, part: int) -> tuple[str, MatmulArgs]:
+    x, dtype, (*stack, rows, columns) = left.layout, result.base.dtype, result.shape
     items = np.indices(stack).reshape(len(stack), prod(stack)).T
-    strides = [
-        matrix.over(stack + matrix.shape[own:]).strides[: len(stack)]
-        for matrix, own in ((x, left.rows), (y, -2), (result, -2))
-    ]
-    offsets = (items @ np.array(strides, np.int64).T).ravel().tolist()
 
-    axes = [*_axes(x, slice(left.rows, left.inner)), *_axes(x, slice(left.inner, None))]
-    copy: Arguments = [0, 0, 0]
-    if _is_worth_copying(left, *sizes[1:]):
-        run, rows = PANEL_DEPTH + 1, -(-min(sizes[0], PANEL_ROWS) // LANES) * LANES
-        axes = [1, 1, PANEL_ROWS, LANES, 0, 0, run * LANES, 1, 1, 1, 1, run, 0, 0, 0, LANES]
-        copy = [x.strides[-1], Scratch(part, rows * run * dtype.itemsize)]
-    steps = [*y.strides[-2:], result.strides[-2]]
-    return calling("matmul", dtype, y.base.dtype), [
-        x,
-        y,
-        result,
-        *sizes,
-        *steps,
-        left.first,
-        *axes,
-        *copy,
-        *offsets,
-    ]
+    def offsets(matrix: Layout, own: int) -> list[int]:
+        strides = matrix.over((*stack, *matrix.shape[own:])).strides[: len(stack)]
+        return list((items @ np.array(strides, np.int64)).tolist())
+
+    axes, copied, copy = [*zip(x.shape, x.strides, strict=True)], 0, Scratch(0, 0)
+    row_axes, inner_axes = axes[left.rows : left.inner], axes[left.inner :]
+    if _is_worth_copying(left, columns, y.shape[-2]):
+        run, height = PANEL_DEPTH + 1, round_up(min(rows, PANEL_ROWS), LANES)
+        row_axes, inner_axes = [(PANEL_ROWS, run * LANES), (LANES, 1)], [(run, LANES)]
+        copied, copy = x.strides[-1], Scratch(part, height * run * dtype.itemsize)
+    return calling("matmul", dtype, y.base.dtype), MatmulArgs(
+        x=x,
+        y=y,
+        result=result,
+        x_offsets=offsets(x, left.rows),
+        y_offsets=offsets(y, -2),
+        result_offsets=offsets(result, -2),
+        rows=rows,
+        columns=columns,
+        inner=y.shape[-2],
+        y_down=y.strides[-2],
+        y_across=y.strides[-1],
+        result_down=result.strides[-2],
+        first_row=left.first,
+        row_axes=[Axis(*axis) for axis in row_axes[::-1] or [(1, 0)]],
+        inner_axes=[Axis(*axis) for axis in inner_axes[::-1] or [(1, 0)]],
+        copied_across=copied,
+        copy=copy,
+    )
 
 
 def _is_worth_copying(left: _Left, columns: int, inner: int) -> bool:
-    """Whether it is a wide matrix, transposed: its columns would push each other out of cache."""
+    """Whether `x` is a wide matrix, transposed, whose columns would evict each other from cache."""
     x = left.layout
     is_transposed = left.rows == len(x.shape) - 2 == left.inner - 1 and x.strides[-2] == 1
     return is_transposed and x.strides[-1] >= _WIDE and min(columns, inner) >= PANEL_DEPTH // 2
-
-
-def _axes(x: Layout, which: slice) -> list[int]:
-    spare = MOST_FOLDED_AXES - len(x.shape[which])
-    return [*[1] * spare, *x.shape[which], *[0] * spare, *x.strides[which]]

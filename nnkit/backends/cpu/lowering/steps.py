@@ -1,19 +1,28 @@
-"""Turns a step into stages. The tasks of one stage may run at the same time."""
+"""Lowers a step to stages of tasks. The tasks of one stage may run at the same time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeAlias
 
 from nnkit.backends.cpu.lowering.codegen import loop_tasks
 from nnkit.backends.cpu.lowering.loops import each_tasks, results_of, scan_tasks
 from nnkit.backends.cpu.lowering.products import product_tasks
 from nnkit.backends.cpu.target import LANES, sparse_stretch
-from nnkit.backends.cpu.tasks import Nested, Scratch, Task, calling, shared_out
+from nnkit.backends.cpu.tasks import (
+    IndexArgs,
+    LineArgs,
+    Nested,
+    Scratch,
+    SparseArgs,
+    Task,
+    calling,
+    shared_out,
+    spans,
+)
 from nnkit.backends.nests import Nest, assembling
 from nnkit.graph import primitives
 from nnkit.graph.bodies import EACH, SCAN
-from nnkit.graph.dtypes import DType
 from nnkit.graph.ir import CHECK, Graph, Node
-from nnkit.graph.layouts import Layout, layout_of
+from nnkit.graph.layouts import layout_of
 from nnkit.graph.passes.products import FOLDED_MATMUL
 from nnkit.graph.pipeline import schedule
 from nnkit.graph.primitives import Primitive
@@ -27,7 +36,7 @@ _CHECK = """def kernel(args, arrays, first, last):
 """
 PAUSE = Task("def kernel(args, arrays, first, last):\n    return 1\n", [])
 _ZEROS = """def kernel(args, arrays, first, last):
-    zeros(address(arrays, args, 0) + first, last - first)
+    zeros(uint8, address(arrays, args, 0) + first, last - first)
     return 0
 """
 _WORTH_A_THREAD = 1 << 16  # elements moved
@@ -39,14 +48,13 @@ def stages_of(step: Step, memory: Memory, threads: int) -> Stages:
         return [loop_tasks(Nest.of(step), threads)]
     (node,) = step.nodes
     if node.primitive not in _ROUTINES:
-        return [[PAUSE]]  # the plan runs its array definition, and then goes on
+        return [[PAUSE]]  # the plan runs this node in NumPy, and then resumes
     stages = _ROUTINES[node.primitive](node, threads)
     return stages[1:] if memory.is_patched_in_place(node) else stages
 
 
 def _zeroed(node: Node, threads: int) -> list[Task]:
-    parts = min(threads, node.size // _WORTH_A_THREAD)
-    return shared_out(_ZEROS, [layout_of(node)], node.nbytes, parts)
+    return shared_out(_ZEROS, [layout_of(node)], node.nbytes, _parts(node.size, threads))
 
 
 def _assemble(node: Node, threads: int) -> Stages:
@@ -54,73 +62,58 @@ def _assemble(node: Node, threads: int) -> Stages:
     return [_zeroed(node, threads)] * zeroes + [loop_tasks(nest, threads) for nest in nests]
 
 
-def _rows(
-    node: Node,
-    operands: Sequence[Node],
-    sizes: Sequence[int],
-    units: int,
-    moved: int,
-    threads: int,
-    dtype: DType | None = None,
-) -> list[Task]:
-    args: list[int | Layout] = [*map(layout_of, (*operands, node)), *sizes]
-    parts = min(threads, moved // _WORTH_A_THREAD)
-    return shared_out(
-        calling(node.primitive.name, node.dtype if dtype is None else dtype), args, units, parts
+def _parts(moved: int, threads: int) -> int:
+    return min(threads, moved // _WORTH_A_THREAD)
+
+
+def _indexed(node: Node, x: Node, threads: int) -> list[Task]:
+    """A gather from the rows of `x`, or a scatter of them."""
+    indices, picked = node.operands[1], node if node.primitive is primitives.take else x
+    outer, picks, width = picked.shape
+    size = x.shape[1] if picked is node else node.size // (outer * width)
+    args = IndexArgs(
+        x=layout_of(x),
+        indices=layout_of(indices),
+        result=layout_of(node),
+        size=size,
+        picks=picks,
+        width=width,
+        index_down=picks if len(indices.shape) == 2 else 0,
     )
-
-
-def _line_stride(node: Node) -> int:
-    """0 if all lines share one vector of indices."""
-    shape = node.operands[1].shape
-    return shape[1] if len(shape) == 2 else 0
-
-
-def _take(node: Node, threads: int) -> Stages:
-    (outer, count, width), size = node.shape, node.operands[0].shape[1]
-    return [
-        _rows(
-            node,
-            node.operands,
-            [size, count, width, _line_stride(node)],
-            outer * count,
-            node.size,
-            threads,
-        )
-    ]
-
-
-def _scatter(node: Node, values: Node, threads: int) -> list[Task]:
-    outer, count, width = values.shape
-    sizes = [node.size // (outer * width), count, width, _line_stride(node)]
-    return _rows(node, [values, node.operands[1]], sizes, node.size // width, values.size, threads)
+    adding = node.primitive is primitives.scatter_add
+    source = calling("take", x.dtype) if picked is node else calling("scatter", x.dtype, adding)
+    return shared_out(source, args, node.size // width, _parts(picked.size, threads))
 
 
 def _cumsum(node: Node, threads: int) -> Stages:
-    outer, length, width = node.shape
-    units, dtype = outer * -(-width // LANES), node.operands[0].dtype
-    return [_rows(node, node.operands, [length, width], units, node.size, threads, dtype)]
+    (x,), (outer, length, width) = node.operands, node.shape
+    args = LineArgs(layout_of(x), layout_of(node), length, width)
+    units = outer * -(-width // LANES)
+    return [shared_out(calling("cumsum", x.dtype), args, units, _parts(x.size, threads))]
 
 
 def _smallest(node: Node, threads: int) -> Stages:
-    (values,), count = node.operands, node.params["count"]
+    (x,), count = node.operands, node.params["count"]
     if count > _MOST_INSERTED:
         return [[PAUSE]]
-    return [
-        _rows(node, [values], [values.shape[-1], count], node.size // count, values.size, threads)
-    ]
+    args = LineArgs(layout_of(x), layout_of(node), length=x.shape[-1], width=count)
+    units = node.size // count
+    return [shared_out(calling("smallest", x.dtype), args, units, _parts(x.size, threads))]
 
 
-def _sparse(node: Node, threads: int) -> list[Task]:
-    indices, values, dense = node.operands
-    (samples, count), width = indices.shape, dense.shape[1]
+def _sparse(node: Node, threads: int) -> Stages:
+    indices, values, dense, result = map(layout_of, (*node.operands, node))
+    (samples, entries), width, stretch = indices.shape, dense.shape[1], sparse_stretch()
     gathers = node.primitive is primitives.sparse_matmul
-    strides = [*layout_of(indices).strides, *layout_of(values).strides]
-    sizes = [(dense if gathers else node).shape[0], samples, count, width, *strides]
-    units = samples if gathers else -(-width // sparse_stretch())
-    tasks = _rows(node, node.operands, sizes, units, indices.size * width, threads)
-    size = 0 if gathers else node.shape[0] * min(width, sparse_stretch()) * node.dtype.itemsize
-    return [x._replace(args=[*x.args, Scratch(part, size)]) for part, x in enumerate(tasks)]
+    features = (dense if gathers else result).shape[0]
+    sizes = features, samples, entries, width, *indices.strides, *values.strides
+    scratch = 0 if gathers else features * min(width, stretch) * node.dtype.itemsize
+    units, moved = samples if gathers else -(-width // stretch), samples * entries * width
+    source, tasks = calling(node.primitive.name, node.dtype), []
+    for part, span in enumerate(spans(units, _parts(moved, threads))):
+        args = SparseArgs(indices, values, dense, result, Scratch(part, scratch), *sizes)
+        tasks.append(Task(source, args, *span))
+    return [tasks]
 
 
 def _nested(body: Graph) -> Nested:
@@ -146,17 +139,17 @@ _ROUTINES: dict[Primitive, Callable[[Node, int], Stages]] = {
     EACH: lambda node, threads: [each_tasks(node, threads, _nested)],
     SCAN: _scan,
     primitives.assemble: _assemble,
-    primitives.take: _take,
+    primitives.take: lambda node, threads: [_indexed(node, node.operands[0], threads)],
     primitives.scatter_add: lambda node, threads: [
         _zeroed(node, threads),
-        _scatter(node, node.operands[0], threads),
+        _indexed(node, node.operands[0], threads),
     ],
     primitives.put: lambda node, threads: [
         loop_tasks(Nest.laying(node.operands[0], node, (...,)), threads),
-        _scatter(node, node.operands[2], threads),
+        _indexed(node, node.operands[2], threads),
     ],
     primitives.cumsum: _cumsum,
     primitives.smallest: _smallest,
-    primitives.sparse_matmul: lambda node, threads: [_sparse(node, threads)],
-    primitives.sparse_outer: lambda node, threads: [_sparse(node, threads)],
+    primitives.sparse_matmul: _sparse,
+    primitives.sparse_outer: _sparse,
 }

@@ -1,4 +1,4 @@
-"""Turns kernel source into machine code, through a cache on disk.
+"""The JIT loader: turns kernel source into machine code, through an object cache on disk.
 
 A kernel is the text of `def kernel(a, b, c, d)`, on four 64-bit integers and returning one. Numba
 compiles it, but the cache holds plain object code: a warm start never imports Numba, and a damaged
@@ -16,9 +16,15 @@ from typing import Any
 import xxhash
 from llvmlite import binding
 
+from nnkit.backends import cpython
 from nnkit.backends.cpu.target import processor
 from nnkit.interrupts import atomic
 
+_COMPILED_FROM = (
+    *("backends/cpu/kernels/*.py", "backends/cpu/llvm/*.py", "backends/cpu/runtime/loader.py"),
+    *("backends/cpu/target.py", "backends/cpu/tasks.py", "backends/cpython.py"),
+    *("graph/dtypes.py", "graph/primitives/elementwise.py"),
+)
 _CHECKSUM_BYTES = 16
 _addresses: dict[str, int] = {}
 
@@ -80,12 +86,11 @@ def _compile(source: str, symbol: str) -> bytes:
 @cache
 def _toolchain() -> str:
     """Everything but a kernel's own text that its machine code depends on."""
-    cpu = Path(__file__).parents[1]
-    files = sorted(
-        [*cpu.glob("llvm/*.py"), *cpu.glob("kernels/*.py"), cpu / "target.py", Path(__file__)]
-    )
-    library = xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
-    return f"{library}{processor()}{binding.get_process_triple()}{binding.llvm_version_info}"
+    root = Path(cpython.__file__).parents[1]
+    files = sorted(file for pattern in _COMPILED_FROM for file in root.glob(pattern))
+    code = xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
+    target = processor(), binding.get_process_triple(), binding.llvm_version_info
+    return f"{code}{target}{cpython.ARRAY_DATA}"
 
 
 def _new_machine() -> Any:
@@ -102,7 +107,7 @@ _machine = cache(_new_machine)
 
 @cache
 def _engine() -> Any:
-    """With llvmlite's memory manager, which puts a kernel's code and constants in one mapping.
+    """MCJIT, with llvmlite's memory manager, which maps a kernel's code and constants together.
 
     LLVM's own maps them apart, and aborts the process if they land over 2 GB from each other.
     """
@@ -111,6 +116,6 @@ def _engine() -> Any:
 
 
 def immortal(resource: Any) -> Any:
-    """Never freed: a daemon thread may still be inside a kernel while Python shuts down."""
+    """Leaks `resource`, since a daemon thread may be inside a kernel while Python shuts down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
     return resource

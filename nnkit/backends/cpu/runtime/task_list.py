@@ -1,7 +1,8 @@
-"""A plan's tasks for one thread count, in the memory that native code reads them from."""
+"""A plan's task list for one thread count, packed into the memory that the scheduler reads."""
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,10 +10,10 @@ from nnkit.backends.cpu.lowering.steps import PAUSE, stages_of
 from nnkit.backends.cpu.runtime.loader import address_of, function_of
 from nnkit.backends.cpu.runtime.pool import pool
 from nnkit.backends.cpu.tasks import (
-    PARTS,
     TASK_BYTES,
-    Fixed,
+    Axis,
     Nested,
+    PackedTask,
     Scratch,
     Task,
     calling,
@@ -31,7 +32,7 @@ _BRIEF = 1 << 18  # elements computed; such a plan is over before another thread
 
 
 class TaskList:
-    """Nothing in it changes, so threads may run it at once.
+    """A task list never changes, so several threads may run it at once.
 
     If it is `guarded`, inputs are overwritten with the GIL held, from the moment they are found
     unshared. So no other thread can take one and see it change.
@@ -69,15 +70,15 @@ class TaskList:
         )
 
     def orders_from(self, task: int) -> Array:
-        """What tells the native loop to run the tasks from that address on."""
-        return np.array([task, self._end, pool.mailboxes if self.parts > 1 else 0], np.int64)
+        """The scheduler's arguments for running the tasks from that address on."""
+        return pool.run_args(task, self._end, self.parts)
 
     def step_at(self, task: int) -> Step:
         return self.steps[(task - self._start) // TASK_BYTES]
 
 
 class _Tasks:
-    """Tasks and their blocks, as words."""
+    """Tasks and their arguments, packed into words."""
 
     def __init__(self, stages: Sequence[Sequence[Task]], memory: Memory) -> None:
         self._memory = memory
@@ -86,29 +87,34 @@ class _Tasks:
         parts, self._scratch_bytes = scratch_needed(task for task, _ in tasks)
         self.arena_bytes = memory.arena_bytes + parts * self._scratch_bytes
 
-        rows: list[list[int]] = []
-        words: list[int] = []
-        for task, count in tasks:
-            rows.append([address_of(task.source), len(words), task.first, task.last, count])
-            for item in task.args:
-                words += self._words(item)
-        self._args = np.array(words, np.int64)
-        self._rows = np.array(rows, np.int64).reshape(-1, PARTS + 1)
-        self._rows[:, 1] = self._args.ctypes.data + self._rows[:, 1] * self._args.itemsize
-        self.start = self._rows.ctypes.data
-        self.end = self.start + self._rows.nbytes
+        self._words: list[int] = []
+        starts = [self._pack(task.args) for task, _ in tasks]
+        self._args = np.array(self._words, np.int64)
+        base, size = self._args.ctypes.data, self._args.itemsize
+        records = [
+            PackedTask(address_of(task.source), base + start * size, task.first, task.last, parts)
+            for (task, parts), start in zip(tasks, starts, strict=True)
+        ]
+        self._records = np.array(records, np.int64)
+        self.start = self._records.ctypes.data
+        self.end = self.start + self._records.nbytes
 
-    def _words(self, item: int | Layout | Scratch | Fixed | Nested) -> Sequence[int]:
+    def _pack(self, args: Sequence[Any]) -> int:
+        """Appends the items of any lists, and then the arguments. Returns where those start."""
+        lists = {n: self._pack(x) for n, x in enumerate(args) if type(x) is list}
+        start = len(self._words)
+        for n, x in enumerate(args):
+            self._words += [lists[n] - start] if n in lists else self._encode(x)
+        return start
+
+    def _encode(self, item: int | Layout | Scratch | Nested | Axis) -> Sequence[int]:
         match item:
             case Layout():
                 return self._memory.locate(item)
-            case Scratch():
-                offset = self._memory.arena_bytes + item.part * self._scratch_bytes
-                return self._memory.arena, offset
-            case Fixed():
-                return -1, item.constant.params["value"].ctypes.data
+            case Scratch(part):
+                return self._memory.arena, self._memory.arena_bytes + part * self._scratch_bytes
             case Nested():
                 if id(item) not in self._bodies:
                     self._bodies[id(item)] = _Tasks([[x] for x in item.tasks], item.memory)
-                return self._bodies[id(item)].start, self._bodies[id(item)].end
-        return [item]
+                return [self._bodies[id(item)].start]
+        return item if isinstance(item, Axis) else [item]

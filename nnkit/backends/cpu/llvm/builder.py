@@ -1,0 +1,103 @@
+"""The IR builder, and scalar code on it: 64-bit integers, calls, loops and stack slots.
+
+There is one builder, so no function passes it on. Numba's compiler lock keeps it to one thread.
+"""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils
+
+Value: TypeAlias = Any  # llvmlite has no type annotations
+
+I64, I32 = ir.IntType(64), ir.IntType(32)
+builder = ir.IRBuilder()
+
+
+def _arithmetic(instruction: str) -> Any:
+    return lambda x, y: Scalar(getattr(builder, instruction)(i64(x), i64(y)))
+
+
+def _comparison(symbol: str) -> Any:
+    return lambda x, y: builder.icmp_signed(symbol, i64(x), i64(y))
+
+
+class Scalar:
+    """A size, a position or an address, known only at run time. A narrower value is extended."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = builder.zext(value, I64)
+
+    __add__ = __radd__ = _arithmetic("add")
+    __mul__ = __rmul__ = _arithmetic("mul")
+    __sub__, __and__ = _arithmetic("sub"), _arithmetic("and_")
+    __lt__, __gt__, __eq__, __ne__ = map(_comparison, ("<", ">", "==", "!="))
+
+
+Int: TypeAlias = Scalar | int
+
+
+def i64(x: Int) -> Value:
+    return x.value if isinstance(x, Scalar) else I64(x)
+
+
+def call_llvm(name: str, result: Any, *arguments: Value) -> Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(function, arguments)
+
+
+def least(x: Int, y: Int) -> Scalar:
+    return Scalar(call_llvm("llvm.smin.i64", I64, i64(x), i64(y)))
+
+
+def select(condition: Value, x: Int, y: Int) -> Scalar:
+    return Scalar(builder.select(condition, i64(x), i64(y)))
+
+
+def phi(*incoming: tuple[Value, Any]) -> Value:
+    """Merges values, each paired with the basic block that it comes from."""
+    merged = builder.phi(incoming[0][0].type)
+    for value, block in incoming:
+        merged.add_incoming(value, block)
+    return merged
+
+
+def do_loop(start: Int, stop: Int, step: Int = 1) -> Iterator[Scalar]:
+    """Emits the body of a `for` as a loop that runs at least once.
+
+    It is never unrolled, which would only cost time to compile and spill registers.
+    """
+    before, body = builder.block, builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = phi((i64(start), before))
+    yield Scalar(index)
+    following, after = builder.add(index, i64(step), flags=["nsw"]), builder.append_basic_block()
+    index.add_incoming(following, builder.block)
+    back = builder.cbranch(Scalar(following) < stop, body, after)
+    hints = builder.module.add_metadata([body.name])  # a loop's hints begin with themselves
+    hints.operands = hints, builder.module.add_metadata(["llvm.loop.unroll.disable"])
+    back.set_metadata("llvm.loop", hints)
+    builder.position_at_end(after)
+
+
+def loop(start: Int, stop: Int, step: Int = 1) -> Iterator[Scalar]:
+    """`do_loop` for a range that may be empty."""
+    with builder.if_then(Scalar(i64(start)) < stop):
+        yield from do_loop(start, stop, step)
+
+
+class Variable:
+    """A stack slot that carries a vector or a scalar from one iteration to the next."""
+
+    def __init__(self, start: Any) -> None:
+        self._wrap = Scalar if isinstance(start, Scalar) else start.holding
+        self._slot = cgutils.alloca_once_value(builder, start.value)
+
+    def get(self) -> Any:
+        return self._wrap(builder.load(self._slot))
+
+    def set(self, new: Any) -> None:
+        builder.store(new.value, self._slot)
