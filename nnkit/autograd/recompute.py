@@ -1,4 +1,4 @@
-"""`recompute`: forgets a function's intermediate values, and makes them again for the gradients.
+"""`recompute`: gradient checkpointing. It drops intermediate values, and makes them again.
 
 It replays the recorded operations and never the Python. So a dropout mask is the same, and a field
 is assigned once, whatever has changed in between.
@@ -46,7 +46,7 @@ def _run(function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
 
 class _Segment(Watcher):
     def __init__(self) -> None:
-        # Each record's operands: storage, or the earlier record that makes it. Records hold this
+        # Each tape node's operands: storage, or the earlier node that makes it. The nodes hold this
         # segment, so it holds them weakly.
         self._steps: weakref.WeakKeyDictionary[TapeNode, list[Storage]] = (
             weakref.WeakKeyDictionary()

@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation. Rules are tensor ops, so it nests and it traces."""
+"""Backpropagation over the tape. Gradient rules are tensor ops, so it nests and it traces."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _WHOLE_OR_SLICE = (TensorBase, SliceGradient)
 
 
 def history(y: Tensor) -> tuple[list[TapeNode], list[Any]]:
-    """The records that led to `y`, oldest first, and the tensors that they start from."""
+    """The tape nodes that led to `y`, oldest first, and the tensors that they start from."""
     nodes, leaves, reached = [], [], set()
     pending: list[Source] = [source_of(y)]
     while pending:
@@ -53,7 +53,7 @@ def propagate(
 ) -> dict[int, Tensor]:
     """The gradients of the sources whose ids are `wanted`, by id. No others are computed.
 
-    If `rows` is given, a leaf whose shares are all rows gets them there instead.
+    Row-sparse gradients of leaves are returned in `rows`, if that is given.
     """
     useful, steps = set(wanted), []
     for node in nodes:
@@ -101,7 +101,7 @@ class _Sums:
     ) -> None:
         self.dense, self.rows = {key: gradient}, rows
         self.unfinished: dict[int, tuple[Edge, list[SliceGradient]]] = {}
-        self.waiting: dict[int, int] = {}  # how many elements each source's patches hold
+        self.waiting: dict[int, int] = {}  # how many elements each source's slices hold
 
     def add(self, edge: Edge, cotangent: Cotangent) -> None:
         _, source, shape, dtype = edge
@@ -113,7 +113,7 @@ class _Sums:
             for rows in self.rows.pop(key):
                 self.add(edge, rows.dense())
         if isinstance(cotangent, SliceGradient):
-            self._add_patch(edge, cotangent)
+            self._add_slice(edge, cotangent)
             return
         if cotangent._data.shape != shape:
             cotangent = _unbroadcast(cotangent, shape)
@@ -133,26 +133,26 @@ class _Sums:
         else:
             self.rows.setdefault(key, []).append(rows)
 
-    def _add_patch(self, edge: Edge, patch: SliceGradient) -> None:
+    def _add_slice(self, edge: Edge, piece: SliceGradient) -> None:
         key = id(edge[1])
-        self.unfinished.setdefault(key, (edge, []))[1].append(patch)
-        self.waiting[key] = self.waiting.get(key, 0) + patch.values.size
+        self.unfinished.setdefault(key, (edge, []))[1].append(piece)
+        self.waiting[key] = self.waiting.get(key, 0) + piece.values.size
         if self.waiting[key] > 2 * prod(edge[2]):  # overlapping slices must not pile up
-            self._apply_patches(key)
+            self._apply_slices(key)
 
-    def _apply_patches(self, key: int) -> None:
-        (_, _, shape, dtype), patches = self.unfinished[key]
+    def _apply_slices(self, key: int) -> None:
+        (_, _, shape, dtype), slices = self.unfinished[key]
         whole = [SliceGradient(self.dense[key], (...,))] if key in self.dense else []
         parts = [
-            SliceGradient(cast(values, working_dtype(dtype)), at) for values, at in whole + patches
+            SliceGradient(cast(values, working_dtype(dtype)), at) for values, at in whole + slices
         ]
         self.dense[key] = add_slices(shape, parts)
-        patches.clear()
+        slices.clear()
         del self.waiting[key]
 
     def total(self, key: int) -> Tensor:
         if key in self.waiting:
-            self._apply_patches(key)
+            self._apply_slices(key)
         if key in self.unfinished:
             self.dense[key] = cast(self.dense[key], self.unfinished.pop(key)[0][3])
         return self.dense[key]

@@ -38,9 +38,9 @@ Function: TypeAlias = Callable[..., Sequence["Tensor"]]
 Run: TypeAlias = Callable[[list[Array]], list[Any]]
 
 # The elements from which kernels repay the milliseconds that each new shape takes to plan.
-LARGE = 1 << 17  # for one primitive
-FUSED = LARGE // 8  # for several passes, or a primitive that takes NumPy long for each element
-HEAVY = LARGE // 128  # for windows, channels and loops
+LARGE_PRIMITIVE = 1 << 17
+LARGE_COMPOSITE = 1 << 14  # also for a primitive that takes NumPy long for each element
+LARGE_WINDOWED = 1 << 10  # for a composite that works on windows, on channels or in a loop
 CALLS_BEFORE_SCRIPTING = 16
 _MOST_ENTRIES = 4096
 _SLOW_IN_NUMPY = (
@@ -84,7 +84,7 @@ def threshold_of(primitive: Primitive) -> float:
     """The size of an operand from which the primitive's kernel is used."""
     if primitive.kind is Kind.VIEW or primitive is primitives.argsort:
         return inf
-    return FUSED if primitive in _SLOW_IN_NUMPY else LARGE
+    return LARGE_COMPOSITE if primitive in _SLOW_IN_NUMPY else LARGE_PRIMITIVE
 
 
 def choose(key: object, is_large: bool) -> Executor:
@@ -288,14 +288,14 @@ def describe(
 def _kept(array: Array) -> Array:
     """The array as a kernel can read it, and as a backward pass will still find it."""
     is_readable = array.flags.aligned and array.dtype.isnative
-    if array.size >= LARGE and is_readable and not modes.grad_enabled:
+    if array.size >= LARGE_PRIMITIVE and is_readable and not modes.grad_enabled:
         return array
     # In the order of a tensor made from it, which decides how NumPy rounds a sum.
     return array.astype(array.dtype.newbyteorder("="), order="C")
 
 
 def setting_key(setting: object) -> object:
-    """Equal for settings that act alike; None for what is no small value of plain data."""
+    """Equal for settings that act alike; None for what is no small constant."""
     kind = type(setting)
     if kind in _SIMPLE_SETTINGS or isinstance(setting, np.dtype):
         return kind, setting

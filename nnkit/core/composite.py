@@ -19,7 +19,7 @@ from nnkit.backends.numpy_executor import fresh_quiet
 from nnkit.backends.plans import CPU_TARGET, NUMPY_TARGET
 from nnkit.core import cache
 from nnkit.core.backpropagation import history, propagate
-from nnkit.core.cache import FUSED, Entry, Executor, WeakTensor, describe, setting_key
+from nnkit.core.cache import LARGE_COMPOSITE, Entry, Executor, WeakTensor, describe, setting_key
 from nnkit.core.dispatch import custom_vjp, results_of
 from nnkit.core.modes import modes, set_grad_enabled
 from nnkit.core.promotion import from_data, is_tensor, unify
@@ -51,7 +51,7 @@ def composite(
     function: Any = None,
     /,
     *,
-    threshold: float = FUSED,
+    threshold: float = LARGE_COMPOSITE,
     name: str = "",
     size: Callable[..., int] = _largest,
 ) -> Any:

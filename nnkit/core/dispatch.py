@@ -11,7 +11,7 @@ from nnkit.backends.devices import Device, common_device, device_named
 from nnkit.backends.numpy_executor import CPU
 from nnkit.backends.plans import CPU_TARGET
 from nnkit.core import cache
-from nnkit.core.cache import LARGE
+from nnkit.core.cache import LARGE_PRIMITIVE
 from nnkit.core.modes import modes, set_grad_enabled, watched_by
 from nnkit.core.storage import Storage, TensorBase
 from nnkit.core.tape import VJP, CustomTapeNode, Op, OpTapeNode, TapeNode, edges_of
@@ -92,7 +92,7 @@ def custom_vjp(
     operands: Sequence[TensorBase],
     result: Tensor,
 ) -> Tensor:
-    """Records `result`, which `forward(*operands)` gave unrecorded, as one step."""
+    """Gives `result`, which is `forward(*operands)`, one tape node whose VJP is `backward`."""
     edges = edges_of(operands) if modes.grad_enabled and result.is_floating else ()
     values, data = [read(operand) for operand in operands], read(result)
     node = CustomTapeNode(name, forward, backward, edges, values, data) if edges else None
@@ -103,7 +103,7 @@ def custom_vjp(
 
 
 def replay(node: TapeNode, values: Sequence[Storage]) -> Storage:
-    """The result of a recorded step, computed again from the storage of its operands."""
+    """The result of a tape node, computed again from the storage of its operands."""
     operands = [TensorBase.wrap(value) for value in values]
     if isinstance(node, OpTapeNode):
         return apply(node.op, *operands, **node.params)._data
@@ -122,7 +122,7 @@ def _announce(name: str, values: Sequence[Storage], result: Tensor) -> None:
 def create(primitive: Primitive, device: str, **params: Any) -> Tensor:
     """Runs a primitive that has no operand to say where."""
     if modes.trace is None:
-        is_large = device == "cpu" and params["size"] >= LARGE
+        is_large = device == "cpu" and params["size"] >= LARGE_PRIMITIVE
         data = _natively(primitive, (), params) if is_large else None
         return TensorBase.wrap(
             device_named(device).run(primitive, (), params) if data is None else data

@@ -1,4 +1,7 @@
-"""Turns numbers and NumPy arrays into tensors, and brings operands to one dtype and device."""
+"""Turns numbers and NumPy arrays into tensors, and promotes operands to one dtype and device.
+
+Numbers and arrays are weakly typed: they take the dtype of the tensors that they meet.
+"""
 
 from __future__ import annotations
 
@@ -36,23 +39,23 @@ TensorLike: TypeAlias = Union["Tensor", NDArray[Any], np.generic, float, Sequenc
 
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:
-    """Whether `value` has a dtype and device of its own, as plain numbers and arrays do not."""
+    """Whether `value` has a dtype and device of its own, as numbers and arrays do not."""
     return isinstance(value, TensorBase) and not value.is_weak
 
 
 def as_tensor(value: TensorLike, like: Tensor | None = None) -> Tensor:
-    """A tensor as it is; plain data on the device of `like`, its floats in the dtype of `like`."""
+    """A tensor as it is; other data on the device of `like`, its floats in the dtype of `like`."""
     if isinstance(value, TensorBase) and not value.is_weak:
         return value
-    plain = as_array_like(value)
-    dtype = as_dtype(plain.dtype)
+    array = as_array_like(value)
+    dtype = as_dtype(array.dtype)
     if is_floating(dtype):
         dtype = like.dtype if like is not None and like.is_floating else FLOAT32
-    return from_data(plain, dtype, "cpu" if like is None else like.device)
+    return from_data(array, dtype, "cpu" if like is None else like.device)
 
 
 def unify(*values: TensorLike) -> list[Tensor]:
-    """The values as tensors of one dtype. Plain ones go to the device of the others."""
+    """The values as tensors of one dtype. Weak ones go to the device of the others."""
     for value in values:
         if not isinstance(value, TensorBase) or value.is_weak:
             break
@@ -107,7 +110,7 @@ def require_fit(number: float, dtype: DType) -> None:
 
 
 def _admit(dtype: DType, value: TensorLike) -> DType:
-    """The dtype in which tensors of `dtype` meet a plain value."""
+    """The dtype in which tensors of `dtype` meet a weakly typed value."""
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         return INT64 if dtype == BOOL else dtype
     own = as_dtype(as_array_like(value).dtype)
@@ -137,7 +140,7 @@ def as_array_like(value: Any) -> Any:
 
 
 def from_data(value: Any, dtype: DType, device: str) -> Tensor:
-    """Copies plain data, so that changing it later changes no tensor and no gradient."""
+    """Copies the data, so that changing it later changes no tensor and no gradient."""
     if isinstance(value, TensorBase):
         exact = TensorBase.wrap(value._data)
         may_wrap = {exact.dtype.kind, dtype.kind} <= {*"iu"} and not np.can_cast(exact.dtype, dtype)

@@ -1,4 +1,4 @@
-"""An op is a primitive with gradient rules; a record is what one call of it leaves for them."""
+"""The tape. An op is a primitive with gradient rules, and each call leaves them a tape node."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from nnkit.ops.row_sparse import RowSparseGradient
 
 Cotangent: TypeAlias = (
-    "Tensor | SliceGradient | RowSparseGradient"  # what one step adds to an operand's gradient
+    "Tensor | SliceGradient | RowSparseGradient"  # what a tape node adds to an operand's gradient
 )
 Rule: TypeAlias = Callable[..., Cotangent]
 Edge: TypeAlias = tuple[int, Source, Shape, DType]  # an operand that wants a gradient
-# From a record, its result's gradient and some positions, the gradients of the operands there.
+# From a tape node, its result's gradient and some positions, the gradients of the operands there.
 VJP: TypeAlias = Callable[["TapeNode", "Tensor", Sequence[int]], Sequence[Cotangent]]
 
 _OPERANDS = {"x": 0, "y": 1, "z": 2}

@@ -50,6 +50,6 @@ def assemble(shape: Shape, pieces: Sequence[Tensor], keys: Sequence[BasicKey]) -
     return apply(_assemble, *pieces, shape=shape, keys=tuple(keys), adding=False)
 
 
-def add_slices(shape: Shape, patches: Sequence[SliceGradient]) -> Tensor:
-    pieces, keys = zip(*patches, strict=True)
+def add_slices(shape: Shape, slices: Sequence[SliceGradient]) -> Tensor:
+    pieces, keys = zip(*slices, strict=True)
     return apply(_assemble, *pieces, shape=shape, keys=keys, adding=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nnkit.autograd.recompute import recompute
 from nnkit.autograd.streams import RandomStream, bits_at, random_bits, rng
 from nnkit.autograd.tensor import Tensor
-from nnkit.core.cache import HEAVY
+from nnkit.core.cache import LARGE_WINDOWED
 from nnkit.core.composite import composite, from_result
 from nnkit.core.conversion import cast, widen
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor, is_tensor, unify
@@ -97,7 +97,9 @@ def _attention(*operands: Tensor, scale: float, is_causal: bool, dropout_p: floa
     attend = partial(_attend, _Settings(scale, is_causal, dropout_p, target_for(query).query_block))
     # It goes by one head alone, so that a new batch size needs no other kernel.
     return (
-        each(attend, *operands) if query.shape[-2] * key.shape[-2] >= HEAVY else attend(*operands)
+        each(attend, *operands)
+        if query.shape[-2] * key.shape[-2] >= LARGE_WINDOWED
+        else attend(*operands)
     )
 
 

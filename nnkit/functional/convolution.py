@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from nnkit.autograd.tensor import Tensor
-from nnkit.core.cache import HEAVY
+from nnkit.core.cache import LARGE_WINDOWED
 from nnkit.core.composite import composite
 from nnkit.core.conversion import widen
 from nnkit.core.promotion import TensorLike, as_floating, unify
@@ -73,7 +73,7 @@ def _convolution(axes: int) -> Convolution:
         return _in_groups(on_groups, x, weight, bias, groups, axes, reads=2)
 
     convolution.__name__ = convolution.__qualname__ = f"conv{axes}d"
-    return composite(convolution, threshold=HEAVY, name=convolution.__name__)
+    return composite(convolution, threshold=LARGE_WINDOWED, name=convolution.__name__)
 
 
 def _transposed(axes: int) -> TransposedConvolution:
@@ -104,7 +104,7 @@ def _transposed(axes: int) -> TransposedConvolution:
         return _in_groups(on_groups, x, weight, bias, groups, axes, reads=1)
 
     transposed.__name__ = transposed.__qualname__ = f"conv_transpose{axes}d"
-    return composite(transposed, threshold=HEAVY, name=transposed.__name__)
+    return composite(transposed, threshold=LARGE_WINDOWED, name=transposed.__name__)
 
 
 def _total_padding(

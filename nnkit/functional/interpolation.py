@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.autograd.tensor import Tensor
-from nnkit.core.cache import HEAVY
+from nnkit.core.cache import LARGE_WINDOWED
 from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, snapshot, widen
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor
@@ -26,7 +26,7 @@ _NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}  # where in an output cell its
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
 
-@composite(threshold=HEAVY)
+@composite(threshold=LARGE_WINDOWED)
 def interpolate(
     x: TensorLike,
     size: Ints | None = None,

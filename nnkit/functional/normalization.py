@@ -7,7 +7,7 @@ import numpy as np
 
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
-from nnkit.core.cache import HEAVY
+from nnkit.core.cache import LARGE_WINDOWED
 from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, widen
 from nnkit.core.dispatch import custom_vjp
@@ -56,7 +56,7 @@ def rms_norm(
     return cast(affine(y, weight, None), x.dtype)
 
 
-@composite(threshold=HEAVY, name="group_norm")
+@composite(threshold=LARGE_WINDOWED, name="group_norm")
 def group_norm(
     x: TensorLike,
     num_groups: int,
@@ -192,13 +192,13 @@ def _batch_axes(x: Tensor) -> tuple[int, ...]:
     return (0, *range(2, x.ndim))
 
 
-@composite(threshold=HEAVY, name="batch_norm")
+@composite(threshold=LARGE_WINDOWED, name="batch_norm")
 def _by_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     y = standardized(widen(x), _batch_axes(x), eps)
     return cast(channel_affine(y, weight, bias), x.dtype)
 
 
-@composite(threshold=HEAVY, name="batch_norm_inference")
+@composite(threshold=LARGE_WINDOWED, name="batch_norm_inference")
 def _by_statistics(
     x: Tensor,
     mean: TensorLike,
@@ -232,7 +232,7 @@ def _track(
         count.assign(_counted(count, moved))
 
 
-@composite(threshold=HEAVY, name="running_statistics")
+@composite(threshold=LARGE_WINDOWED, name="running_statistics")
 def _moved(x: Tensor, mean: Tensor, variance: Tensor, share: Tensor | float) -> Tensor:
     """The next running mean and unbiased variance, and a row of ones if they moved at all.
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.autograd.tensor import Tensor
-from nnkit.core.cache import HEAVY
+from nnkit.core.cache import LARGE_WINDOWED
 from nnkit.core.composite import composite
 from nnkit.core.conversion import widen
 from nnkit.core.promotion import TensorLike, as_floating
@@ -42,7 +42,7 @@ def _for_each_rank(
             return channels_first(pool(channels_last(x, axes), *args, **kwargs), like=x)
 
         pooled.__name__ = pooled.__qualname__ = f"{pool.__name__.lstrip('_')}{axes}d"
-        return composite(pooled, threshold=HEAVY, name=pooled.__name__)
+        return composite(pooled, threshold=LARGE_WINDOWED, name=pooled.__name__)
 
     return [for_rank(axes) for axes in (1, 2, 3)]
 

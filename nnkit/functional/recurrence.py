@@ -11,7 +11,7 @@ from operator import add
 from typing import Any, NamedTuple, TypeAlias
 
 from nnkit.autograd.tensor import Tensor
-from nnkit.core.cache import HEAVY
+from nnkit.core.cache import LARGE_WINDOWED
 from nnkit.core.composite import composite, gradients_of
 from nnkit.core.conversion import cast, widen
 from nnkit.core.dispatch import check, custom_vjp
@@ -163,13 +163,13 @@ def _first_size(first: Tensor, *_: Tensor) -> int:
     return first.size
 
 
-@composite(name="recurrence", threshold=HEAVY, size=_first_size)
+@composite(name="recurrence", threshold=LARGE_WINDOWED, size=_first_size)
 def _recurrence(*operands: Tensor, cell: str) -> list[Tensor]:
     *histories, from_hidden = _scanned(cell, operands)
     return [stack(histories), from_hidden]
 
 
-@composite(name="recurrence_gradient", threshold=HEAVY, size=_first_size)
+@composite(name="recurrence_gradient", threshold=LARGE_WINDOWED, size=_first_size)
 def _recurrence_gradient(*operands: Tensor, cell: str, wanted: Sequence[int]) -> list[Tensor]:
     """Before the usual operands come the hidden state's projections, the gradient, the history."""
     from_hidden, g, history = operands[:3]

@@ -131,7 +131,7 @@ def _wrap(part: Structure, array: Array) -> Any:
     return result
 
 
-_MOST_COMPARED = 6  # arguments of one outline, each with each; more go into a set
+_MOST_COMPARED = 6  # arguments of one structure, each with each; more go into a set
 
 
 def shortcut(

@@ -36,8 +36,8 @@ _FROM_OUTSIDE = (
 
 
 class Recording(NamedTuple):
-    """`result` outlines what the function returned. Its new arrays and tensors are the graph's
-    first outputs, or, where `captured` has one, tensors from outside whose identity matters."""
+    """`result` is the structure of what the function returned. Its new leaves are the graph's first
+    outputs, or, where `captured` has one, tensors from outside whose identity matters."""
 
     trace: Trace
     graph: Graph

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Never
 
 import numpy as np
 
+from nnkit.backends.narrowing import narrowed
 from nnkit.core.composite import composite
 from nnkit.core.conversion import cast
 from nnkit.core.dispatch import create
@@ -19,7 +20,6 @@ from nnkit.core.promotion import (
     from_data,
     is_tensor,
     narrow,
-    require_fit,
 )
 from nnkit.core.storage import TensorBase
 from nnkit.core.views import broadcast_unchecked, copied, reshape_unchecked
@@ -62,8 +62,7 @@ def tensor(
         if is_half(as_dtype(dtype)) and isinstance(array, TensorBase):
             array = narrow(TensorBase.wrap(array._data), as_dtype(dtype), "the data")
         elif is_half(as_dtype(dtype)):
-            finite = np.abs(array[np.isfinite(array)].astype(FLOAT64))
-            require_fit(float(finite.max(initial=0)), as_dtype(dtype))
+            narrowed(array, as_dtype(dtype), "the data")  # which refuses an overflow
         result = from_data(data if np.isscalar(data) else array, as_dtype(dtype), device or "cpu")
     result.requires_grad = requires_grad
     return result
@@ -79,7 +78,7 @@ def full(
 
 
 def blank(shape: Ints, device: str | None) -> Tensor:
-    """Costs no memory, and gives a fused function the shape and device of its result."""
+    """Costs no memory, and gives a composite op the shape and device of its result."""
     if device in (None, "cpu") and modes.trace is None:
         return _host_blank(as_shape(shape))
     return full(shape, False, BOOL, device)

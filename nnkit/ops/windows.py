@@ -57,12 +57,12 @@ def framed(x: Tensor, slides: Slides, fill: float = 0) -> Tensor:
 
 
 def _overlapped(g: Tensor, slides: Slides, operand_shape: Shape) -> Tensor:
-    patches = []
+    slices = []
     for positions in product(*(range(slide.size) for slide in slides)):
         inside = [item for position in positions for item in (slice(None), position)]
         key = (slice(None), *map(Slide.tap, slides, positions), ...)
-        patches.append(SliceGradient(widen(basic_slice(g, (slice(None), *inside, ...))), key))
-    return add_slices(operand_shape, patches)
+        slices.append(SliceGradient(widen(basic_slice(g, (slice(None), *inside, ...))), key))
+    return add_slices(operand_shape, slices)
 
 
 _windows = Op(primitives.windows, _overlapped)

@@ -70,21 +70,21 @@ class RAdamRule(_MomentsRule):
     def update(
         self, weight: Tensor, gradient: Tensor, state: State, lr: Tensor, step: Tensor
     ) -> tuple[Tensor, State]:
-        rate, filled = (
+        rate, correction = (
             lr / _bias_correction(self.betas[0], step).to(lr.dtype),
             _bias_correction(self.betas[1], step),
         )
         longest = 2 / (1 - self.betas[1]) - 1
-        length = longest - 2 * step * (1 - filled) / filled  # of the plain average that it is like
+        length = longest - 2 * step * (1 - correction) / correction  # rho, in the paper
         trust = (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)
-        gain = (trust * filled).sqrt().to(lr.dtype)
+        gain = (trust * correction).sqrt().to(lr.dtype)
         weight, mean, square = self._moments(weight, gradient, state, lr)
         direction = where(length > 5, gain * mean / (square.sqrt() + self.eps), mean)
         return weight - rate * direction, {"exp_avg": mean, "exp_avg_sq": square}
 
 
 def _bias_correction(beta: float, step: Tensor) -> Tensor:
-    """`1 - beta ** step`: how much of an average that began at zero is data."""
+    """`1 - beta ** step`, by which an average that began at zero is too small."""
     return 1 - (step * (math.log(beta) if beta else -math.inf)).exp()
 
 

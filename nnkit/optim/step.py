@@ -58,7 +58,7 @@ class _Write(NamedTuple):
             self.field._write_rows(self.indices, self.value)
 
 
-# What prepares a plan's run, its first arrays, and the fields whose storage it takes and overwrites.
+# What prepares a plan's run, its first arrays, and the fields whose storage it overwrites.
 _Overwrite: TypeAlias = tuple[Callable[[list[Array]], Any], list[Array], Sequence[Variable]]
 
 
@@ -88,9 +88,9 @@ def step(jobs: Sequence[Job], clock: Clock, clip_norm: float | None, may_skip: b
         with no_grad():
             writes += _update(bound.name, bound.rule, values, indices, *placed, *bound.fields)
 
-    counts = (
-        [(clock.steps, 1), (clock.skipped, accepted ^ True)] if may_skip else [(clock.steps, 1)]
-    )
+    counts = [(clock.steps, 1)]
+    if may_skip:
+        counts.append((clock.skipped, accepted ^ True))
     if overwrites and not writes and type(clock.steps._data) is np.ndarray:
         _overwrite_all(overwrites, counts)
         return

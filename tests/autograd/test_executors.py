@@ -7,13 +7,20 @@ import pytest
 
 import nnkit as nn
 from nnkit import functional as F
-from nnkit.core.cache import CALLS_BEFORE_SCRIPTING, FUSED, HEAVY, LARGE, Executor, forced
+from nnkit.core.cache import (
+    CALLS_BEFORE_SCRIPTING,
+    LARGE_COMPOSITE,
+    LARGE_PRIMITIVE,
+    LARGE_WINDOWED,
+    Executor,
+    forced,
+)
 from nnkit.core.composite import composite
 from nnkit.core.modes import modes
 from tests.autograd.op_table import upstream_for, weighted
 from tests.helpers import assert_close, forcing
 
-SMALL, PLANNED = 20, int(FUSED**0.5) + 1
+SMALL, PLANNED = 20, int(LARGE_COMPOSITE**0.5) + 1
 
 
 def normal(*shape):
@@ -131,12 +138,12 @@ def test_threads_share_an_ops_plans():
 @pytest.mark.parametrize(
     ("function", "size", "calls", "executor"),
     [
-        (F.gelu, FUSED - 1, CALLS_BEFORE_SCRIPTING, None),
-        (F.gelu, FUSED - 1, CALLS_BEFORE_SCRIPTING + 1, Executor.NUMPY),
-        (F.gelu, FUSED, 1, Executor.NATIVE),
-        (nn.exp, LARGE - 1, CALLS_BEFORE_SCRIPTING + 1, None),
-        (nn.exp, LARGE, 1, Executor.NATIVE),
-        (lambda x: F.max_pool1d(x[None], 2), HEAVY, 1, Executor.NATIVE),
+        (F.gelu, LARGE_COMPOSITE - 1, CALLS_BEFORE_SCRIPTING, None),
+        (F.gelu, LARGE_COMPOSITE - 1, CALLS_BEFORE_SCRIPTING + 1, Executor.NUMPY),
+        (F.gelu, LARGE_COMPOSITE, 1, Executor.NATIVE),
+        (nn.exp, LARGE_PRIMITIVE - 1, CALLS_BEFORE_SCRIPTING + 1, None),
+        (nn.exp, LARGE_PRIMITIVE, 1, Executor.NATIVE),
+        (lambda x: F.max_pool1d(x[None], 2), LARGE_WINDOWED, 1, Executor.NATIVE),
     ],
 )
 def test_the_size_and_the_count_of_calls_choose_the_executor(function, size, calls, executor):

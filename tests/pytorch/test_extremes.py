@@ -10,7 +10,7 @@ import pytest
 
 import nnkit as nn
 from nnkit import functional as F
-from nnkit.core.cache import FUSED
+from nnkit.core.cache import LARGE_COMPOSITE
 from tests.helpers import assert_close, assert_equal
 
 torch = pytest.importorskip("torch")
@@ -22,7 +22,7 @@ WAYS = pytest.mark.parametrize("way", ["small", "large", "compiled"])
 
 def assert_follows(ours, theirs, row, way, upstream=(1, 3, -2, 0.5), gradient=True):
     """`ours` on copies of a float32 row, against `theirs` on the same in float64."""
-    rows = FUSED // len(row) if way == "large" else 2
+    rows = LARGE_COMPOSITE // len(row) if way == "large" else 2
     array = np.tile(np.asarray(row, "float32"), (rows, 1))
     reference = torch.tensor(array, dtype=torch.float64, requires_grad=True)
     expected = theirs(reference)

@@ -147,10 +147,10 @@ def scratch_needed(tasks: Iterable[Task]) -> tuple[int, int]:
     return max((x.part + 1 for x in scratches), default=0), round_up(size)
 
 
-def calling(routine: str, *constants: object) -> str:
+def calling(function: str, *constants: object) -> str:
     """The source of a kernel that specializes a hand-written one for some constants."""
     arguments = ", ".join([*map(str, constants), "a, b, c, d"])
-    return f"def kernel(a, b, c, d):\n    return {routine}({arguments})\n"
+    return f"def kernel(a, b, c, d):\n    return {function}({arguments})\n"
 
 
 def spans(units: int, parts: int) -> list[tuple[int, int]]:

@@ -47,11 +47,9 @@ def actions_of(step: Step, memory: Memory) -> list[Action]:
         start = launch_of(Nest.laying(node.operands[0], node, (...,)))
         actions = [start, Call(_put, [node, *node.operands[1:]])]
     else:
-        routine = {"matmul": _multiply, "all_reduce": _send}.get(
-            node.primitive.name, _by_definition
-        )
-        return [Call(partial(routine, node), [node, *node.operands])]
-    return actions[1:] if memory.is_patched_in_place(node) else actions
+        op = {"matmul": _multiply, "all_reduce": _send}.get(node.primitive.name, _by_definition)
+        return [Call(partial(op, node), [node, *node.operands])]
+    return actions[1:] if memory.is_updated_in_place(node) else actions
 
 
 def _zeroing(node: Node) -> Nest:

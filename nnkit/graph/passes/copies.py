@@ -6,7 +6,7 @@ from nnkit.graph.layouts import base_of, is_view, layout_of
 from nnkit.graph.passes.products import FOLDED_MATMUL
 from nnkit.graph.primitives import Kind
 
-# The other routines walk whole rows.
+# The other opaque ops walk whole rows.
 _TAKE_ANY_STRIDES = {
     *(primitives.matmul, FOLDED_MATMUL, primitives.assemble, primitives.argsort),
     *(EACH, SCAN, CHECK),
@@ -48,12 +48,12 @@ def _is_gathered_often(operand: Node, node: Node) -> bool:
     return layout_of(operand).strides[-1] not in (0, 1)
 
 
-def _is_readable(operand: Node, routine: Node) -> bool:
+def _is_readable(operand: Node, op: Node) -> bool:
     if base_of(operand).primitive is primitives.arange:  # exists only inside fused loops
         return False
-    if routine.primitive in _SPARSE and operand is not routine.operands[-1]:
+    if op.primitive in _SPARSE and operand is not op.operands[-1]:
         return True
-    return routine.primitive in _TAKE_ANY_STRIDES or layout_of(operand).is_contiguous()
+    return op.primitive in _TAKE_ANY_STRIDES or layout_of(operand).is_contiguous()
 
 
 def _isolate_results(graph: Graph) -> Graph:

@@ -1,4 +1,4 @@
-"""Computes in the order in which the operands lie, and gives a transposed view of the result.
+"""Layout propagation: an op computes in its operands' memory order, and its result is transposed.
 
 Transposes then meet and cancel. So images stay channels-last from one convolution to the next,
 whatever norms, activations and sums lie between.

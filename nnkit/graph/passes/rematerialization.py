@@ -1,4 +1,4 @@
-"""Finds the values that cost less to compute again than to store and load."""
+"""Rematerialization: finds the values that cost less to compute again than to store and load."""
 
 from typing import NamedTuple
 

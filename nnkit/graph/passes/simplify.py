@@ -1,4 +1,4 @@
-"""Removes work that need not be done: repeats, identities, constants, and empty tensors."""
+"""Common-subexpression elimination, constant folding, and removal of identities and empty ops."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Does a large reduction over the outermost axis in stages, so that threads can share that axis."""
+"""Splits a large reduction over the outermost axis into stages, so that threads share that axis."""
 
 from math import prod
 

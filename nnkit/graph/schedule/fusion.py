@@ -1,4 +1,4 @@
-"""Groups elementwise ops with the reductions around them, so that each group is one loop nest.
+"""Loop fusion: groups elementwise ops and the reductions around them into loop nests.
 
 The graph is read backwards. A node joins the first step that needs it if their loops agree, and
 otherwise starts a step of its own in front of all the others. So steps never depend in a circle,
@@ -101,7 +101,7 @@ class _Fuser:
 
 
 def _latest_sources(graph: Graph) -> dict[Node, int]:
-    """For each node, the position of the last input or routine that it is computed from."""
+    """For each node, the position of the last input or opaque op that it is computed from."""
     sources: dict[Node, int] = {}
     for position, node in enumerate(graph.nodes):
         is_source = node.kind is Kind.OPAQUE or node.primitive is INPUT
@@ -122,7 +122,7 @@ def _own_space(node: Node) -> IterationSpace | None:
 
 
 def _reduction_origins(graph: Graph) -> dict[Node, IterationSpace]:
-    """The domain of each reduction, and of each node that is computed from one at the same size."""
+    """The iteration space of each reduction, and of what is computed from one at the same size."""
     origins: dict[Node, IterationSpace] = {}
     for node in graph.nodes:
         if node.kind is Kind.REDUCTION and (space := _own_space(node)):
@@ -135,7 +135,7 @@ def _reduction_origins(graph: Graph) -> dict[Node, IterationSpace]:
 
 
 def _joint_space(step: Step, node: Node, origin: IterationSpace | None) -> IterationSpace | None:
-    """The domain that serves both the step and the node, if there is one."""
+    """The iteration space that serves both the step and the node, if there is one."""
     space = step.space
     if space is None or node.kind is Kind.OPAQUE or len(step.nodes) >= _LARGEST_GROUP:
         return None

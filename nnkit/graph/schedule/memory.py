@@ -1,4 +1,4 @@
-"""Gives every stored value a place: in a field, in an output, or in a slot of one shared arena."""
+"""Memory planning: each stored value lies in a field (buffer donation), an output or an arena."""
 
 from bisect import bisect
 from collections import defaultdict
@@ -38,16 +38,16 @@ class Memory(NamedTuple):
         array, offset = self.places[layout.base]
         return Place(array, offset + layout.offset * layout.base.dtype.itemsize)
 
-    def is_patched_in_place(self, routine: Node) -> bool:
+    def is_updated_in_place(self, op: Node) -> bool:
         """Then its first stage, which would copy its operand onto itself, is left out."""
-        start = patched(routine)
-        return start is not None and self.places.get(start) == self.places[routine]
+        start = updated_operand(op)
+        return start is not None and self.places.get(start) == self.places[op]
 
 
 def plan_memory(graph: Graph, fused: Sequence[Step], runs_past_checks: bool = False) -> Memory:
-    """With `runs_past_checks`, only loops and patches stop at a failed check.
+    """With `runs_past_checks`, only loops and in-place updates stop at a failed check.
 
-    The other routines must then touch neither a field nor what a check has to show for itself.
+    The other opaque ops must then touch neither a field nor what a check has to show for itself.
     """
     constants = [node for node in graph.nodes if node.primitive is CONSTANT]
     arrays = [*graph.inputs, *graph.outputs, *constants]
@@ -62,7 +62,9 @@ def plan_memory(graph: Graph, fused: Sequence[Step], runs_past_checks: bool = Fa
         in_place = (
             max(readers[target], default=0) <= at
             and _may_overwrite(steps[at], target)
-            and not (runs_past_checks and steps[at].space is None and patched(value) is None)
+            and not (
+                runs_past_checks and steps[at].space is None and updated_operand(value) is None
+            )
             # A check that precedes the write in the program must be able to prevent it.
             and all((target, value) in graph.pending(steps[n].nodes[0]) for n in checks if n > at)
             # Other threads wait from the first write on, so a small one follows the heavy work.
@@ -79,8 +81,8 @@ def plan_memory(graph: Graph, fused: Sequence[Step], runs_past_checks: bool = Fa
     return Memory(steps, places, constants, len(arrays), arena_bytes)
 
 
-def _positions(steps: Sequence[Step], routine: primitives.Primitive) -> list[int]:
-    return [position for position, step in enumerate(steps) if step.nodes[0].primitive is routine]
+def _positions(steps: Sequence[Step], op: primitives.Primitive) -> list[int]:
+    return [position for position, step in enumerate(steps) if step.nodes[0].primitive is op]
 
 
 def _readers(steps: Sequence[Step]) -> dict[Node, list[int]]:
@@ -97,16 +99,16 @@ def _may_overwrite(step: Step, target: Node) -> bool:
     if not reads:
         return True
     if step.space is None:
-        routine = step.nodes[0]
+        op = step.nodes[0]
         return (
-            reads == [target] and routine.operands.count(target) == 1 and patched(routine) is target
+            reads == [target] and op.operands.count(target) == 1 and updated_operand(op) is target
         )
     in_order = all(x.size == target.size and layout_of(x).is_contiguous() for x in reads)
     return in_order and not step.space.axes and target.size == prod(step.space.shape)
 
 
-def patched(node: Node) -> Node | None:
-    """The operand of a routine that starts as a copy of it, and so can work on it in place."""
+def updated_operand(node: Node) -> Node | None:
+    """The operand that an opaque op starts as a copy of, and so can update in place."""
     first = node.operands[0]
     lays_over = node.primitive is primitives.assemble and node.params["keys"][0] == (...,)
     return first if lays_over or node.primitive is primitives.put else None

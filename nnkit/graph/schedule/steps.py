@@ -36,9 +36,9 @@ class IterationSpace(NamedTuple):
 
 
 class Step:
-    """A fused group or, if it has no `space`, one routine.
+    """A fused group or, if it has no `space`, one opaque op.
 
-    Only `stored` nodes reach memory of their own. Those in `laid` go into a region of a patchwork.
+    Only `stored` nodes get memory of their own. Those in `laid` go into a concatenation's slice.
     """
 
     __slots__ = ("laid", "nodes", "space", "stored")

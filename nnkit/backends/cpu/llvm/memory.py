@@ -202,7 +202,7 @@ def zeros(dtype: str, address: Int, count: Int) -> None:
 
 @inlined
 def is_shared(args: int, arrays: int, first: int, last: int) -> int:
-    """Whether any of the arrays whose indices fill the block has more than two references."""
+    """Whether an array that the arguments index has a holder beside its field and the list."""
     for position in range(first, last):
         array = load_i64(arrays, load_i64(args, position))
         if load_i64(array, 0) & 0xFFFFFFFF > 2:

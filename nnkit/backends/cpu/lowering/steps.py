@@ -49,10 +49,10 @@ def stages_of(step: Step, memory: Memory, threads: int) -> Stages:
     (node,) = step.nodes
     if node.results:
         return _loop(node, [*map(layout_of, step.stored)], threads)
-    if node.primitive not in _ROUTINES:
+    if node.primitive not in _KERNELS:
         return [[PAUSE]]  # the plan runs this node in NumPy, and then resumes
-    stages = _ROUTINES[node.primitive](node, threads)
-    return stages[1:] if memory.is_patched_in_place(node) else stages
+    stages = _KERNELS[node.primitive](node, threads)
+    return stages[1:] if memory.is_updated_in_place(node) else stages
 
 
 def _zeroed(node: Node, threads: int) -> list[Task]:
@@ -136,7 +136,7 @@ def _loop(node: Node, results: list[Layout], threads: int) -> Stages:
     return [*stages, scan_tasks(node, results, threads, _nested)]
 
 
-_ROUTINES: dict[Primitive, Callable[[Node, int], Stages]] = {
+_KERNELS: dict[Primitive, Callable[[Node, int], Stages]] = {
     CHECK: lambda node, threads: [[Task(_CHECK, [layout_of(node.operands[0])])]],
     primitives.matmul: lambda node, threads: [product_tasks(node, threads)],
     FOLDED_MATMUL: lambda node, threads: [product_tasks(node, threads)],
