@@ -97,25 +97,28 @@ class Captures:
         self._coverage = coverage
         self._seen: dict[object, object] = {}  # keeps each alive, so that no id is reused
         self._work: deque[Callable[[], None]] = deque()
-        self._reads = {x: reads_of(x.code, x.offsets) for x in coverage.functions.values()}
+        self._reads = {x: reads_of(x.code, x.offsets.keys()) for x in coverage.functions.values()}
         self._found: set[Function] = set()  # those whose closures and defaults are guarded
-        self._attributes: dict[str, list[tuple[Read, Site]]] = defaultdict(list)
+        self._attributes: dict[str, list[tuple[Read, Function]]] = defaultdict(list)
         self._globals: dict[str, set[Site]] = defaultdict(set)
-        self._reflection: Site | None = None  # where code looks up a name that it computes
+        self._prefixes: dict[str, Site] = {}  # of the names that code computes and looks up
+        self._type_table: Site | None = None  # where code uses a container of `np.ndarray`
         for function, reads in self._reads.items():
             for read in reads:
-                if read.name == ANY_NAME and not _is_in_trusted_module(read, function):
-                    self._reflection = self._reflection or function.site(read.line)
-                if read.scope == "attribute":
-                    self._attributes[read.name].append((read, function.site(read.line)))
+                if read.name.endswith(ANY_NAME):
+                    self._attributes[ANY_NAME].append((read, function))
+                    if not _is_in_trusted_module(read, function):
+                        self._prefixes.setdefault(read.name[:-1], function.site(read.line))
+                elif read.scope == "attribute":
+                    self._attributes[read.name].append((read, function))
                 elif read.scope == "global":
                     self._globals[read.name].add(function.site(read.line))
         self._names = {name for code in coverage.trusted.values() for name in code.co_names}
         self._names |= self._attributes.keys()
         for function in self._reads:
             self._read_globals(function)
-        for (_, access), (owner, site) in coverage.lookups.items():
-            self._look_up_again(access.spelled(f"a {type(owner).__name__}"), owner, access, site)
+        for lookup in coverage.lookups.values():
+            self._look_up_again(*lookup)
         if coverage.entropy:
             self._refuse(coverage.entropy, "asks the system for a random seed", _DRAW)
         if coverage.may_draw:
@@ -126,9 +129,15 @@ class Captures:
         self._drain()
         for value in used:
             self.escape(f"a {type(value).__name__}", value, None)
+        for plugin, site in self._coverage.plugins.values():
+            if (id(plugin), False) not in self._seen and not isinstance(plugin, Stateful):
+                self._receive(f"a {type(plugin).__name__}", plugin, site)
         self._drain()
         # A function that ran, though nothing that was read leads to it: trusted code held it.
-        if lost := [x.code for x in self._reads if x not in self._found]:
+        inner = {id(constant) for x in self._reads for constant in x.code.co_consts}
+        if lost := [
+            x.code for x in self._reads if x not in self._found and id(x.code) not in inner
+        ]:
             for holder in gc.get_referrers(*lost):
                 if isinstance(holder, FunctionType):
                     self.call(holder.__name__, holder, (), None)
@@ -139,13 +148,16 @@ class Captures:
         """An array's proxy passes `isinstance`, but nothing can make `type` give `np.ndarray`."""
         for function, reads in self._reads.items():
             if any(read.name == "type" and read.scope == "global" for read in reads):
-                for read in reads:
-                    site = function.site(read.line)
-                    if read.name == "ndarray" and site not in self._globals["isinstance"]:
-                        self.refusal = CompileError(
-                            f"{site}: type(x) is never np.ndarray inside a compiled function; "
-                            "write isinstance(x, np.ndarray)"
-                        )
+                sites = {function.site(read.line) for read in reads if read.name == "ndarray"}
+                for site in {*sites, self._type_table} - {None, *self._globals["isinstance"]}:
+                    self.refusal = CompileError(
+                        f"{site}: type(x) is never np.ndarray inside a compiled function; "
+                        "write isinstance(x, np.ndarray)"
+                    )
+
+    def _reflection(self, name: str) -> Site | None:
+        """Where code may look `name` up, having computed it."""
+        return next((site for x, site in self._prefixes.items() if name.startswith(x)), None)
 
     def _drain(self) -> None:
         while self._work:
@@ -174,6 +186,10 @@ class Captures:
         if site is not None:
             self.observations.append(Observation(label, summary(value), site))
 
+    def _use(self, label: str, value: object, site: Site | None) -> None:
+        self._observe(label, value, site)
+        self.escape(label, value, site)
+
     # Functions
 
     def call(
@@ -197,15 +213,14 @@ class Captures:
     def _read_globals(self, function: Function) -> None:
         builtins = set()
         for read in self._reads[function]:
-            site = function.site(read.line)
             if read.scope == "import":
                 name = resolve_name(read.name, function.globals.get("__package__"))
-                self._read(read._replace(name=name), site, sys.modules, Access("item", name))
+                self._read(read._replace(name=name), function, sys.modules, Access("item", name))
             elif read.scope == "global":
                 is_global = read.name in function.globals
                 builtins |= set() if is_global else {read.name}
                 home = function.globals if is_global else function.builtins
-                self._read(read, site, home, Access("item", read.name))
+                self._read(read, function, home, Access("item", read.name))
         if builtins:  # a global of the same name would hide one
             hidden = methodcaller("isdisjoint", tuple(builtins))
             self._guard("a global that hides a built-in", function.globals.keys(), [hidden])
@@ -224,36 +239,34 @@ class Captures:
                 self.escape(
                     label, self._guard(label, function, [Access("attribute", defaults)]), site
                 )
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        self._read_locals(ran, cells, arguments)
+        self._found.add(ran)
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self._bind(ran, variable, cell, _CONTENTS)
+        self._bind_arguments(ran, arguments)
 
-    def _read_locals(
-        self, function: Function, cells: dict[str, Any], arguments: Sequence[object]
-    ) -> None:
+    def _bind_arguments(self, function: Function, arguments: Sequence[object]) -> None:
         code = function.code
-        start = function.site(code.co_firstlineno)
-        bound = dict(zip(code.co_varnames[: code.co_argcount], arguments, strict=False))
-        self.escape(f"the arguments of {code.co_name}", tuple(arguments[len(bound) :]), start)
-        reads = list(self._local_reads(function))
-        if {"locals", "vars", "eval", "exec"} & set(code.co_names):
-            reads += [(Read("local", name, start.line), start) for name in (*cells, *bound)]
-        if "super" in code.co_names and bound:
-            self._receive(code.co_varnames[0], arguments[0], start)
-        for read, site in reads:
-            if read.name in cells:
-                self._read(read, site, cells[read.name], _CONTENTS)
-            elif read.name in bound:
-                self._read(read, site, bound[read.name])
+        for name, value in zip(code.co_varnames[: code.co_argcount], arguments, strict=False):
+            self._bind(function, name, value)
+        extras = tuple(arguments[code.co_argcount :])
+        self.escape(f"the arguments of {code.co_name}", extras, function.site(code.co_firstlineno))
 
-    def _local_reads(self, function: Function) -> Iterator[tuple[Read, Site]]:
-        """Its own, and those that the functions inside it make of its variables."""
-        self._found.add(function)
+    def _bind(self, function: Function, name: str, start: object, *first: Access) -> None:
+        """Notes that a variable may hold this value, wherever it or an inner function reads it."""
+        code = function.code
+        if not self._is_new((function, name, id(start)), start):
+            return
+        if {"locals", "vars", "eval", "exec"} & set(code.co_names):
+            self._read(Read("local", name, code.co_firstlineno), function, start, *first)
+        if "super" in code.co_names and name in code.co_varnames[:1]:
+            self._receive(name, start, function.site(code.co_firstlineno))
         for read in self._reads[function]:
-            if read.scope == "local":
-                yield read, function.site(read.line)
-        for code in function.code.co_consts:
-            if inner := self._coverage.functions.get(_key(code, function.globals)):
-                yield from (x for x in self._local_reads(inner) if x[0].name in code.co_freevars)
+            if read.scope == "local" and read.name == name:
+                self._work.append(partial(self._read, read, function, start, *first))
+        for constant in code.co_consts:
+            inner = self._coverage.functions.get(_key(constant, function.globals))
+            if inner and name in constant.co_freevars:
+                self._bind(inner, name, start, *first)
 
     def _receive(self, label: str, value: object, site: Site) -> None:
         """Notes that methods of `value` ran. If all were watched, it has not escaped."""
@@ -264,13 +277,15 @@ class Captures:
             self.escape(type(value).__name__, type(value), site)
             for function in self._reads:
                 if id(value) in function.receivers:
-                    self._work.append(partial(self._read_locals, function, {}, [value]))
+                    self._bind_arguments(function, [value])
 
     # Chains
 
-    def _read(self, read: Read, site: Site, start: object, *first: Access, owner: str = "") -> None:
-        """Guards as much of a chain as runs no Python; the value at its end escapes."""
-        label = f"{owner}.{read.name}" if owner else read.name
+    def _read(
+        self, read: Read, function: Function, start: object, *first: Access, owner: str = ""
+    ) -> None:
+        """Guards as much of a chain as runs no Python, and follows the value at its end."""
+        label, site = f"{owner}.{read.name}" if owner else read.name, function.site(read.line)
         getters, value = list(first), follow(start, first)
         in_module = isinstance(start, Stateful) and not isinstance(start, State)
         chain, is_used = list(read.chain), in_module or not read.only_writes
@@ -293,19 +308,24 @@ class Captures:
         if getters and not (owner and is_guarded_whole(start)):
             self._guard(label, start, getters)
         self._observe(label, value, site)
-        if chain and type(chain[0].key) is str and (id(value), chain[0]) in self._coverage.lookups:
+        if chain and (id(value), repr(chain[0])) in self._coverage.lookups:
             return
         if chain and chain[0].kind != "any item":
             self._receive(label, value, site)
         elif isinstance(value, MethodType) and not is_trusted(value.__func__):
             self.call(label, value, (), site)
+        elif not (chain or in_module or callable(value)) and (
+            aliases := _aliases(read, function, value)
+        ):
+            for holder, name in aliases:
+                self._bind(holder, name, value)
         else:
             self.escape(label, value, site)
 
-    def _look_up_again(self, label: str, owner: object, access: Access, site: Site) -> None:
+    def _look_up_again(self, owner: object, access: Access, site: Site) -> None:
+        label = access.spelled(f"a {type(owner).__name__}")
         if same(follow(owner, [access]), follow(owner, [access])):
-            self._observe(label, found := self._guard(label, owner, [access]), site)
-            self.escape(label, found, site)
+            self._use(label, self._guard(label, owner, [access]), site)
         else:
             self._guard_opaque(label, owner, site)
             self._observe_global_generators(site)
@@ -313,8 +333,8 @@ class Captures:
     def _read_attributes(self, label: str, value: Any, names: Iterable[str]) -> None:
         """Whatever any code read under one of these names may have been read from `value`."""
         for name in list(names):
-            for read, site in self._attributes.get(name, ()):
-                self._read(read, site, value, Access("attribute", name), owner=label)
+            for read, function in self._attributes.get(name, ()):
+                self._read(read, function, value, Access("attribute", name), owner=label)
 
     # Whole values
 
@@ -383,13 +403,13 @@ class Captures:
             return
         if module in (random, np.random):
             self.escape(label, module.random, site)
-        elif self._reflection and not is_trusted(module):
+        elif self._prefixes and not is_trusted(module):
             self.guards.live.append(checks.mapping_guard(label, partial(vars, module), ".{}"))
             for name, member in list(vars(module).items()):
                 if not name.startswith("__"):
-                    used = None if isinstance(member, ModuleType) else site
-                    self._observe(f"{label}.{name}", member, used)
-                    self.escape(f"{label}.{name}", member, used)
+                    self._use(
+                        f"{label}.{name}", member, None if isinstance(member, ModuleType) else site
+                    )
 
     def _guard_class(self, kind: type, site: Site | None) -> None:
         base = native_base(kind)
@@ -406,7 +426,8 @@ class Captures:
             if is_trusted(place) and not settled:
                 for name in self._attributes.keys() & members.keys():
                     if is_impure(place.__module__, name):
-                        self._refuse_call(self._attributes[name][0][1], place.__module__, name)
+                        read, function = self._attributes[name][0]
+                        self._refuse_call(function.site(read.line), place.__module__, name)
                 continue
             if is_immutable(place):
                 continue
@@ -419,7 +440,7 @@ class Captures:
     def _guard_member(self, place: type, name: str, member: Any, settled: bool) -> None:
         label, is_special = f"{place.__name__}.{name}", name.startswith("__") and name[-2:] == "__"
         is_data = not hasattr(type(member), "__get__")
-        reflection = self._reflection if is_data and not is_special else None
+        reflection = self._reflection(name) if is_data and not is_special else None
         if isinstance(member, FunctionType) and not is_trusted(member):
             is_needed = _key(member.__code__, member.__globals__) in self._coverage.functions
         else:
@@ -429,13 +450,11 @@ class Captures:
         if is_trusted(place) and (not callable(member) or is_trusted(member)):
             return  # nnkit's own, and not patched
         if is_needed:
-            self._observe(label, member, reflection)
-            self.escape(label, member, reflection)
+            self._use(label, member, reflection)
         if is_data or isinstance(member, staticmethod):
-            for read, site in self._attributes.get(name, ()):
+            for read, function in self._attributes.get(name, ()):
                 if not read.only_writes:
-                    self._observe(label, member, site)
-                    self.escape(label, member, site)
+                    self._use(label, member, function.site(read.line))
 
     def _guard_instance(self, label: str, value: Any, site: Site | None) -> None:
         kind = type(value)
@@ -457,16 +476,14 @@ class Captures:
         if isinstance(value, Stateful) and is_exposed and self._is_new(("vars", id(value)), value):
             self.guards.namespaces.append(vars(value))
         # Trusted code reads the attributes of its own objects, and is not seen to.
-        is_unwatched = is_trusted(kind) and kind is not SimpleNamespace
-        used = (
-            site if is_unwatched and not isinstance(value, Stateful) else site and self._reflection
-        )
-        if used or is_guarded_whole(value):
-            for name, child in attributes.items():
-                if not is_guarded_whole(value):
-                    self._guard(f"{label}.{name}", value, [Access("attribute", name)])
-                self._observe(f"{label}.{name}", child, used)
-                self.escape(f"{label}.{name}", child, used)
+        is_unwatched = is_trusted(kind) and not issubclass(kind, SimpleNamespace | Stateful)
+        is_whole = is_guarded_whole(value)
+        for name, child in attributes.items():
+            used = site if is_unwatched else site and self._reflection(name)
+            if used and not is_whole:
+                self._guard(f"{label}.{name}", value, [Access("attribute", name)])
+            if used or is_whole:
+                self._use(f"{label}.{name}", child, used)
 
     def _guard_attribute_values(self, label: str, value: Any, attributes: dict[str, Any]) -> None:
         if isinstance(value, Stateful):
@@ -504,8 +521,7 @@ class Captures:
             self._guard_cache(label, value, site)
         elif issubclass(base, ContextVar | ref):
             get = methodcaller("get", None) if base is ContextVar else methodcaller("__call__")
-            self._observe(label, found := self._guard(label, value, [get]), site)
-            self.escape(label, found, site)
+            self._use(label, self._guard(label, value, [get]), site)
         elif callable(value) and hasattr(value, "__name__"):
             self._guard_builtin(label, value, site)
         elif hasattr(base, "__next__"):
@@ -533,6 +549,8 @@ class Captures:
             guard, pairs = checks.items_guard(label, value), list(enumerate(base.__iter__(value)))
             if not issubclass(base, tuple):
                 self._observe(label, tuple(base.__iter__(value)), site)
+        if any(x is np.ndarray for x in base.__iter__(value)):
+            self._type_table = self._type_table or site
         if is_first and not issubclass(base, tuple | frozenset):
             self.guards.live.append(guard)
         for key, child in pairs:
@@ -557,7 +575,9 @@ class Captures:
             return  # its first argument is guarded
         owner = getattr(function, "__self__", None)
         module = getattr(owner if isinstance(owner, type) else function, "__module__", None)
-        if not isinstance(owner, type | ModuleType | None):
+        if isinstance(owner, IOBase) and function.__name__.startswith(("read", "tell", "get")):
+            self._refuse(site, f"reads the file {label.rpartition('.')[0] or label}", _PASS)
+        elif not isinstance(owner, type | ModuleType | None):
             self.escape(label.rpartition(".")[0] or label, owner, site)
         elif function is getattr(np.random.mtrand, function.__name__, None):
             self._guard_generator("np.random", _numpys_generator(), site)
@@ -617,6 +637,13 @@ def first_change(before: Captures, after: Captures) -> CompileError | None:
             return unrepeatable(site, f"changes {label}", _DRAW)
         return unrepeatable(site, f"changes {label}, which it also uses", _CHANGE)
     return None
+
+
+def _aliases(read: Read, function: Function, value: object) -> set[tuple[Function, str]]:
+    """The variables that take the value of a read, if it goes nowhere else."""
+    if isinstance(read.goes_to, int):
+        return function.parameters_given(value, read.goes_to)
+    return {(function, read.goes_to)} if read.goes_to else set()
 
 
 def _key(code: CodeType, namespace: object) -> tuple[int, int]:

@@ -4,7 +4,7 @@ import gc
 import keyword
 import pickle
 from collections.abc import Callable, Collection, Mapping, Sequence
-from operator import is_
+from operator import eq, is_
 from types import BuiltinMethodType, MethodType
 from typing import Any, TypeAlias
 
@@ -131,10 +131,11 @@ def mapping_guard(label: str, current: Callable[[], Mapping[Any, object]], entry
     """`entry` spells one entry, with {} for its key."""
     expected = dict(current().items())
     keys, values = tuple(expected), list(expected.values())
+    are_equal = eq if set(map(type, keys)) == {str} else _are_identical  # `eq` is one C call
 
     def guard() -> str | None:
         found = current()
-        if not (_are_identical(found, keys) or same(tuple(found), keys)):
+        if not (are_equal(tuple(found), keys) or same(tuple(found), keys)):
             return label
         if not all(map(is_, found.values(), values)):
             for (key, value), now in zip(expected.items(), found.values(), strict=False):

@@ -3,9 +3,10 @@
 import gc
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from inspect import CO_VARARGS
+from inspect import CO_VARARGS, CO_VARKEYWORDS
 from io import IOBase
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -15,8 +16,9 @@ from nnkit.core.tracing import Untraceable
 from nnkit.jit.guards.objects import is_array_like
 from nnkit.jit.guards.reads import Access
 from nnkit.jit.guards.trust import Trust, is_installed, trust_in
+from nnkit.jit.structure import is_literal
 
-_LOOKUPS = ("__getattr__", "__getattribute__", "__getitem__")
+_LOOKUPS = ("__getattr__", "__getattribute__", "__getitem__", "get")
 Hook = Callable[[FrameType, str, Any], Any]
 
 
@@ -35,16 +37,28 @@ class Function:
 
     def __init__(self, frame: FrameType, called_from: Site | None) -> None:
         self.code, self.globals, self.builtins = frame.f_code, frame.f_globals, frame.f_builtins
-        self.offsets: set[int] = set()
+        self.offsets: Counter[int] = Counter()  # how often each instruction ran
+        self.offset = 0  # the latest
         self.receivers: dict[int, object] = {}  # its first arguments
+        self.calls: dict[int, list[tuple[Function, dict[str, object]]]] = defaultdict(list)
         self._called_from = called_from if is_installed(self.code.co_filename) else None
 
     def site(self, line: int) -> Site:
         return self._called_from or Site(self.code.co_filename, line)
 
     def note(self, frame: FrameType, event: str, argument: object) -> Hook:
-        self.offsets.add(frame.f_lasti)
+        if event == "opcode":
+            self.offset = frame.f_lasti
+            self.offsets[self.offset] += 1
         return self.note
+
+    def parameters_given(self, value: object, offset: int) -> set[tuple["Function", str]]:
+        """Those that a call bound to `value`. None, unless it entered watched code each time."""
+        found = [
+            {(callee, name) for name, given in arguments.items() if given is value}
+            for callee, arguments in self.calls[offset]
+        ]
+        return set().union(*found) if len(found) == self.offsets[offset] and all(found) else set()
 
 
 class Coverage:
@@ -54,7 +68,8 @@ class Coverage:
         self.functions: dict[tuple[int, int], Function] = {}
         self.trusted: dict[int, CodeType] = {}
         # Libraries' attributes and items, which are cheaper to look up again than to look into.
-        self.lookups: dict[tuple[int, Access], tuple[object, Site]] = {}
+        self.lookups: dict[tuple[int, str], tuple[object, Access, Site]] = {}
+        self.plugins: dict[int, tuple[object, Site]] = {}  # whose methods nnkit called, as a rule's
         self.entropy: Site | None = None  # where trusted code asked the system for randomness
         self.may_draw: Site | None = None  # where unwatched code may have used a global generator
         self._base: FrameType | None = None
@@ -79,7 +94,7 @@ class Coverage:
             raise Untraceable("a debugger stopped in it")
 
     def instructions(self) -> dict[tuple[int, int], set[int]]:
-        return {key: function.offsets for key, function in self.functions.items()}
+        return {key: set(function.offsets) for key, function in self.functions.items()}
 
     def _enter(self, frame: FrameType, event: str, argument: object) -> Hook | None:
         code = frame.f_code
@@ -107,16 +122,32 @@ class Coverage:
                 self.may_draw = self.may_draw or origin
                 return None
             if lookup := _lookup(outer):
-                self.lookups[id(receiver), lookup] = receiver, origin
+                self.lookups[id(receiver), repr(lookup)] = receiver, lookup, origin
                 return None
         key = id(frame.f_code), id(frame.f_globals)
         if key not in self.functions:
             self.functions[key] = Function(frame, origin)
         function, receiver = self.functions[key], _receiver(frame)
         function.receivers[id(receiver)] = receiver
+        self._note_caller(frame, function, receiver)
         frame.f_trace = function.note
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return function.note
+
+    def _note_caller(self, frame: FrameType, function: Function, receiver: object) -> None:
+        code, outer = frame.f_code, frame.f_back or frame
+        if caller := self.functions.get((id(outer.f_code), id(outer.f_globals))):
+            is_variadic = code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)
+            names = (
+                () if is_variadic else code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            )
+            caller.calls[caller.offset].append(
+                (function, {x: frame.f_locals.get(x) for x in names})
+            )
+        elif outer.f_globals.get("__name__", "").startswith("nnkit.") and hasattr(
+            type(receiver), code.co_name
+        ):
+            self.plugins[id(receiver)] = receiver, function.site(code.co_firstlineno)
 
     def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None and frame is not self._base:
@@ -175,15 +206,18 @@ def _receiver(frame: FrameType) -> object:
 
 def _lookup(frame: FrameType) -> Access | None:
     code = frame.f_code
+    if code.co_name not in _LOOKUPS or trust_in(frame.f_globals.get("__name__")) is not Trust.NONE:
+        return None
+    given = tuple(map(frame.f_locals.get, code.co_varnames[1 : code.co_argcount]))
     if (
-        code.co_name in _LOOKUPS
-        and code.co_argcount == 2
-        and trust_in(frame.f_globals.get("__name__")) is Trust.NONE
+        len(given) != 1 + (code.co_name == "get")
+        or type(given[0]) not in (str, int)
+        or not is_literal(given[-1])
     ):
-        key = frame.f_locals.get(code.co_varnames[1])
-        if type(key) is str:
-            return Access("item" if code.co_name == "__getitem__" else "attribute", key)
-    return None
+        return None
+    if code.co_name == "get":
+        return Access("get", given) if isinstance(_receiver(frame), Mapping) else None
+    return Access("item" if code.co_name == "__getitem__" else "attribute", given[0])
 
 
 def _asks_for_entropy(frame: FrameType) -> bool:

@@ -1,12 +1,13 @@
 """Introspection for guards: where an object keeps its state, and whether a lookup runs Python."""
 
+import csv
 import enum
 import sys
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from inspect import getattr_static
-from io import IOBase
+from io import IOBase, StringIO
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -21,6 +22,8 @@ _ADDING: dict[type, tuple[str, ...]] = {
     list: ("append", "extend"),
     deque: ("append", "appendleft", "extend"),
     set: ("add",),
+    Counter: ("update",),
+    type(csv.writer(StringIO())): ("writerow", "writerows"),
 }
 _METHODS = {"item": ("__getitem__", "__missing__"), "get": ("get",), "length": ("__len__",)}
 _ABSENT = object()
@@ -50,7 +53,8 @@ def _is_library_class(kind: type) -> bool:
 def is_array_like(value: object) -> bool:
     """Whether this is another library's tensor, table or sparse matrix."""
     kind = type(value)
-    return hasattr(kind, "shape") and _is_library_class(kind) and not is_nnkits(kind)
+    converts = hasattr(kind, "__array__") or hasattr(kind, "toarray")
+    return converts and hasattr(kind, "shape") and _is_library_class(kind) and not is_nnkits(kind)
 
 
 def is_nnkits(kind: type) -> bool:
@@ -62,7 +66,7 @@ def is_watched_class(kind: type) -> bool:
     marks = ("builtins", "abc", "typing")  # `object`, `ABC` and `Generic` read nothing
     return (
         native_base(kind) is object
-        and not hasattr(kind, "shape")
+        and not hasattr(kind, "__array__")
         and all(base.__module__ in marks or not is_trusted(base) for base in kind.__mro__)
         and not _is_python(kind, "__getattribute__")
     )

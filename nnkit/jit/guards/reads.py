@@ -38,7 +38,8 @@ class Read(NamedTuple):
     """A name, and the attributes and items that are then taken from it.
 
     The scope `"attribute"` is that of any object. If `only_writes`, the value at the end of the
-    chain is assigned to or counted up, and goes nowhere else.
+    chain is assigned to or counted up, and goes nowhere else. `goes_to` is the local variable that
+    it is stored in, or the offset of the call that it is passed to.
     """
 
     scope: Literal["global", "local", "attribute", "import"]
@@ -46,9 +47,10 @@ class Read(NamedTuple):
     line: int
     chain: tuple[Access, ...] = ()
     only_writes: bool = False
+    goes_to: str | int | None = None
 
 
-ANY_NAME = "*"  # an attribute whose name is computed
+ANY_NAME = "*"  # a name that is computed, or the part of one after a constant prefix
 _REFLECTIVE = frozenset(
     """
     __dict__ __getattribute__ asdict astuple attrgetter dir getattr getattr_static getmembers
@@ -73,7 +75,7 @@ def _all_reads(code: CodeType, identity: int) -> list[tuple[set[int], Read]]:
     offsets: list[set[int]] = [set()]  # a trace hook may report an instruction at its prefix
     for instruction in dis.get_instructions(code):
         offsets[-1].add(instruction.offset)
-        if instruction.opname not in ("EXTENDED_ARG", "PRECALL"):
+        if instruction.opname not in ("EXTENDED_ARG", "PRECALL", "KW_NAMES"):
             instructions.append(instruction)
             offsets.append(set())
     padded = instructions + instructions[-1:] * 4  # so that looking ahead needs no bounds
@@ -98,8 +100,9 @@ def _reads_at(code: list[dis.Instruction], at: int, line: int) -> Iterator[Read]
         if not taken:  # `import a.b` gives `a`
             yield Read("import", names.partition(".")[0], line)
         return
-    if opname == "MATCH_CLASS":
-        yield Read("attribute", ANY_NAME, line)
+    if opname == "MATCH_CLASS":  # its argument counts the positional patterns
+        for name in [ANY_NAME] if names else code[at - 1].argval:
+            yield Read("attribute", name, line)
         return
     if opname in _ATTRIBUTES or opname in _GLOBALS:
         scope = "attribute" if opname in _ATTRIBUTES else "global"
@@ -115,13 +118,14 @@ def _reads_at(code: list[dis.Instruction], at: int, line: int) -> Iterator[Read]
             yield Read(scope, other, line, *_rest_of_chain(code, at + 1, other, above=1))
     if code[at + 1].opname == "LOAD_SUPER_ATTR" and code[at - 1].argval == "__class__":
         return  # `super().name`, whose method is seen to run on this object
-    chain, only_writes = _rest_of_chain(code, at + 1, name)
+    chain, only_writes, goes_to = _rest_of_chain(code, at + 1, name)
     is_measured = (code[at - 1].opname, code[at - 1].argval) == ("LOAD_GLOBAL", "len")
     following = code[_end_of_chain(code, at + 1)]
     if is_measured and (following.opname, following.arg) == ("CALL", 1):
         chain += (Access("length"),)  # len(data) must not cost a look at all of the data
     is_counted_up = scope == "attribute" and code[at - 1].opname == "COPY" and code[at - 1].arg == 1
-    yield Read(scope, name, line, chain, only_writes or (is_counted_up and _is_updated(code, at)))
+    only_writes |= is_counted_up and _is_updated(code, at)
+    yield Read(scope, name, line, chain, only_writes, goes_to)
 
 
 def _reflection(code: list[dis.Instruction], at: int, line: int) -> Read:
@@ -133,8 +137,12 @@ def _reflection(code: list[dis.Instruction], at: int, line: int) -> Read:
     has_default = second.opname in (*_CONSTANTS, *_VARIABLES) and third.opname == "CALL"
     if name.opname == "LOAD_CONST" and (second.opname == "CALL" or has_default):
         return Read("attribute", name.argval, line)
-    is_global = code[at + 1].opname == "LOAD_GLOBAL" and end == at + 2
-    return Read("attribute", ANY_NAME, line, (Access("item", code[at + 1].argval),) * is_global)
+    owner = code[at + 1].opname == "LOAD_GLOBAL" and end == at + 2
+    user = code[_user_of(code, end + 1, 0) or 0]  # as in f"layer{n}"
+    is_prefix = name.opname == "LOAD_CONST" and user.opname == "BUILD_STRING"
+    is_prefix &= code[code.index(user) + 1].opname == "CALL"
+    pattern = name.argval + ANY_NAME if is_prefix else ANY_NAME
+    return Read("attribute", pattern, line, (Access("item", code[at + 1].argval),) * owner)
 
 
 def _links(code: list[dis.Instruction], at: int) -> Iterator[tuple[Access, int]]:
@@ -147,7 +155,10 @@ def _links(code: list[dis.Instruction], at: int) -> Iterator[tuple[Access, int]]
             given = list(takewhile(lambda x: x.opname in _CONSTANTS, code[at + 1 : at + 3]))
             call = code[at + 1 + len(given)]
             if first.argval == "get" and given and (call.opname, call.arg) == ("CALL", len(given)):
-                access, at = Access("get", tuple(x.argval for x in given)), at + 2 + len(given)
+                access, at = (
+                    Access("get", (*[x.argval for x in given], None)[:2]),
+                    at + 2 + len(given),
+                )
             else:
                 access, at = Access("attribute", first.argval), at + 1
         else:
@@ -161,29 +172,33 @@ def _end_of_chain(code: list[dis.Instruction], at: int) -> int:
 
 def _rest_of_chain(
     code: list[dis.Instruction], at: int, name: str, above: int = 0
-) -> tuple[tuple[Access, ...], bool]:
+) -> tuple[tuple[Access, ...], bool, str | int | None]:
     """What becomes of a value that has `above` others over it on the stack at `at`."""
     chain = () if above else tuple(access for access, _ in _links(code, at))
     end = at if above else _end_of_chain(code, at)
     if chain[-1:] == (Access("attribute", "setdefault"),):
         user = _user_of(code, end, _stack_effect(code[end - 1]))
         if user is not None and code[user].opname == "CALL" and code[user + 1].argval == "append":
-            return (*chain[:-1], Access("any item"), Access("attribute", "append")), False
-        return chain, False
+            return (*chain[:-1], Access("any item"), Access("attribute", "append")), False, None
+        return chain, False, None
     user = _user_of(code, end, above)
     if user is None:
-        return chain, False
+        return chain, False, None
     first, second = code[user : user + 2]
+    if first.opname in ("CALL", "CALL_KW"):
+        return chain, False, first.offset
+    if first.opname.startswith("STORE_FAST") and user == end and not above:
+        return chain, False, first.argval[0] if isinstance(first.argval, tuple) else first.argval
     if _is_subscript(first) and second.opname in _ATTRIBUTES:
-        return (*chain, Access("any item"), Access("attribute", second.argval)), False
+        return (*chain, Access("any item"), Access("attribute", second.argval)), False, None
     if user == end and not above:  # `x.n = 1`, `x.n += 1`
         is_update = (first.opname, first.arg) == ("COPY", 1) and _is_updated(code, user + 1)
-        return chain, first.opname == "STORE_ATTR" or is_update
+        return chain, first.opname == "STORE_ATTR" or is_update, None
     if first.opname == "BINARY_OP":  # `n += 1`
         is_stored = second.opname in ("STORE_GLOBAL", "STORE_DEREF") and second.argval == name
-        return chain, is_stored and not chain and first.argrepr.endswith("=")
+        return chain, is_stored and not chain and first.argrepr.endswith("="), None
     is_update = (first.opname, first.arg) == (second.opname, second.arg) == ("COPY", 2)
-    return chain, first.opname == "STORE_SUBSCR" or is_update  # `x[key] = 1`, `x[key] += 1`
+    return chain, first.opname == "STORE_SUBSCR" or is_update, None  # `x[key] = 1`, `x[key] += 1`
 
 
 def _is_updated(code: list[dis.Instruction], at: int) -> bool:

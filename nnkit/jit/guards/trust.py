@@ -3,7 +3,7 @@
 import enum
 import os
 import site
-import sysconfig
+import sys
 from functools import cache
 from types import FunctionType, ModuleType
 
@@ -50,8 +50,8 @@ _HARMLESS = frozenset(
     """.split()
 )
 
-_NNKIT = os.path.dirname(os.path.dirname(__file__))
-_FOLDERS = *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), _NNKIT
+_NNKIT = os.path.dirname(sys.modules["nnkit"].__file__ or "")
+_FOLDERS = *site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__), _NNKIT
 _INSTALLED = (*(folder + os.sep for folder in _FOLDERS), "<frozen")
 
 
@@ -61,6 +61,9 @@ def trust_in(module: object) -> Trust:
     name = module.lstrip("_") if isinstance(module, str) else ""
     if name.startswith("namedtuple_"):  # where the constructors of named tuples live
         return Trust.PURE
+    file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
+    if name in sys.stdlib_module_names and file.endswith(".py") and not is_installed(file):
+        return Trust.NONE  # the user's own statistics.py
     while name and name not in _MODULES:
         name = name.rpartition(".")[0]
     return _MODULES.get(name, Trust.NONE)
