@@ -12,7 +12,7 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.backends.devices import device_name, device_of
 from nnkit.backends.sharing import is_standalone
 from nnkit.core import edits
-from nnkit.core.dispatch import read
+from nnkit.core.dispatch import read, require_current
 from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, as_array_like, is_tensor, narrow
 from nnkit.core.storage import Empty, Storage
@@ -92,6 +92,10 @@ class Variable(Tensor):
         bits = f"u{self.dtype.itemsize}"  # a GPU would otherwise widen a copy of bfloat16
         arrays = [self._data.view(bits), indices._data, rows._data.view(bits)]
         device_of(self._data).run(_OVERWRITE, arrays, {})
+
+    def _host(self) -> Any:
+        require_current(self)
+        return super()._host()
 
     def _unshare(self) -> None:
         """Leaves its storage to whatever else holds it, so that its own can be overwritten."""

@@ -123,13 +123,16 @@ def from_host(compute: Callable[[Any], float], argument: Tensor) -> Tensor:
     return TensorBase.wrap(np.array(compute(argument.item()), FLOAT64))
 
 
-def as_number(value: Tensor, kind: type[N]) -> N:
-    """`kind(value)`. A compiled function gets a proxy for it, and so reads it at each call."""
-    if (is_stale := is_pending.get()) and is_stale(value):
+def require_current(field: TensorBase) -> None:
+    if (is_stale := is_pending.get()) and is_stale(field):
         raise CompileError(
-            "a schedule is called before its compiled function runs, so it cannot read a count "
+            "a schedule is called before its compiled function runs, so it cannot read a field "
             "that the function has changed by then; use the count that the schedule is passed"
         )
+
+
+def as_number(value: Tensor, kind: type[N]) -> N:
+    """`kind(value)`. A compiled function gets a proxy for it, and so reads it at each call."""
     if modes.trace is None or modes.trace.proxy is None:
         return kind(value)
     number: N = modes.trace.proxy(read(value.to("cpu")), kind)

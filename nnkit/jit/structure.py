@@ -1,23 +1,14 @@
 """Flattens arguments and results into their tensors and a hashable tree structure of all else."""
 
 import enum
-from collections import OrderedDict
+import types
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import repeat
 from pathlib import PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
-from types import (
-    BuiltinFunctionType,
-    BuiltinMethodType,
-    EllipsisType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    NoneType,
-    SimpleNamespace,
-)
+from threading import local
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,12 +17,12 @@ from nnkit.autograd.gradients import Gradients
 from nnkit.backends.devices import device_name
 from nnkit.core.storage import TensorBase
 from nnkit.errors import CompileError
-from nnkit.fields.stateful import StatefulType, holds_state
+from nnkit.fields.stateful import Stateful, StatefulType, holds_state
 from nnkit.graph.ir import digest
 
 # Exact types: a user's subclass may hold more than its `repr` shows.
 _PLAIN = frozenset(
-    {NoneType, EllipsisType, bool, int, float, complex, str, bytes, range, slice}
+    {type(None), type(...), bool, int, float, complex, str, bytes, range, slice}
     | {PurePosixPath, PureWindowsPath, PosixPath, WindowsPath}
 )
 
@@ -51,7 +42,7 @@ def same(first: object, second: object) -> bool:
         return False
     if isinstance(first, tuple) and isinstance(second, tuple):
         return len(first) == len(second) and all(map(same, first, second))
-    if isinstance(first, MethodType | BuiltinMethodType):  # each lookup makes a new one
+    if isinstance(first, types.MethodType | types.BuiltinMethodType):  # each lookup makes a new one
         return first == second
     return is_literal(first) and repr(first) == repr(second)
 
@@ -65,11 +56,11 @@ def summary(value: object) -> object:
         return tuple(map(summary, tuple.__iter__(value)))
     if isinstance(value, TensorBase) and not value.is_mutable:
         return digest(value._data) if type(value._data) is np.ndarray else None
-    if is_literal(value) or isinstance(value, TensorBase | type | ModuleType):
+    if is_literal(value) or isinstance(value, TensorBase | type | types.ModuleType):
         return Static(value)
     if isinstance(value, int | float | str):  # a subclass
         return type(value), value.__getnewargs__()
-    return Static(value.__code__) if isinstance(value, FunctionType) else type(value)
+    return Static(value.__code__) if isinstance(value, types.FunctionType) else type(value)
 
 
 class Static:
@@ -90,13 +81,13 @@ class Static:
         return repr(self.value) if is_literal(self.value) else f"a {type(self.value).__name__}"
 
 
-# An outline is a tuple, since those hash and compare fast. It is one of:
+# A structure is a tuple, since those hash and compare fast. It is one of:
 #   (ARRAY, shape, dtype, type), where the type may be a number's, or another library's array
 #   (TENSOR, shape, dtype, device, role), where the role is UNTRACKED, LEAF or INTERIOR
 #   (AGAIN, position), for what is among the leaves already
-#   (KNOWN, Known(value)), for a plain value, a field, a module or any other object
+#   (STATIC, Static(value)), for a plain value, a field, a module or any other object
 #   (SEQUENCE, type, children, attributes) or (PAIRS, type, keys and values in turn, attributes),
-#   where each attribute is a name and an outline
+#   where each attribute is a name and a structure
 Structure: TypeAlias = tuple[Any, ...]
 ARRAY, TENSOR, AGAIN, STATIC, SEQUENCE, PAIRS = range(6)
 UNTRACKED, LEAF, INTERIOR = "", "requiring a gradient", "with a history"
@@ -112,9 +103,8 @@ class Call(NamedTuple):
     def arguments(
         self, leaves: list[Any], make: Callable[[Structure], Any]
     ) -> tuple[list[Any], dict[str, Any]]:
-        return [unflatten(x, leaves, make) for x in self.positional], unflatten(
-            self.named, leaves, make
-        )
+        positional = [unflatten(x, leaves, make) for x in self.positional]
+        return positional, unflatten(self.named, leaves, make)
 
 
 def flatten(value: Any, leaves: list[Any], positions: dict[int, int] | None = None) -> Structure:
@@ -152,7 +142,7 @@ def flatten(value: Any, leaves: list[Any], positions: dict[int, int] | None = No
     elif issubclass(kind, Gradients):
         items = [flatten(x, leaves, positions) for pair in value.stored_items() for x in pair]
         return PAIRS, kind, tuple(items), ()
-    elif issubclass(kind, SimpleNamespace) or hasattr(kind, "__dataclass_fields__"):
+    elif issubclass(kind, types.SimpleNamespace) or hasattr(kind, "__dataclass_fields__"):
         return _flatten_record(value, leaves, positions)
     elif hasattr(kind, "__array__"):
         if issubclass(kind, np.ma.MaskedArray):
@@ -201,14 +191,11 @@ def _flatten_container(value: Any, leaves: list[Any], positions: dict[int, int])
     elif kind is dict:
         tag, items = PAIRS, [item for pair in value.items() for item in pair]
     else:
-        base, _, slots = _anatomy(kind)
+        base = _anatomy(kind)[0]
         tag, items = (SEQUENCE, [*base.__iter__(value)]) if base in (tuple, list) else (PAIRS, [])
         if issubclass(base, dict):
             items = [item for pair in base.items(value) for item in pair]
-        attributes = dict(vars(value)) if kind.__dictoffset__ else {}
-        for name, slot in slots.items():
-            with suppress(AttributeError):  # it was never set
-                attributes[name] = slot.__get__(value)
+        attributes = attributes_of(value)
     if (items or attributes) and not issubclass(kind, tuple):
         positions[id(value)] = len(leaves)
         leaves.append(value)
@@ -220,17 +207,36 @@ def _flatten_container(value: Any, leaves: list[Any], positions: dict[int, int])
 
 
 @lru_cache(256)
-def _anatomy(kind: Any) -> tuple[Any, Callable[..., Any], dict[str, Any]]:
-    """The built-in container that a class extends, what allocates an instance, and its slots."""
+def _anatomy(kind: Any) -> tuple[Any, Callable[..., Any]]:
+    """The built-in container that a class extends, and what allocates an instance."""
     base = next(x for x in (tuple, list, OrderedDict, dict, object) if issubclass(kind, x))
     allocators = (vars(x).get("__new__") for x in kind.__mro__)
-    slots = {
+    return base, next(x for x in allocators if isinstance(x, types.BuiltinFunctionType))
+
+
+@lru_cache(256)
+def slots_of(kind: Any) -> dict[str, Any]:
+    """Not those of nnkit's modules and tensors, which hold no settings."""
+    return {
         name: member
-        for parent in kind.__mro__[::-1]
-        for name, member in vars(parent).items()
-        if isinstance(member, MemberDescriptorType) and name != "__dict__" and base is not tuple
+        for base in kind.__mro__[::-1]
+        if ("__slots__" in vars(base) or base is defaultdict) and base not in (Stateful, TensorBase)
+        for name, member in vars(base).items()
+        if type(member) is types.MemberDescriptorType
     }
-    return base, next(x for x in allocators if isinstance(x, BuiltinFunctionType)), slots
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Those in its `__dict__` and in its slots, past any `__getattribute__` of its class."""
+    found: dict[str, Any] = {}
+    with suppress(AttributeError):
+        found |= (
+            vars(value) if isinstance(value, local) else object.__getattribute__(value, "__dict__")
+        )
+    for name, slot in slots_of(type(value)).items():
+        with suppress(AttributeError):  # it was never set
+            found[name] = slot.__get__(value)
+    return found
 
 
 def unflatten(structure: Structure, leaves: list[Any], make: Callable[[Structure], Any]) -> Any:
@@ -252,7 +258,7 @@ def unflatten(structure: Structure, leaves: list[Any], make: Callable[[Structure
     items = map(unflatten, children, repeat(leaves), repeat(make))
     if issubclass(kind, Gradients):
         return kind(zip(items, items, strict=True))
-    base, allocate, slots = _anatomy(kind)  # a constructor may want other arguments, or do more
+    base, allocate = _anatomy(kind)  # a constructor may want other arguments, or do more
     result = allocate(kind, list(items)) if base is tuple else allocate(kind)
     if (children or attributes) and base is not tuple:
         make(structure)
@@ -263,15 +269,15 @@ def unflatten(structure: Structure, leaves: list[Any], make: Callable[[Structure
             for key in items:
                 base.__setitem__(result, key, next(items))
     for name, child in attributes:
-        if name in slots:
-            slots[name].__set__(result, unflatten(child, leaves, make))
+        if slot := slots_of(kind).get(name):
+            slot.__set__(result, unflatten(child, leaves, make))
         else:
             vars(result)[name] = unflatten(child, leaves, make)
     return result
 
 
 def parts(structure: Structure, path: str) -> Iterator[tuple[str, Structure]]:
-    """Each part of an outline, under a path such as `batch['x']`. Containers come emptied."""
+    """Each part of a structure, under a path such as `batch['x']`. Containers come emptied."""
     if structure[0] not in (SEQUENCE, PAIRS):
         yield path, structure
         return

@@ -91,7 +91,7 @@ def _captures(
 ) -> Captures:
     captures = Captures(coverage)
     first = next(iter(coverage.functions.values()), None)
-    site = first.site(first.code.co_firstlineno) if first else Site("<unknown>", 0)
+    site = first.site() if first else Site("<unknown>", 0)
     known = [part[1].value if part[0] == STATIC else None for part in call.positional]
     captures.call(getattr(function, "__name__", "the function"), function, known, site)
     for nested in (*(part for part in call.positional if part[0] != STATIC), call.named):

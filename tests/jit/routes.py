@@ -7,7 +7,7 @@ Python module that starts with `PRELUDE`.
 from typing import NamedTuple
 
 PRELUDE = """
-import argparse, array, builtins, collections, contextvars, copy, dataclasses, datetime, enum
+import argparse, array, builtins, collections, contextvars, copy, csv, dataclasses, datetime, enum
 import functools, importlib, io, itertools, json, logging, math, operator, optparse, os, pathlib
 import queue, random, re, secrets, string, sys, threading, time, types, uuid, warnings, weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -67,6 +67,23 @@ class Layer(Mixin, nn.Module):
 
 @dataclasses.dataclass(slots=True)
 class Slotted: gain: int = 1
+
+def added(log, item=1, *, counts=None):
+    alias = log
+    alias.append(item)
+    if counts is not None: counts[KEY] += 1
+    return 1
+
+def named(box, name="gain"): return getattr(box, name)
+def numbered(box, number=0): return getattr(box, f"gain{number}")
+def told(file): return file.write("traced") and 1
+def each(functions, value):
+    for function in functions: result = function(value)
+    return result
+
+def by_keyword(box):
+    match box:
+        case types.SimpleNamespace(gain=gain): return gain
 
 def passing_on(function):
     @functools.wraps(function)
@@ -215,6 +232,12 @@ GUARDED = _routes("""
     Box() | entered(S) | S.gain = 3
     Box() | matched(S) | S.gain = 3
     Box() | getattr(S, KEY) | S.gain = 3
+    Box() | named(S) | S.gain = 3
+    Box() | named(S, "shared") | Box.shared = 3
+    types.SimpleNamespace(gain0=1) | numbered(S) | S.gain0 = 3
+    types.SimpleNamespace(gain=1) | by_keyword(S) | S.gain = 3
+    [1] | each([lambda _: 0, sum], S) | S[0] = 3
+    [1] | (lambda first, *rest: sum(*rest))(S, S) | S[0] = 3
     Box() | getattr(S, "later", 1) | S.later = 3
     Box() | getattr(S, "later", 1) | Box.later = 3
     Box() | 1 + hasattr(S, "gain") | del S.gain
@@ -363,6 +386,13 @@ REFUSED = _routes("""
     {"a": Box()} | S.update(a=Box(S["a"].gain + 1)) or S["a"].gain > 9
     np.zeros(1) | counted(S, 0) > 9
     [1] * 9 | S.pop()
+    [] | added(S) and len(S) > 9
+    [] | each([added, len], S) > 9
+    types.SimpleNamespace(gain=iter([1] * 9)) | next(named(S))
+    types.SimpleNamespace(gain0=iter([1] * 9)) | next(numbered(S))
+    io.StringIO("1113") | print(digit := S.read(1)) or int(digit)
+    io.TextIOWrapper(io.BufferedWriter(io.BytesIO())) | told(S) and S.tell() > 99
+    time | named(S, "time")() > 0
     [] | S.append(0) or len(S) > 9
     set(range(9)) | S.pop() > 5
     collections.deque([1, 1, 1, 1, 3]) | S.rotate() or S[2]
@@ -458,6 +488,12 @@ HARMLESS = _routes("""
     os.path | len(S.join("a", "b"))
     pd | isinstance(KEY, (S.Series, S.Timestamp)) + 1
     Box() | tallied(S)
+    [] | added(S)
+    collections.Counter() | added([], counts=S)
+    collections.Counter() | S.update("a") or 1
+    io.StringIO() | told(S)
+    csv.writer(BUFFER) | S.writerow([1]) and 1
+    types.SimpleNamespace(gain=1, gain0=1, data=iter([])) | named(S) + numbered(S) + by_keyword(S)
     tallied_by | S(KEY)
     logged | S(KEY)
     {} | remembered(S)
@@ -522,6 +558,6 @@ PLACES = {
         def helper(holder):
             S = holder.state
             return {read}
-        def function(x): return x * helper(HOLDER)
+        def function(x): return x * helper(*[HOLDER])
     """,
 }

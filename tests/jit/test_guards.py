@@ -6,10 +6,12 @@ import gc
 import itertools
 import random
 import signal
+import site
 import sys
 import time
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -360,6 +362,73 @@ def test_equal_plain_values_share_a_trace(make):
     for _ in range(2):
         compiled(nn.ones(1), make("float32"))
     assert compiled.traces == 1
+
+
+@pytest.mark.parametrize("owner", ["instance", "class"])
+def test_the_attributes_of_a_custom_rule(owner):
+    class Setting(nn.optim.Rule):
+        gain = 1.0
+
+        def state(self):
+            return ()
+
+        def update(self, weight, gradient, state, lr, step):
+            return 0 * weight + self.gain, {}
+
+    rule, model = Setting(), Holder(w=nn.Parameter.of(0.0))
+    optimizer = nn.optim.Optimizer(model, rule, 1.0)
+    assert_follows(
+        lambda x: optimizer.step(model.w.backward()) or x * model.w,
+        lambda: setattr(rule if owner == "instance" else Setting, "gain", 3.0),
+    )
+
+
+@pytest.mark.parametrize("base", ["object", "nn.Module"])
+@pytest.mark.parametrize(
+    ("folder", "name"), [(site.getsitepackages()[0], "installed"), ("project", "_fractions")]
+)
+def test_a_users_module_is_guarded_whatever_its_place_and_name(folder, name, base, monkeypatch):
+    module = types.ModuleType(name)
+    module.__file__, module.nn, module.gain = str(Path(folder, f"{name}.py")), nn, 1.0
+    monkeypatch.setitem(sys.modules, name, module)
+    source = f"class Scale({base}):\n shape = (2,)\n def __call__(self, x): return x * gain"
+    exec(compile(source, module.__file__, "exec"), vars(module))
+    assert_follows(module.Scale(), lambda: setattr(module, "gain", 3.0))
+
+
+def test_a_trace_from_another_thread_is_guarded(monkeypatch):
+    compiled = nn.compile(helper)
+    with ThreadPoolExecutor(1) as pool:
+        assert_equal(pool.submit(compiled, nn.ones(1)).result(), [1])
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    assert_equal(compiled(nn.ones(1)), [3])
+
+
+def test_a_trainer_that_is_passed_to_a_helper_is_guarded_by_what_that_reads():
+    def scaled(x, config):
+        alias = config
+        return x * alias.alpha
+
+    config = Config()
+    compiled = assert_follows(lambda x: scaled(x, config), lambda: setattr(config, "alpha", 3.0))
+    config.epoch = 1
+    compiled(nn.ones(2))
+    assert compiled.traces == 2
+
+
+def test_a_table_of_types_raises_for_an_array():
+    scales = {np.ndarray: 255}
+    with pytest.raises(errors.CompileError, match=r"write isinstance\(x, np.ndarray\)"):
+        nn.compile(lambda x: x / scales.get(type(x), 1))(np.ones(1))
+
+
+def test_a_schedule_never_reads_a_stale_buffer():
+    rate, model = nn.Buffer.of(0.0), Holder(w=nn.Parameter.of(0.0))
+    optimizer = nn.optim.SGD(model, lambda _: float(rate))
+    with pytest.raises(errors.CompileError, match="cannot read a field"):
+        nn.compile(lambda: rate.assign(rate + 1) or optimizer.step(model.w.backward()))()
+    step = nn.compile(lambda: optimizer.step(model.w.backward()) or rate.assign(rate + 1))
+    assert [step() or float(model.w) for _ in range(3)] == [0, -1, -3]
 
 
 def test_an_error_names_the_line_at_fault():

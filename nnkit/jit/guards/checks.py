@@ -1,9 +1,9 @@
 """Guards: quick tests that the Python state which a trace saw is still the same."""
 
 import gc
-import keyword
 import pickle
 from collections.abc import Callable, Collection, Mapping, Sequence
+from keyword import iskeyword
 from operator import eq, is_
 from types import BuiltinMethodType, MethodType
 from typing import Any, TypeAlias
@@ -16,7 +16,7 @@ from nnkit.core import edits
 from nnkit.core.storage import TensorBase
 from nnkit.graph.ir import digest
 from nnkit.graph.primitives import Array
-from nnkit.jit.guards.reads import Access
+from nnkit.jit.guards.reads import LENGTH, Access
 from nnkit.jit.structure import same
 
 Guard: TypeAlias = Callable[[], str | None]  # gives the name of what changed, or None
@@ -90,41 +90,27 @@ class ValueGuard:
 
     def inline(self, source: FunctionBuilder) -> str | None:
         """An expression that is true only if the guard holds, where one can save the call."""
-        if self.expected is MISSING or not _is_lasting(self):
+        # Each lookup makes a new method, and each count a new integer.
+        is_method = isinstance(self.expected, MethodType | BuiltinMethodType)
+        by_value = is_method or self.getters[-1] == LENGTH
+        is_lasting = by_value or follow(self.start, self.getters) is self.expected
+        if self.expected is MISSING or not is_lasting:
             return None
         found = source.name(self.start)
         for get in self.getters:
             kind, key = (get.kind, get.key) if isinstance(get, Access) else ("call", "")
-            if kind == "attribute" and _is_identifier(key):
+            if kind == "attribute" and key.isascii() and key.isidentifier() and not iskeyword(key):
                 found = f"{found}.{key}"
             elif kind == "item":
                 found = f"{found}[{source.name(key)}]"
             else:
                 found = f"{source.name(len if kind == 'length' else get)}({found})"
-        return f"{found} {'==' if _is_compared(self) else 'is'} {source.name(self.expected)}"
-
-
-def _is_compared(guard: ValueGuard) -> bool:
-    """Each lookup makes a new method, and each count a new integer."""
-    is_method = isinstance(guard.expected, MethodType | BuiltinMethodType)
-    return is_method or guard.getters[-1] == Access("length")
-
-
-def _is_lasting(guard: ValueGuard) -> bool:
-    return _is_compared(guard) or follow(guard.start, guard.getters) is guard.expected
-
-
-def _is_identifier(name: str) -> bool:
-    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+        return f"{found} {'==' if by_value else 'is'} {source.name(self.expected)}"
 
 
 def items_guard(label: str, items: Collection[object]) -> Guard:
     expected = tuple(items)
-
-    def guard() -> str | None:
-        return None if _are_identical(items, expected) or same(tuple(items), expected) else label
-
-    return guard
+    return lambda: None if _are_identical(items, expected) or same((*items,), expected) else label
 
 
 def mapping_guard(label: str, current: Callable[[], Mapping[Any, object]], entry: str) -> Guard:
@@ -155,11 +141,8 @@ def cache_guard(label: str, entries: dict[object, object]) -> Guard:
 def array_contents(array: Array) -> tuple[object, ...]:
     """NumPy computes on a captured array during the trace, so its contents are part of the plan."""
     values = np.asarray(array)
-    return (
-        values.shape,
-        values.dtype,
-        tuple(values.flat) if values.dtype.hasobject else digest(values),
-    )
+    contents = tuple(values.flat) if values.dtype.hasobject else digest(values)
+    return values.shape, values.dtype, contents
 
 
 def pickled_contents(value: object) -> int:

@@ -6,16 +6,19 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from inspect import CO_VARARGS, CO_VARKEYWORDS
 from io import IOBase
-from types import CodeType, FrameType
+from itertools import takewhile
+from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from nnkit.core.modes import modes
 from nnkit.core.tracing import Untraceable
+from nnkit.jit.guards.checks import follow
 from nnkit.jit.guards.objects import is_array_like
-from nnkit.jit.guards.reads import Access
-from nnkit.jit.guards.trust import Trust, is_installed, trust_in
+from nnkit.jit.guards.reads import ANY_NAME, Access, Read, reads_of
+from nnkit.jit.guards.trust import Trust, is_installed, is_trusted, trust_in
 from nnkit.jit.structure import is_literal
 
 _LOOKUPS = ("__getattr__", "__getattribute__", "__getitem__", "get")
@@ -41,24 +44,43 @@ class Function:
         self.offset = 0  # the latest
         self.receivers: dict[int, object] = {}  # its first arguments
         self.calls: dict[int, list[tuple[Function, dict[str, object]]]] = defaultdict(list)
+        self._naming = {
+            at: x.named_by
+            for ats, x in reads_of(self.code, id(self.code))
+            for at in ats
+            if x.named_by
+        }
+        self._names: dict[str, list[Any]] = defaultdict(list)  # what those variables held
         self._called_from = called_from if is_installed(self.code.co_filename) else None
 
-    def site(self, line: int) -> Site:
-        return self._called_from or Site(self.code.co_filename, line)
+    def site(self, line: int = 0) -> Site:
+        return self._called_from or Site(self.code.co_filename, line or self.code.co_firstlineno)
 
     def note(self, frame: FrameType, event: str, argument: object) -> Hook:
         if event == "opcode":
             self.offset = frame.f_lasti
             self.offsets[self.offset] += 1
+            if variable := self._naming.get(self.offset):
+                self._names[variable].append(frame.f_locals.get(variable))
         return self.note
 
-    def parameters_given(self, value: object, offset: int) -> set[tuple["Function", str]]:
-        """Those that a call bound to `value`. None, unless it entered watched code each time."""
-        found = [
-            {(callee, name) for name, given in arguments.items() if given is value}
-            for callee, arguments in self.calls[offset]
-        ]
-        return set().union(*found) if len(found) == self.offsets[offset] and all(found) else set()
+    @cached_property
+    def reads(self) -> list[Read]:
+        """Those of the instructions that ran, with the names that `getattr(x, name)` was given."""
+        found = []
+        for offsets, read in reads_of(self.code, id(self.code)):
+            names = self._names[read.named_by]
+            if not self.offsets or not offsets.isdisjoint(self.offsets):
+                is_known = set(map(type, names)) == {str}
+                found += [Read("attribute", x, read.line) for x in {*names}] if is_known else [read]
+        return found
+
+    def aliases(self, read: Read, value: object) -> set[tuple["Function", str]]:
+        """The variables that alone take a read's value. A call must always enter watched code."""
+        if not isinstance(at := read.goes_to, int):
+            return {(self, at)} if at else set()
+        found = [{(to, x) for x in given if given[x] is value} for to, given in self.calls[at]]
+        return set().union(*found) if len(found) == self.offsets[at] and all(found) else set()
 
 
 class Coverage:
@@ -73,6 +95,11 @@ class Coverage:
         self.entropy: Site | None = None  # where trusted code asked the system for randomness
         self.may_draw: Site | None = None  # where unwatched code may have used a global generator
         self._base: FrameType | None = None
+        # All reads by name, once the trace has ended. `names` adds those of trusted code.
+        self.attributes: dict[str, list[tuple[Read, Function]]] = defaultdict(list)
+        self.globals: dict[str, set[Site]] = defaultdict(set)
+        self.prefixes: dict[str, Site] = {}  # of the names that code computes
+        self.names: set[str] = set()
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
@@ -90,8 +117,28 @@ class Coverage:
                 gc.enable()
             if is_intact := sys.gettrace() is hook:
                 sys.settrace(previous)
+            self._index_reads()
         if not is_intact:
             raise Untraceable("a debugger stopped in it")
+
+    def _index_reads(self) -> None:
+        for function, read in [(x, read) for x in self.functions.values() for read in x.reads]:
+            if read.scope == "global":
+                self.globals[read.name].add(function.site(read.line))
+            elif read.scope == "attribute":
+                self.attributes[read.name].append((read, function))
+            if read.name.endswith(ANY_NAME) and read.scope == "attribute":
+                owner = follow(function.globals, read.chain)
+                if not (isinstance(owner, ModuleType) and is_trusted(owner)):
+                    self.prefixes.setdefault(read.name[:-1], function.site(read.line))
+        self.names.update(self.attributes, *[code.co_names for code in self.trusted.values()])
+
+    def reflection(self, name: str) -> Site | None:
+        """Where code may look `name` up, having computed it."""
+        return next((site for x, site in self.prefixes.items() if name.startswith(x)), None)
+
+    def find(self, code: object, namespace: object) -> Function | None:
+        return self.functions.get((id(code), id(namespace)))
 
     def instructions(self) -> dict[tuple[int, int], set[int]]:
         return {key: set(function.offsets) for key, function in self.functions.items()}
@@ -116,7 +163,8 @@ class Coverage:
         origin = self._origin(frame)
         if origin is None or _serves_nnkit(self._frames(frame)):
             return None
-        for outer in reversed(list(self._library_frames(frame))):
+        installed = takewhile(lambda x: is_installed(x.f_code.co_filename), self._frames(frame))
+        for outer in reversed(list(installed)):
             receiver = _receiver(outer)
             if is_array_like(receiver):  # guarded by its contents instead
                 self.may_draw = self.may_draw or origin
@@ -136,29 +184,21 @@ class Coverage:
 
     def _note_caller(self, frame: FrameType, function: Function, receiver: object) -> None:
         code, outer = frame.f_code, frame.f_back or frame
-        if caller := self.functions.get((id(outer.f_code), id(outer.f_globals))):
-            is_variadic = code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)
+        is_method = hasattr(type(receiver), code.co_name)
+        if caller := self.find(outer.f_code, outer.f_globals):
+            count = code.co_argcount + code.co_kwonlyargcount
             names = (
-                () if is_variadic else code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+                () if code.co_flags & (CO_VARARGS | CO_VARKEYWORDS) else code.co_varnames[:count]
             )
-            caller.calls[caller.offset].append(
-                (function, {x: frame.f_locals.get(x) for x in names})
-            )
-        elif outer.f_globals.get("__name__", "").startswith("nnkit.") and hasattr(
-            type(receiver), code.co_name
-        ):
-            self.plugins[id(receiver)] = receiver, function.site(code.co_firstlineno)
+            given = {name: frame.f_locals.get(name) for name in names}
+            caller.calls[caller.offset].append((function, given))
+        elif is_method and outer.f_globals.get("__name__", "").startswith("nnkit."):
+            self.plugins[id(receiver)] = receiver, function.site()
 
     def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None and frame is not self._base:
             yield frame
             frame = frame.f_back
-
-    def _library_frames(self, frame: FrameType) -> Iterator[FrameType]:
-        for outer in self._frames(frame):
-            if not is_installed(outer.f_code.co_filename):
-                break
-            yield outer
 
     def _origin(self, frame: FrameType) -> Site | None:
         """The user's line that led to this frame, or None if what it does cannot matter."""

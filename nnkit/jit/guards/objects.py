@@ -5,11 +5,12 @@ import enum
 import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
-from contextlib import suppress
 from inspect import getattr_static
 from io import IOBase, StringIO
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from nnkit.core.storage import TensorBase
 from nnkit.fields.state import State
@@ -54,7 +55,8 @@ def is_array_like(value: object) -> bool:
     """Whether this is another library's tensor, table or sparse matrix."""
     kind = type(value)
     converts = hasattr(kind, "__array__") or hasattr(kind, "toarray")
-    return converts and hasattr(kind, "shape") and _is_library_class(kind) and not is_nnkits(kind)
+    is_foreign = not issubclass(kind, np.ndarray | np.generic | TensorBase | Stateful)
+    return converts and is_foreign and hasattr(kind, "shape") and _is_library_class(kind)
 
 
 def is_nnkits(kind: type) -> bool:
@@ -78,27 +80,6 @@ def is_guarded_whole(value: object) -> bool:
     if issubclass(kind, type | ModuleType | FunctionType | enum.Enum):
         return False
     return issubclass(kind, Stateful) or is_trusted(kind) or not _is_library_class(kind)
-
-
-def slots_of(kind: type) -> dict[str, Any]:
-    return {
-        name: member
-        for base in kind.__mro__
-        if "__slots__" in vars(base) and base not in (Stateful, TensorBase)
-        for name, member in vars(base).items()
-        if type(member) is MemberDescriptorType
-    }
-
-
-def attributes_of(value: object) -> dict[str, Any]:
-    """Those in its `__dict__` and in its slots."""
-    found: dict[str, Any] = {}
-    with suppress(AttributeError):
-        found |= native_base(type(value)).__getattribute__(value, "__dict__")
-    for name, slot in slots_of(type(value)).items():
-        with suppress(AttributeError):
-            found[name] = slot.__get__(value)
-    return found
 
 
 def is_log(value: Any, chain: Sequence[Access]) -> bool:

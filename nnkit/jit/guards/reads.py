@@ -4,9 +4,9 @@ Patterns only ever narrow a read. Where none matches, the whole value counts as 
 """
 
 import dis
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import takewhile
 from types import CodeType
 from typing import Any, Literal, NamedTuple
@@ -34,6 +34,10 @@ class Access:
         return f"len({owner})" if self.kind == "length" else f"{owner}[{self.key!r}]"
 
 
+attribute = partial(Access, "attribute")
+CONTENTS, LENGTH = attribute("cell_contents"), Access("length")
+
+
 class Read(NamedTuple):
     """A name, and the attributes and items that are then taken from it.
 
@@ -48,6 +52,7 @@ class Read(NamedTuple):
     chain: tuple[Access, ...] = ()
     only_writes: bool = False
     goes_to: str | int | None = None
+    named_by: str = ""  # the local variable that holds a computed name
 
 
 ANY_NAME = "*"  # a name that is computed, or the part of one after a constant prefix
@@ -64,13 +69,9 @@ _LOCALS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _VARIABLES = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK")
 
 
-def reads_of(code: CodeType, offsets: Set[int]) -> list[Read]:
-    """The reads of the instructions at `offsets`. With none given, those of all."""
-    return [read for at, read in _all_reads(code, id(code)) if not offsets or offsets & at]
-
-
 @lru_cache(maxsize=1024)
-def _all_reads(code: CodeType, identity: int) -> list[tuple[set[int], Read]]:
+def reads_of(code: CodeType, identity: int) -> list[tuple[set[int], Read]]:
+    """Each with the offsets of its instruction. Code objects that are equal may differ in lines."""
     instructions: list[dis.Instruction] = []
     offsets: list[set[int]] = [set()]  # a trace hook may report an instruction at its prefix
     for instruction in dis.get_instructions(code):
@@ -82,12 +83,8 @@ def _all_reads(code: CodeType, identity: int) -> list[tuple[set[int], Read]]:
     return [
         (offsets[at], read)
         for at, instruction in enumerate(instructions)
-        for read in _reads_at(padded, at, _line_of(instruction) or code.co_firstlineno)
+        for read in _reads_at(padded, at, getattr(instruction.positions, "lineno", 0) or 0)
     ]
-
-
-def _line_of(instruction: dis.Instruction) -> int | None:
-    return instruction.positions and instruction.positions.lineno
 
 
 def _reads_at(code: list[dis.Instruction], at: int, line: int) -> Iterator[Read]:
@@ -96,7 +93,7 @@ def _reads_at(code: list[dis.Instruction], at: int, line: int) -> Iterator[Read]
     if opname == "IMPORT_NAME":
         level, taken = code[at - 2].argval, code[at - 1].argval
         for name in taken or ():
-            yield Read("import", "." * level + names, line, (Access("attribute", name),))
+            yield Read("import", "." * level + names, line, (attribute(name),))
         if not taken:  # `import a.b` gives `a`
             yield Read("import", names.partition(".")[0], line)
         return
@@ -120,9 +117,8 @@ def _reads_at(code: list[dis.Instruction], at: int, line: int) -> Iterator[Read]
         return  # `super().name`, whose method is seen to run on this object
     chain, only_writes, goes_to = _rest_of_chain(code, at + 1, name)
     is_measured = (code[at - 1].opname, code[at - 1].argval) == ("LOAD_GLOBAL", "len")
-    following = code[_end_of_chain(code, at + 1)]
-    if is_measured and (following.opname, following.arg) == ("CALL", 1):
-        chain += (Access("length"),)  # len(data) must not cost a look at all of the data
+    if is_measured and _is_call(code[_end_of_chain(code, at + 1)], 1):
+        chain += (LENGTH,)  # len(data) must not cost a look at all of the data
     is_counted_up = scope == "attribute" and code[at - 1].opname == "COPY" and code[at - 1].arg == 1
     only_writes |= is_counted_up and _is_updated(code, at)
     yield Read(scope, name, line, chain, only_writes, goes_to)
@@ -130,19 +126,26 @@ def _reads_at(code: list[dis.Instruction], at: int, line: int) -> Iterator[Read]
 
 def _reflection(code: list[dis.Instruction], at: int, line: int) -> Read:
     """A lookup by a string. One in a global, as in `getattr(F, name)`, has that for its chain."""
-    if code[at].argval not in ("getattr", "hasattr") or code[at + 1].opname not in _VARIABLES:
-        return Read("attribute", ANY_NAME, line)
+    is_lookup, owner = code[at].argval in ("getattr", "hasattr"), code[at + 1]
+    if not is_lookup or owner.opname not in _VARIABLES:  # newer Pythons load `x, name` as a pair
+        is_pair = is_lookup and owner.opname.count("LOAD_FAST") == 2 and _is_call(code[at + 2], 2)
+        return Read("attribute", ANY_NAME, line, named_by=owner.argval[1] if is_pair else "")
     end = _end_of_chain(code, at + 2)
     name, second, third = code[end : end + 3]
-    has_default = second.opname in (*_CONSTANTS, *_VARIABLES) and third.opname == "CALL"
-    if name.opname == "LOAD_CONST" and (second.opname == "CALL" or has_default):
+    has_default = second.opname in (*_CONSTANTS, *_VARIABLES) and _is_call(third, 3)
+    is_whole = _is_call(second, 2) or has_default
+    if name.opname == "LOAD_CONST" and is_whole:
         return Read("attribute", name.argval, line)
-    owner = code[at + 1].opname == "LOAD_GLOBAL" and end == at + 2
-    user = code[_user_of(code, end + 1, 0) or 0]  # as in f"layer{n}"
-    is_prefix = name.opname == "LOAD_CONST" and user.opname == "BUILD_STRING"
-    is_prefix &= code[code.index(user) + 1].opname == "CALL"
-    pattern = name.argval + ANY_NAME if is_prefix else ANY_NAME
-    return Read("attribute", pattern, line, (Access("item", code[at + 1].argval),) * owner)
+    user = _user_of(code, end + 1, 0) or 0
+    is_formatted = code[user].opname == "BUILD_STRING" and _is_call(code[user + 1], 2)
+    prefix = name.argval if name.opname == "LOAD_CONST" and is_formatted else ""  # f"layer{n}"
+    variable = name.argval if is_whole and name.opname in _VARIABLES[2:] else ""
+    chain = (Access("item", owner.argval),) * (owner.opname == "LOAD_GLOBAL" and end == at + 2)
+    return Read("attribute", prefix + ANY_NAME, line, chain, named_by=variable)
+
+
+def _is_call(instruction: dis.Instruction, arguments: int) -> bool:
+    return (instruction.opname, instruction.arg) == ("CALL", arguments)
 
 
 def _links(code: list[dis.Instruction], at: int) -> Iterator[tuple[Access, int]]:
@@ -153,14 +156,13 @@ def _links(code: list[dis.Instruction], at: int) -> Iterator[tuple[Access, int]]
             access, at = Access("item", first.argval), at + 2
         elif first.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             given = list(takewhile(lambda x: x.opname in _CONSTANTS, code[at + 1 : at + 3]))
-            call = code[at + 1 + len(given)]
-            if first.argval == "get" and given and (call.opname, call.arg) == ("CALL", len(given)):
+            if first.argval == "get" and given and _is_call(code[at + 1 + len(given)], len(given)):
                 access, at = (
                     Access("get", (*[x.argval for x in given], None)[:2]),
                     at + 2 + len(given),
                 )
             else:
-                access, at = Access("attribute", first.argval), at + 1
+                access, at = attribute(first.argval), at + 1
         else:
             return
         yield access, at
@@ -176,10 +178,10 @@ def _rest_of_chain(
     """What becomes of a value that has `above` others over it on the stack at `at`."""
     chain = () if above else tuple(access for access, _ in _links(code, at))
     end = at if above else _end_of_chain(code, at)
-    if chain[-1:] == (Access("attribute", "setdefault"),):
+    if chain[-1:] == (attribute("setdefault"),):
         user = _user_of(code, end, _stack_effect(code[end - 1]))
         if user is not None and code[user].opname == "CALL" and code[user + 1].argval == "append":
-            return (*chain[:-1], Access("any item"), Access("attribute", "append")), False, None
+            return (*chain[:-1], Access("any item"), attribute("append")), False, None
         return chain, False, None
     user = _user_of(code, end, above)
     if user is None:
@@ -190,7 +192,7 @@ def _rest_of_chain(
     if first.opname.startswith("STORE_FAST") and user == end and not above:
         return chain, False, first.argval[0] if isinstance(first.argval, tuple) else first.argval
     if _is_subscript(first) and second.opname in _ATTRIBUTES:
-        return (*chain, Access("any item"), Access("attribute", second.argval)), False, None
+        return (*chain, Access("any item"), attribute(second.argval)), False, None
     if user == end and not above:  # `x.n = 1`, `x.n += 1`
         is_update = (first.opname, first.arg) == ("COPY", 1) and _is_updated(code, user + 1)
         return chain, first.opname == "STORE_ATTR" or is_update, None
