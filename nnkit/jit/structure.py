@@ -228,12 +228,12 @@ def slots_of(kind: Any) -> dict[str, Any]:
 
 def attributes_of(value: object) -> dict[str, Any]:
     """Those in its `__dict__` and in its slots, past any `__getattribute__` of its class."""
-    found: dict[str, Any] = {}
-    with suppress(AttributeError):
-        found |= (
-            vars(value) if isinstance(value, local) else object.__getattribute__(value, "__dict__")
-        )
-    for name, slot in slots_of(type(value)).items():
+    kind: Any = type(value)
+    found = dict(vars(value)) if issubclass(kind, local) else {}
+    if kind.__dictoffset__ and not issubclass(kind, local):
+        with suppress(AttributeError):  # a class in C may hide it
+            found |= object.__getattribute__(value, "__dict__")
+    for name, slot in slots_of(kind).items():
         with suppress(AttributeError):  # it was never set
             found[name] = slot.__get__(value)
     return found

@@ -1,18 +1,23 @@
 """Routes from a function to state that changes, and the places where that state may live.
 
 A route makes the state `S`, reads a number from it, and changes it. Its source is run in a new
-Python module that starts with `PRELUDE`.
+Python module that starts with `SHARED`, which no route changes and so runs once, and `PRELUDE`.
 """
 
 from typing import NamedTuple
 
-PRELUDE = """
+SHARED = """
 import argparse, array, builtins, collections, contextvars, copy, csv, dataclasses, datetime, enum
 import functools, importlib, io, itertools, json, logging, math, operator, optparse, os, pathlib
 import queue, random, re, secrets, string, sys, threading, time, types, uuid, warnings, weakref
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np, pandas as pd, rich.console, scipy.sparse, scipy.special, scipy.stats
 import nnkit as nn
+
+@dataclasses.dataclass(slots=True)
+class Slotted: gain: int = 1
+"""
+PRELUDE = """
 from . import config
 
 class Box:
@@ -64,9 +69,6 @@ class Mode(enum.Enum): ON = 1
 class Layer(Mixin, nn.Module):
     def __init__(self): self.own = 1
     def forward(self, x): return x * self.gain * self.own
-
-@dataclasses.dataclass(slots=True)
-class Slotted: gain: int = 1
 
 def added(log, item=1, *, counts=None):
     alias = log
@@ -190,6 +192,7 @@ def saved(value):
     return path
 
 BUFFER, COUNTS, HISTORY = io.StringIO(), collections.Counter(), collections.defaultdict(list)
+LOG, WRITER = [], csv.writer(BUFFER)
 ARRAY, CLOSURE, KEPT, GAIN, KEY = np.ones(1), closure(), Box(), 1, "gain"
 """
 
@@ -232,6 +235,9 @@ GUARDED = _routes("""
     Box() | entered(S) | S.gain = 3
     Box() | matched(S) | S.gain = 3
     Box() | getattr(S, KEY) | S.gain = 3
+    lambda box=KEPT: box.gain | S() | KEPT.gain = 3
+    lambda *, box=KEPT: box.gain | S() | KEPT.gain = 3
+    Box(None) | 1 if S.gain is None else 3 | S.gain = []
     Box() | named(S) | S.gain = 3
     Box() | named(S, "shared") | Box.shared = 3
     types.SimpleNamespace(gain0=1) | numbered(S) | S.gain0 = 3
@@ -488,11 +494,9 @@ HARMLESS = _routes("""
     os.path | len(S.join("a", "b"))
     pd | isinstance(KEY, (S.Series, S.Timestamp)) + 1
     Box() | tallied(S)
-    [] | added(S)
-    collections.Counter() | added([], counts=S)
-    collections.Counter() | S.update("a") or 1
-    io.StringIO() | told(S)
-    csv.writer(BUFFER) | S.writerow([1]) and 1
+    None | added(LOG) + added([], counts=COUNTS) + told(BUFFER)
+    None | COUNTS.update("a") or WRITER.writerow([1]) and 1
+    lambda log=[]: added(log) | S()
     types.SimpleNamespace(gain=1, gain0=1, data=iter([])) | named(S) + numbered(S) + by_keyword(S)
     tallied_by | S(KEY)
     logged | S(KEY)

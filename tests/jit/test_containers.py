@@ -121,9 +121,11 @@ def test_a_result_keeps_its_attributes(kind):
 
 
 def test_the_standard_containers_pass_in_and_out():
+    start = time.gmtime(0)
+
     @nn.compile
     def copied(x, *containers):
-        return [container.copy() for container in containers], time.gmtime(0)
+        return [container.copy() for container in containers], start
 
     ordered = OrderedDict(a=1, b=2)
     ordered.move_to_end("a")

@@ -1,6 +1,7 @@
 """By every route to changing state, a compiled function gives the plain result, or raises."""
 
 import builtins
+import gc
 import logging
 import re
 import sys
@@ -12,7 +13,7 @@ import pytest
 import nnkit as nn
 from nnkit import errors
 from tests.helpers import assert_close, assert_equal
-from tests.jit.routes import GUARDED, HARMLESS, PLACES, PRELUDE, REFUSED
+from tests.jit.routes import GUARDED, HARMLESS, PLACES, PRELUDE, REFUSED, SHARED
 
 CONFIG = "gain = 1\ndef get_gain(): return gain"
 
@@ -22,8 +23,17 @@ def prelude(tmp_path_factory):
     return compile(PRELUDE, tmp_path_factory.mktemp("world") / "prelude.py", "exec")
 
 
+@pytest.fixture(scope="module")
+def shared():
+    names = {"__name__": __name__}
+    exec(SHARED, names)
+    gc.freeze()  # a search for a function's holders then passes over all that was imported
+    yield {name: value for name, value in names.items() if not name.startswith("__")}
+    gc.unfreeze()
+
+
 @pytest.fixture
-def world(prelude, monkeypatch):
+def world(shared, prelude, monkeypatch):
     """Makes a new package, `world`, in which a route's state lives in a place."""
 
     def make(route, place):
@@ -33,6 +43,7 @@ def world(prelude, monkeypatch):
         package, config = types.ModuleType("world"), types.ModuleType("world.config")
         package.__package__, package.__file__ = "world", prelude.co_filename
         package.config, package.arguments = config, []
+        vars(package).update(shared)
         for module, code in ((config, CONFIG), (package, prelude)):
             monkeypatch.setitem(sys.modules, module.__name__, module)
             exec(code, vars(module))

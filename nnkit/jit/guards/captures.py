@@ -20,7 +20,7 @@ from nnkit.fields.state import State
 from nnkit.fields.stateful import Stateful
 from nnkit.jit.guards.checks import MISSING, follow
 from nnkit.jit.guards.coverage import Coverage, Function, Site
-from nnkit.jit.guards.escapes import Escapes, unrepeatable
+from nnkit.jit.guards.escapes import Escapes, is_inert, unrepeatable
 from nnkit.jit.guards.objects import is_guarded_whole, is_log, is_watched_class, runs_python
 from nnkit.jit.guards.reads import CONTENTS, Access, Read, attribute
 from nnkit.jit.guards.trust import is_trusted
@@ -58,7 +58,7 @@ class Captures(Escapes):
         self._drain()
         codes = [x.code for x in self.coverage.functions.values() if x not in self._seen]
         inner = {id(y) for x in self.coverage.functions.values() for y in x.code.co_consts}
-        if lost := [code for code in codes if id(code) not in inner]:
+        if not self.refusal and (lost := [code for code in codes if id(code) not in inner]):
             for holder in gc.get_referrers(*lost):
                 if isinstance(holder, FunctionType):
                     self.call(holder.__name__, holder, (), None)
@@ -113,11 +113,15 @@ class Captures(Escapes):
     def _read_closure(self, ran: Function, function: FunctionType) -> None:
         self._seen[ran] = ran
         self._guard(f"the code of {function.__name__}", function, attribute("__code__"))
-        for name in ("__defaults__", "__kwdefaults__"):
-            if getattr(function, name):
-                label = f"the defaults of {function.__name__}"
-                self.escape(label, self._guard(label, function, attribute(name)), ran.site())
-        for name, cell in zip(ran.code.co_freevars, function.__closure__ or (), strict=True):
+        code, label = ran.code, f"a default of {function.__name__}"
+        if defaults := function.__defaults__:
+            self._guard(label, function, attribute("__defaults__"))
+            for name, value in zip(code.co_varnames[: code.co_argcount][::-1], defaults[::-1]):  # noqa: B905
+                self._bind(ran, name, value)
+        for name in function.__kwdefaults__ or ():
+            getters = attribute("__kwdefaults__"), Access("item", name)
+            self._bind(ran, name, self._guard(label, function, *getters))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._bind(ran, name, cell, CONTENTS)
 
     def _bind_arguments(self, function: Function, arguments: Sequence[object]) -> None:
@@ -130,7 +134,7 @@ class Captures(Escapes):
     def _bind(self, function: Function, name: str, start: object, *first: Access) -> None:
         """Notes that a variable may hold this value, wherever it or an inner function reads it."""
         code, reads = function.code, [x for x in function.reads if x[:2] == ("local", name)]
-        if not self._is_new((function, name, id(start)), start):
+        if is_inert(start) or not self._is_new((function, name, id(start)), start):
             return
         if {"locals", "vars", "eval", "exec"} & set(code.co_names):
             reads.append(Read("local", name, code.co_firstlineno))

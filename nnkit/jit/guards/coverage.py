@@ -160,8 +160,7 @@ class Coverage:
         return None
 
     def _watch(self, frame: FrameType) -> Hook | None:
-        origin = self._origin(frame)
-        if origin is None or _serves_nnkit(self._frames(frame)):
+        if (origin := self._origin(frame)) is None or _serves_nnkit(self._frames(frame)):
             return None
         installed = takewhile(lambda x: is_installed(x.f_code.co_filename), self._frames(frame))
         for outer in reversed(list(installed)):
@@ -215,13 +214,11 @@ class Coverage:
 
 def _is_aside(frame: FrameType, trust: Trust) -> bool:
     """Whether a frame writes output or imports a module."""
-    code = frame.f_code
+    name = frame.f_code.co_name
     if trust is Trust.OUTPUT:
-        return code.co_name != "__iter__"  # a progress bar runs the user's iterator
-    if code.co_name in ("write", "flush"):
-        stream = _receiver(frame)
-        return isinstance(stream, IOBase) or stream is sys.stdout or stream is sys.stderr
-    return False
+        return name != "__iter__"  # a progress bar runs the user's iterator
+    stream = _receiver(frame) if name in ("write", "flush") else ...
+    return isinstance(stream, IOBase) or stream is sys.stdout or stream is sys.stderr
 
 
 def _serves_nnkit(frames: Iterator[FrameType]) -> bool:
@@ -266,7 +263,6 @@ def _asks_for_entropy(frame: FrameType) -> bool:
     if not isinstance(_receiver(frame), random.SystemRandom):
         return False
     # `np.random.RandomState(seed)` asks too, and discards the answer.
-    caller = frame.f_back
-    assert caller is not None
+    caller = frame.f_back or frame
     has_arguments = caller.f_code.co_code[caller.f_lasti + 1] > 0
     return not (has_arguments and "RandomState" in caller.f_code.co_names)

@@ -66,7 +66,7 @@ class Escapes(ABC):
         """Whatever any code read under one of these names may have been read from `value`."""
 
     def escape(self, label: str, value: object, site: Site | None) -> None:
-        if not _is_inert(value) and self._is_new((id(value), site is None), value):
+        if not is_inert(value) and self._is_new((id(value), site is None), value):
             self._work.append(partial(self._guard_whole, label, value, site))
 
     def _is_new(self, key: object, value: object = None) -> bool:
@@ -124,8 +124,10 @@ class Escapes(ABC):
         elif issubclass(kind, _GENERATORS):
             self._guard_generator(label, value, site)
         elif issubclass(kind, IOBase):
-            is_output = value in (sys.stdout, sys.stderr) or site in coverage.globals["print"]
-            if not is_output and follow(value, [methodcaller("readable")]) is True:
+            is_read = bool({"read", "readline", "tell", "getvalue"} & coverage.attributes.keys())
+            if site not in coverage.globals["print"]:
+                is_read |= follow(value, [methodcaller("readable")]) is True
+            if is_read and value not in (sys.stdout, sys.stderr):
                 self._refuse(site, f"reads the file {label}")
         elif issubclass(kind, logging.Logger):
             if {"isEnabledFor", "getEffectiveLevel"} & coverage.attributes.keys():
@@ -234,11 +236,12 @@ class Escapes(ABC):
         return self._guard(f"{label}.{name}", value, attribute(name))
 
     def _guard_namespace(self, label: str, value: Any, attributes: dict[str, Any]) -> None:
+        kind: Any = type(value)
         is_module, has_dict = isinstance(value, Stateful), follow(value, [vars]) is not MISSING
-        if not objects.is_immutable(type(value)) and (attributes or has_dict):
+        if not objects.is_immutable(kind) and (attributes or has_dict):
             self._guard(f"the class of {label}", value, type, settled=is_module)
         if objects.is_guarded_whole(value) and (attributes or has_dict):
-            get = attributes_of if slots_of(type(value)) else vars
+            get = vars if has_dict and not slots_of(kind) else attributes_of
             guards = self.guards.settled if is_module else self.guards.live
             guards.append(checks.mapping_guard(label, partial(get, value), ".{}"))
         elif has_dict:
@@ -292,7 +295,7 @@ class Escapes(ABC):
             if self._is_new(("items", id(value)), value):
                 self.guards.live.append(guard)
         for key, child in pairs:
-            if not _is_inert(child):
+            if not is_inert(child):
                 self.escape(f"{label}[{key!r}]" if is_literal(key) else label, child, site)
             if child is np.ndarray:
                 self._type_table = self._type_table or site
@@ -311,11 +314,8 @@ class Escapes(ABC):
     def _guard_builtin(self, label: str, function: Any, site: Site | None) -> None:
         owner, name = getattr(function, "__self__", None), function.__name__
         module = getattr(owner if isinstance(owner, type) else function, "__module__", None)
-        label = label.rpartition(".")[0] or label
-        if isinstance(owner, IOBase) and name.startswith(("read", "tell", "getvalue")):
-            self._refuse(site, f"reads the file {label}")
-        elif not isinstance(owner, type | types.ModuleType | None):
-            self.escape(label, owner, site)
+        if not isinstance(owner, type | types.ModuleType | None):
+            self.escape(label.rpartition(".")[0] or label, owner, site)
         elif function is getattr(np.random.mtrand, name, None):
             self._observe_global_generators(site)
         elif not isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
@@ -346,7 +346,7 @@ def unrepeatable(site: Site, deed: str, remedy: str) -> CompileError:
     return CompileError(f"{site}: the function {deed}, but later calls run no Python; {remedy}")
 
 
-def _is_inert(value: object) -> bool:
+def is_inert(value: object) -> bool:
     return value is MISSING or (is_literal(value) and not hasattr(value, "__dict__"))
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from nnkit.core.storage import TensorBase
 from nnkit.fields.state import State
-from nnkit.fields.stateful import Stateful
+from nnkit.fields.stateful import StatefulType
 from nnkit.jit.guards.reads import Access
 from nnkit.jit.guards.trust import is_installed, is_trusted
 
@@ -55,8 +55,8 @@ def is_array_like(value: object) -> bool:
     """Whether this is another library's tensor, table or sparse matrix."""
     kind = type(value)
     converts = hasattr(kind, "__array__") or hasattr(kind, "toarray")
-    is_foreign = not issubclass(kind, np.ndarray | np.generic | TensorBase | Stateful)
-    return converts and is_foreign and hasattr(kind, "shape") and _is_library_class(kind)
+    is_ours = issubclass(kind, np.ndarray | np.generic | TensorBase) or type(kind) is StatefulType
+    return converts and not is_ours and hasattr(kind, "shape") and _is_library_class(kind)
 
 
 def is_nnkits(kind: type) -> bool:
@@ -76,10 +76,9 @@ def is_watched_class(kind: type) -> bool:
 
 def is_guarded_whole(value: object) -> bool:
     """Others are guarded by the names that were read: a library's private state may be endless."""
-    kind = type(value)
-    if issubclass(kind, type | ModuleType | FunctionType | enum.Enum):
+    if issubclass(kind := type(value), type | ModuleType | FunctionType | enum.Enum):
         return False
-    return issubclass(kind, Stateful) or is_trusted(kind) or not _is_library_class(kind)
+    return isinstance(kind, StatefulType) or is_trusted(kind) or not _is_library_class(kind)
 
 
 def is_log(value: Any, chain: Sequence[Access]) -> bool:
@@ -98,7 +97,7 @@ def runs_python(value: object, access: Access) -> bool:
         if access.kind == "get" and not issubclass(kind, dict):
             return True
         return any(_is_python(kind, name) for name in _METHODS[access.kind])
-    if issubclass(kind, State) or (issubclass(kind, ModuleType) and is_trusted(value)):
+    if State in kind.__mro__ or (issubclass(kind, ModuleType) and is_trusted(value)):
         return False
     if _is_python(kind, "__getattribute__"):
         return True

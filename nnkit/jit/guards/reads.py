@@ -133,8 +133,7 @@ def _reflection(code: list[dis.Instruction], at: int, line: int) -> Read:
     end = _end_of_chain(code, at + 2)
     name, second, third = code[end : end + 3]
     has_default = second.opname in (*_CONSTANTS, *_VARIABLES) and _is_call(third, 3)
-    is_whole = _is_call(second, 2) or has_default
-    if name.opname == "LOAD_CONST" and is_whole:
+    if (is_whole := _is_call(second, 2) or has_default) and name.opname == "LOAD_CONST":
         return Read("attribute", name.argval, line)
     user = _user_of(code, end + 1, 0) or 0
     is_formatted = code[user].opname == "BUILD_STRING" and _is_call(code[user + 1], 2)
@@ -183,6 +182,8 @@ def _rest_of_chain(
         if user is not None and code[user].opname == "CALL" and code[user + 1].argval == "append":
             return (*chain[:-1], Access("any item"), attribute("append")), False, None
         return chain, False, None
+    if not above and code[end].opname.endswith(("IF_NONE", "IF_NOT_NONE")):
+        return chain, False, "<tested>"  # as if stored in a variable that nothing reads
     user = _user_of(code, end, above)
     if user is None:
         return chain, False, None

@@ -79,9 +79,7 @@ def is_trusted(thing: object) -> bool:
 
 def is_impure(module: object, name: str) -> bool:
     """For a function or class whose code cannot be watched."""
-    if trust_in(module) is Trust.NONE:
-        return name not in _HARMLESS
-    return name in _IMPURE
+    return name not in _HARMLESS if trust_in(module) is Trust.NONE else name in _IMPURE
 
 
 def is_installed(file: str | None) -> bool:
