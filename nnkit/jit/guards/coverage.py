@@ -3,20 +3,25 @@
 import gc
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from inspect import CO_VARARGS
+from functools import cached_property
+from inspect import CO_VARARGS, CO_VARKEYWORDS
 from io import IOBase
-from types import CodeType, FrameType
+from itertools import takewhile
+from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from nnkit.core.modes import modes
 from nnkit.core.tracing import Untraceable
+from nnkit.jit.guards.checks import follow
 from nnkit.jit.guards.objects import is_array_like
-from nnkit.jit.guards.reads import Access
-from nnkit.jit.guards.trust import Trust, is_installed, trust_in
+from nnkit.jit.guards.reads import ANY_NAME, Access, Read, reads_of
+from nnkit.jit.guards.trust import Trust, is_installed, is_trusted, trust_in
+from nnkit.jit.structure import is_literal
 
-_LOOKUPS = ("__getattr__", "__getattribute__", "__getitem__")
+_LOOKUPS = ("__getattr__", "__getattribute__", "__getitem__", "get")
 Hook = Callable[[FrameType, str, Any], Any]
 
 
@@ -35,16 +40,47 @@ class Function:
 
     def __init__(self, frame: FrameType, called_from: Site | None) -> None:
         self.code, self.globals, self.builtins = frame.f_code, frame.f_globals, frame.f_builtins
-        self.offsets: set[int] = set()
+        self.offsets: Counter[int] = Counter()  # how often each instruction ran
+        self.offset = 0  # the latest
         self.receivers: dict[int, object] = {}  # its first arguments
+        self.calls: dict[int, list[tuple[Function, dict[str, object]]]] = defaultdict(list)
+        self._naming = {
+            at: x.named_by
+            for ats, x in reads_of(self.code, id(self.code))
+            for at in ats
+            if x.named_by
+        }
+        self._names: dict[str, list[Any]] = defaultdict(list)  # what those variables held
         self._called_from = called_from if is_installed(self.code.co_filename) else None
 
-    def site(self, line: int) -> Site:
-        return self._called_from or Site(self.code.co_filename, line)
+    def site(self, line: int = 0) -> Site:
+        return self._called_from or Site(self.code.co_filename, line or self.code.co_firstlineno)
 
     def note(self, frame: FrameType, event: str, argument: object) -> Hook:
-        self.offsets.add(frame.f_lasti)
+        if event == "opcode":
+            self.offset = frame.f_lasti
+            self.offsets[self.offset] += 1
+            if variable := self._naming.get(self.offset):
+                self._names[variable].append(frame.f_locals.get(variable))
         return self.note
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        """Those of the instructions that ran, with the names that `getattr(x, name)` was given."""
+        found = []
+        for offsets, read in reads_of(self.code, id(self.code)):
+            names = self._names[read.named_by]
+            if not self.offsets or not offsets.isdisjoint(self.offsets):
+                is_known = set(map(type, names)) == {str}
+                found += [Read("attribute", x, read.line) for x in {*names}] if is_known else [read]
+        return found
+
+    def aliases(self, read: Read, value: object) -> set[tuple["Function", str]]:
+        """The variables that alone take a read's value. A call must always enter watched code."""
+        if not isinstance(at := read.goes_to, int):
+            return {(self, at)} if at else set()
+        found = [{(to, x) for x in given if given[x] is value} for to, given in self.calls[at]]
+        return set().union(*found) if len(found) == self.offsets[at] and all(found) else set()
 
 
 class Coverage:
@@ -54,10 +90,16 @@ class Coverage:
         self.functions: dict[tuple[int, int], Function] = {}
         self.trusted: dict[int, CodeType] = {}
         # Libraries' attributes and items, which are cheaper to look up again than to look into.
-        self.lookups: dict[tuple[int, Access], tuple[object, Site]] = {}
+        self.lookups: dict[tuple[int, str], tuple[object, Access, Site]] = {}
+        self.plugins: dict[int, tuple[object, Site]] = {}  # whose methods nnkit called, as a rule's
         self.entropy: Site | None = None  # where trusted code asked the system for randomness
         self.may_draw: Site | None = None  # where unwatched code may have used a global generator
         self._base: FrameType | None = None
+        # All reads by name, once the trace has ended. `names` adds those of trusted code.
+        self.attributes: dict[str, list[tuple[Read, Function]]] = defaultdict(list)
+        self.globals: dict[str, set[Site]] = defaultdict(set)
+        self.prefixes: dict[str, Site] = {}  # of the names that code computes
+        self.names: set[str] = set()
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
@@ -75,11 +117,31 @@ class Coverage:
                 gc.enable()
             if is_intact := sys.gettrace() is hook:
                 sys.settrace(previous)
+            self._index_reads()
         if not is_intact:
             raise Untraceable("a debugger stopped in it")
 
+    def _index_reads(self) -> None:
+        for function, read in [(x, read) for x in self.functions.values() for read in x.reads]:
+            if read.scope == "global":
+                self.globals[read.name].add(function.site(read.line))
+            elif read.scope == "attribute":
+                self.attributes[read.name].append((read, function))
+            if read.name.endswith(ANY_NAME) and read.scope == "attribute":
+                owner = follow(function.globals, read.chain)
+                if not (isinstance(owner, ModuleType) and is_trusted(owner)):
+                    self.prefixes.setdefault(read.name[:-1], function.site(read.line))
+        self.names.update(self.attributes, *[code.co_names for code in self.trusted.values()])
+
+    def reflection(self, name: str) -> Site | None:
+        """Where code may look `name` up, having computed it."""
+        return next((site for x, site in self.prefixes.items() if name.startswith(x)), None)
+
+    def find(self, code: object, namespace: object) -> Function | None:
+        return self.functions.get((id(code), id(namespace)))
+
     def instructions(self) -> dict[tuple[int, int], set[int]]:
-        return {key: function.offsets for key, function in self.functions.items()}
+        return {key: set(function.offsets) for key, function in self.functions.items()}
 
     def _enter(self, frame: FrameType, event: str, argument: object) -> Hook | None:
         code = frame.f_code
@@ -98,36 +160,44 @@ class Coverage:
         return None
 
     def _watch(self, frame: FrameType) -> Hook | None:
-        origin = self._origin(frame)
-        if origin is None or _serves_nnkit(self._frames(frame)):
+        if (origin := self._origin(frame)) is None or _serves_nnkit(self._frames(frame)):
             return None
-        for outer in reversed(list(self._library_frames(frame))):
+        installed = takewhile(lambda x: is_installed(x.f_code.co_filename), self._frames(frame))
+        for outer in reversed(list(installed)):
             receiver = _receiver(outer)
             if is_array_like(receiver):  # guarded by its contents instead
                 self.may_draw = self.may_draw or origin
                 return None
             if lookup := _lookup(outer):
-                self.lookups[id(receiver), lookup] = receiver, origin
+                self.lookups[id(receiver), repr(lookup)] = receiver, lookup, origin
                 return None
         key = id(frame.f_code), id(frame.f_globals)
         if key not in self.functions:
             self.functions[key] = Function(frame, origin)
         function, receiver = self.functions[key], _receiver(frame)
         function.receivers[id(receiver)] = receiver
+        self._note_caller(frame, function, receiver)
         frame.f_trace = function.note
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return function.note
+
+    def _note_caller(self, frame: FrameType, function: Function, receiver: object) -> None:
+        code, outer = frame.f_code, frame.f_back or frame
+        is_method = hasattr(type(receiver), code.co_name)
+        if caller := self.find(outer.f_code, outer.f_globals):
+            count = code.co_argcount + code.co_kwonlyargcount
+            names = (
+                () if code.co_flags & (CO_VARARGS | CO_VARKEYWORDS) else code.co_varnames[:count]
+            )
+            given = {name: frame.f_locals.get(name) for name in names}
+            caller.calls[caller.offset].append((function, given))
+        elif is_method and outer.f_globals.get("__name__", "").startswith("nnkit."):
+            self.plugins[id(receiver)] = receiver, function.site()
 
     def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None and frame is not self._base:
             yield frame
             frame = frame.f_back
-
-    def _library_frames(self, frame: FrameType) -> Iterator[FrameType]:
-        for outer in self._frames(frame):
-            if not is_installed(outer.f_code.co_filename):
-                break
-            yield outer
 
     def _origin(self, frame: FrameType) -> Site | None:
         """The user's line that led to this frame, or None if what it does cannot matter."""
@@ -144,13 +214,11 @@ class Coverage:
 
 def _is_aside(frame: FrameType, trust: Trust) -> bool:
     """Whether a frame writes output or imports a module."""
-    code = frame.f_code
+    name = frame.f_code.co_name
     if trust is Trust.OUTPUT:
-        return code.co_name != "__iter__"  # a progress bar runs the user's iterator
-    if code.co_name in ("write", "flush"):
-        stream = _receiver(frame)
-        return isinstance(stream, IOBase) or stream is sys.stdout or stream is sys.stderr
-    return False
+        return name != "__iter__"  # a progress bar runs the user's iterator
+    stream = _receiver(frame) if name in ("write", "flush") else ...
+    return isinstance(stream, IOBase) or stream is sys.stdout or stream is sys.stderr
 
 
 def _serves_nnkit(frames: Iterator[FrameType]) -> bool:
@@ -175,15 +243,18 @@ def _receiver(frame: FrameType) -> object:
 
 def _lookup(frame: FrameType) -> Access | None:
     code = frame.f_code
+    if code.co_name not in _LOOKUPS or trust_in(frame.f_globals.get("__name__")) is not Trust.NONE:
+        return None
+    given = tuple(map(frame.f_locals.get, code.co_varnames[1 : code.co_argcount]))
     if (
-        code.co_name in _LOOKUPS
-        and code.co_argcount == 2
-        and trust_in(frame.f_globals.get("__name__")) is Trust.NONE
+        len(given) != 1 + (code.co_name == "get")
+        or type(given[0]) not in (str, int)
+        or not is_literal(given[-1])
     ):
-        key = frame.f_locals.get(code.co_varnames[1])
-        if type(key) is str:
-            return Access("item" if code.co_name == "__getitem__" else "attribute", key)
-    return None
+        return None
+    if code.co_name == "get":
+        return Access("get", given) if isinstance(_receiver(frame), Mapping) else None
+    return Access("item" if code.co_name == "__getitem__" else "attribute", given[0])
 
 
 def _asks_for_entropy(frame: FrameType) -> bool:
@@ -192,7 +263,6 @@ def _asks_for_entropy(frame: FrameType) -> bool:
     if not isinstance(_receiver(frame), random.SystemRandom):
         return False
     # `np.random.RandomState(seed)` asks too, and discards the answer.
-    caller = frame.f_back
-    assert caller is not None
+    caller = frame.f_back or frame
     has_arguments = caller.f_code.co_code[caller.f_lasti + 1] > 0
     return not (has_arguments and "RandomState" in caller.f_code.co_names)

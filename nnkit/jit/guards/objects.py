@@ -1,18 +1,20 @@
 """Introspection for guards: where an object keeps its state, and whether a lookup runs Python."""
 
+import csv
 import enum
 import sys
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
-from contextlib import suppress
 from inspect import getattr_static
-from io import IOBase
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, ModuleType
+from io import IOBase, StringIO
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from nnkit.core.storage import TensorBase
 from nnkit.fields.state import State
-from nnkit.fields.stateful import Stateful
+from nnkit.fields.stateful import StatefulType
 from nnkit.jit.guards.reads import Access
 from nnkit.jit.guards.trust import is_installed, is_trusted
 
@@ -21,6 +23,8 @@ _ADDING: dict[type, tuple[str, ...]] = {
     list: ("append", "extend"),
     deque: ("append", "appendleft", "extend"),
     set: ("add",),
+    Counter: ("update",),
+    type(csv.writer(StringIO())): ("writerow", "writerows"),
 }
 _METHODS = {"item": ("__getitem__", "__missing__"), "get": ("get",), "length": ("__len__",)}
 _ABSENT = object()
@@ -50,7 +54,9 @@ def _is_library_class(kind: type) -> bool:
 def is_array_like(value: object) -> bool:
     """Whether this is another library's tensor, table or sparse matrix."""
     kind = type(value)
-    return hasattr(kind, "shape") and _is_library_class(kind) and not is_nnkits(kind)
+    converts = hasattr(kind, "__array__") or hasattr(kind, "toarray")
+    is_ours = issubclass(kind, np.ndarray | np.generic | TensorBase) or type(kind) is StatefulType
+    return converts and not is_ours and hasattr(kind, "shape") and _is_library_class(kind)
 
 
 def is_nnkits(kind: type) -> bool:
@@ -62,7 +68,7 @@ def is_watched_class(kind: type) -> bool:
     marks = ("builtins", "abc", "typing")  # `object`, `ABC` and `Generic` read nothing
     return (
         native_base(kind) is object
-        and not hasattr(kind, "shape")
+        and not hasattr(kind, "__array__")
         and all(base.__module__ in marks or not is_trusted(base) for base in kind.__mro__)
         and not _is_python(kind, "__getattribute__")
     )
@@ -70,31 +76,9 @@ def is_watched_class(kind: type) -> bool:
 
 def is_guarded_whole(value: object) -> bool:
     """Others are guarded by the names that were read: a library's private state may be endless."""
-    kind = type(value)
-    if issubclass(kind, type | ModuleType | FunctionType | enum.Enum):
+    if issubclass(kind := type(value), type | ModuleType | FunctionType | enum.Enum):
         return False
-    return issubclass(kind, Stateful) or is_trusted(kind) or not _is_library_class(kind)
-
-
-def slots_of(kind: type) -> dict[str, Any]:
-    return {
-        name: member
-        for base in kind.__mro__
-        if "__slots__" in vars(base) and base not in (Stateful, TensorBase)
-        for name, member in vars(base).items()
-        if type(member) is MemberDescriptorType
-    }
-
-
-def attributes_of(value: object) -> dict[str, Any]:
-    """Those in its `__dict__` and in its slots."""
-    found: dict[str, Any] = {}
-    with suppress(AttributeError):
-        found |= native_base(type(value)).__getattribute__(value, "__dict__")
-    for name, slot in slots_of(type(value)).items():
-        with suppress(AttributeError):
-            found[name] = slot.__get__(value)
-    return found
+    return isinstance(kind, StatefulType) or is_trusted(kind) or not _is_library_class(kind)
 
 
 def is_log(value: Any, chain: Sequence[Access]) -> bool:
@@ -113,7 +97,7 @@ def runs_python(value: object, access: Access) -> bool:
         if access.kind == "get" and not issubclass(kind, dict):
             return True
         return any(_is_python(kind, name) for name in _METHODS[access.kind])
-    if issubclass(kind, State) or (issubclass(kind, ModuleType) and is_trusted(value)):
+    if State in kind.__mro__ or (issubclass(kind, ModuleType) and is_trusted(value)):
         return False
     if _is_python(kind, "__getattribute__"):
         return True
