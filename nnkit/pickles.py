@@ -11,13 +11,16 @@ _OPS = """
 _MOVED = {
     "autograd.base": "core.storage",
     "autograd.conversion": "core.conversion",
+    "autograd.modes": "core.modes",
     "autograd.ops": "ops",
     **{f"autograd.ops.{name}": f"ops.{name}" for name in _OPS.split()},
+    "backends.cpu.threads": "backends.threads",
+    "functional.batch_normalization": "functional.normalization",
     "modules.batch_norm": "modules.normalization",
     "modules.cells": "modules.recurrent",
     "modules.transformer_stacks": "modules.transformer",
-    "visitors.report": "visitors.loading.match",
     "optim.recipe": "optim.rule",
+    "visitors.report": "visitors.loading.match",
 }
 _RENAMED = {"Recipe": "RuleWithOptions"}
 

@@ -7,7 +7,7 @@ import griffe
 
 class AssignedFunctions(griffe.Extension):
     def on_members(self, *, obj, **_):
-        if obj.path.startswith(("nnkit.autograd.", "nnkit.functional.")):
+        if obj.path.startswith(("nnkit.autograd.", "nnkit.ops.", "nnkit.functional.")):
             for name, value in vars(griffe.dynamic_import(obj.path)).items():
                 known = obj.members.get(name)
                 is_assigned = known is None or isinstance(known, griffe.Attribute)

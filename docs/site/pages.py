@@ -88,4 +88,5 @@ def public_names(package):
 def topic_of(value):
     if value.__module__.startswith("nnkit.modules") and value is not nn.Module:
         return "layers"
-    return "tensors" if value.__module__.startswith("nnkit.autograd") else "modules"
+    is_about_tensors = value.__module__.startswith(("nnkit.autograd", "nnkit.ops", "nnkit.core"))
+    return "tensors" if is_about_tensors else "modules"

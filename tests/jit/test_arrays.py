@@ -13,7 +13,9 @@ import pytest
 
 import nnkit as nn
 from nnkit import errors
+from nnkit.backends.plans import NUMPY_TARGET
 from nnkit.graph.ir import CHECK, evaluate
+from nnkit.graph.passes.decompose import decompose
 from nnkit.jit import program, recording
 from nnkit.jit.structure import Call, flatten
 from tests.autograd.op_table import ROWS
@@ -31,7 +33,7 @@ SAMPLES = {
 
 class NumPyPlan:
     def __init__(self, graph, workspace, owner):
-        self.graph, self.owner = graph, owner
+        self.graph, self.owner = decompose(graph, NUMPY_TARGET), owner
 
     def run(self, inputs):
         known = dict(zip(self.graph.inputs, inputs, strict=True))
@@ -39,8 +41,8 @@ class NumPyPlan:
             if node.primitive is CHECK and not evaluate(node.operands[0], known):
                 raise self.owner.fail(node, [evaluate(x, known) for x in node.operands])
         outputs = [evaluate(node, known).copy() for node in self.graph.outputs]
-        for target, node in self.graph.writes.items():
-            self.owner.complete(target, evaluate(node, known).copy())
+        for position, node in zip(self.owner.written, self.graph.writes.values(), strict=True):
+            self.owner.complete(position, evaluate(node, known).copy())
         return outputs
 
 
