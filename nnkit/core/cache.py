@@ -135,8 +135,8 @@ def add(
             graph = replace(graph, outputs=[], writes=writes).unchecked()
             plan = _plan(graph, trace, is_guarded=False)
             entry = None if plan.pauses else Entry(function, executor, plan.prepared, dry_run)
-        elif any(node.kind not in (Kind.SOURCE, Kind.VIEW) for node in graph.nodes):
-            entry = Entry(function, executor, _plan(graph, trace).run)  # else it would copy a view
+        elif _computes(graph):
+            entry = Entry(function, executor, _plan(graph, trace).run)
     if entry and _forced is not None:
         entry = _logging(entry, _forced[1])
     _keep(key, entry or False)
@@ -188,6 +188,12 @@ def _traced(function: Function, arguments: Sequence[Any], target: Target) -> tup
     with tracing(trace), no_grad(), watched_by():
         results = function(*map(stand_in, arguments))
         return trace, trace.graph([trace.read(x) for x in results])
+
+
+def _computes(graph: Graph) -> bool:
+    """If it only takes views, a plan would copy what costs nothing."""
+    is_counted = any(x.primitive is primitives.arange for x in graph.outputs)
+    return is_counted or any(x.kind not in (Kind.SOURCE, Kind.VIEW) for x in graph.nodes)
 
 
 def _is_small(graph: Graph) -> bool:

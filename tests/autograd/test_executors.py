@@ -143,6 +143,7 @@ def test_threads_share_an_ops_plans():
         (F.gelu, LARGE_COMPOSITE, 1, Executor.NATIVE),
         (nn.exp, LARGE_PRIMITIVE - 1, CALLS_BEFORE_SCRIPTING + 1, None),
         (nn.exp, LARGE_PRIMITIVE, 1, Executor.NATIVE),
+        (lambda x: nn.arange(x.size), LARGE_PRIMITIVE, 1, Executor.NATIVE),
         (lambda x: F.max_pool1d(x[None], 2), LARGE_WINDOWED, 1, Executor.NATIVE),
     ],
 )
