@@ -121,7 +121,7 @@ def _sparse(node: Node, threads: int) -> Stages:
 def _nested(body: Graph) -> Nested:
     _, memory = schedule(body, CPU_TARGET)
     tasks = [task for step in memory.steps for (task,) in stages_of(step, memory, threads=1)]
-    assert PAUSE not in tasks
+    assert PAUSE not in tasks, f"every op in the body of a loop needs a kernel:\n{body}"
     return Nested(tasks, memory)
 
 
