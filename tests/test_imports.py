@@ -54,7 +54,8 @@ def test_a_name_works_as_the_first():
 def test_a_name_may_first_be_used_inside_a_compiled_function():
     program = """
 nn = afresh()
-double = nn.compile(lambda x: [getattr(nn, name) for name in nn.__all__] and x * 2)
+names = [name for name in nn.__all__ if name != "get_num_threads"]  # which is impure, so refused
+double = nn.compile(lambda x: [getattr(nn, name) for name in names] and x * 2)
 print(double(nn.tensor(1)).item(), double(nn.tensor(2)).item(), double.traces)
 """
     assert run(program) == ["2", "4", "1"]
