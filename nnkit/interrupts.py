@@ -1,19 +1,22 @@
-"""Defers signal handlers while something is half done.
+"""Defers signal handlers, and the garbage collector, while something is half done.
 
 Python runs a handler between any two bytecodes of the main thread, and it may raise or save.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at ten times the cost
+import gc
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache, partial, wraps
 from importlib import import_module
 from itertools import compress
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _SIGNALS = sorted(_signal.valid_signals())
 
 
@@ -81,6 +84,22 @@ def catching(*kinds: type[Exception]) -> Iterator[list[Exception]]:
         if not isinstance(error, kinds):
             raise
         caught.append(error)
+
+
+def collector_paused(function: Callable[P, T]) -> Callable[P, T]:
+    """Not a context manager, since a signal handler may raise as its `__exit__` starts."""
+
+    @wraps(function)
+    def paused(*args: P.args, **kwargs: P.kwargs) -> T:
+        was_enabled = gc.isenabled()
+        try:
+            gc.disable()
+            return function(*args, **kwargs)
+        finally:
+            if was_enabled:
+                gc.enable()
+
+    return paused
 
 
 @cache

@@ -4,7 +4,6 @@ Arrays lie on `ctypes` memory that no other array overlaps, so a field may take 
 """
 
 import ctypes
-import gc
 import mmap
 import os
 from collections import defaultdict
@@ -164,15 +163,3 @@ def map_all(tensors: Mapping[str, Blockwise]) -> dict[str, NDArray[Any]]:
             arrays[name] = np.ndarray(spec.array_shape, spec.dtype, memory, start)
     arrays |= read_all({name: tensor for name, tensor in tensors.items() if name not in arrays})
     return {name: arrays[name] for name in tensors}
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """None of those objects is in a cycle, yet the collector would scan them again and again."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from nnkit.checkpoint import bulk, paths
 from nnkit.checkpoint.blocks import as_bytes
-from nnkit.checkpoint.bulk import collector_paused
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.files import PathLike, reporting
@@ -20,6 +19,7 @@ from nnkit.checkpoint.formats.listing import Listing
 from nnkit.checkpoint.manifest import Manifest
 from nnkit.checkpoint.names import unknown_key
 from nnkit.errors import ArgumentError, CheckpointError, MissingFileError
+from nnkit.interrupts import collector_paused
 
 _ATTEMPTS = 20  # at opening a checkpoint that other processes keep saving over
 
@@ -32,7 +32,7 @@ class Checkpoint(Mapping[str, NDArray[Any]]):
     any, and `left_out` names the rest.
     """
 
-    @collector_paused()
+    @collector_paused  # it would scan the objects of every tensor again and again
     def __init__(self, path: PathLike, verify: bool = True, key: str | None = None) -> None:
         self.path = os.fsdecode(path)
         self.files: list[File] = []

@@ -75,8 +75,7 @@ class _Observed(NamedTuple):
 
 
 def _observe(function: Callable[..., Any], call: Call, coverage: Coverage) -> _Observed:
-    with coverage.measuring():
-        recording = record(function, call)
+    recording = coverage.measure(record, function, call)
     used = [*recording.trace.modules, *recording.trace.fields.values()]
     captures = _captures(function, call, coverage, used)
     if any(recording.takes_array.values()):

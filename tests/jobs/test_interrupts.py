@@ -60,8 +60,8 @@ def attempt(moment):
             imports.append(arguments[0])
             if len(imports) - 1 == moment:
                 signal.raise_signal(signal.SIGINT)
-    sys.addaudithook(interrupt)
     with tempfile.TemporaryDirectory() as os.environ["NNKIT_CACHE"]:
+        sys.addaudithook(interrupt)
         try:
             call()
         except KeyboardInterrupt:

@@ -1,26 +1,26 @@
 """Code coverage of one trace: which functions ran, and which of their instructions."""
 
-import gc
 import random
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import cached_property
 from inspect import CO_VARARGS, CO_VARKEYWORDS
 from io import IOBase
 from itertools import takewhile
 from types import CodeType, FrameType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from nnkit.core.modes import modes
 from nnkit.core.tracing import Untraceable
+from nnkit.interrupts import collector_paused
 from nnkit.jit.guards.checks import follow
 from nnkit.jit.guards.objects import is_array_like
 from nnkit.jit.guards.reads import ANY_NAME, Access, Read, reads_of
 from nnkit.jit.guards.trust import Trust, is_installed, is_trusted, trust_in
 from nnkit.jit.structure import is_literal
 
+T = TypeVar("T")
 _LOOKUPS = ("__getattr__", "__getattribute__", "__getitem__", "get")
 Hook = Callable[[FrameType, str, Any], Any]
 
@@ -101,25 +101,23 @@ class Coverage:
         self.prefixes: dict[str, Site] = {}  # of the names that code computes
         self.names: set[str] = set()
 
-    @contextmanager
-    def measuring(self) -> Iterator[None]:
+    @collector_paused  # finalizers of unrelated objects would seem to be the function's calls
+    def measure(self, function: Callable[..., T], *args: object) -> T:
         """Raises `Untraceable` if a debugger takes the hook over, since code then runs unseen."""
-        previous, hook, collects = sys.gettrace(), self._enter, gc.isenabled()
-        self._base = sys._getframe(2)
+        previous, hook = sys.gettrace(), self._enter
+        self._base = sys._getframe()
         self._base.f_trace_opcodes |= sys.version_info[:2] == (3, 12)  # or 3.12 reports none
         try:
-            gc.disable()  # finalizers of unrelated objects would seem to be the function's calls
             sys.settrace(hook)
-            yield
+            result = function(*args)
         finally:
             self._base = None
-            if collects:
-                gc.enable()
             if is_intact := sys.gettrace() is hook:
                 sys.settrace(previous)
             self._index_reads()
         if not is_intact:
             raise Untraceable("a debugger stopped in it")
+        return result
 
     def _index_reads(self) -> None:
         for function, read in [(x, read) for x in self.functions.values() for read in x.reads]:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Never
 
 from nnkit import checkpoint
-from nnkit.checkpoint.bulk import collector_paused
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.names import as_patterns, matching
 from nnkit.core import edits
@@ -14,6 +13,7 @@ from nnkit.errors import ArgumentError, DTypeError, hints
 from nnkit.fields.origins import Origin, place_of
 from nnkit.fields.stateful import StatefulType
 from nnkit.fields.tensors import Field
+from nnkit.interrupts import collector_paused
 from nnkit.visitors.build import Build
 from nnkit.visitors.changes import Changes
 from nnkit.visitors.loading.advice import explain
@@ -61,7 +61,7 @@ def load(
         return load_state_dict(tree, file, *options, transform=transform, dry_run=dry_run)
 
 
-@collector_paused()
+@collector_paused  # it would scan the objects of every tensor again and again
 def load_state_dict(
     tree: Tree,
     arrays: Mapping[str, Any],
