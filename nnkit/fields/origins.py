@@ -32,10 +32,11 @@ class Origin(NamedTuple):
         if type(data) is Empty or type(data) is Node:
             return None
         start = max(data.size - _EXCERPT, 0) // 2
-        if type(data) is np.ndarray:
-            return cls(data.flat[start : start + _EXCERPT], draw, file)
-        excerpt = Tensor.wrap(data).flatten()[start : start + _EXCERPT].numpy()
-        return cls(excerpt, draw, file)
+        if type(data) is not np.ndarray:
+            excerpt = Tensor.wrap(data).flatten()[start : start + _EXCERPT].numpy()
+        else:
+            excerpt = data.flat[start : start + _EXCERPT] if data.size > _EXCERPT else data.copy()
+        return tuple.__new__(cls, (excerpt, draw, file))  # twice as fast as `cls`, once per field
 
     def digest(self) -> str:
         """Hashes the excerpt in float32, since last float64 bits may depend on the processor."""
