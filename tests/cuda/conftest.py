@@ -4,7 +4,11 @@ import pytest
 
 import nnkit as nn
 from nnkit.backends.devices import device_named
+from nnkit.jit.guards import trust
 from tests.cuda import stand_in
+
+# As CuPy is. Otherwise guards would watch the stand-in's own state, which other threads change.
+trust._MODULES[stand_in.__name__] = trust.trust_in("cupy")
 
 
 @pytest.fixture

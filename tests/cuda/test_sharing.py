@@ -56,4 +56,6 @@ def test_an_interrupted_step_changes_all_or_nothing(name, cuda, mode):
 
 
 def test_a_snapshot_waits_for_a_compiled_call(cuda):
-    assert_whole_beside_training(Run("compiled", cuda))
+    run = Run("compiled", cuda)
+    assert_whole_beside_training(run)
+    assert run.step.func.traces == 1
