@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from nnkit.backends.python_source import FunctionBuilder
 from nnkit.graph import primitives
 from nnkit.graph.ir import CHECK, CONSTANT, INPUT, Graph, Node, evaluate
 from nnkit.graph.layouts import base_of
 from nnkit.graph.primitives import Array, Primitive, Shape
+from nnkit.python_source import FunctionBuilder
 
 # A context in which NumPy gives NaN and infinity without a warning, as kernels do. Entering one
 # costs a twentieth of what `np.errstate` does.

@@ -15,7 +15,6 @@ from nnkit.backends.cpu.plan import Plan
 from nnkit.backends.cuda.plan import CudaPlan
 from nnkit.backends.devices import device_of, gpu_named
 from nnkit.backends.plans import Owner
-from nnkit.backends.python_source import FunctionBuilder
 from nnkit.backends.sharing import is_unique
 from nnkit.core.modes import modes
 from nnkit.core.tape import TapeNode
@@ -34,6 +33,7 @@ from nnkit.jit.structure import (
     Structure,
     unflatten,
 )
+from nnkit.python_source import FunctionBuilder
 
 _COMPILED = TapeNode(
     obstacle="gradients cannot flow back into a compiled function; call backward() inside it"

@@ -11,13 +11,13 @@ from typing import Any, TypeAlias
 import numpy as np
 import xxhash
 
-from nnkit.backends.python_source import FunctionBuilder
 from nnkit.core import edits
 from nnkit.core.storage import TensorBase
 from nnkit.graph.ir import digest
 from nnkit.graph.primitives import Array
 from nnkit.jit.guards.reads import LENGTH, Access
 from nnkit.jit.structure import same
+from nnkit.python_source import FunctionBuilder
 
 Guard: TypeAlias = Callable[[], str | None]  # gives the name of what changed, or None
 Getter: TypeAlias = Callable[[Any], Any]
