@@ -43,11 +43,14 @@ def torch_step(workload: Workload, weights: dict, compiled: bool, device: str = 
     mode = None if device == "cpu" else "reduce-overhead"  # which uses CUDA graphs
     forward = torch.compile(loss_of, dynamic=False, mode=mode) if compiled else loss_of
 
+    def tensors(x):
+        if isinstance(x, tuple):
+            return tuple(map(tensors, x))
+        return torch.as_tensor(x).to(device, memory_format=layout)
+
     def step(x, y):
         optimizer.zero_grad()
-        loss = forward(
-            torch.as_tensor(x).to(device, memory_format=layout), torch.as_tensor(y, device=device)
-        )
+        loss = forward(tensors(x), torch.as_tensor(y, device=device))
         loss.backward()
         optimizer.step()
         return loss.detach()

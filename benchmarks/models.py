@@ -1,6 +1,7 @@
 """The timed models, each written once for nnkit and PyTorch. `nn` and `F` are either library's."""
 
 from itertools import pairwise
+from operator import getitem
 
 
 def mlp(nn, F, widths):
@@ -131,3 +132,86 @@ def nnue(nn, F, features, width, classes):
 def table(nn, F, rows, width, fields, classes):
     tower = mlp(nn, F, (fields * width, 256, classes))
     return nn.Sequential(nn.Embedding(rows, width), nn.Flatten(), tower)
+
+
+def tagger(nn, F, vocabulary, length, width, heads, depth, classes):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tokens, self.places = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
+            layer = nn.TransformerEncoderLayer
+            self.layers = nn.Sequential(
+                *(layer(width, heads, 4 * width, 0.0, batch_first=True) for _ in range(depth))
+            )
+            self.head = nn.Linear(width, classes)
+
+        def forward(self, ids):
+            x, padding = self.tokens(ids) + self.places.weight[: ids.shape[1]], ids == 0
+            for layer in self.layers:
+                x = layer(x, src_key_padding_mask=padding)
+            return self.head(x).reshape(-1, classes)
+
+    return Model()
+
+
+def gat(nn, F, features, width, heads, depth, classes):
+    take = getattr(nn, "index_select", getitem)  # in PyTorch, `x[rows]` has a slow gradient
+
+    def totals(values, rows, count):
+        return nn.scatter_add(nn.zeros((count, values.shape[1])), rows[:, None], values, axis=0)
+
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.value = nn.Linear(width, width)
+            self.sender, self.receiver = (nn.Linear(width, heads, bias=False) for _ in range(2))
+
+        def forward(self, x, sources, targets):
+            nodes, values = x.shape[0], self.value(x)
+            scores = take(self.sender(values), sources) + take(self.receiver(values), targets)
+            scores = F.leaky_relu(scores, 0.2)
+            weights = (scores - scores.detach().max()).exp()
+            weights = weights / take(totals(weights, targets, nodes), targets)
+            messages = take(values, sources).reshape(-1, heads, width // heads) * weights[..., None]
+            return x + F.elu(totals(messages.reshape(-1, width), targets, nodes))
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = nn.Linear(features, width), nn.Linear(width, classes)
+            self.layers = nn.Sequential(*(Attention() for _ in range(depth)))
+
+        def forward(self, graphs):
+            x, sources, targets, graph_ids, sizes = graphs
+            x = self.embed(x)
+            for layer in self.layers:
+                x = layer(x, sources, targets)
+            return self.head(totals(x, graph_ids, sizes.shape[0]) / sizes[:, None])
+
+    return Model()
+
+
+def acoustic(nn, F, bands, width, classes):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = (nn.Conv1d(n, width, 3, 2, 1) for n in (bands, width))
+            self.gru, self.head = nn.GRU(width, width, batch_first=True), nn.Linear(width, classes)
+
+        def forward(self, x):
+            x = F.relu(self.second(F.relu(self.first(x))))
+            return self.head(self.gru(x.swapaxes(1, 2))[0]).reshape(-1, classes)
+
+    return Model()
+
+
+def pooled_cnn(nn, F, channels, classes):
+    def normed(before, after, stride=1):
+        convolution = nn.Conv2d(before, after, 3, stride, 1, bias=False)
+        return convolution, nn.BatchNorm2d(after), nn.ReLU()
+
+    layers = [*normed(*channels[:2], stride=2)]
+    for pair in pairwise(channels[1:]):
+        layers += [*normed(*pair), nn.MaxPool2d(2)]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels[-1], classes)
+    return nn.Sequential(*layers, *head)

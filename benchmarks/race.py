@@ -52,9 +52,9 @@ def _round(seconds: float) -> float:
     return elapsed / steps
 
 
-def _peak_bytes() -> int:
-    """`getrusage` would count the parent's peak too."""
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+def memory(field: str) -> int:
+    """This process's "VmRSS", or its peak "VmHWM". `getrusage` would count the parent's too."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def race(
@@ -79,5 +79,5 @@ def race(
             for name, home in homes.items():
                 time.sleep(_SETTLE_SECONDS)
                 best[name] = min(best[name], home.submit(_round, seconds).result())
-        peaks = {name: home.submit(_peak_bytes).result() for name, home in homes.items()}
+        peaks = {name: home.submit(memory, "VmHWM").result() for name, home in homes.items()}
     return {name: Timing(best[name], starts[name][1], peaks[name]) for name in contenders}

@@ -33,4 +33,7 @@ nn = SimpleNamespace(
     SparseBatch=lambda indices, size: indices,
     RotaryEmbedding=RotaryEmbedding,
     concatenate=torch.concatenate,
+    zeros=torch.zeros,
+    index_select=lambda x, rows: x.index_select(0, rows),
+    scatter_add=lambda zeros, rows, values, axis: zeros.index_add_(axis, rows[:, 0], values),
 )
