@@ -106,7 +106,7 @@ def accuracy(model: Any, *batch: Any, ignore_index: int = -100) -> Tensor:
             f"(batch, ...); got {scores.shape} and {labels.shape}"
         )
 
-    def failure(values: Array, are_odd: Array) -> OutOfRangeError:
+    def failure(values: Array, are_odd: Array, classes: Array) -> OutOfRangeError:
         label = values[are_odd][0]
         return OutOfRangeError(
             f"label {label} is out of range for {classes} classes; if it marks padding, use "
@@ -116,7 +116,7 @@ def accuracy(model: Any, *batch: Any, ignore_index: int = -100) -> Tensor:
     labels = labels if labels.is_floating else labels.to("int64")
     counted = labels != ignore_index
     are_odd = counted & ((labels < 0) | (labels >= classes))
-    check(~are_odd.any(), failure, labels, are_odd)
+    check(~are_odd.any(), failure, labels, are_odd, as_tensor(classes, like=scores))
     count = counted.sum()
     mean = reduce_losses(((guesses == labels) & counted).to("float64"), "mean", count)
     return mean if modes.on_mean is None else modes.on_mean(mean, count)

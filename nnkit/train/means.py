@@ -38,7 +38,7 @@ class Mean:
     def _note(self, mean: Tensor, count: Tensor) -> Tensor:
         if modes.trace is not self._trace:  # its values cannot leave the body of a loop
             return mean
-        if self._pooled is not None and len(self.inner) < len(self._pooled):
+        if self._pooled is not None and len(self.inner) < self._pooled.shape[0]:
             whole, usual = self._pooled[len(self.inner)].to(mean.dtype, mean.device)
             share = count.to(mean.dtype) / where(usual == 0, 1, usual)
             gradient_only = where(mean.isfinite(), mean - mean.detach(), 0)
@@ -112,7 +112,7 @@ def needs_pooling(reports: Sequence[Report], if_uneven: bool = False) -> bool:
     raise ArgumentError(
         f"a loss or metric is made of {min(lengths)} mean cross-entropies in one batch and of "
         f"{max(lengths)} in another, so its count is unknown; return (mean, count), such as "
-        "(loss, len(x)) for a mean over samples"
+        "(loss, x.shape[0]) for a mean over samples"
     )
 
 

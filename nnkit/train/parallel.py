@@ -114,8 +114,8 @@ def average_gradients(grads: Gradients, model: Tree, samples: TensorLike) -> Gra
         if is_dense:
             averaged[parameter] = mean
         else:  # it stays sparse, for `touched_rows_only`
-            rows = where(next(means) > 0, arange(len(mean), device=mean.device), -1)
-            averaged[parameter] = RowSparseGradient(rows, mean, len(mean))
+            rows = where(next(means) > 0, arange(mean.shape[0], device=mean.device), -1)
+            averaged[parameter] = RowSparseGradient(rows, mean, mean.shape[0])
     return averaged
 
 
@@ -130,7 +130,7 @@ def _touched(table: Tensor, gradient: Any) -> Tensor:
     if gradient is None:
         return zeros_like(table[:, 0])
     marks = (gradient.indices >= 0).to("float32")[:, None]
-    return RowSparseGradient(gradient.indices, marks, len(table)).dense()[:, 0]
+    return RowSparseGradient(gradient.indices, marks, table.shape[0]).dense()[:, 0]
 
 
 def _weighted_means(

@@ -168,9 +168,9 @@ def test_a_mean_for_each_sample(plain):
     model, (x, y) = tagger("float64"), padded()
     found = evaluate(model, Batches(x, y % 2, batch_size=3), {"it": each})
     assert found["it"] == pytest.approx(float(each(model, x, y % 2)))
-    with pytest.raises(errors.ArgumentError, match=r"such as \(loss, len\(x\)\)"):
+    with pytest.raises(errors.ArgumentError, match=r"such as \(loss, x\.shape\[0\]\)"):
         evaluate(model, Batches(x, y, batch_size=3), {"it": each})
-    assert_steps_are_those_of_one_batch(lambda m, x, y: (each(m, x, y), len(x)), 3, False)
+    assert_steps_are_those_of_one_batch(lambda m, x, y: (each(m, x, y), x.shape[0]), 3, False)
 
 
 @pytest.mark.parametrize(
