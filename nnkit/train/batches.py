@@ -15,6 +15,7 @@ from nnkit.fields.tensors import Buffer
 from nnkit.functional.arguments import require_counts
 from nnkit.graph.dtypes import INT64
 from nnkit.graph.primitives import Array
+from nnkit.train.ragged import Collation, Fill, Padding
 from nnkit.train.sources import Batch, as_sources, shuffled
 from nnkit.train.world import world
 
@@ -28,6 +29,12 @@ class Batches(Stateful):
     sets with `__len__` and `__getitem__`. The seed, the epoch and the position are fields; the data
     is not. A thread reads `prefetch` batches ahead: by default 2, or none of data in memory.
 
+    With `pad`, items are padded at the end of each axis to the largest in their batch. It is a fill
+    value, or a tuple with one for each part; None leaves a part alone, and a dict fills by key.
+    Or else `collate(items)` makes the batch from a list of items, which are tuples if there are
+    several `arrays`. It returns a tuple of parts, or the only part. With neither, items of unequal
+    shapes raise `ShapeError`.
+
     Under MPI each rank gets `batch_size` samples of a joint batch, unless `shard` is off.
     """
 
@@ -40,8 +47,19 @@ class Batches(Stateful):
         drop_last: bool = False,
         prefetch: int | None = None,
         shard: bool = True,
+        pad: Fill = None,
+        collate: Callable[[list[Any]], Any] | None = None,
     ) -> None:
-        self._sources = as_sources(arrays)
+        if pad is not None and collate is not None:
+            raise ArgumentError(
+                "expected pad or collate, got both; collate makes the whole batch, so leave out pad"
+            )
+        self._sources = as_sources(arrays, are_ragged=pad is not None or collate is not None)
+        self._ragged: Padding | Collation | None = None
+        if pad is not None:
+            self._ragged = Padding(self._sources, pad)
+        elif collate is not None:
+            self._ragged = Collation(self._sources, collate)
         if prefetch is None:
             prefetch = 0 if all(source.in_memory for source in self._sources) else 2
         require_counts(batch_size=batch_size)
@@ -76,7 +94,7 @@ class Batches(Stateful):
     def samples(self) -> Tensor:
         """How many samples the latest batch has, which a compiled function reads at each call.
 
-        It is the batch's length, or 0 on a rank for which the last batch had no sample left.
+        It counts items, however they were collated. It is 0 on a rank for which none was left.
         """
         return self._samples
 
@@ -137,9 +155,11 @@ class Batches(Stateful):
             yield end, batch
 
     def _take(self, positions: Array) -> Batch:
+        if self._ragged is not None:
+            return self._ragged.take(positions)
         batch: Batch = ()
         for source in self._sources:
-            batch += source.take(positions)
+            batch += source.take(positions, len(batch))
         return batch
 
     def _members(self) -> Iterable[tuple[str, object]]:

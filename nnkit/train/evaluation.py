@@ -17,6 +17,7 @@ from nnkit.jit.compiled import Compiled
 from nnkit.ops.creation import tensor
 from nnkit.train.batches import Batches
 from nnkit.train.means import Mean, Report, combined, needs_pooling, pool
+from nnkit.train.sources import require_rectangular
 from nnkit.train.world import world
 from nnkit.visitors.members import Tree
 from nnkit.visitors.training import eval_mode
@@ -39,7 +40,7 @@ class Evaluation:
     """When it is compiled, metrics that call the model alike share one forward pass."""
 
     def __init__(self, model: Tree, batches: Batches, metrics: Metrics, compile: bool) -> None:
-        require_batches(batches)
+        require_batches(batches, compile)
         if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
             raise DTypeError(
                 f'expected metrics such as {{"accuracy": nn.train.accuracy}}, got {metrics!r:.80}'
@@ -84,11 +85,13 @@ class Evaluation:
         return [[row[n] for row in rows] for n in range(count)]
 
 
-def require_batches(batches: object) -> None:
+def require_batches(batches: object, compile: bool) -> None:
     if not isinstance(batches, Batches):
         raise DTypeError(
             f"expected nn.train.Batches(*arrays, batch_size=...), got {type(batches).__name__}"
         )
+    if compile:
+        require_rectangular(batches._sources)
 
 
 def accuracy(model: Any, *batch: Any, ignore_index: int = -100) -> Tensor:

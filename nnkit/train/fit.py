@@ -75,7 +75,7 @@ def fit(
     """
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
     _require_kinds(optimizers, loss, callback, loss_scale)
-    require_batches(batches)
+    require_batches(batches, compile)
     require_counts(0, epochs=epochs)
     optional = {"patience": patience, "save_every": save_every}
     given = {name: count for name, count in optional.items() if count is not None}

@@ -1,6 +1,7 @@
 """Describes a run's model, data and start, so that no other run is resumed in its place."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +14,7 @@ from nnkit.fields.scalars import Scalar
 from nnkit.fields.stateful import Stateful, contents
 from nnkit.graph.primitives import Array
 from nnkit.train.batches import Batches
-from nnkit.train.sources import Source
+from nnkit.train.sources import Batch, Source, spread
 from nnkit.visitors.members import Tree
 from nnkit.visitors.walk import walk
 
@@ -22,7 +23,7 @@ Start: TypeAlias = dict[str, list[Any]]
 
 RANDOM = "random"  # stands for a column that differs from one reading to the next
 _MOST_BYTES, _PIECE_BYTES = 1 << 30, 1 << 20
-_MOST_ITEMS, _MOST_LISTED = 256, 16_384  # of a data set, and of a list
+_LITERALS = {bool, int, float, str, bytes}
 _MODES = ("training", "statistics_frozen")
 
 
@@ -49,7 +50,9 @@ def _is_setting(value: object) -> bool:
 def of_data(batches: Batches, role: str) -> Identity:
     found = {f"the number of {role} samples": str(batches.size)}
     found[f"the {role} order"] = f"shuffled by seed {batches.seed}" if batches.shuffle else "plain"
-    digests = [digest for source in batches._sources for digest in _digests(source)]
+    if is_ragged := batches._ragged is not None:
+        found[f"the form of {role} batches"] = str(batches._ragged)
+    digests = [digest for source in batches._sources for digest in _digests(source, is_ragged)]
     return found | {f"the hash of {role} column {n}": x for n, x in enumerate(digests)}
 
 
@@ -84,26 +87,27 @@ def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None
     return None
 
 
-def _digests(source: Source) -> list[str]:
-    """One for each column: of all rows, or of evenly spaced ones where that would take long."""
+def _digests(source: Source, is_ragged: bool) -> list[str]:
+    """One for each column: of all rows, or of evenly spaced ones where that would take long.
+
+    Ragged items are hashed as they are given, since their batches depend on the batch size.
+    """
     if source.by_item:
-        positions = _spread(len(source), _MOST_LISTED if source.in_memory else _MOST_ITEMS)
-        first, second = (_hashed(source, positions, 1) for _ in range(2))
+        read, arrays = (source.parts, _item_arrays) if is_ragged else (source.take, _arrays)
+        first, second = (_hashed(map(read, source.sample()[:, None]), arrays) for _ in range(2))
         return [x if x == y else RANDOM for x, y in zip(first, second, strict=True)]
     row = max(sum(x.nbytes for x in _arrays(source.take(np.array([0])))), 1)
-    return _hashed(source, _spread(len(source), _MOST_BYTES // row + 1), _PIECE_BYTES // row + 1)
+    positions, at_once = spread(len(source), _MOST_BYTES // row + 1), _PIECE_BYTES // row + 1
+    starts = range(0, len(positions), at_once)
+    return _hashed((source.take(positions[n : n + at_once]) for n in starts), _arrays)
 
 
-def _spread(size: int, most: int) -> Array:
-    return np.arange(size) if size <= most else np.linspace(0, size - 1, most, dtype=np.int64)
-
-
-def _hashed(source: Source, positions: Array, at_once: int) -> list[str]:
+def _hashed(batches: Iterable[Batch], arrays: Callable[[Any], Iterable[Array]]) -> list[str]:
     hashes: dict[int, Any] = {}
-    for start in range(0, len(positions), at_once):
-        for number, column in enumerate(source.take(positions[start : start + at_once])):
+    for batch in batches:
+        for number, column in enumerate(batch):
             digest = hashes.setdefault(number, xxhash.xxh3_64())
-            for array in _arrays(column):
+            for array in arrays(column):
                 digest.update(f"{array.dtype}{array.shape}".encode())
                 digest.update(
                     repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
@@ -119,3 +123,31 @@ def _arrays(column: Any) -> Iterator[Array]:
             yield from _arrays(part)
     else:
         yield column.numpy() if isinstance(column, Tensor) else np.asarray(column)
+
+
+def _item_arrays(root: Any) -> Iterator[Array]:
+    """The numbers and text in an item, but nothing that may differ in another process.
+
+    An object of an unknown class gives only the arrays among its public attributes, since the rest
+    may be caches, or lead to the whole data set.
+    """
+    pending, seen = [root], {}  # it keeps them alive, so that no id comes twice
+    while pending:
+        item = pending.pop()
+        if isinstance(item, np.ndarray) and item.dtype == object:
+            item = item.tolist()
+        if type(item) in _LITERALS or (type(item) is list and {*map(type, item)} <= _LITERALS):
+            yield np.asarray(item)
+        elif isinstance(item, PurePath):
+            yield np.asarray(str(item))
+        elif _is_array(item):
+            yield from _arrays(item)
+        elif id(item) not in seen and not isinstance(item, set | frozenset):  # those have no order
+            seen[id(item)] = item
+            attributes = getattr(item, "__dict__", {}).items()
+            public = (x for key, x in attributes if key[0] != "_" and not hasattr(type(item), key))
+            pending += contents(item) or filter(_is_array, public)
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__")

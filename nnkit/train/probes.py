@@ -14,6 +14,7 @@ from nnkit.core.modes import no_grad
 from nnkit.fields.tensors import Buffer, Parameter
 from nnkit.graph.primitives import Array
 from nnkit.jit.proxies import ArrayProxy
+from nnkit.jit.structure import flatten, unflatten
 from nnkit.ops.creation import tensor
 from nnkit.optim.optimizer import Optimizer
 from nnkit.train.batches import Batches
@@ -21,8 +22,9 @@ from nnkit.train.evaluation import Metrics
 from nnkit.train.identity import Identity, is_random
 from nnkit.train.means import Mean, Report
 from nnkit.train.parallel import broadcast
+from nnkit.train.ragged import Collation
 from nnkit.train.savepoints import possibly_undefined, restoring
-from nnkit.train.sources import Batch, map_columns
+from nnkit.train.sources import Batch
 from nnkit.train.steps import Loss, loss_of
 from nnkit.train.world import world
 from nnkit.visitors.members import Tree
@@ -154,16 +156,23 @@ class Probe:
         with restoring(batches.samples):
             batches._samples._write(tensor(size, "int64"))
             for positions in rows:
-                batch = tuple(
-                    _steady(column) if is_random(self._identity, role, number) else column
-                    for number, column in enumerate(batches._take(positions))
-                )
-                yield map_columns(_as_if_compiled, batch) if self._compile else batch
+                batch = batches._take(positions)
+                if not isinstance(batches._ragged, Collation):  # its parts are not the columns
+                    batch = tuple(
+                        _steady(column) if is_random(self._identity, role, number) else column
+                        for number, column in enumerate(batch)
+                    )
+                yield _as_if_compiled(batch) if self._compile else batch
 
 
-def _as_if_compiled(part: Any) -> Any:
+def _as_if_compiled(batch: Batch) -> Any:
     """A compiled loss may call tensor methods on arrays. Compiling the probe would take longer."""
-    return ArrayProxy._holding(tensor(part)._data) if isinstance(part, np.ndarray) else part
+    leaves: list[Any] = []
+    structure = flatten(batch, leaves)
+    proxies = (
+        ArrayProxy._holding(tensor(x)._data) if isinstance(x, np.ndarray) else x for x in leaves
+    )
+    return unflatten(structure, [], lambda _: next(proxies))
 
 
 def _steady(column: Any) -> Any:

@@ -37,7 +37,7 @@ def loss_of(loss: Loss, model: Tree, batch: Batch, pooled: Tensor | None = None)
 
 
 class Steps:
-    """`samples` holds the length of the latest batch, and `state` all that the loss may change.
+    """`samples` counts the latest batch's items, and `state` all that the loss may change.
 
     `wrap` compiles a function, or does not.
     """

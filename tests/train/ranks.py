@@ -16,7 +16,18 @@ import nnkit as nn
 from nnkit import functional as F
 from nnkit.train import Batches, World, parallel, world
 from tests.cuda import stand_in
-from tests.train.runs import data, everything, fit, loss, network, padded, tagger
+from tests.train.runs import (
+    data,
+    everything,
+    fit,
+    graphs,
+    loss,
+    network,
+    node_loss,
+    padded,
+    tagger,
+    union,
+)
 
 
 def joint_batches(size, variant=0, **options):
@@ -83,6 +94,26 @@ def on_padding(extra, **options):
     return model.state_dict(), run.history
 
 
+def on_graphs(**options):
+    """The ranks get different numbers of nodes, and at the end one gets no graph."""
+    batches = Batches(graphs(), batch_size=2 // world().size, collate=union)
+    options = {"validation": batches, "log_every": 1, "compile": False} | options
+    model, run = fit(tagger(), batches, loss=node_loss, **options)
+    return model.state_dict(), run.history
+
+
+def on_sequences():
+    """Each rank pads to its own length."""
+    items = [(x.nodes, x.labels) for x in graphs()]
+    batches = Batches(items, batch_size=4 // world().size, pad=(0, -100))
+
+    def tagging(model, x, y):
+        return F.cross_entropy(model(x).swapaxes(1, 2), y)
+
+    model, run = fit(tagger(), batches, loss=tagging, validation=batches, compile=False)
+    return model.state_dict(), run.history
+
+
 def divided():
     """Each rank has its own half of the training and the validation data."""
     rank, size = world().rank, world().size
@@ -99,6 +130,9 @@ TRAININGS = {
     "padded": lambda: on_padding(lambda loss, _: loss),
     "padded, with a mean over rows": lambda: on_padding(lambda loss, y: loss + y.square().mean()),
     "padded and accumulated": lambda: on_padding(lambda loss, _: loss / 2, accumulate=3),
+    "collated": on_graphs,
+    "collated and accumulated": lambda: on_graphs(accumulate=3),
+    "ragged": on_sequences,
     "even": lambda: fitted(24, compile=True),
     "uneven": lambda: fitted(23, compile=True),
     "one rank has no sample": lambda: fitted(17, compile=True),

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
@@ -26,6 +27,26 @@ def padded():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(7, 5, 4)), rng.integers(0, 3, (7, 5))
     return x, np.where(np.arange(5) < np.array([[1], [5], [0], [3], [5], [2], [4]]), y, -100)
+
+
+@dataclass
+class Graph:
+    nodes: np.ndarray
+    labels: np.ndarray
+
+
+def graphs(sizes=(1, 5, 0, 3, 5, 2, 4), seed=0):
+    rng = np.random.default_rng(seed)
+    return [Graph(rng.normal(size=(n, 4)), rng.integers(0, 3, n)) for n in sizes]
+
+
+def union(items):
+    """A collate function, whose first axis counts nodes and not items."""
+    return Graph(*(np.concatenate([getattr(x, key) for x in items]) for key in ("nodes", "labels")))
+
+
+def node_loss(model, graph):
+    return loss(model, graph.nodes, graph.labels)
 
 
 def tagger(dtype="float32", *middle):

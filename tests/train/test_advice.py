@@ -35,10 +35,36 @@ def test_arrays_as_arguments_and_padded_items():
     columns = {"x": [[1], [2, 3]], "y": [4, 5]}
     with refused("each as its own argument"):
         Batches(columns, batch_size=2)
-    with refused("pad them in the data set"):
+    with refused("such as pad=0, or else collate="):
         next(iter(Batches(*columns.values(), batch_size=2)))
-    (batch,) = Batches([[1, 0], [2, 3]], columns["y"], batch_size=2)
+    (batch,) = Batches(*columns.values(), batch_size=2, pad=0)
     assert [part.tolist() for part in batch] == [[[1, 0], [2, 3]], [4, 5]]
+    with refused("so leave out pad"):
+        Batches(columns["x"], batch_size=2, pad=0, collate=np.concatenate)
+    ((joined,),) = Batches(columns["x"], batch_size=2, collate=np.concatenate)
+    assert joined.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("items", "pad", "advice", "repaired", "new_pad"),
+    [
+        ([(1,), (2, 3)], -1, "make a sequence a list", [[1], [2, 3]], -1),
+        ([1, [2, 3]], -1, "reshape it in the data set", [[1], [2, 3]], -1),
+        ([([1], 0), ([2, 3], 0)], (-1,), "write None for a part", None, (-1, None)),
+        (
+            [np.uint8([1]), np.uint8([2, 3])],
+            -1,
+            "wider dtype",
+            [np.int16([1]), np.int16([2, 3])],
+            -1,
+        ),
+    ],
+)
+def test_repairs_of_padding(items, pad, advice, repaired, new_pad):
+    with refused(advice):
+        next(iter(Batches(items, batch_size=2, pad=pad)))
+    (batch,) = Batches(repaired or items, batch_size=2, pad=new_pad)
+    assert batch[0].tolist() == [[1, -1], [2, 3]]
 
 
 def test_a_decay_for_the_ema():
