@@ -48,7 +48,7 @@ def gpt(nn, F, vocabulary, length, width, heads, depth):
             self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
         def forward(self, x):
-            qkv = self.qkv(self.first(x)).reshape(len(x), length, 3, heads, -1)
+            qkv = self.qkv(self.first(x)).reshape(x.shape[0], length, 3, heads, -1)
             attended = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
             x = x + self.out(attended.swapaxes(1, 2).reshape(x.shape))
             return x + self.down(F.gelu(self.up(self.second(x)), approximate="tanh"))
@@ -88,7 +88,7 @@ def llama(nn, F, vocabulary, length, width, heads, key_heads, hidden):
             x = self.tokens(ids)
             y = self.first(x)
             query, key, value = (
-                layer(y).reshape(len(x), length, -1, size).swapaxes(1, 2)
+                layer(y).reshape(x.shape[0], length, -1, size).swapaxes(1, 2)
                 for layer in (self.query, self.key, self.value)
             )
             attended = F.scaled_dot_product_attention(

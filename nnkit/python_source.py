@@ -11,7 +11,7 @@ class FunctionBuilder:
         self._namespace: dict[str, Any] = {"__name__": __name__}
 
     def name(self, value: object) -> str:
-        name = f"object{len(self._namespace)}"
+        name = f"object{id(value)}"
         self._namespace[name] = value
         return name
 
@@ -21,3 +21,8 @@ class FunctionBuilder:
         exec(code, self._namespace)
         function: Callable[..., Any] = self._namespace.pop("entry")
         return function
+
+    def factory(self, constants: str, parameters: str, body: Iterable[str]) -> Callable[..., Any]:
+        """Makes such a function for each set of values of the `constants`, and compiles once."""
+        inner = [f"def entry({parameters}):", *(f"    {line}" for line in body), "return entry"]
+        return self.function(constants, inner)

@@ -17,6 +17,7 @@ import nnkit as nn
 from nnkit import visitors
 from nnkit.core.modes import modes, tracing
 from nnkit.core.tracing import Trace
+from nnkit.graph.sizes import Symbols
 from nnkit.interrupts import atomic, uninterrupted
 from tests import interrupts
 from tests.helpers import Holder, forcing
@@ -65,7 +66,7 @@ def test_an_interrupted_sparse_buffer_has_the_indices_of_its_values():
 
 def test_no_scope_outlasts_an_interrupt():
     def nested():
-        with tracing(Trace()), nn.no_grad(), tracing(Trace()), nn.no_grad():
+        with tracing(Trace(Symbols())), nn.no_grad(), tracing(Trace(Symbols())), nn.no_grad():
             len("")
 
     kept = []  # as a notebook keeps its last traceback
@@ -228,7 +229,7 @@ def test_a_snapshot_beside_a_training_thread_is_of_one_step(way, monkeypatch):
 def test_the_sorting_step_does_pause_between_writes():
     run = Run("sorting")
     run.step()
-    assert run.step.func._latest[1].plan._task_list.pauses_between_writes
+    assert run.step.func._latest[1].plan._plan.tasks.pauses_between_writes
 
 
 @pytest.mark.parametrize("way", WAYS)

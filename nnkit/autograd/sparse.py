@@ -54,7 +54,7 @@ _outer: Op = Op(
 def _multiplied(indices: Tensor, values: Tensor | None, weight: Tensor) -> Tensor:
     *batch, count = indices.shape
     rows, wide = (prod(batch), count), working_dtype(weight.dtype)
-    if not len(weight):  # there is no row for the padding to stand in for
+    if not weight.shape[0]:  # there is no row for the padding to stand in for
         return zeros((*batch, weight.shape[1]), weight.dtype, weight.device)
     values = ones(rows, wide, indices.device) if values is None else cast(values, wide)
     result = apply(

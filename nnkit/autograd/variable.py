@@ -53,6 +53,7 @@ class Variable(Tensor):
         """`value` in this field's shape, dtype and device, or an error that names it."""
         exact = value.detach() if is_tensor(value) else tensor(as_array_like(value))
         if not exact.shape and not is_tensor(value):
+            exact = narrow(exact, self.dtype, name) if self.size else exact
             exact = exact.broadcast_to(self.shape)
         if exact.shape != self.shape:
             raise ShapeError(f"expected {name} to have shape {self.shape}, got {exact.shape}")

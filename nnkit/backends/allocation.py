@@ -13,7 +13,7 @@ import numpy as np
 
 from nnkit.graph.dtypes import DType
 from nnkit.graph.primitives import Array, Shape
-from nnkit.graph.schedule.memory import ALIGNMENT
+from nnkit.graph.schedule.memory import ALIGNMENT, round_up
 
 _RECYCLED_FROM = 1 << 17  # bytes; malloc unmaps larger buffers, and they fault in anew
 _MOST_SPARE = 1 << 26
@@ -35,10 +35,14 @@ def aligned_window(memory: Any, size: int) -> Any:
 def aligned_empty(shape: Shape, dtype: DType) -> Array:
     """An array that starts on a cache line. Views of it refer to it, not to the memory below."""
     size = prod(shape) * dtype.itemsize
-    memory = _reclaim(size + (PAGE if size >= PAGE else ALIGNMENT))
-    window = aligned_window(memory, size)
     if _RECYCLED_FROM <= size <= _MOST_SPARE:
+        memory = _reclaim(_size_class(size) + PAGE)
+        window = aligned_window(memory, len(memory) - PAGE)  # ctypes makes a class for each length
         weakref.finalize(window, _recycle, memory).atexit = False
+    else:
+        window = aligned_window(
+            np.empty(size + (PAGE if size >= PAGE else ALIGNMENT), np.uint8), size
+        )
     return np.ndarray(shape, dtype, window)
 
 
@@ -46,11 +50,18 @@ def allocator_for(size: int) -> Callable[[Shape, DType], Array]:
     return aligned_empty if size >= _RECYCLED_FROM else np.empty
 
 
+def _size_class(size: int) -> int:
+    """Four to an octave, so that shapes that vary share buffers. Unused pages cost no memory."""
+    return round_up(size, 1 << size.bit_length() - 3)
+
+
 def _reclaim(size: int) -> Array:
+    """The latest buffer that is not much too large, since it may still be in cache."""
     # There is no lock, since a finalizer can run at any point; each `pop` is atomic.
+    fitting = range(size, size + size // 2)
     with suppress(IndexError):
         for position in reversed(range(len(_spare))):
-            if len(_spare[position]) == size and len(memory := _spare.pop(position)) == size:
+            if len(_spare[position]) in fitting and len(memory := _spare.pop(position)) in fitting:
                 return memory
     return np.empty(size, np.uint8)
 
@@ -69,5 +80,5 @@ class Workspace(threading.local):
         self.arena: Array = np.empty(0, np.uint8)
 
     def grow(self, size: int) -> Array:
-        self.arena = aligned_empty((size,), self.arena.dtype)
+        self.arena = aligned_empty((_size_class(max(size, PAGE)),), self.arena.dtype)
         return self.arena

@@ -28,6 +28,24 @@ class Nest(NamedTuple):
         places = {node: node for node in step.stored} | step.laid
         return cls(step.space, step.nodes, {node: layout_of(x) for node, x in places.items()})
 
+    def outline(self) -> tuple[object, list[Layout]]:
+        """What is equal for nests that differ only in which buffers they use; and their layouts."""
+        numbers: dict[Node, int] = {}
+        rows, layouts = [], []
+        for node in self.nodes:
+            for operand in node.operands:
+                if operand not in numbers:
+                    numbers[operand] = len(numbers)
+                    layouts.append(layout_of(operand))
+            numbers[node] = len(numbers)
+            rows.append((node.signature(), node.shape, *map(numbers.__getitem__, node.operands)))
+        layouts += self.stores.values()
+        firsts = {x: n for n, x in enumerate(layouts)}
+        kinds = [
+            (firsts[x], x.base.primitive is primitives.arange, x.base.dtype, x[1:]) for x in layouts
+        ]
+        return (self.space, *rows, *kinds, *map(numbers.__getitem__, self.stores)), layouts
+
     @classmethod
     def laying(cls, piece: Node, whole: Node, key: BasicKey, adding: bool = False) -> "Nest":
         """Copies a piece into a region of `whole`, or adds it to what is there."""

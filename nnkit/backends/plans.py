@@ -1,16 +1,22 @@
-"""What a plan is on every device: a scheduled graph, and whoever holds its inputs."""
+"""What a plan is on every device: a scheduled graph, its bindings, and whoever holds its inputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from nnkit.graph.ir import Graph, Node, Target, describe
+from nnkit.backends.numpy_executor import CPU
+from nnkit.graph.ir import BOUND, Graph, Node, Target, describe
 from nnkit.graph.layouts import base_of
 from nnkit.graph.primitives import Array, Kind
 from nnkit.graph.schedule.memory import Memory
 from nnkit.graph.schedule.steps import Step
+from nnkit.graph.sizes import Symbols
+from nnkit.interrupts import collector_paused
 
-NUMPY_TARGET = Target(has_loops=False, query_block=64)
-CPU_TARGET = Target(has_loops=True, query_block=64, folds_products=True)
-CUDA_TARGET = Target(has_loops=False, query_block=512)  # a GPU wants few, large launches
+NUMPY_TARGET = Target(has_loops=False, band=64)
+CPU_TARGET = Target(has_loops=True, band=64, folds_products=True)
+CUDA_TARGET = Target(has_loops=False, band=512)  # a GPU wants few, large launches
+
+_MOST_PLANS = 64
 
 
 class Owner:
@@ -36,6 +42,48 @@ class Owner:
             self.complete(position, value)
         number: int = check.params["number"]
         return self.failures[number](*values[1:split])
+
+
+class Plans:
+    """The plans of one trace. Most have one; sizes of 0 or 1, or past a threshold, get another.
+
+    Which plan serves some sizes follows from those sizes alone, and so do its results.
+    """
+
+    def __init__(self, symbols: Symbols, make: Callable[[Symbols], Any]) -> None:
+        self._symbols, self._make = symbols, make
+        self._holds = symbols.evaluator(())
+        self.plans: list[Any] = []
+
+    def serve(self, inputs: Sequence[Any]) -> bool:
+        """Whether the guards of the trace hold."""
+        return self._holds(*inputs) is not None
+
+    def bind(self, inputs: Sequence[Any]) -> Any:
+        """What runs the trace for these values of its symbols; None if one of its guards fails."""
+        if not self.serve(inputs):
+            return None
+        for plan in self.plans:
+            if binding := plan.bind(inputs):
+                return binding
+        plan = collector_paused(self._make)(symbols := self._symbols.at(inputs))
+        symbols.seal()
+        self.plans = [plan, *self.plans][:_MOST_PLANS]
+        return plan.bind(inputs)
+
+
+def symbolic_constants(memory: Memory) -> list[Any]:
+    return [x for node in memory.constants for x in node.params.get("numbers", ())]
+
+
+def constant_arrays(memory: Memory, numbers: Iterator[Any]) -> list[Array]:
+    """`numbers` gives the values of the `symbolic_constants`."""
+
+    def array(node: Node) -> Array:
+        given = [next(numbers) for _ in node.params["numbers"]]
+        return CPU.run(BOUND, (), {**node.params, "numbers": given})
+
+    return [array(x) if x.primitive is BOUND else x.params["value"] for x in memory.constants]
 
 
 def in_words(graph: Graph, memory: Memory, tasks: Callable[[Step], int]) -> str:

@@ -14,13 +14,15 @@ from nnkit.core.tape import Cotangent, Edge, SliceGradient, TapeNode, source_of
 from nnkit.core.views import add_slices, reshape_unchecked
 from nnkit.errors import GradientError
 from nnkit.graph.dtypes import working_dtype
-from nnkit.graph.primitives import Shape
+from nnkit.graph.primitives import Shape, broadcast_axes
+from nnkit.graph.sizes import is_symbolic, same_shape
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
     from nnkit.ops.row_sparse import RowSparseGradient
 
 _time = attrgetter("time")
+_MOST_SYMBOLIC_SLICES = 32  # a guard on their sizes would cost a trace
 _WHOLE_OR_SLICE = (TensorBase, SliceGradient)
 
 
@@ -115,7 +117,8 @@ class _Sums:
         if isinstance(cotangent, SliceGradient):
             self._add_slice(edge, cotangent)
             return
-        if cotangent._data.shape != shape:
+        own = cotangent._data.shape
+        if own != shape if modes.trace is None else not same_shape(own, shape):
             cotangent = _unbroadcast(cotangent, shape)
         if key not in self.dense:
             self.dense[key] = cast(cotangent, dtype)
@@ -135,9 +138,10 @@ class _Sums:
 
     def _add_slice(self, edge: Edge, piece: SliceGradient) -> None:
         key = id(edge[1])
-        self.unfinished.setdefault(key, (edge, []))[1].append(piece)
+        (slices := self.unfinished.setdefault(key, (edge, []))[1]).append(piece)
         self.waiting[key] = self.waiting.get(key, 0) + piece.values.size
-        if self.waiting[key] > 2 * prod(edge[2]):  # overlapping slices must not pile up
+        excess = self.waiting[key] - 2 * prod(edge[2])  # overlapping slices must not pile up
+        if len(slices) >= _MOST_SYMBOLIC_SLICES if is_symbolic(excess) else excess > 0:
             self._apply_slices(key)
 
     def _apply_slices(self, key: int) -> None:
@@ -159,11 +163,8 @@ class _Sums:
 
 
 def _unbroadcast(gradient: Tensor, shape: Shape) -> Tensor:
-    broadcast = gradient.shape
-    padded = (1,) * (len(broadcast) - len(shape)) + shape
-    axes = tuple([axis for axis, size in enumerate(padded) if size != broadcast[axis]])
-    summed = gradient.sum(axes, keepdims=True)
-    return summed if len(padded) == len(shape) else reshape_unchecked(summed, shape)
+    summed = gradient.sum(broadcast_axes(shape, gradient.shape), keepdims=True)
+    return summed if summed.ndim == len(shape) else reshape_unchecked(summed, shape)
 
 
 def _watched_vjp(node: TapeNode, gradient: Tensor, edges: list[Edge]) -> Sequence[Cotangent]:

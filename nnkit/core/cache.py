@@ -1,6 +1,8 @@
 """The trace cache: traces a pure function once for each kind of call, and picks its executor.
 
 Large primitives and their gradient rules, composite ops and each parameter's update all come here.
+A native trace has symbolic sizes, so a new shape only binds its plan.
+
 The executor depends only on sizes, except that a small call is traced once it has come often
 enough. That gives the same bits as op by op, so no result depends on what ran before.
 """
@@ -13,22 +15,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
 from nnkit.backends.allocation import Workspace
 from nnkit.backends.devices import kernels_allowed
 from nnkit.backends.numpy_executor import script
-from nnkit.backends.plans import CPU_TARGET, NUMPY_TARGET, Owner
+from nnkit.backends.plans import CPU_TARGET, NUMPY_TARGET, Owner, Plans
 from nnkit.core.modes import modes, no_grad, tracing, watched_by
 from nnkit.core.storage import TensorBase
-from nnkit.core.tracing import Trace, Untraceable
+from nnkit.core.tracing import Trace, Untraceable, is_followed
 from nnkit.errors import Error
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import is_supported
+from nnkit.graph.dtypes import DType, is_supported
 from nnkit.graph.ir import INPUT, Graph, Node, Target
-from nnkit.graph.primitives import Array, Kind, Primitive
+from nnkit.graph.primitives import Array, Kind, Primitive, Shape
+from nnkit.graph.sizes import Symbols, is_symbolic, map_symbols
 from nnkit.interrupts import imported
 
 if TYPE_CHECKING:
@@ -37,12 +40,13 @@ if TYPE_CHECKING:
 Function: TypeAlias = Callable[..., Sequence["Tensor"]]
 Run: TypeAlias = Callable[[list[Array]], list[Any]]
 
-# The elements from which kernels repay the milliseconds that each new shape takes to plan.
+# The elements from which kernels repay their planning.
 LARGE_PRIMITIVE = 1 << 17
 LARGE_COMPOSITE = 1 << 14  # also for a primitive that takes NumPy long for each element
 LARGE_WINDOWED = 1 << 10  # for a composite that works on windows, on channels or in a loop
 CALLS_BEFORE_SCRIPTING = 16
 _MOST_ENTRIES = 4096
+_MOST_TRACES = 32  # of one family, for sizes that its function tells apart
 _SLOW_IN_NUMPY = (
     primitives.matmul,  # which would also start a second pool of threads
     primitives.sparse_matmul,
@@ -70,11 +74,13 @@ class Entry(NamedTuple):
     executor: Executor
     run: Run
     dry_run: Run | None = None
+    settings: Any = None  # the first argument, unless that is a tensor
 
 
 _entries: dict[object, Any] = {}
 # Gives the `Entry` for a kind of call; False if it goes op by op; None if that is not decided.
 find: Callable[[object], Any] = _entries.get
+_families: dict[object, list[_Native]] = {}  # by the family and the kinds of the arguments
 _calls: Counter[object] = Counter()
 _workspace = Workspace()
 _forced: tuple[Executor | None, list[tuple[str, Executor]]] | None = None
@@ -106,48 +112,38 @@ def add(
     executor: Executor,
     function: Function,
     arguments: Sequence[Any],
-    *,
-    overwrites: int = 0,
-    checks: bool = True,
+    family: object = None,
+    **options: Any,
 ) -> Entry | None:
-    """Traces `function(*arguments)` for the calls that have this key. None means op by op.
+    """The entry of `function(*arguments)`, for the calls that have this key. None means op by op.
 
-    The function reads no tensor's value. If it `overwrites` that many of its last arguments, it
-    returns their new values. Without `checks`, those are known to pass.
+    The function reads no tensor's value. Those of one `family` compute the same from the same
+    arguments; by default it has only the function itself. `_Native` has the options.
     """
     if executor is Executor.OP_BY_OP:
         return None
-    entry, is_native = None, executor is Executor.NATIVE
     try:
-        trace, graph = _traced(function, arguments, CPU_TARGET if is_native else NUMPY_TARGET)
+        if executor is Executor.NATIVE:
+            entry = _bound(family or function, function, arguments, options)
+        else:
+            entry = _scripted(function, arguments)
     except (Error, Untraceable):  # op by op gives the error, or can use a tensor as a setting
-        pass
-    else:
-        graph = graph if checks else graph.unchecked()
-        if not is_native:
-            if not trace.has_large_ops and _is_small(graph):
-                entry = Entry(function, executor, script(graph, trace.failures, trace.late))
-        elif overwrites:
-            writes = dict(zip(graph.inputs[-overwrites:], graph.outputs, strict=True))
-            dry_run = (
-                _plan(replace(graph, outputs=[]).pruned(), trace).run if trace.failures else None
-            )
-            graph = replace(graph, outputs=[], writes=writes).unchecked()
-            plan = _plan(graph, trace, is_guarded=False)
-            entry = None if plan.pauses else Entry(function, executor, plan.prepared, dry_run)
-        elif _computes(graph):
-            entry = Entry(function, executor, _plan(graph, trace).run)
+        entry = None
+    if entry and arguments and not isinstance(arguments[0], TensorBase):
+        entry = entry._replace(settings=arguments[0])
     if entry and _forced is not None:
         entry = _logging(entry, _forced[1])
     _keep(key, entry or False)
     return entry
 
 
-def native(key: object, function: Function, arguments: Sequence[Any], **options: Any) -> Any:
+def native(
+    key: object, function: Function, arguments: Sequence[Any], family: object = None, **options: Any
+) -> Any:
     """The entry of a call that is large, if it has one."""
     entry = find(key) if kernels_allowed() else False
     if entry is None:
-        entry = add(key, choose(key, is_large=True), function, arguments, **options)
+        entry = add(key, choose(key, is_large=True), function, arguments, family, **options)
     return entry
 
 
@@ -161,31 +157,142 @@ def run(function: Function, *arguments: Any) -> Sequence[Tensor]:
 
 
 def decomposition(
-    key: object, function: Function, arguments: Sequence[Any], target: Target
-) -> tuple[Function, Graph]:
-    """The graph of a named op, with the function that was traced for it."""
-    found: tuple[Function, Graph] | None = _entries.get((key, target))
-    if found is None:
-        trace, graph = _traced(function, arguments, target)
-        if trace.failures:
-            raise Untraceable("a check needs its place among the writes of the whole program")
-        _keep((key, target), found := (function, graph))
-    return found
+    function: Function, arguments: Sequence[Any], target: Target, symbols: Symbols
+) -> Graph:
+    """The graph of a named op."""
+    trace, graph = _traced(function, arguments, target, symbols)
+    if trace.failures:
+        raise Untraceable("a check needs its place among the writes of the whole program")
+    return graph
 
 
-def _traced(function: Function, arguments: Sequence[Any], target: Target) -> tuple[Trace, Graph]:
-    trace = Trace(target)
+def _scripted(function: Function, arguments: Sequence[Any]) -> Entry | None:
+    trace, graph = _traced(function, arguments, NUMPY_TARGET, Symbols())
+    if trace.has_large_ops or not _is_small(graph):
+        return None
+    return Entry(function, Executor.NUMPY, script(graph, trace.failures, trace.late))
+
+
+def _bound(
+    family: object, function: Function, arguments: Sequence[Any], options: dict[str, Any]
+) -> Entry | None:
+    """From a trace of the family that serves these sizes, or else from a new one."""
+    inputs: list[int] = []
+
+    def noted(size: int) -> Any:
+        inputs.append(size)
+        return ...
+
+    key = family, *[x if type(x) is _Spec else repr(x) for x in _generalized(arguments, noted)]
+    traces = _families.get(key, [])
+    for trace in traces:
+        if (entry := trace.bind(inputs)) is not None:
+            return entry or None
+    symbols = Symbols()
+    trace = _Native(function, _generalized(arguments, symbols.input), symbols, **options)
+    _keep(key, [trace, *traces][:_MOST_TRACES], _families)
+    return trace.bind(inputs) or None
+
+
+class _Spec(NamedTuple):
+    """An array that is not contiguous has `strides`: a sign, a factor and an axis for each.
+
+    A stride that spans an axis has it as a factor, with its stride, so that the two can merge.
+    """
+
+    shape: Shape
+    dtype: DType
+    strides: tuple[tuple[int, int, int | None], ...] = ()
+
+    def node(self) -> Node:
+        def magnitude(axis: int) -> int:
+            _, factor, spanned = self.strides[axis]
+            return factor if spanned is None else magnitude(spanned) * self.shape[spanned]
+
+        strides = tuple(sign * magnitude(n) for n, (sign, _, _) in enumerate(self.strides))
+        return Node(INPUT, shape=self.shape, dtype=self.dtype, strides=strides)
+
+
+def _generalized(arguments: Sequence[Any], symbol: Callable[[int], int]) -> list[Any]:
+    """Each tensor as a `_Spec`, and with what `symbol` gives for each size or setting from 2 on."""
+
+    def number(value: int) -> int:
+        return symbol(value) if value > 1 else value
+
+    def spec(array: Array) -> _Spec:
+        shape = tuple(map(number, array.shape))
+        if array.flags.c_contiguous:
+            return _Spec(shape, array.dtype)
+        axes = zip(array.shape, array.strides, strict=True)
+        steps = [stride // array.itemsize * (size > 1) for size, stride in axes]
+        spans = {abs(step) * array.shape[axis]: axis for axis, step in enumerate(steps) if step}
+        strides = []
+        for step in steps:
+            spanned = spans.get(abs(step))
+            strides.append(
+                (1 if step > 0 else -1, number(abs(step)) if spanned is None else 1, spanned)
+            )
+        return _Spec(shape, array.dtype, tuple(strides))
+
+    return [
+        spec(x._data) if isinstance(x, TensorBase) else map_symbols(number, x, [int])
+        for x in arguments
+    ]
+
+
+class _Native:
+    """A trace with symbolic sizes. Without `checks`, those are known to pass.
+
+    If the function `overwrites` that many of its last arguments, it returns their new values.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        arguments: Sequence[Any],
+        symbols: Symbols,
+        overwrites: int = 0,
+        checks: bool = True,
+    ) -> None:
+        trace, graph = _traced(function, arguments, CPU_TARGET, symbols)
+        symbols.seal()
+        graph = graph if checks else graph.unchecked()
+        self._function, self._overwrites, self._dry_runs = function, overwrites, None
+        if overwrites:
+            if trace.failures:
+                self._dry_runs = _plans(replace(graph, outputs=[]).pruned(), trace)
+            writes = dict(zip(graph.inputs[-overwrites:], graph.outputs, strict=True))
+            graph = replace(graph, outputs=[], writes=writes).unchecked()
+        self._plans = _plans(graph, trace, is_guarded=not overwrites)
+        self._computes = overwrites or _computes(graph)
+
+    def bind(self, inputs: Sequence[int]) -> Entry | Literal[False] | None:
+        """None if it does not serve these sizes, and False if they go op by op."""
+        if not self._computes:
+            return False if self._plans.serve(inputs) else None
+        if (binding := self._plans.bind(inputs)) is None:
+            return None
+        if not self._overwrites:
+            return Entry(self._function, Executor.NATIVE, binding.run)
+        dry_run = self._dry_runs.bind(inputs).run if self._dry_runs else None
+        return not binding.pauses and Entry(
+            self._function, Executor.NATIVE, binding.prepared, dry_run
+        )
+
+
+def _traced(
+    function: Function, arguments: Sequence[Any], target: Target, symbols: Symbols
+) -> tuple[Trace, Graph]:
+    trace = Trace(symbols, target)
 
     def stand_in(argument: Any) -> Any:
-        if not isinstance(argument, TensorBase):
+        if isinstance(argument, TensorBase):
+            argument = _Spec(argument._data.shape, argument._data.dtype)
+        if type(argument) is not _Spec:
             return argument
-        data, strides = argument._data, None
-        if type(data) is np.ndarray:
-            strides = tuple(stride // data.itemsize for stride in data.strides)
-        node = Node(INPUT, shape=data.shape, dtype=data.dtype, strides=strides)
-        return TensorBase.wrap(trace.argument(node))
+        return TensorBase.wrap(trace.argument(argument.node()))
 
-    with tracing(trace), no_grad(), watched_by():
+    with symbols.active(), tracing(trace), no_grad(), watched_by():
         results = function(*map(stand_in, arguments))
         return trace, trace.graph([trace.read(x) for x in results])
 
@@ -205,16 +312,21 @@ def _is_small(graph: Graph) -> bool:
     )
 
 
-def _plan(graph: Graph, trace: Trace, is_guarded: bool = True) -> Any:
-    plans = imported("nnkit.backends.cpu.plan")  # and LLVM
-    return plans.Plan(graph, _workspace, Owner(graph, trace.failures), is_guarded)
+def _plans(graph: Graph, trace: Trace, is_guarded: bool = True) -> Plans:
+    owner = Owner(graph, trace.failures)
+
+    def plan(symbols: Symbols) -> object:
+        backend = imported("nnkit.backends.cpu.plan")  # and LLVM
+        return backend.Plan(graph, symbols, _workspace, owner, is_guarded)
+
+    return Plans(trace.symbols, plan)
 
 
-def _keep(key: object, value: object) -> None:
-    if len(_entries) >= _MOST_ENTRIES:
-        for oldest in list(_entries)[: _MOST_ENTRIES // 8]:
-            _entries.pop(oldest, None)
-    _entries[key] = value
+def _keep(key: object, value: object, kept: dict[object, Any] = _entries) -> None:
+    if len(kept) >= _MOST_ENTRIES:
+        for oldest in list(kept)[: _MOST_ENTRIES // 8]:
+            kept.pop(oldest, None)
+    kept[key] = value
 
 
 @contextmanager
@@ -305,6 +417,8 @@ def setting_key(setting: object) -> object:
     kind = type(setting)
     if kind in _SIMPLE_SETTINGS or isinstance(setting, np.dtype):
         return kind, setting
+    if is_symbolic(setting):
+        return kind if is_followed(setting) else None
     if kind is float or issubclass(kind, np.generic):
         return kind, setting or str(setting)  # the sign of a zero counts
     if isinstance(setting, tuple | list) and len(setting) <= _LONGEST_SETTING:

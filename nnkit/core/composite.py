@@ -30,6 +30,7 @@ from nnkit.core.views import broadcast_unchecked, reshape_unchecked
 from nnkit.errors import Error, hints
 from nnkit.graph.ir import Graph, NamedOp, Node, Target
 from nnkit.graph.primitives import Kind
+from nnkit.graph.sizes import equate, spelled, symbols_of
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -62,7 +63,7 @@ def composite(
     """
     if function is None:
         return partial(composite, threshold=threshold, name=name, size=size)
-    named = _Named(function, name) if name else None
+    named = Named(function, name) if name else None
 
     @wraps(function)
     def op(*args: Any, **kwargs: Any) -> Any:
@@ -84,7 +85,8 @@ def composite(
                 executor = cache.choose(key, size(*tensors) >= threshold)
                 if executor is not Executor.OP_BY_OP:
                     call = _Call(function, arguments, tuple(kwargs), _tracked(tensors))
-                    entry = cache.add(key, executor, call, tensors)
+                    given = [call.settings(arguments), *tensors]
+                    entry = cache.add(key, executor, call, given, call.family)
             if entry and (entry.executor is Executor.NUMPY or kernels_allowed()):
                 return entry.function.run(entry, tensors, arrays)
         return _invoke(function, _aliased(arguments) if modes.grad_enabled else arguments, kwargs)
@@ -126,7 +128,7 @@ def _own(setting: Any) -> Any:
 
 
 class _Call:
-    """One kind of call, as a function of the tensors among its arguments. It keeps the settings."""
+    """One kind of call, as a function of its settings and of the tensors among its arguments."""
 
     def __init__(
         self,
@@ -142,19 +144,22 @@ class _Call:
             for place, x in enumerate(arguments)
             if isinstance(x, TensorBase | np.ndarray)
         }
-        self._settings = [None if n in self._is_weak else _own(x) for n, x in enumerate(arguments)]
+        self.family = function, names, *tracked, *self._is_weak.items()
         self.is_single = True
         self._reached: list[int] = []  # the tensors that get a gradient
 
-    def invoke(self, tensors: Sequence[TensorBase]) -> Any:
-        arguments = list(self._settings)
+    def settings(self, arguments: Sequence[Any]) -> list[Any]:
+        return [None if n in self._is_weak else _own(x) for n, x in enumerate(arguments)]
+
+    def invoke(self, settings: Sequence[Any], tensors: Sequence[TensorBase]) -> Any:
+        arguments = list(settings)
         for (place, is_weak), tensor in zip(self._is_weak.items(), tensors, strict=True):
             arguments[place] = WeakTensor._holding(tensor._data) if is_weak else tensor
         return _invoke(self._function, arguments, self._names)
 
-    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
+    def __call__(self, settings: Sequence[Any], *tensors: Tensor) -> Sequence[Tensor]:
         """What is traced: the results and, for a script, the gradients that follow from them."""
-        tape, trace = _Tape(self, self._tracked, tensors), modes.trace
+        tape, trace = _Tape(partial(self.invoke, settings), self._tracked, tensors), modes.trace
         assert trace is not None
         self.is_single = isinstance(tape.result, TensorBase)
         if not self.is_single:
@@ -167,9 +172,12 @@ class _Call:
         upstream = TensorBase.wrap(trace.late_argument(tape.result.shape, tape.result.dtype))
         return [tape.result, *tape.vjp(upstream, self._reached)]
 
-    def gradients(self, wanted: Sequence[int], gradient: Tensor, *tensors: Tensor) -> list[Tensor]:
+    def gradients(
+        self, wanted: Sequence[int], settings: Sequence[Any], gradient: Tensor, *tensors: Tensor
+    ) -> list[Tensor]:
         """Runs the function again, and gives the gradients of the `wanted` tensors."""
-        return _Tape(self, wanted, tensors, modes.grad_enabled).vjp(gradient, wanted)
+        tape = _Tape(partial(self.invoke, settings), wanted, tensors, modes.grad_enabled)
+        return tape.vjp(gradient, wanted)
 
     def run(self, entry: Entry, tensors: Sequence[TensorBase], arrays: list[Any]) -> Any:
         results = entry.run(arrays.copy())
@@ -181,12 +189,12 @@ class _Call:
         for position in self._reached:
             array = arrays[position]
             edges.append((position, source_of(tensors[position]), array.shape, array.dtype))
-        vjp = partial(self._vjp, results[1] if len(results) > 1 else None)
+        vjp = partial(self._vjp, entry, results[1] if len(results) > 1 else None)
         node = CustomTapeNode(self.__name__, None, vjp, edges, arrays, None)
         return TensorBase.wrap(np.asarray(results[0]), node)
 
     def _vjp(
-        self, scripted: Any, node: TapeNode, gradient: Tensor, wanted: Sequence[int]
+        self, entry: Entry, scripted: Any, node: TapeNode, gradient: Tensor, wanted: Sequence[int]
     ) -> list[Tensor]:
         data = gradient._data
         if type(data) is np.ndarray and not modes.grad_enabled and modes.trace is None:
@@ -196,14 +204,16 @@ class _Call:
                     array = arrays[self._reached.index(position)]
                     cotangents.append(TensorBase.wrap(np.asarray(array)))
                 return cotangents
-            key = self, *wanted, data.strides, data.dtype
-            entry = cache.find(key)
-            if entry is None:
-                given = [gradient, *node.all_operands()]
-                entry = cache.native(key, partial(self.gradients, wanted), given, checks=False)
-            if entry:
-                return [TensorBase.wrap(np.asarray(x)) for x in entry.run([data, *node.operands])]
-        return self.gradients(wanted, gradient, *node.all_operands())
+            key = entry.run, *wanted, data.strides, data.dtype
+            backward = cache.find(key)
+            if backward is None:
+                function, family = partial(self.gradients, wanted), (self.family, *wanted)
+                given = [entry.settings, gradient, *node.all_operands()]
+                backward = cache.native(key, function, given, family, checks=False)
+            if backward:
+                arrays = backward.run([data, *node.operands])
+                return [TensorBase.wrap(np.asarray(x)) for x in arrays]
+        return self.gradients(wanted, entry.settings, gradient, *node.all_operands())
 
 
 class _Tape:
@@ -211,7 +221,7 @@ class _Tape:
 
     def __init__(
         self,
-        call: _Call,
+        call: Callable[[Sequence[Tensor]], Any],
         wanted: Sequence[int],
         tensors: Sequence[Tensor],
         create_graph: bool = False,
@@ -223,7 +233,7 @@ class _Tape:
             self._starts[position]._tracked = True
         with set_grad_enabled(bool(wanted)):
             self._aliases = _aliased(self._starts)
-            self.result = call.invoke(self._aliases)
+            self.result = call(self._aliases)
 
     def reached(self) -> list[int]:
         """The positions of the tensors that get a gradient, in the order that a search finds them.
@@ -236,6 +246,7 @@ class _Tape:
 
     def vjp(self, gradient: Tensor, positions: Sequence[int]) -> list[Tensor]:
         y, inputs = self.result, [self._aliases[position] for position in positions]
+        equate(gradient.shape, y.shape)
         keys, keeps = [id(source_of(x)) for x in inputs], self._create_graph
         found = propagate(y, gradient, history(y)[0], keys, keeps, keeps)
         return [
@@ -246,21 +257,22 @@ class _Tape:
         ]
 
 
-class _Named:
+class Named:
     """A composite as two primitives. Its settings are their parameters, and the rest operands."""
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], name: str, is_late: bool = False) -> None:
+        self._function, self._signature = function, inspect.signature(function)
         self._forward, self._vjp = (
             NamedOp(each, Kind.NAMED, None, partial(self._infer, is_vjp), function.__module__)
             for each, is_vjp in ((name, False), (f"{name}_vjp", True))
         )
+        self._forward.is_late = self._vjp.is_late = is_late
         self._forward.decompose = self._vjp.decompose = self._decompose
 
     def emit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The results of one node; or None if only op by op can give them, or their error."""
         try:
-            bound = inspect.signature(self._function).bind(*args, **kwargs)
+            bound = self._signature.bind(*args, **kwargs)
         except TypeError:
             return None
         bound.apply_defaults()
@@ -274,11 +286,11 @@ class _Named:
         try:
             if not is_tensor(operands[0]):
                 operands[0] = unify(*operands)[0]
-            return self._apply({key: _own(x) for key, x in given.items()}, *operands)
+            return self.apply({key: _own(x) for key, x in given.items()}, *operands)
         except (Error, Untraceable):
             return None
 
-    def _apply(self, params: dict[str, Any], *operands: Tensor) -> Any:
+    def apply(self, params: dict[str, Any], *operands: Tensor) -> Any:
         result = results_of(self._forward, operands, params)
         if isinstance(result, list):
             return None if _tracked(operands) else result
@@ -286,32 +298,40 @@ class _Named:
         def vjp(node: TapeNode, gradient: Tensor, wanted: Sequence[int]) -> Sequence[Tensor]:
             given = [gradient, *node.all_operands()]
             if modes.grad_enabled:
-                return self._call(given[1:], params).gradients(wanted, *given)
+                call, settings = self._call(given[1:], params)
+                return call.gradients(wanted, settings, *given)
             cotangents: list[Tensor] = results_of(
                 self._vjp, given, {**params, "wanted": tuple(wanted)}
             )
             return cotangents
 
-        return custom_vjp(self._forward.name, partial(self._apply, params), vjp, operands, result)
+        return custom_vjp(self._forward.name, partial(self.apply, params), vjp, operands, result)
 
-    def _call(self, operands: Sequence[Tensor], params: dict[str, Any]) -> _Call:
-        free = [x for x in inspect.signature(self._function).parameters if x not in params]
+    def _call(self, operands: Sequence[Tensor], params: dict[str, Any]) -> tuple[_Call, list[Any]]:
+        free = [x for x in self._signature.parameters if x not in params]
         names = (*params,) if free == ["operands"] else (*free, *params)
-        return _Call(self._function, [*operands, *params.values()], names)
+        call = _Call(self._function, arguments := [*operands, *params.values()], names)
+        return call, call.settings(arguments)
 
     def _traced(
         self, is_vjp: bool, nodes: Sequence[Node], params: dict[str, Any], target: Target
     ) -> tuple[Any, Graph]:
-        key = self, is_vjp, repr(params), *[(x.shape, x.dtype) for x in nodes]
+        key = self, is_vjp, spelled((params, [x.shape for x in nodes])), *[x.dtype for x in nodes]
+        symbols = symbols_of([x.shape for x in nodes])
+        if found := symbols.graphs.get((key, target)):
+            return found  # type: ignore[no-any-return]
         operands, params = [TensorBase.wrap(x) for x in nodes], dict(params)
         wanted = params.pop("wanted") if is_vjp else ()
-        call = self._call(operands[is_vjp:], params)
+        call, settings = self._call(operands[is_vjp:], params)
         function = partial(call.gradients, wanted) if is_vjp else call
-        return cache.decomposition(key, function, operands, target)
+        graph = cache.decomposition(function, [settings, *operands], target, symbols)
+        symbols.graphs[key, target] = function, graph
+        return function, graph
 
     def _infer(self, is_vjp: bool, *nodes: Node, **params: Any) -> object:
         function, graph = self._traced(is_vjp, nodes, params, CPU_TARGET)
-        types = [(x.shape, x.dtype) for x in graph.outputs]
+        distinct = {x: (x.shape, x.dtype) for x in graph.outputs}
+        types = [distinct[x] for x in graph.outputs]
         return types if is_vjp or not function.is_single else types[0]
 
     def _decompose(self, node: Node, target: Target) -> Graph:
@@ -322,7 +342,7 @@ def gradients_of(
     function: Callable[..., Tensor], wanted: Sequence[int], gradient: Tensor, *operands: Tensor
 ) -> list[Tensor]:
     """Runs `function` again, and gives the gradients of the `wanted` operands."""
-    return _Call(function, operands).gradients(wanted, gradient, *operands)
+    return _Call(function, operands).gradients(wanted, operands, gradient, *operands)
 
 
 def from_result(

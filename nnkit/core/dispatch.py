@@ -9,7 +9,6 @@ import numpy as np
 
 from nnkit.backends.devices import Device, common_device, device_named
 from nnkit.backends.numpy_executor import CPU
-from nnkit.backends.plans import CPU_TARGET
 from nnkit.core import cache
 from nnkit.core.cache import LARGE_PRIMITIVE
 from nnkit.core.modes import modes, set_grad_enabled, watched_by
@@ -18,7 +17,7 @@ from nnkit.core.tape import VJP, CustomTapeNode, Op, OpTapeNode, TapeNode, edges
 from nnkit.core.tracing import is_pending
 from nnkit.errors import CompileError, Error
 from nnkit.graph.dtypes import FLOAT64, is_floating
-from nnkit.graph.ir import RESULT, NamedOp
+from nnkit.graph.ir import RESULT
 from nnkit.graph.primitives import Primitive
 
 if TYPE_CHECKING:
@@ -62,13 +61,14 @@ def apply(op: Op, *operands: TensorBase, **params: Any) -> Tensor:
 def _natively(primitive: Primitive, operands: Sequence[TensorBase], params: dict[str, Any]) -> Any:
     """The result of the primitive's kernel, or None if that cannot be used."""
     arrays = [x._data for x in operands]
-    key = primitive, repr(params), *[(x.shape, x.dtype, x.strides) for x in arrays]
+    settings = [x if isinstance(x, np.dtype) else repr(x) for x in params.values()]
+    key = primitive, *params, *settings, *[(x.shape, x.dtype, x.strides) for x in arrays]
 
-    def function(*tensors: Tensor) -> list[Tensor]:
-        return [results_of(primitive, tensors, params)]
+    def function(own: dict[str, Any], *tensors: Tensor) -> list[Tensor]:
+        return [results_of(primitive, tensors, own)]
 
     function.__name__ = primitive.name
-    entry = cache.native(key, function, operands)
+    entry = cache.native(key, function, [params, *operands], primitive)
     return np.asarray(entry.run(arrays)[0]) if entry else None
 
 
@@ -80,9 +80,8 @@ def results_of(primitive: Primitive, operands: Sequence[TensorBase], params: dic
     if not node.results:
         return TensorBase.wrap(node)
     # A named op's results that are one value stay so, for a loop to store it once.
-    same = primitive.decompose(node, CPU_TARGET).outputs if isinstance(primitive, NamedOp) else None
-    picks = [trace.add(RESULT, node, index=n) for n in range(len(node.results))]
-    return [TensorBase.wrap(x) for x in ([picks[same.index(x)] for x in same] if same else picks)]
+    picks = {id(x): trace.add(RESULT, node, index=n) for n, x in enumerate(node.results)}
+    return [TensorBase.wrap(picks[id(x)]) for x in node.results]
 
 
 def custom_vjp(

@@ -6,7 +6,7 @@ Numbers and arrays are weakly typed: they take the dtype of the tensors that the
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, Union
 
@@ -19,10 +19,13 @@ from nnkit.backends.numpy_executor import quiet
 from nnkit.core.cache import WeakTensor
 from nnkit.core.conversion import cast, move
 from nnkit.core.dispatch import check
+from nnkit.core.modes import modes
 from nnkit.core.storage import TensorBase
+from nnkit.core.tracing import is_followed
 from nnkit.errors import DTypeError, Error, GradientError, ShapeError
 from nnkit.graph.dtypes import (
     BOOL,
+    FLOAT16,
     FLOAT32,
     INT64,
     DType,
@@ -31,6 +34,9 @@ from nnkit.graph.dtypes import (
     is_supported,
     promote,
 )
+from nnkit.graph.ir import BOUND
+from nnkit.graph.primitives import Shape
+from nnkit.graph.sizes import fixed, is_exactly, is_symbolic
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -76,11 +82,11 @@ def unify(*values: TensorLike) -> list[Tensor]:
 def pair(x: Any, y: Any) -> tuple[Tensor, Tensor]:
     """`unify` for two values, with short cuts. A number too large for a float becomes infinite."""
     if isinstance(x, TensorBase) and not x.is_weak:
-        if type(y) is int or type(y) is float:
+        if type(y) is not type(x) and is_exactly(y, int, float):
             y = _number_for(y, x)
         if isinstance(y, TensorBase) and y._data.dtype is x._data.dtype and not y.is_weak:
             return x, y  # type: ignore[return-value]
-    elif (type(x) is int or type(x) is float) and is_tensor(y):
+    elif is_exactly(x, int, float) and is_tensor(y):
         x = _number_for(x, y)
     x, y = unify(x, y)
     return x, y
@@ -88,15 +94,43 @@ def pair(x: Any, y: Any) -> tuple[Tensor, Tensor]:
 
 def _number_for(number: float, tensor: TensorBase) -> TensorLike:
     data = tensor._data
-    if type(data) is np.ndarray and (number or str(number) != "-0.0"):  # 0.0, to a cache
+    if (
+        type(data) is np.ndarray and not is_symbolic(number) and (number or str(number) != "-0.0")
+    ):  # 0.0, to a cache
         return _cached_number(number, data.dtype, "cpu")
     return _number(number, data.dtype, tensor.device)
 
 
 def _number(number: float, dtype: DType, device: str) -> Tensor:
+    if is_floating(dtype) and is_followed(number):
+        return _symbolic(number, dtype, device)
     if is_floating(dtype):
         return from_data(np.array(float(number)), dtype, device)
     return from_data(number, _admit(dtype, number), device)
+
+
+def from_numbers(
+    function: Callable[..., Any], numbers: Sequence[Any], shape: Shape, dtype: DType, device: str
+) -> Tensor:
+    """The array `function(*numbers)`. It follows numbers that are symbolic, as NumPy cannot."""
+    if not any(map(is_followed, numbers)):
+        return from_data(function(*fixed(numbers)), dtype, device)
+    assert modes.trace is not None
+    params = {"function": function, "numbers": tuple(numbers), "shape": shape, "dtype": dtype}
+    return TensorBase.wrap(modes.trace.add_on(device_named(device).name, BOUND, **params))
+
+
+def _symbolic(number: Any, dtype: DType, device: str) -> Tensor:
+    return from_numbers(np.array, [number], (), dtype, device)
+
+
+def _symbolic_data(number: Any, dtype: DType, device: str) -> Tensor | None:
+    """None where the number does not fit, so that its value can make the error."""
+    if dtype.kind in "iu":
+        fits = int(np.iinfo(dtype).min) <= number <= int(np.iinfo(dtype).max)
+    else:
+        fits = (most := 65504 if dtype == FLOAT16 else 3e38) >= number >= -most
+    return _symbolic(number, dtype, device) if fits else None
 
 
 _cached_number = lru_cache(1024, typed=True)(_number)
@@ -121,6 +155,9 @@ def as_array_like(value: Any) -> Any:
     """`value` as something with a shape and a numeric dtype, without copying it."""
     if isinstance(value, TensorBase):  # a proxy for a float becomes an array, as the float does
         return WeakTensor._holding(value._data) if isinstance(value, float) else value
+    if is_followed(value) and (not isinstance(value, int) or -(2**63) <= value < 2**63):
+        dtype = np.asarray(value.example).dtype
+        return WeakTensor._holding(_symbolic(value, dtype, "cpu")._data)
     if isinstance(value, np.ma.MaskedArray):
         raise DTypeError("a tensor has no mask; choose the masked values with .filled(value)")
     try:
@@ -145,6 +182,10 @@ def from_data(value: Any, dtype: DType, device: str) -> Tensor:
         exact = TensorBase.wrap(value._data)
         may_wrap = {exact.dtype.kind, dtype.kind} <= {*"iu"} and not np.can_cast(exact.dtype, dtype)
         return move(narrow(exact, dtype, "the data") if may_wrap else cast(exact, dtype), device)
+    if is_symbolic(value):
+        if is_followed(value) and (result := _symbolic_data(value, dtype, device)) is not None:
+            return result
+        value = fixed(value)
     if isinstance(value, np.integer):
         value = int(value)  # NumPy checks the range of Python's integers only
     if isinstance(value, int | float):

@@ -51,6 +51,7 @@ class TensorBase:
     # `Tensor` is made of ops that return one, so it is defined after them, and replaces this.
     wrap: ClassVar[Wrap] = staticmethod(_wrap_first)
     is_mutable: ClassVar[bool] = False
+    is_resizable: ClassVar[bool] = False  # a field whose sizes are symbols in a trace
     is_weak: ClassVar[bool] = False
 
     _data: Storage

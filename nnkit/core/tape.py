@@ -11,7 +11,7 @@ from nnkit.core import cache
 from nnkit.core.modes import modes
 from nnkit.core.storage import Source, Storage, TensorBase
 from nnkit.graph.dtypes import DType
-from nnkit.graph.primitives import BasicKey, Primitive, Shape
+from nnkit.graph.primitives import BasicKey, Primitive, Shape, broadcast_axes
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -131,7 +131,7 @@ class OpTapeNode(TapeNode):
             for name in self.op.needs[which]:
                 arguments.append(self._recall(name, edge))
             if self.is_large and not modes.grad_enabled:
-                cotangents.append(cache.run(_listing(rule), *arguments)[0])
+                cotangents.append(cache.run(_summing(rule), edge[2], *arguments)[0])
             else:
                 cotangents.append(rule(*arguments))
         return cotangents
@@ -147,8 +147,16 @@ class OpTapeNode(TapeNode):
 
 
 @functools.cache
-def _listing(rule: Rule) -> cache.Function:
-    return functools.wraps(rule)(lambda *arguments: [rule(*arguments)])
+def _summing(rule: Rule) -> cache.Function:
+    """Fuses a rule with the sum that undoes broadcasting."""
+
+    @functools.wraps(rule)
+    def summed(shape: Shape, *arguments: Any) -> list[Any]:
+        cotangent = rule(*arguments)
+        axes = broadcast_axes(shape, cotangent.shape) if isinstance(cotangent, TensorBase) else ()
+        return [cotangent.sum(axes, keepdims=True) if axes else cotangent]  # type: ignore[union-attr]
+
+    return summed
 
 
 class CustomTapeNode(TapeNode):

@@ -11,11 +11,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from nnkit.backends.devices import common_device, device_of
+from nnkit.core.modes import modes
 from nnkit.core.storage import TensorBase
 from nnkit.errors import Error
 from nnkit.graph.dtypes import FLOAT64, DType
-from nnkit.graph.ir import CHECK, INPUT, Graph, Node, Target, constant, evaluate
+from nnkit.graph.ir import (
+    CHECK,
+    CONSTANT,
+    INPUT,
+    Graph,
+    Node,
+    Target,
+    constant,
+    evaluate,
+    postorder,
+)
 from nnkit.graph.primitives import Array, Primitive, Shape
+from nnkit.graph.sizes import Symbols, fixed, is_symbolic
 
 if TYPE_CHECKING:
     from nnkit.autograd.variable import Variable
@@ -37,6 +49,11 @@ class HostInput(NamedTuple):
 is_pending: ContextVar[Callable[[TensorBase], bool] | None] = ContextVar("is_pending", default=None)
 
 
+def is_followed(value: Any) -> bool:
+    """Whether it is a symbol of the trace that is under way."""
+    return is_symbolic(value) and modes.trace is not None and value.symbols is modes.trace.symbols
+
+
 class Trace:
     """Fields keep their real values meanwhile: the trace tracks what they would hold.
 
@@ -45,10 +62,14 @@ class Trace:
     """
 
     def __init__(
-        self, target: Target | None = None, proxy: Callable[[Node, type], Any] | None = None
+        self,
+        symbols: Symbols,
+        target: Target | None = None,
+        proxy: Callable[[Node, type], Any] | None = None,
     ) -> None:
-        self.target, self.proxy = target, proxy
+        self.symbols, self.target, self.proxy = symbols, target, proxy
         self.has_large_ops = False  # composites that would take kernels by themselves
+        self.has_unsure_views = False  # of NumPy arrays, which other sizes would make copies
         self.late: Node | None = None
         self.gpu: str | None = None
         self._nodes: dict[Node, None] = {}
@@ -56,6 +77,7 @@ class Trace:
         self._field_inputs: dict[int, Node] = {}
         self.arguments: list[Node] = []
         self.fields: dict[Node, Variable] = {}
+        self.resizable: list[Variable] = []
         self.hosts: dict[Node, HostInput] = {}
         self.writes: dict[Node, Node] = {}
         self.failures: list[Callable[..., Error]] = []  # by the number of the check
@@ -67,7 +89,10 @@ class Trace:
         return self.add_on(device, primitive, *operands, **params)
 
     def add_on(self, device: str, primitive: Primitive, *operands: Node, **params: Any) -> Node:
-        return self._keep(self.placed(Node(primitive, *operands, **params), device))
+        node = Node(primitive, *operands, **params)
+        if self.symbols.variables:
+            node.relate_sizes()
+        return self._keep(self.placed(node, device))
 
     def placed(self, node: Node, device: str) -> Node:
         if device != "cpu":
@@ -107,17 +132,35 @@ class Trace:
     def _input_for(self, field: Any) -> Node:
         if id(field) not in self._field_inputs:
             array = field._array()
-            node = self.add_on(field.device, INPUT, shape=array.shape, dtype=array.dtype)
+            shape = self._symbolic_shape(field) if field.is_resizable else array.shape
+            node = self.add_on(field.device, INPUT, shape=shape, dtype=array.dtype)
             self._field_inputs[id(field)], self.fields[node] = node, field
         return self._field_inputs[id(field)]
+
+    def _symbolic_shape(self, field: Any) -> Shape:
+        """These symbols follow those of the arguments."""
+        self.resizable.append(field)
+        return tuple(map(self.symbols.input, field._data.shape))
 
     def from_host(self, compute: Callable[[Any], float], argument: TensorBase) -> Node:
         if argument.device != "cpu":
             raise Untraceable("its schedule reads a count of steps that is on the GPU")
-        host = HostInput(compute, self.read(argument), len(self.writes))
+        host = HostInput(compute, self._with_fixed_sizes(self.read(argument)), len(self.writes))
         node = self.add(INPUT, shape=(), dtype=FLOAT64)
         self.hosts[node] = host
         return node
+
+    def _with_fixed_sizes(self, node: Node) -> Node:
+        """The same expression, as NumPy can evaluate it."""
+        images: dict[Node, Node] = {}
+        for each in postorder(node, images):
+            shape, operands = fixed(each.shape), map(images.__getitem__, each.operands)
+            is_leaf = each.primitive in (INPUT, CONSTANT)
+            images[each] = (
+                each if is_leaf else Node(each.primitive, *operands, **fixed(each.params))
+            )
+            assert images[each].shape == shape
+        return images[node]
 
     def with_host_values(self, inputs: list[Array]) -> list[Array]:
         """Adds those of one run to the values of its arguments and fields."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnkit.core.storage import TensorBase
 from nnkit.errors import DTypeError
+from nnkit.graph.sizes import fixed, is_symbolic
 
 T = TypeVar("T", bool, int, float, str)
 
@@ -26,6 +27,7 @@ class Scalar(Generic[T]):
 
     def admit(self, value: object, name: str) -> T:
         """`value` as this scalar's type. Only an int becomes another type: a float."""
+        value = fixed(value) if is_symbolic(value) else value
         if isinstance(value, np.generic | np.ndarray | TensorBase) and value.size == 1:
             value = value.item()
         if type(value) is int and self.kind is float:

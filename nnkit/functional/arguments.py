@@ -20,7 +20,7 @@ def require_choice(name: str, value: object, choices: Collection[object]) -> Non
 
 def require_counts(least: int = 1, /, **counts: object) -> None:
     for name, count in counts.items():
-        if not isinstance(count, Integral) or int(count) < least:
+        if not isinstance(count, Integral) or count < least:
             raise ArgumentError(f"expected {name} to be an integer from {least}, got {count!r}")
 
 

@@ -1,14 +1,13 @@
-"""Attention, a block of queries at a time, so that memory grows linearly with the sequence."""
+"""Attention, a band of queries at a time, so that memory grows linearly with the sequence."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from nnkit.autograd.recompute import recompute
 from nnkit.autograd.streams import RandomStream, bits_at, random_bits, rng
 from nnkit.autograd.tensor import Tensor
-from nnkit.core.cache import LARGE_WINDOWED
 from nnkit.core.composite import composite, from_result
 from nnkit.core.conversion import cast, widen
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor, is_tensor, unify
@@ -19,9 +18,9 @@ from nnkit.functional.arguments import require_probability
 from nnkit.functional.layers import dropped_by
 from nnkit.graph.dtypes import BOOL, UINT64
 from nnkit.graph.primitives import Shape, broadcast_shapes
+from nnkit.graph.sizes import equate, identical, maximum
 from nnkit.ops.control_flow import each, target_for
 from nnkit.ops.creation import arange, blank, zeros
-from nnkit.ops.joining import concatenate
 from nnkit.ops.logic import where
 from nnkit.ops.products import product
 from nnkit.ops.shapes import flatten
@@ -31,7 +30,6 @@ class _Settings(NamedTuple):
     scale: float
     is_causal: bool
     dropout_p: float
-    block: int  # queries at a time
 
 
 def scaled_dot_product_attention(
@@ -93,14 +91,29 @@ def _scores(query: Tensor, key: Tensor, *_: Tensor) -> int:
 @composite(name="attention", size=_scores)
 def _attention(*operands: Tensor, scale: float, is_causal: bool, dropout_p: float) -> Tensor:
     """Takes queries, keys and values; then a mask and a key for dropout, if there are any."""
-    query, key = operands[:2]
-    attend = partial(_attend, _Settings(scale, is_causal, dropout_p, target_for(query).query_block))
-    # It goes by one head alone, so that a new batch size needs no other kernel.
-    return (
-        each(attend, *operands)
-        if query.shape[-2] * key.shape[-2] >= LARGE_WINDOWED
-        else attend(*operands)
-    )
+    query, key, value, *extras = operands
+    queries, keys = query.shape[-2], key.shape[-2]
+    equate(keys, value.shape[-2])
+    if not keys:
+        stack = broadcast_shapes(*(x.shape[:-2] for x in operands[:3]))
+        return zeros((*stack, queries, value.shape[-1]), value.dtype, value.device)
+    is_causal = is_causal and not identical(queries, 1)
+    if dropout_p:
+        extras.append(cast(arange(queries, device=query.device), UINT64)[:, None] * keys)
+    if is_causal:
+        extras.append(arange(keys - queries, keys, dtype="int32", device=query.device)[:, None])
+    has_rows = [not identical(x.shape[-2], 1) and x.shape[-2] == queries for x in extras]
+
+    def reach(start: int, count: int) -> list[tuple[int, int]]:
+        # A band that sees no key is given one, which its mask hides.
+        seen = maximum(keys - queries + start + count, 1) if is_causal else keys
+        others = [(start, count) if each else (0, 1) for each in has_rows]
+        return [(start, count), (0, seen), (0, seen), *others]
+
+    attend: Callable[..., Tensor] = partial(_attend, _Settings(scale, is_causal, dropout_p))
+    if not (target := target_for(query)).has_loops and queries > target.band:
+        attend = recompute(attend)
+    return each(attend, reach, query, key, value, *extras)
 
 
 def _as_mask(given: TensorLike, like: Tensor) -> Tensor:
@@ -126,37 +139,25 @@ def _in_groups(operands: Sequence[Tensor], heads: int, groups: int) -> list[Tens
     return [reshape_unchecked(x, split(x.shape)) for x in operands]
 
 
-def _attend(settings: _Settings, query: Tensor, *others: Tensor) -> Tensor:
-    starts = range(0, max(query.shape[-2], 1), settings.block)
-    if len(starts) == 1:
-        return _attend_block(settings, 0, query, *others)
-    block = recompute(_attend_block)
-    return concatenate([block(settings, start, query, *others) for start in starts], -2)
-
-
-def _attend_block(
-    settings: _Settings, start: int, query: Tensor, key: Tensor, value: Tensor, *extras: Tensor
+def _attend(
+    settings: _Settings, query: Tensor, key: Tensor, value: Tensor, *rest: Tensor
 ) -> Tensor:
-    queries, keys = query.shape[-2], key.shape[-2]
-    stop = min(start + settings.block, queries)
-    seen = max(keys - queries + stop, 0) if settings.is_causal else keys
-    if not seen:
-        stack = broadcast_shapes(*(x.shape[:-2] for x in (query, key, value)))
-        return zeros((*stack, stop - start, value.shape[-1]), value.dtype, value.device)
-    scores = product(query[..., start:stop, :], key[..., :seen, :], transposed=True)
-    scores = scores * settings.scale
-    for mask in extras[: len(extras) - bool(settings.dropout_p)]:
-        mask = mask[..., slice(start, stop) if mask.shape[-2] > 1 else slice(None), :seen]
+    """After any mask come dropout's key and each row's first counter; then each row's last key."""
+    extras, seen = list(rest), key.shape[-2]
+    last = extras.pop() if settings.is_causal else None
+    draw = [extras.pop(-2), extras.pop()] if settings.dropout_p else []
+    scores = product(query, key, transposed=True) * settings.scale
+    for mask in extras:
+        mask = mask if identical(mask.shape[-1], 1) else mask[..., :seen]
         scores = where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask
-    rows = arange(start, stop, dtype="int32", device=query.device)[:, None]
-    columns = arange(keys, dtype="int32", device=query.device)[:seen]  # one for all blocks
-    if settings.is_causal and stop - start > 1:
-        scores = where(columns <= rows + (keys - queries), scores, -math.inf)
+    if last is not None:
+        columns = cast(arange(seen, device=query.device), last.dtype)
+        scores = where(columns <= last, scores, -math.inf)
     weights = from_result("attention", _weights, softmax_gradient, scores, -1)
-    if settings.dropout_p:
-        bits = bits_at(extras[-1], cast(rows, UINT64) * keys + cast(columns, UINT64))
-        weights = dropped_by(bits, weights, settings.dropout_p)
-    return product(weights, value[..., :seen, :])
+    if draw:
+        columns = cast(arange(seen, device=query.device), UINT64)
+        weights = dropped_by(bits_at(draw[0], draw[1] + columns), weights, settings.dropout_p)
+    return product(weights, value)
 
 
 @composite

@@ -11,6 +11,7 @@ from nnkit.core.promotion import TensorLike, as_floating, unify
 from nnkit.core.views import reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.images import channels_first, channels_last, count_windows, per_axis
+from nnkit.graph.sizes import fixed
 from nnkit.ops.convolution import convolve, convolve_transposed
 from nnkit.ops.shapes import Ints, flatten
 from nnkit.ops.windows import Slide
@@ -97,7 +98,7 @@ def _transposed(axes: int) -> TransposedConvolution:
             if any(extra >= max(step) for extra, *step in zip(extras, *steps, strict=True)):
                 raise ArgumentError(f"output_padding {extras} must be below stride or dilation")
             space = [s.span - 2 * s.before + n for s, n in zip(slides, extras, strict=True)]
-            if min(space) < 1:
+            if any(length < 1 for length in space):
                 raise ShapeError(f"padding {padding} leaves nothing of the output; use less")
             return convolve_transposed(image, weight, slides, tuple(space))
 
@@ -132,13 +133,16 @@ def _in_groups(
 ) -> Tensor:
     """`reads` is the axis of the grouped weight that meets the input's channels."""
     x, weight, *biases = unify(x, weight) if bias is None else unify(x, weight, bias)
+    groups, window = fixed((groups, weight.shape[2:]))
     x, image = as_floating(x), channels_last(widen(x), axes)
-    if weight.ndim != axes + 2 or not weight.size or groups < 1 or len(weight) % groups:
+    if weight.ndim != axes + 2 or not weight.size or groups < 1 or weight.shape[0] % groups:
         raise ShapeError(
             f"expected a weight with {axes + 2} axes, the first a multiple of groups={groups}; "
             f"got shape {weight.shape}"
         )
-    weight = reshape_unchecked(widen(weight), (groups, len(weight) // groups, *weight.shape[1:]))
+    weight = reshape_unchecked(
+        widen(weight), (groups, weight.shape[0] // groups, weight.shape[1], *window)
+    )
     if image.shape[-1] != groups * weight.shape[reads]:
         raise ShapeError(
             f"expected {groups * weight.shape[reads]} channels on axis {x.ndim - axes - 1}, got "

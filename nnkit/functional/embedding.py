@@ -98,7 +98,7 @@ def embedding_bag(
             "expected a matrix with a bag in each row, or a vector with offsets; "
             f"got shape {indices.shape} and {'no ' if offsets is None else ''}offsets"
         )
-    padding = padding_row(padding_idx, len(weight))
+    padding = padding_row(padding_idx, weight.shape[0])
     is_plain_sum = mode != "max" and offsets is None and per_sample_weights is None
     is_only_read = max_norm is None and not (modes.grad_enabled and weight.requires_grad)
     if is_plain_sum and is_only_read and not is_half(weight.dtype):
@@ -138,7 +138,7 @@ def _as_table(weight: TensorLike) -> Tensor:
 def _as_indices(given: TensorLike, table: Tensor) -> Tensor:
     indices = as_tensor(given, like=table)
     indices = indices if indices.size else cast(indices, INT64)  # as `[]` is
-    return checked_indices(indices, len(table), "the embedding table", lowest=0)
+    return checked_indices(indices, table.shape[0], "the embedding table", lowest=0)
 
 
 def _as_offsets(given: TensorLike, indices: Tensor) -> Tensor:
@@ -183,7 +183,7 @@ def _renormed(table: Tensor, indices: Tensor, max_norm: float, norm_type: float)
 def _summed(table: Tensor, indices: Tensor, padding: int | None, mode: BagMode) -> Tensor:
     """Without a gradient to keep as rows, they are added as they are read."""
     features = indices if padding is None else where(indices == padding, -1, indices)
-    total = SparseBatch(features, len(table)) @ table
+    total = SparseBatch(features, table.shape[0]) @ table
     return total / (features >= 0).sum(1, keepdims=True).clip(1) if mode == "mean" else total
 
 
@@ -201,22 +201,22 @@ def _pooled_evenly(rows: Tensor, present: Tensor, mode: BagMode) -> Tensor:
 @composite
 def _pooled_from(starts: Tensor, rows: Tensor, present: Tensor, mode: BagMode) -> Tensor:
     if not rows.size:
-        return zeros((len(starts), rows.shape[1]), rows.dtype, rows.device) + rows.sum()
-    bags, present = _counts(starts, len(rows) + 1)[:-1, 0].cumsum(0) - 1, present[:, None]
-    counts = add_rows(cast(present, INT64)[None], bags, len(starts))[0]
+        return zeros((starts.shape[0], rows.shape[1]), rows.dtype, rows.device) + rows.sum()
+    bags, present = _counts(starts, rows.shape[0] + 1)[:-1, 0].cumsum(0) - 1, present[:, None]
+    counts = add_rows(cast(present, INT64)[None], bags, starts.shape[0])[0]
     if mode == "max":
         winners = _winners(where(present, rows.detach(), -math.inf), bags[:, None])
-        first = winners[starts.clip(None, len(rows) - 1)]
+        first = winners[starts.clip(None, rows.shape[0] - 1)]
         return where(counts > 0, rows.take_along_axis(first, 0), 0)
-    total = add_rows(where(present, rows, 0)[None], bags, len(starts))[0]
+    total = add_rows(where(present, rows, 0)[None], bags, starts.shape[0])[0]
     return total / counts.clip(1) if mode == "mean" else total
 
 
 def _winners(values: Tensor, bags: Tensor) -> Tensor:
     """For each element, the row of the first maximum from there to the end of its bag."""
-    places = positions_in(blank((len(values), 1), values.device)).broadcast_to(values.shape)
+    places = positions_in(blank((values.shape[0], 1), values.device)).broadcast_to(values.shape)
     reach = 1
-    while reach < len(values):  # each round doubles how far an element has looked
+    while reach < values.shape[0]:  # each round doubles how far an element has looked
         ahead, bags_ahead, places_ahead = (
             concatenate([x[reach:], x[-reach:]]) for x in (values, bags, places)
         )

@@ -5,6 +5,7 @@ Results are views of channels-last memory, so a chain of such layers never moves
 
 from nnkit.autograd.tensor import Tensor
 from nnkit.errors import ArgumentError, ShapeError
+from nnkit.graph.sizes import fixed
 from nnkit.ops.shapes import Ints, as_ints, moveaxis
 
 
@@ -24,9 +25,11 @@ def channels_first(y: Tensor, like: Tensor) -> Tensor:
     return y if y.ndim == like.ndim else y[0]
 
 
-def per_axis(name: str, value: Ints, axes: int, least: int = 1) -> tuple[int, ...]:
-    values = as_ints(value)
-    if len(values) not in (1, axes) or min(values) < least:
+def per_axis(
+    name: str, value: Ints, axes: int, least: int = 1, may_vary: bool = False
+) -> tuple[int, ...]:
+    values = as_ints(value) if may_vary else fixed(as_ints(value))
+    if len(values) not in (1, axes) or any(n < least for n in values):
         raise ArgumentError(f"expected {name} to be 1 or {axes} integers from {least}; got {value}")
     return values * (axes // len(values))
 

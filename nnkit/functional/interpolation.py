@@ -1,7 +1,7 @@
 """Resizing of signals, images and volumes, one axis after another."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -12,10 +12,12 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.core.cache import LARGE_WINDOWED
 from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, snapshot, widen
-from nnkit.core.promotion import TensorLike, as_floating, as_tensor
+from nnkit.core.promotion import TensorLike, as_floating, as_tensor, from_numbers
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.arguments import require_choice
 from nnkit.functional.images import per_axis
+from nnkit.graph.dtypes import INT64
+from nnkit.graph.sizes import applied, identical
 from nnkit.ops.gathering import take_rows
 from nnkit.ops.repeating import repeat
 from nnkit.ops.shapes import Ints
@@ -53,16 +55,18 @@ def interpolate(
         )
     if size is None:
         factors = _factors(scale_factor, len(old))
-        size = [math.floor(n * factor) for n, factor in zip(old, factors, strict=True)]
-    new = per_axis("size", size, len(old))
+        size = [
+            math.floor(n * (int(factor) if factor % 1 == 0 else factor))
+            for n, factor in zip(old, factors, strict=True)
+        ]
+    new = per_axis("size", size, len(old), may_vary=True)
     y = x if mode in _NEAREST else widen(x)
     for n in reversed(range(len(old))):  # the last axis is the slowest, so it goes while y is small
         step = old[n] / new[n] if scale_factor is None or recompute_scale_factor else 1 / factors[n]
         if mode in _NEAREST:
             y = _nearest(y, n + 2, new[n], step, _NEAREST[mode])
-        elif new[n] != old[n] or (mode == "bicubic" and step != 1):
-            places = _places(old[n], new[n], step, bool(align_corners))
-            y = _blended(y, n + 2, places, mode == "bicubic")
+        elif not identical(new[n], old[n]) or (mode == "bicubic" and step != 1):
+            y = _blended(y, n + 2, new[n], step, bool(align_corners), mode == "bicubic")
     return cast(y, x.dtype)
 
 
@@ -87,12 +91,20 @@ def _factors(given: Any, axes: int) -> list[float]:
 
 def _nearest(x: Tensor, axis: int, size: int, step: float, offset: float) -> Tensor:
     length = x.shape[axis]
+    if identical(size % length, 0) and applied(_only_repeats, length, size, step, offset):
+        return x if identical(size, length) else repeat(x, size // length, axis)
+    return _picked(x, axis, _nearest_cells, length, size, step, offset)
+
+
+def _nearest_cells(length: int, size: int, step: float, offset: float) -> NDArray[Any]:
     # In float32, so that a place on the border of two cells falls on the same side as in PyTorch.
     places = (np.arange(size, dtype=np.float32) + offset) * np.float32(step)
-    indices = places.astype(np.int64)
-    if size % length == 0 and np.array_equal(indices, np.arange(size) // (size // length)):
-        return x if size == length else repeat(x, size // length, axis)
-    return _picked(x, axis, indices)
+    return np.asarray(places.astype(np.int64).clip(0, length - 1))
+
+
+def _only_repeats(length: int, size: int, step: float, offset: float) -> bool:
+    cells = _nearest_cells(length, size, step, offset)
+    return np.array_equal(cells, np.arange(size) // (size // length))
 
 
 def _places(length: int, size: int, step: float, align_corners: bool) -> NDArray[Any]:
@@ -103,13 +115,33 @@ def _places(length: int, size: int, step: float, align_corners: bool) -> NDArray
     return np.linspace(first, first + step * (size - 1), size)
 
 
-def _blended(x: Tensor, axis: int, places: NDArray[Any], cubic: bool) -> Tensor:
-    left = np.floor(places).astype(np.int64)
+def _blended(
+    x: Tensor, axis: int, size: int, step: float, align_corners: bool, cubic: bool
+) -> Tensor:
     terms = []
-    for indices in (left + offset for offset in ((-1, 0, 1, 2) if cubic else (0, 1))):
-        distances = abs(places - indices).reshape(-1, *[1] * (x.ndim - axis - 1))
-        terms.append(_picked(x, axis, indices) * (_cubic(distances) if cubic else 1 - distances))
+    for offset in (-1, 0, 1, 2) if cubic else (0, 1):
+        numbers = x.shape[axis], size, step, align_corners, cubic, offset
+        weights = from_numbers(_weights, numbers, (size,), x.dtype, x.device)
+        weights = weights.reshape(size, *[1] * (x.ndim - axis - 1))
+        terms.append(_picked(x, axis, _neighbours, *numbers) * weights)
     return sum(terms[1:], terms[0])
+
+
+def _neighbours(*numbers: Any) -> Any:
+    return _taps(*numbers)[0]
+
+
+def _weights(*numbers: Any) -> Any:
+    return _taps(*numbers)[1]
+
+
+def _taps(length: int, size: int, step: float, aligned: bool, cubic: bool, offset: int) -> Any:
+    """One neighbour of each output cell, and its weight. Those past either end are that end."""
+    if size == length and (step == 1 or not cubic):  # a weight of 0 would make NaN of infinity
+        return np.arange(size), np.full(size, 0.25 if cubic else 0.5)
+    places = _places(length, size, step, aligned)
+    distances = abs(places - (cells := np.floor(places) + offset))
+    return cells.clip(0, length - 1), _cubic(distances) if cubic else 1 - distances
 
 
 def _cubic(d: NDArray[Any], a: float = -0.75) -> NDArray[Any]:
@@ -118,9 +150,10 @@ def _cubic(d: NDArray[Any], a: float = -0.75) -> NDArray[Any]:
     return np.asarray(np.where(d <= 1, near, far))
 
 
-def _picked(x: Tensor, axis: int, indices: NDArray[Any]) -> Tensor:
-    """Indices past either end give that end."""
-    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    table = x.reshape(math.prod(before), length, math.prod(after))
-    rows = take_rows(table, as_tensor(indices.clip(0, length - 1), like=x))
-    return rows.reshape(*before, len(indices), *after)
+def _picked(
+    x: Tensor, axis: int, cells: Callable[..., Any], length: int, size: int, *settings: Any
+) -> Tensor:
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    indices = from_numbers(cells, (length, size, *settings), (size,), INT64, x.device)
+    rows = take_rows(x.reshape(math.prod(before), length, math.prod(after)), indices)
+    return rows.reshape(*before, size, *after)

@@ -1,5 +1,6 @@
 """The formulas of the layers, with their state as arguments."""
 
+import math
 from collections.abc import Sequence
 
 from nnkit.autograd.streams import RandomStream, random_bits, rng
@@ -56,7 +57,7 @@ def _dropped(x: Tensor, state: Tensor, p: float) -> Tensor:
 
 
 def dropped_by(bits: Tensor, x: Tensor, p: float) -> Tensor:
-    kept = bits >= min(int(p * 2**64), 2**64 - 1)
+    kept = bits >= min(math.floor(p * 2**64), 2**64 - 1)
     return where(kept, x * (1 / (1 - p) if p < 1 else 0), 0)
 
 
@@ -112,7 +113,7 @@ def pad(x: TensorLike, pad: Sequence[int], mode: PadMode = "constant", value: fl
         raise ShapeError(f"expected two widths for each of up to {x.ndim} axes, got {pad}")
     pairs = [pad[start : start + 2] for start in range(0, len(pad), 2)]
     pairs = [(0, 0)] * (x.ndim - len(pairs)) + pairs[::-1]
-    if min(pad, default=0) >= 0:
+    if all(width >= 0 for width in pad):
         return x.pad(pairs, mode, value)
     if any(size + sum(pair) < 0 for size, pair in zip(x.shape, pairs, strict=True)):
         raise ShapeError(f"the widths {tuple(pad)} crop more than there is of shape {x.shape}")

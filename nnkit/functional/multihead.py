@@ -26,19 +26,21 @@ def join_heads(x: Tensor) -> Tensor:
     return x.swapaxes(1, 2).flatten(2)
 
 
-def from_hiding(name: str, mask: TensorLike, like: Tensor, shapes: dict[Shape, Shape]) -> Tensor:
-    """Reads a layer's mask, in which True hides. `shapes` maps each allowed one to its new one."""
+def from_hiding(
+    name: str, mask: TensorLike, like: Tensor, shapes: list[tuple[Shape, Shape]]
+) -> Tensor:
+    """Reads a layer's mask, in which True hides. `shapes` pairs each allowed one with a new one."""
     mask = as_tensor(mask, like=widen(like))  # -1e9 does not fit 16 bits
-    if mask.shape not in shapes:
-        raise ShapeError(
-            f"expected {name} of shape {' or '.join(map(str, shapes))}, got {mask.shape}"
-        )
+    fitting = [new for old, new in shapes if len(old) == mask.ndim and old == mask.shape]
+    if not fitting:
+        allowed = " or ".join(str(old) for old, _ in shapes)
+        raise ShapeError(f"expected {name} of shape {allowed}, got {mask.shape}")
     if mask.dtype != BOOL and not mask.is_floating:
         raise DTypeError(
             f"expected {name} to be bool, with True for what is hidden, or floating; got "
             f"{mask.dtype}; if 1 marks a real token, pass mask == 0"
         )
-    return (mask if mask.is_floating else ~mask).reshape(shapes[mask.shape])
+    return (mask if mask.is_floating else ~mask).reshape(fitting[0])
 
 
 def both(first: Tensor | None, second: Tensor) -> Tensor:

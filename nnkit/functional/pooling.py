@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce, wraps
+from operator import mul
 from typing import Any, Concatenate, ParamSpec, TypeAlias
 
 import numpy as np
@@ -12,10 +13,12 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.core.cache import LARGE_WINDOWED
 from nnkit.core.composite import composite
 from nnkit.core.conversion import widen
-from nnkit.core.promotion import TensorLike, as_floating
+from nnkit.core.promotion import TensorLike, as_floating, from_numbers
 from nnkit.errors import ArgumentError
 from nnkit.functional.images import channels_first, channels_last, count_windows, per_axis
-from nnkit.ops.creation import tensor
+from nnkit.graph.dtypes import INT64
+from nnkit.graph.sizes import active_symbols, fixed, identical, is_symbolic, minimum, same_shape
+from nnkit.ops.creation import arange
 from nnkit.ops.gathering import take_rows
 from nnkit.ops.joining import stack
 from nnkit.ops.logic import where
@@ -53,17 +56,23 @@ def _slides(
     axes, slides = x.ndim - 2, []
     for length, size, step, gap, width in zip(
         x.shape[1:-1],
-        per_axis("kernel_size", kernel_size, axes),
-        per_axis("stride", kernel_size if stride is None else stride, axes),
+        per_axis("kernel_size", kernel_size, axes, may_vary=True),
+        per_axis("stride", kernel_size if stride is None else stride, axes, may_vary=True),
         per_axis("dilation", dilation, axes),
         per_axis("padding", padding, axes, least=0),
         strict=True,
     ):
+        if is_symbolic(size) and (width, gap) == (0, 1) and size == length:  # global pooling
+            slides.append(Slide(1, length, length))
+            continue
+        size, step = fixed((size, step))
         if 2 * width > size:
             raise ArgumentError(f"expected padding of at most half of {size}, got {width}")
         count = count_windows(length + 2 * width + (step - 1) * ceil, size, step, gap)
         starts_inside = -(-(length + width) // step)
-        slides.append(Slide(min(count, starts_inside), size, step, gap, width))
+        slides.append(
+            Slide(minimum(count, starts_inside) if ceil else count, size, step, gap, width)
+        )
     return slides
 
 
@@ -97,19 +106,34 @@ def _avg_pool(
     """The mean of each window."""
     if divisor_override == 0:
         raise ArgumentError("expected a divisor_override other than 0")
-    slides, counts = _slides(x, kernel_size, stride, padding, 1, ceil_mode), []
-    for length, slide in zip(x.shape[1:-1], slides, strict=True):
-        starts = np.arange(slide.count) * slide.stride - slide.before
-        margin = slide.before * count_include_pad
-        counts.append(np.minimum(starts + slide.size, length + margin) - starts.clip(-margin))
+    slides = _slides(x, kernel_size, stride, padding, 1, ceil_mode)
     totals = windows(widen(x), slides).sum(_taps(x))
-    return totals / (divisor_override or _divisor(counts))
+    if divisor_override or not (
+        ceil_mode or (any(s.before for s in slides) and not count_include_pad)
+    ):
+        return totals / (divisor_override or math.prod(slide.size for slide in slides))
+    numbers = [
+        (n, *slide, count_include_pad) for n, slide in zip(x.shape[1:], slides, strict=False)
+    ]
+    return _averaged(totals, _window_lengths, numbers)
 
 
-def _divisor(counts: Sequence[NDArray[Any]]) -> TensorLike:
-    """Each window's size, from its length along each axis."""
-    sizes = reduce(np.multiply.outer, counts)[..., None].astype(float)
-    return float(sizes.max()) if sizes.min() == sizes.max() else sizes
+def _window_lengths(length: int, *settings: int) -> NDArray[Any]:
+    count, size, stride, _, before, counts_padding = settings
+    starts, margin = np.arange(count) * stride - before, before * counts_padding
+    return np.asarray(np.minimum(starts + size, length + margin) - starts.clip(-margin))
+
+
+def _averaged(totals: Tensor, lengths: Callable[..., Any], numbers: Sequence[Any]) -> Tensor:
+    """Divides by each window's size. `lengths` gives those along an axis from its `numbers`."""
+    space = totals.shape[1:-1]
+    along = [
+        from_numbers(lengths, given, (count,), totals.dtype, totals.device).reshape(
+            count, *[1] * (len(space) - axis)
+        )
+        for axis, (count, given) in enumerate(zip(space, numbers, strict=True))
+    ]
+    return totals / reduce(mul, along)
 
 
 def _counts(x: Tensor, output_size: OutputSize) -> tuple[int, ...]:
@@ -117,8 +141,10 @@ def _counts(x: Tensor, output_size: OutputSize) -> tuple[int, ...]:
     given = output_size if isinstance(output_size, Sequence) else [output_size] * len(space)
     if len(given) != len(space):
         raise ArgumentError(f"expected an output size for {len(space)} axes, got {output_size}")
-    wanted = [length if n is None else n for n, length in zip(given, space, strict=True)]
-    return per_axis("output_size", wanted, len(space))
+    wanted = per_axis("output_size", [1 if n is None else n for n in given], len(space))
+    return tuple(
+        old if n is None else new for n, old, new in zip(given, space, wanted, strict=True)
+    )
 
 
 def _regions(length: int, count: int) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -127,24 +153,37 @@ def _regions(length: int, count: int) -> tuple[NDArray[Any], NDArray[Any]]:
     return edges[:-1] // count, -(-edges[1:] // count)
 
 
+def _region_lengths(length: int, count: int) -> NDArray[Any]:
+    starts, stops = _regions(length, count)
+    return np.asarray(stops - starts)
+
+
+def _region_indices(length: int, count: int, longest: int) -> NDArray[Any]:
+    """A short region repeats its end."""
+    starts, stops = _regions(length, count)
+    return np.asarray(np.minimum(starts[:, None] + np.arange(longest), stops[:, None] - 1).ravel())
+
+
 def _pooled_along(x: Tensor, axis: int, count: int, adding: bool) -> Tensor:
     """The sum, or else the first maximum, of each region of one axis."""
     pool = Tensor.sum if adding else first_max
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    if length % count == 0:
+    may_choose = not active_symbols().defers_choices
+    if identical(rest := length % count, 0) or (may_choose and rest == 0):
         return pool(x.reshape(*before, count, length // count, *after), axis + 1)
-    starts, stops = _regions(length, count)
-    leading = [slice(None)] * axis
-    if count <= _MOST_SLICES and x.size >= _SLICED_FROM:
-        return stack([pool(x[(*leading, at)], axis) for at in map(slice, starts, stops)], axis)
-    picks = starts[:, None] + np.arange(max(stops - starts))
-    indices = np.minimum(picks, stops[:, None] - 1).ravel()  # a short region repeats its end
+    if may_choose and count <= _MOST_SLICES and x.size >= _SLICED_FROM:
+        cuts = [slice(n * length // count, -(-(n + 1) * length // count)) for n in range(count)]
+        return stack([pool(x[(*[slice(None)] * axis, cut)], axis) for cut in cuts], axis)
+    longest = length // count + 2
+    indices = from_numbers(
+        _region_indices, (length, count, longest), (count * longest,), INT64, x.device
+    )
     lines = x.reshape(math.prod(before), length, math.prod(after))
-    regions = take_rows(lines, tensor(indices, device=x.device))
-    regions = regions.reshape(*before, *picks.shape, *after)
+    regions = take_rows(lines, indices).reshape(*before, count, longest, *after)
     if adding:
-        inside = (picks < stops[:, None]).reshape(*picks.shape, *[1] * len(after))
-        regions = where(inside, regions, 0)
+        lengths = from_numbers(_region_lengths, (length, count), (count,), INT64, x.device)
+        inside = arange(longest, device=x.device) < lengths[:, None]
+        regions = where(inside.reshape(count, longest, *[1] * len(after)), regions, 0)
     return pool(regions, axis + 1)
 
 
@@ -158,12 +197,14 @@ def _adaptive_max_pool(x: Tensor, output_size: OutputSize) -> Tensor:
 
 def _adaptive_avg_pool(x: Tensor, output_size: OutputSize) -> Tensor:
     """The mean of each of `output_size` even regions. None keeps an axis's size."""
-    totals, lengths = widen(x), []
-    for axis, count in enumerate(_counts(x, output_size), 1):
+    totals, counts, space = widen(x), _counts(x, output_size), x.shape[1:-1]
+    if same_shape(counts, [1] * len(counts)):
+        return totals.mean(range(1, x.ndim - 1), keepdims=True)
+    for axis, count in enumerate(counts, 1):
         totals = _pooled_along(totals, axis, count, adding=True)
-        starts, stops = _regions(x.shape[axis], count)
-        lengths.append(stops - starts)
-    return totals / _divisor(lengths)
+    if all(identical(length % count, 0) for length, count in zip(space, counts, strict=True)):
+        return totals / (math.prod(space) // math.prod(counts))
+    return _averaged(totals, _region_lengths, [*zip(space, counts, strict=True)])
 
 
 max_pool1d, max_pool2d, max_pool3d = _for_each_rank(_max_pool)

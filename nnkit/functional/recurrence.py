@@ -8,7 +8,7 @@ hidden state is inside the loop. The weight's gradient is one product over all s
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from operator import add
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from nnkit.autograd.tensor import Tensor
 from nnkit.core.cache import LARGE_WINDOWED
@@ -20,10 +20,11 @@ from nnkit.core.promotion import TensorLike, as_floating, as_tensor, unify
 from nnkit.core.tape import TapeNode
 from nnkit.core.views import copied
 from nnkit.errors import DTypeError, OutOfRangeError, ShapeError
+from nnkit.graph.sizes import identical
 from nnkit.ops.arithmetic import relu
 from nnkit.ops.control_flow import scan
 from nnkit.ops.creation import arange, ones, zeros
-from nnkit.ops.joining import stack
+from nnkit.ops.joining import pad, stack
 from nnkit.ops.logic import where
 from nnkit.ops.products import product
 from nnkit.ops.shapes import flatten
@@ -64,6 +65,8 @@ CELLS = {
     "lstm": Cell(lstm_cell, 4, 2),
     "gru": Cell(gru_cell, 3, 1),
 }
+_PROJECTED = "projected lstm"  # which multiplies its hidden state by one more weight
+_CELLS = {**CELLS, _PROJECTED: CELLS["lstm"]}
 
 
 def recur(
@@ -84,7 +87,7 @@ def recur(
     Steps past a sample's length are skipped, and give zeros. The work is in float32 or wider.
     """
     x, weight_ih, *first = map(as_floating, unify(x, weight_ih, *state))
-    if x.ndim != 3 or x.shape[2] != weight_ih.shape[1] or not len(x):
+    if x.ndim != 3 or x.shape[2] != weight_ih.shape[1] or not x.shape[0]:
         raise ShapeError(
             f"expected at least one step of samples with {weight_ih.shape[1]} features, got "
             f"shape {x.shape}"
@@ -100,15 +103,15 @@ def recur(
         steps = [where(active, steps[0], 0), active]  # padding may hold anything
     steps = [each.flip(0) for each in steps] if reverse else steps
     steps[0] = product(steps[0], widen(weight_ih), transposed=True)
-    no_bias = zeros(len(weight_ih), steps[0].dtype, x.device)
+    no_bias = zeros(weight_ih.shape[0], steps[0].dtype, x.device)
     biases = [no_bias if bias is None else widen(bias) for bias in (bias_ih, bias_hh)]
-    operands = [*steps, *(widen(x) for x in first), *biases, widen(weight_hh)]
-    if weight_hr is None:
-        history = _history(cell, *operands)
-        outputs, last = history[0, 1:], tuple(history[:, -1])
-    else:  # its states differ in width, and the tape follows it step by step
-        *histories, _ = _scanned(cell, operands, widen(weight_hr))
-        outputs, last = histories[0][1:], tuple(x[-1] for x in histories)
+    weights = [weight_hh] if weight_hr is None else [weight_hr, weight_hh]
+    cell = cell if weight_hr is None else _PROJECTED
+    history = _history(cell, *steps, *map(widen, first), *biases, *map(widen, weights))
+    outputs, last = (
+        _unstacked(history, first[:1], slice(1, None))[0],
+        _unstacked(history, first, -1),
+    )
     outputs = outputs if lengths is None else where(steps[1], outputs, 0)
     outputs = outputs.flip(0) if reverse else outputs
     return cast(outputs, dtype), tuple(cast(each, dtype) for each in last)
@@ -128,7 +131,7 @@ def _active(lengths: Tensor, steps: int, batch: int) -> Tensor:
 
 
 # The operands below are the projected inputs, a mask of the steps that count unless all do, the
-# first states, the two biases, and the weight.
+# first states, the two biases, any projection, and the weight.
 
 
 def _history(cell: str, *operands: Tensor) -> Tensor:
@@ -138,7 +141,7 @@ def _history(cell: str, *operands: Tensor) -> Tensor:
     def vjp(node: TapeNode, g: Tensor, wanted: Sequence[int]) -> Sequence[Tensor]:
         *operands, from_hidden = node.all_operands()
         if modes.grad_enabled:
-            return gradients_of(lambda *xs: stack(_scanned(cell, xs)[:-1]), wanted, g, *operands)
+            return gradients_of(lambda *xs: _stacked(_scanned(cell, xs)[:-1]), wanted, g, *operands)
         given = [x.detach() for x in (from_hidden, g, g.wrap(node.result), *operands)]
         cotangents: list[Tensor] = _recurrence_gradient(*given, cell=cell, wanted=tuple(wanted))
         return cotangents
@@ -146,17 +149,28 @@ def _history(cell: str, *operands: Tensor) -> Tensor:
     return custom_vjp("recurrence", None, vjp, [*operands, from_hidden], history)
 
 
+def _stacked(histories: Sequence[Tensor]) -> Tensor:
+    """A projected state is padded to the width of the last."""
+    spare = [histories[-1].shape[2] - x.shape[2] for x in histories]
+    pairs = zip(histories, spare, strict=True)
+    return stack([x if identical(n, 0) else pad(x, [(0, 0), (0, 0), (0, n)]) for x, n in pairs])
+
+
+def _unstacked(history: Tensor, first: Sequence[Tensor], time: int | slice) -> list[Tensor]:
+    return [history[n, time, :, : x.shape[1]] for n, x in enumerate(first)]
+
+
 def _parts(cell: str, operands: Sequence[Tensor]) -> list[Sequence[Tensor]]:
     """The sequences, the first states, and the constants."""
-    start = len(operands) - 3 - CELLS[cell].states
-    return [operands[:start], operands[start:-3], operands[-3:]]
+    end = len(operands) - 3 - (cell == _PROJECTED)
+    start = end - _CELLS[cell].states
+    return [operands[:start], operands[start:end], operands[end:]]
 
 
-def _scanned(cell: str, operands: Sequence[Tensor], *projection: Tensor) -> list[Tensor]:
-    """Each state over time, and then the projections of the hidden state."""
-    sequences, first, (*biases, weight) = _parts(cell, operands)
-    step = partial(_projected_step, cell, *projection) if projection else partial(_step, cell=cell)
-    return scan(step, first, sequences, [*biases, copied(weight.mT)])
+def _scanned(cell: str, operands: Sequence[Tensor]) -> list[Tensor]:
+    """Each state over time, and then the products of the hidden state and the weight."""
+    sequences, first, (*others, weight) = _parts(cell, operands)
+    return scan(partial(_step, cell=cell), first, sequences, [*others, copied(weight.mT)])
 
 
 def _first_size(first: Tensor, *_: Tensor) -> int:
@@ -166,17 +180,21 @@ def _first_size(first: Tensor, *_: Tensor) -> int:
 @composite(name="recurrence", threshold=LARGE_WINDOWED, size=_first_size)
 def _recurrence(*operands: Tensor, cell: str) -> list[Tensor]:
     *histories, from_hidden = _scanned(cell, operands)
-    return [stack(histories), from_hidden]
+    return [_stacked(histories), from_hidden]
 
 
 @composite(name="recurrence_gradient", threshold=LARGE_WINDOWED, size=_first_size)
 def _recurrence_gradient(*operands: Tensor, cell: str, wanted: Sequence[int]) -> list[Tensor]:
     """Before the usual operands come the hidden state's projections, the gradient, the history."""
     from_hidden, g, history = operands[:3]
-    steps, _, constants = _parts(cell, operands[3:])
-    sequences = [*g[:, :-1], from_hidden, *history[:, :-1], *steps]
+    steps, first, constants = _parts(cell, operands[3:])
+    own, states = (_unstacked(each, first, slice(-1)) for each in (g, history))
     *of_states, of_hidden, of_input = scan(
-        partial(_step_gradient, cell=cell), [*g[:, -1]], sequences, constants, reverse=True
+        partial(_step_gradient, cell=cell),
+        _unstacked(g, first, -1),
+        [*own, from_hidden, *states, *steps],
+        constants,
+        reverse=True,
     )
     rows = flatten(of_hidden, 0, 1)
     cotangents = [
@@ -184,29 +202,31 @@ def _recurrence_gradient(*operands: Tensor, cell: str, wanted: Sequence[int]) ->
         *(x[0] for x in of_states),
         flatten(of_input, 0, 1).sum(0),
         rows.sum(0),
-        product(rows.mT, flatten(history[0, :-1], 0, 1)),
+        product(rows.mT, flatten(states[0], 0, 1)),
     ]
+    if cell == _PROJECTED:
+        raw = _CELLS[cell].step(steps[0] + constants[0], from_hidden + constants[1], *states)[0]
+        later = where(steps[1], of_states[0][1:], 0) if steps[1:] else of_states[0][1:]
+        cotangents.insert(-1, product(flatten(later, 0, 1).mT, flatten(raw, 0, 1)))
     return [cotangents[position] for position in wanted]
 
 
-def _advanced(cell: str, from_hidden: Tensor, *given: Tensor, project: Any = None) -> States:
-    """The next states, given the states, the step's items and the two biases."""
-    step, _, count = CELLS[cell]
-    old, (from_input, *active, input_bias, bias) = given[:count], given[count:]
+def _advanced(cell: str, from_hidden: Tensor, *given: Tensor) -> States:
+    """The next states, given the states, the step's items, the two biases and any projection."""
+    (step, _, count), projects = _CELLS[cell], cell == _PROJECTED
+    old, (from_input, *active, input_bias, bias) = (
+        given[:count],
+        given[count : len(given) - projects],
+    )
     new = step(from_input + input_bias, from_hidden + bias, *old)
-    new = (project(new[0]), *new[1:]) if project else new
+    new = (product(new[0], given[-1], transposed=True), *new[1:]) if projects else new
     return tuple(map(partial(where, *active), new, old)) if active else new
-
-
-def _projected_step(cell: str, projection: Tensor | None, *given: Tensor) -> list[Tensor]:
-    from_hidden = product(given[0], given[-1])
-    project = None if projection is None else partial(product, y=projection, transposed=True)
-    return [*_advanced(cell, from_hidden, *given[:-1], project=project), from_hidden]
 
 
 @composite(name="recurrence_step")
 def _step(*operands: Tensor, cell: str) -> list[Tensor]:
-    return _projected_step(cell, None, *operands)
+    from_hidden = product(operands[0], operands[-1])
+    return [*_advanced(cell, from_hidden, *operands[:-1]), from_hidden]
 
 
 @composite(name="recurrence_step_gradient")
@@ -215,7 +235,7 @@ def _step_gradient(*operands: Tensor, cell: str) -> list[Tensor]:
 
     It is given those of the later states, the earlier states' own, and what `_advanced` took.
     """
-    count = CELLS[cell].states
+    count = _CELLS[cell].states
     later, own, (*given, weight) = operands[:count], operands[count:][:count], operands[2 * count :]
 
     def weighted(*given: Tensor) -> Tensor:

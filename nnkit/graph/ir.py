@@ -6,15 +6,17 @@ graph can be printed, compared, hashed and pickled.
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from math import prod
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, DType
 from nnkit.graph.primitives import Array, Inferred, Kind, Primitive, Shape
+from nnkit.graph.sizes import Symbols, equate, is_symbolic, map_symbols, spelled
 
 
 def marker(name: str, kind: Kind, infer: Callable[..., Any]) -> Primitive:
@@ -29,6 +31,14 @@ def marker(name: str, kind: Kind, infer: Callable[..., Any]) -> Primitive:
 # An input is contiguous unless it has `strides`, which count elements.
 INPUT = marker("input", Kind.SOURCE, lambda shape, dtype, strides=None: (shape, dtype))
 CONSTANT = marker("constant", Kind.SOURCE, lambda value: (value.shape, value.dtype))
+# `function(*numbers)` on the host: a size, a float argument, or a table of indices that follows
+# from sizes. Some of the numbers are symbolic, so it is computed when they are bound.
+BOUND = Primitive(
+    "bound",
+    Kind.SOURCE,
+    lambda xp, function, numbers, shape, dtype: np.array(function(*numbers)).astype(dtype, "C"),
+    lambda function, numbers, shape, dtype: (shape, dtype),
+)
 # Stops the run if its first operand is false. Then comes evidence for the error message, and last
 # the values that the program has so far assigned to the first `pending` targets of its writes.
 CHECK = marker("check", Kind.OPAQUE, lambda *operands, number, pending: ((), BOOL))
@@ -36,8 +46,9 @@ CHECK = marker("check", Kind.OPAQUE, lambda *operands, number, pending: ((), BOO
 RESULT = marker("result", Kind.OPAQUE, lambda node, index: node.results[index])
 
 
-def _infer_each(*operands: "Node", body: "Graph") -> list[Inferred]:
-    return [(operands[0].shape[:-2] + x.shape, x.dtype) for x in body.outputs]
+def _infer_each(*operands: "Node", body: "Graph", heights: Shape, **_: object) -> list[Inferred]:
+    stack, pairs = operands[0].shape[:-2], zip(heights, body.outputs, strict=True)
+    return [((*stack, height, x.shape[1]), x.dtype) for height, x in pairs]
 
 
 def _infer_scan(*operands: "Node", body: "Graph", states: int, **_: int) -> list[Inferred]:
@@ -46,7 +57,9 @@ def _infer_scan(*operands: "Node", body: "Graph", states: int, **_: int) -> list
 
 
 # Loops. Each turn of the `body`, which has no checks, works in cache, and threads share the turns.
-# This one runs on each matrix of its operands, which are stacked alike.
+# This one runs on each matrix of its operands, which are stacked alike, and on each of its `bands`.
+# The body sees the rows of the operands and results from their `starts` on, which may depend on the
+# band. The results have these `heights`, and those that are `summed` add up over the bands.
 EACH = marker("each", Kind.OPAQUE, _infer_each)
 # The operands are `states` first states, `sequences` with time as their first axis, and constants.
 # The body turns states, items and constants into the next states and further results. A state's
@@ -59,15 +72,16 @@ class Target(NamedTuple):
     """What a backend asks of decompositions and passes."""
 
     has_loops: bool  # or else loops are unrolled, and stacks are taken whole
-    query_block: int  # how many queries attention takes at a time
+    band: int  # how many rows `each` takes at a time
     folds_products: bool = False  # whether its matrix kernel reads windows where they lie
 
 
 class NamedOp(Primitive):
     """`decompose(node, target)` gives the graph that the node stands for."""
 
-    __slots__ = ("decompose",)
+    __slots__ = ("decompose", "is_late")
 
+    is_late: bool  # its graph goes through the passes once by itself, however many nodes it has
     decompose: Callable[["Node", Target], "Graph"]
 
 
@@ -89,6 +103,7 @@ class Node:
         "results",
         "shape",
         "size",
+        "spelling",
     )
 
     def __init__(self, primitive: Primitive, *operands: "Node", **params: Any) -> None:
@@ -99,7 +114,9 @@ class Node:
         self.dtype: DType
         self.shape, self.dtype = ((), BOOL) if self.results else inferred
         self.device = "cpu"  # as the traced program sees it; no pass looks at this
-        self.kind, self.size = primitive.kind, prod(self.shape)
+        is_alike = operands and operands[0].shape is self.shape
+        self.size: int = operands[0].size if is_alike else prod(self.shape)
+        self.kind, self.spelling = primitive.kind, None if params else ""
         # Of a view, so that a long chain of them is never walked.
         self.base: Node | None = operands[0].base or operands[0] if self.kind is Kind.VIEW else None
         self.layout: Any = None  # of a view, once `layout_of` has worked it out
@@ -113,14 +130,50 @@ class Node:
         operands = tuple(operands)
         return self if operands == self.operands else Node(self.primitive, *operands, **self.params)
 
+    def twin(self, operands: tuple["Node", ...]) -> "Node":
+        """`on` for operands of the same shapes and dtypes, which leave nothing to infer."""
+        twin = object.__new__(Node)
+        twin.primitive, twin.operands, twin.params = self.primitive, operands, self.params
+        twin.shape, twin.dtype, twin.size = self.shape, self.dtype, self.size
+        twin.kind, twin.results, twin.device = self.kind, self.results, self.device
+        twin.base = self.base and (operands[0].base or operands[0])
+        twin.layout, twin.spelling = None, self.spelling
+        return twin
+
     def __repr__(self) -> str:
-        return f"{self.primitive} {self.dtype}{list(self.shape)}"
+        return f"{self.primitive} {self.dtype}{spelled(list(self.shape))}"
+
+    def relate_sizes(self) -> None:
+        """Compares the sizes that must be equal, so that their symbols learn it.
+
+        The op library leaves out such a check where it knows the outcome.
+        """
+        primitive, params, shapes = self.primitive, self.params, [x.shape for x in self.operands]
+        if primitive is primitives.reshape:
+            equate(self.size, self.operands[0].size)
+        elif primitive is primitives.broadcast_to:
+            equate(primitives.broadcast_shapes(shapes[0], self.shape), self.shape)
+        elif primitive is primitives.matmul:
+            equate(shapes[0][-1], shapes[1][-1 if params["transposed"] else -2])
+        elif primitive is primitives.assemble:
+            equate(shapes, [primitives.basic_slice.infer(self, key=x)[0] for x in params["keys"]])
 
     def signature(self) -> tuple[object, ...]:
         """Equal for two nodes that compute the same from the same operands."""
-        if self.primitive is CONSTANT:
-            return CONSTANT, self.shape, self.dtype, digest(self.params["value"])
-        return self.primitive, repr(self.params)
+        if self.spelling is None:
+            self.spelling = _spelling(self)
+        return self.primitive, self.spelling
+
+
+def _spelling(node: Node) -> str:
+    """NumPy takes long to name a dtype."""
+    if node.primitive is CONSTANT:
+        return f"{node.shape} {_name(node.dtype)} {digest(node.params['value'])}"
+    params = node.params.items()
+    return spelled({key: _name(x) if isinstance(x, np.dtype) else x for key, x in params})
+
+
+_name = cache(str)
 
 
 def digest(array: Array) -> int:
@@ -172,43 +225,40 @@ class Graph:
 
         `rule` sees operands that are already rewritten, and may return a tree of new nodes.
         """
-        images: dict[Node, Node] = {}
+        images: dict[Node, Node] = {}  # of those that have changed
         ordered: dict[Node, None] = {}
-
-        def place(node: Node) -> None:
-            if node not in ordered:
-                for operand in node.operands:
-                    place(operand)
-                ordered[node] = None
+        changed, image_of = images.keys(), images.get
 
         for node in self.nodes:
-            if node.primitive is INPUT:
-                images[node] = node
-            elif aliases.get(node, node) is not node:
-                images[node] = images[aliases[node]]
+            image, operands = node, node.operands
+            if aliases and (alias := aliases.get(node, node)) is not node:
+                image = image_of(alias, alias)
+            elif node.primitive is not INPUT:
+                if not changed.isdisjoint(operands):
+                    image = node.twin(tuple(map(image_of, operands, operands)))
+                image = rule(image)
+            if image is node:
+                ordered[node] = None
             else:
-                images[node] = rule(node.on(images[operand] for operand in node.operands))
-            assert (images[node].shape, images[node].dtype) == (node.shape, node.dtype), node
-            place(images[node])
-        outputs = [images[node] for node in self.outputs]
-        writes = {target: images[node] for target, node in self.writes.items()}
+                assert (image.shape, image.dtype) == (node.shape, node.dtype), node
+                images[node] = image
+                _place(image, ordered)
+        if not images:
+            return self
+        outputs = [image_of(node, node) for node in self.outputs]
+        writes = {target: image_of(node, node) for target, node in self.writes.items()}
         return Graph(list(ordered), self.inputs, outputs, writes).pruned()
 
     def replaced(self, replacements: Mapping[Node, Node]) -> "Graph":
         """Each replacement is a tree of new nodes on earlier ones of this graph."""
-        known, nodes = set(self.nodes), []
-
-        def add(node: Node) -> None:
-            if node not in known:
-                for operand in node.operands:
-                    add(operand)
-                known.add(node)
-                nodes.append(node)
-
+        if not replacements:
+            return self
+        nodes: dict[Node, None] = {}
         for node in self.nodes:
-            add(replacements.get(node, node))
-            nodes.append(node)
-        return replace(self, nodes=nodes).rewrite(lambda node: node, replacements)
+            if node in replacements:
+                _place(replacements[node], nodes)
+            nodes[node] = None
+        return replace(self, nodes=list(nodes)).rewrite(lambda node: node, replacements)
 
     def inlined(self, operands: Sequence[Node]) -> "Graph":
         """The same operations on other inputs, as new nodes."""
@@ -219,6 +269,30 @@ class Graph:
                     node.primitive, *map(images.__getitem__, node.operands), **node.params
                 )
         return Graph(list(images.values()), operands, [images[x] for x in self.outputs], {})
+
+    def with_sizes(self, function: Callable[[Any], Any]) -> "Graph":
+        """The same operations as new nodes, with each symbol replaced by what `function` gives.
+
+        Comparing each shape with the old one teaches the symbols that the two are equal.
+        """
+        images: dict[Node, Node] = {}
+        for node in self.nodes:
+            params = node.params
+            if params and node.primitive is not CONSTANT:
+                params = map_symbols(function, params)
+                if "body" in params:
+                    params["body"] = params["body"].with_sizes(function)
+            if node.primitive is BOUND and not any(map(is_symbolic, params["numbers"])):
+                image = constant(evaluate(Node(BOUND, **params), {}))
+            else:
+                image = Node(node.primitive, *map(images.__getitem__, node.operands), **params)
+            if node.kind is Kind.VIEW:
+                equate(image.shape, map_symbols(function, node.shape))
+            image.relate_sizes()
+            images[node], image.device = image, node.device
+        inputs, outputs = ([images[x] for x in nodes] for nodes in (self.inputs, self.outputs))
+        writes = {images[target]: images[value] for target, value in self.writes.items()}
+        return Graph(list(images.values()), inputs, outputs, writes)
 
     def unchecked(self) -> "Graph":
         return replace(self, nodes=[x for x in self.nodes if x.primitive is not CHECK]).pruned()
@@ -244,7 +318,9 @@ class Graph:
 
     def __eq__(self, other: object) -> bool:
         """Whether the two compute the same in the same way."""
-        return isinstance(other, Graph) and repr(self) == repr(other)
+        return isinstance(other, Graph) and self._flattened(Node.signature) == other._flattened(
+            Node.signature
+        )
 
     def __hash__(self) -> int:
         return hash(repr(self))
@@ -255,7 +331,9 @@ class Graph:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Node by node, since a graph may be deeper than Python's stack."""
-        return _unflattened, self._flattened(attrgetter("primitive", "params", "device"))
+        return _unflattened, self._flattened(
+            lambda node: (node.primitive, map_symbols(_Pickled, node.params), node.device)
+        )
 
     def labels(self) -> dict[Node, str]:
         return {node: f"v{position}" for position, node in enumerate(self.nodes)}
@@ -265,6 +343,23 @@ class Graph:
         lines = [describe(node, labels) for node in self.nodes]
         lines += [f"write {labels[new]} over {labels[old]}" for old, new in self.writes.items()]
         return "\n".join([*lines, "return " + ", ".join(labels[node] for node in self.outputs)])
+
+
+def _place(node: Node, ordered: dict[Node, None]) -> None:
+    for operand in node.operands:
+        if operand not in ordered:
+            _place(operand, ordered)
+    ordered[node] = None
+
+
+class _Pickled:
+    """By itself, a symbol pickles as its value."""
+
+    def __init__(self, symbol: Any) -> None:
+        self._parts = symbol.symbols, symbol.terms
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Symbols.number, self._parts
 
 
 def _unflattened(rows: Sequence[Any], *ends: Sequence[int]) -> Graph:
@@ -281,6 +376,8 @@ def describe(node: Node, labels: Mapping[Node, str]) -> str:
     arguments = [labels[operand] for operand in node.operands]
     if node.primitive is CONSTANT:
         arguments = [str(node.params["value"].item()) if node.size == 1 else "..."]
+    elif node.primitive is BOUND:
+        arguments = [node.params["function"].__name__, *map(str, node.params["numbers"])]
     elif node.primitive not in (INPUT, CHECK):
         arguments += [
             f"{name}={value!r}" if isinstance(value, Graph | str) else f"{name}={value}"

@@ -1,21 +1,11 @@
 """Where a node's elements lie. Views cost nothing: they are strides over another node's buffer."""
 
-from collections.abc import Sequence
-from operator import mul
 from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from nnkit.graph import primitives
 from nnkit.graph.ir import Node
-from nnkit.graph.primitives import Kind, Primitive, Shape
-
-_ORIGIN = np.zeros(1, np.uint8)
-
-
-class NotAView(Exception):
-    """A reshape that no strides can express."""
+from nnkit.graph.primitives import Kind, NotAView, Shape, contiguous_strides
+from nnkit.graph.sizes import identical
 
 
 class Layout(NamedTuple):
@@ -26,36 +16,16 @@ class Layout(NamedTuple):
     shape: Shape
     strides: tuple[int, ...]
 
-    def viewed(self, primitive: Primitive, **params: Any) -> "Layout":
-        """Lets NumPy work out the strides, so that no view is defined twice."""
-        phantom = self._phantom()
-        if primitive is not primitives.reshape:
-            view = primitive.run(np, phantom, **params)
-        else:
-            try:
-                view = phantom.reshape(params["shape"], copy=False)
-            except ValueError:
-                raise NotAView from None
-        shift = view.ctypes.data - _ORIGIN.ctypes.data
-        return Layout(self.base, self.offset + shift, view.shape, view.strides)
-
-    def at(self, index: Sequence[int]) -> "Layout":
-        """Indexed along the first axes. There is one of these for every turn of a loop."""
-        shift, count = sum(map(mul, index, self.strides)), len(index)
-        return Layout(self.base, self.offset + shift, self.shape[count:], self.strides[count:])
+    def viewed(self, view: Any, **params: Any) -> "Layout":
+        shift, shape, strides = view.restride(self.shape, self.strides, **params)
+        return Layout(self.base, self.offset + shift, shape, strides)
 
     def is_contiguous(self) -> bool:
-        return bool(self._phantom().flags.c_contiguous)
-
-    def _phantom(self) -> Any:
-        """An array of bytes with these strides. It points at no memory and must never be read."""
-        return as_strided(_ORIGIN, self.shape, self.strides, writeable=False)
+        axes = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
+        return 0 in self.shape or all(identical(x, y) or identical(n, 1) for n, x, y in axes)
 
     def over(self, shape: Shape) -> "Layout":
-        """Broadcast to `shape`, with stride 0 along every axis where it stays the same."""
-        own = [stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True)]
-        strides = ([0] * len(shape) + own)[len(own) :]
-        return self._replace(shape=shape, strides=tuple(strides))
+        return self.viewed(primitives.broadcast_to, shape=shape)
 
 
 def base_of(node: Node) -> Node:
@@ -73,7 +43,7 @@ def views_on_base(node: Node) -> tuple[Node, list[Node]]:
 
 def layout_of(node: Node) -> Layout:
     views = []
-    while node.kind is Kind.VIEW and node.layout is None:
+    while node.layout is None and node.kind is Kind.VIEW:
         views.append(node)
         node = node.operands[0]
     layout: Layout = node.layout or _own_layout(node)
@@ -83,10 +53,7 @@ def layout_of(node: Node) -> Layout:
 
 
 def _own_layout(node: Node) -> Layout:
-    strides = [1] * len(node.shape)
-    for axis in reversed(range(len(strides) - 1)):
-        strides[axis] = strides[axis + 1] * node.shape[axis + 1]
-    return Layout(node, 0, node.shape, node.params.get("strides") or tuple(strides))
+    return Layout(node, 0, node.shape, node.params.get("strides") or contiguous_strides(node.shape))
 
 
 def is_view(node: Node) -> bool:

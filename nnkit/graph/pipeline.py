@@ -1,15 +1,17 @@
 """The passes, in order: from a traced graph to steps whose every value has a place."""
 
-from nnkit.graph.ir import Graph, Target
+from nnkit.graph.ir import Graph, NamedOp, Node, Target
 from nnkit.graph.passes.copies import insert_copies
-from nnkit.graph.passes.decompose import decompose
+from nnkit.graph.passes.decompose import inline
 from nnkit.graph.passes.hoist_views import hoist_views
 from nnkit.graph.passes.memory_order import follow_memory_order
 from nnkit.graph.passes.products import fold_products, unfold_vector_products, widen_products
 from nnkit.graph.passes.simplify import simplify
+from nnkit.graph.passes.specialize import specialize
 from nnkit.graph.passes.split_reductions import split_reductions
 from nnkit.graph.schedule.fusion import fuse
 from nnkit.graph.schedule.memory import Memory, plan_memory
+from nnkit.graph.sizes import active_symbols
 
 _PASSES = (
     widen_products,
@@ -23,11 +25,25 @@ _PASSES = (
 )
 
 
-def optimize(graph: Graph, target: Target) -> Graph:
-    graph = decompose(graph, target)
+def optimize(graph: Graph, target: Target, is_adopted: bool = True) -> Graph:
+    """The plan's symbols must be active, and compare forms."""
+    bodies: dict[int, tuple[Graph, Graph]] = {}
+
+    def early(node: Node, op: NamedOp) -> Graph | None:
+        return None if op.is_late else op.decompose(node, target)
+
+    def late(node: Node, op: NamedOp) -> Graph:
+        with symbols.active():
+            body = op.decompose(node, target)
+        if id(body) not in bodies:
+            bodies[id(body)] = body, optimize(body, target)
+        return bodies[id(body)][1]
+
+    with active_symbols().active() as symbols:
+        graph = specialize(inline(specialize(graph, symbols, is_adopted), early), symbols)
     for rewrite in _PASSES:
         graph = rewrite(graph)
-    return fold_products(graph) if target.folds_products else graph
+    return inline(fold_products(graph) if target.folds_products else graph, late)
 
 
 def lay_out(optimized: Graph, runs_past_checks: bool = False) -> tuple[Graph, Memory]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from functools import update_wrapper
 from types import MethodType
@@ -27,10 +29,12 @@ from nnkit.jit.structure import (
 )
 
 if TYPE_CHECKING:
-    from nnkit.jit.variant import Variant
+    from nnkit.graph.sizes import Guard
+    from nnkit.jit.variant import Bound, Variant
 
 
 _TOO_MANY_IN_A_ROW = 4
+_TOO_MANY_SIZES = 6
 
 
 class Retraces:
@@ -40,13 +44,31 @@ class Retraces:
         self._names = names[isinstance(function, MethodType) :]
         self.reason, self.in_a_row = "the first call", 0
         self._culprit, self._warned = "", False
+        self._sites: Counter[str] = Counter()
 
     def note_guard(self, culprit: str) -> None:
         self._note(culprit, f"a change in {culprit}")
 
+    def note_size(self, guard: Guard | None) -> None:
+        """Calls that a trace serves may come between, so these are counted however far apart."""
+        site = guard.site if guard and guard.site else "the function"
+        verb = "fixes" if guard is None or guard.fixes else "branches on"
+        self.reason = f"a new size or number, since {site} {verb} it"
+        self._sites[site] += 1
+        if self._sites[site] >= _TOO_MANY_SIZES:
+            self._warn(
+                f"nn.compile traces again and again, which is slow, because {site} {verb} a size "
+                "or number that keeps changing. It can follow x.shape[0] but not len(x), "
+                "nn.arange(n) but not range(n), and n ** 0.5 but not int(), float(), math or "
+                "NumPy; or else pad the data to a few sizes"
+            )
+
     def note_call(self, old: Call, new: Call) -> None:
-        for (path, before), (_, after) in zip(self._parts(old), self._parts(new), strict=False):
-            if before != after:
+        kinds = (self._parts(call.generalized(type)) for call in (old, new))
+        for (path, before), (_, after), *two in zip(
+            self._parts(old), self._parts(new), *kinds, strict=False
+        ):
+            if two[0] != two[1]:
                 culprit = "" if after[0] in (ARRAY, TENSOR) else path  # a new shape is no mistake
                 change = f"from {in_words(before)} to {in_words(after)}"
                 return self._note(culprit, f"a change in {path}, {change}")
@@ -64,21 +86,42 @@ class Retraces:
     def _note(self, culprit: str, reason: str) -> None:
         self.in_a_row = self.in_a_row + 1 if culprit and culprit == self._culprit else 1
         self._culprit, self.reason = culprit, reason
-        if self.in_a_row >= _TOO_MANY_IN_A_ROW and not self._warned:
-            self._warned = True
-            warnings.warn(
+        if self.in_a_row >= _TOO_MANY_IN_A_ROW:
+            self._warn(
                 f"nn.compile traces again on every call, which is slow, because {culprit} keeps "
-                "changing; pass it in as a tensor",
-                RuntimeWarning,
-                stacklevel=6,
+                "changing; pass it in as a tensor"
             )
 
+    def _warn(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            frame, level = sys._getframe(), 1
+            while frame.f_back and frame.f_globals["__name__"] == __name__:
+                frame, level = frame.f_back, level + 1
+            warnings.warn(message, RuntimeWarning, stacklevel=level)
 
+
+class _Cache:
+    """`variants` is keyed by calls without their sizes and numbers."""
+
+    def __init__(self) -> None:
+        self.variants: dict[Call, list[Variant]] = {}
+        self.bound: dict[Call, list[Bound]] = {}
+
+
+def _keep(cache: dict[Call, list[T]], call: Call, value: T, most: int) -> None:
+    cache[call] = [value, *cache.pop(call, ())][:most]
+    if len(cache) > _MOST_CALLS:
+        del cache[next(iter(cache))]
+
+
+T = TypeVar("T")
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _MOST_CALLS = 256
-_MOST_VARIANTS = 8  # for one kind of call
+_MOST_VARIANTS = 16  # for one kind of call
+_MOST_STATES = 8  # for one call
 _NOTHING_NAMED = flatten({}, [])
 
 
@@ -91,8 +134,8 @@ class Compiled(Generic[P, R]):
     def __init__(self, function: Callable[P, R]) -> None:
         update_wrapper(self, function, updated=())
         self._function = function
-        self._variants: dict[Call, list[Variant]] = {}
-        self._latest: tuple[Call, Variant] | None = None
+        self._cache = _Cache()
+        self._latest: tuple[Call, Bound] | None = None
         self._shortcut: Callable[[tuple[Any, ...]], R] | None = None
         self._workspace, self._retraces = Workspace(), Retraces(function)
         self._tracing, self._writing = fork_safe_lock(), fork_safe_lock()
@@ -115,46 +158,59 @@ class Compiled(Generic[P, R]):
         call = Call(
             modes.grad_enabled, positional, flatten(kwargs, leaves) if kwargs else _NOTHING_NAMED
         )
-        variant = self._find(call) or self._trace(call)
-        self._latest, self._shortcut = (call, variant), variant.shortcut
-        result: R = variant.run(leaves)
+        bound = self._find(call) or self._bind(call)
+        self._latest, self._shortcut = (call, bound), bound.shortcut
+        result: R = bound.run(leaves)
         return result
 
-    def _cache_for(self, call: Call) -> dict[Call, list[Variant]]:
+    def _cache_for(self, call: Call) -> _Cache:
         """Traces hold the modules that they were passed, so the first such module holds them."""
         for part in call.positional:
             if part[0] == STATIC and isinstance(module := part[1].value, Stateful):
                 if not hasattr(module, "_traces"):
                     object.__setattr__(module, "_traces", WeakKeyDictionary())
-                cache: dict[Call, list[Variant]] = module._traces.setdefault(self, {})
+                cache: _Cache = module._traces.get(self) or module._traces.setdefault(
+                    self, _Cache()
+                )
                 return cache
-        return self._variants
+        return self._cache
 
-    def _find(self, call: Call) -> Variant | None:
-        for variant in self._cache_for(call).get(call, ()):
-            if not variant.guards.changed():
+    def _find(self, call: Call) -> Bound | None:
+        for bound in self._cache_for(call).bound.get(call, ()):
+            if not bound.guards.changed() and (not bound.field_shapes or bound.field_shapes()):
                 self._retraces.in_a_row = 0
-                return variant
+                return bound
         return None
 
-    def _trace(self, call: Call) -> Variant:
-        with uninterrupted():
-            from nnkit.jit.variant import make_variant  # brings in LLVM
-
+    def _bind(self, call: Call) -> Bound:
+        numbers: list[Any] = []
+        kind = call.generalized(lambda number: numbers.append(number) or type(number))  # type: ignore[func-returns-value]
+        cache = self._cache_for(call)
         with self._tracing:
-            if variant := self._find(call):  # another thread has just done it
-                return variant
-            cache = self._cache_for(call)
-            if call in cache:
-                self._retraces.note_guard(cache[call][0].guards.changed() or "a value")
-            elif self._latest is not None:
-                self._retraces.note_call(self._latest[0], call)
-            variant = make_variant(self._function, call, self._workspace, self._writing)
-            cache[call] = [variant, *cache.pop(call, ())][:_MOST_VARIANTS]
-            if len(cache) > _MOST_CALLS:
-                del cache[next(iter(cache))]
-            self.traces += 1
-        return variant
+            for variant in cache.variants.get(kind, ()):
+                if not variant.guards.changed() and (bound := variant.bind(call, numbers)):
+                    self._retraces.in_a_row = 0
+                    break
+            else:
+                variant = self._trace(call, cache.variants.get(kind, []), numbers)
+                bound = variant.bind(call, numbers)
+                _keep(cache.variants, kind, variant, _MOST_VARIANTS)
+                self.traces += 1
+            assert bound is not None
+            _keep(cache.bound, call, bound, _MOST_STATES)
+        return bound
+
+    def _trace(self, call: Call, others: list[Variant], numbers: list[Any]) -> Variant:
+        with uninterrupted():
+            from nnkit.jit.variant import Variant  # brings in LLVM
+
+        if others and (culprit := others[0].guards.changed()):
+            self._retraces.note_guard(culprit)
+        elif others:
+            self._retraces.note_size(others[0].failed_guard(numbers))
+        elif self._latest is not None:
+            self._retraces.note_call(self._latest[0], call)
+        return Variant(self._function, call, self._workspace, self._writing)
 
     def explain(self) -> str:
         """The plan of the latest call, and why the function was last traced."""

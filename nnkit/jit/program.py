@@ -2,7 +2,8 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -14,12 +15,13 @@ from nnkit.backends.allocation import Workspace, aligned_empty
 from nnkit.backends.cpu.plan import Plan
 from nnkit.backends.cuda.plan import CudaPlan
 from nnkit.backends.devices import device_of, gpu_named
-from nnkit.backends.plans import Owner
+from nnkit.backends.plans import Owner, Plans
 from nnkit.backends.sharing import is_unique
 from nnkit.core.modes import modes
 from nnkit.core.tape import TapeNode
 from nnkit.graph import primitives
 from nnkit.graph.primitives import Array
+from nnkit.graph.sizes import map_symbols
 from nnkit.jit.guards.checks import Guards
 from nnkit.jit.recording import Recording, rebuilt, require_writable
 from nnkit.jit.structure import (
@@ -30,6 +32,7 @@ from nnkit.jit.structure import (
     TENSOR,
     UNTRACKED,
     Call,
+    Static,
     Structure,
     unflatten,
 )
@@ -41,25 +44,34 @@ _COMPILED = TapeNode(
 
 
 class Program(Owner):
-    """`run(leaves)` takes the arrays and tensors among the arguments, and returns the result."""
+    """`runner(run, result)` gives a function of the arrays and tensors among the arguments."""
 
     def __init__(self, recording: Recording, workspace: Workspace, writing: threading.Lock) -> None:
-        super().__init__(recording.graph, recording.trace.failures)
-        self.plan: Plan | CudaPlan
-        if recording.trace.gpu is None:
-            self.plan = Plan(recording.graph, workspace, self)
+        graph, trace = recording.graph, recording.trace
+        super().__init__(graph, trace.failures)
+        if trace.gpu is None:
+            plan: Any = partial(Plan, graph, workspace=workspace, owner=self)
         else:
-            self.plan = CudaPlan(recording.graph, gpu_named(recording.trace.gpu), self)
+            plan = partial(CudaPlan, graph, gpu=gpu_named(trace.gpu), owner=self)
+        self.plans = Plans(trace.symbols, plan)
         self._recording, self._writing = recording, writing
-        self._trace, self._inputs = recording.trace, recording.graph.inputs
+        self._trace, self._inputs, self.resizable = trace, graph.inputs, trace.resizable
         with writing:
             for target in self._trace.writes:  # once, for the speed of whole cache lines
                 _move_to_new_storage(self._trace.fields[target])
         source = FunctionBuilder()
-        self.run = source.function("leaves", self.body(source))
+        self.runner = source.factory("run, result", "leaves", self.body(source))
+
+    def result_for(self, inputs: Sequence[Any]) -> Structure:
+        """The structure of the result, with the values that its numbers have for these inputs."""
+        result, symbols = self._recording.result, self._trace.symbols
+        if not self._recording.numbers:
+            return result
+        evaluated = symbols.at(inputs).evaluated
+        return map_symbols(lambda x: Static(evaluated(x.value)), result, [Static])
 
     def body(self, source: FunctionBuilder) -> list[str]:
-        """The lines of `run`."""
+        """The lines of a runner. They name a binding's `run`, and the structure of the `result`."""
         name, trace, result = source.name, self._trace, self._recording.result
         arrays = [
             f"(leaves[{n}] if leaves[{n}].flags.c_contiguous else leaves[{n}].copy())"
@@ -71,7 +83,7 @@ class Program(Owner):
         inputs = f"[{', '.join(arrays)}]"
         if trace.hosts:
             inputs = f"{name(trace.with_host_values)}({inputs})"
-        lines = [f"outputs = {name(self.plan.run)}({inputs})"]
+        lines = [f"outputs = run({inputs})"]
         if trace.writes:
             lines = [f"with {name(self._writing)}:", f"    {lines[0]}"]
         if changed := self._recording.overwritten:
@@ -80,7 +92,7 @@ class Program(Owner):
         lines += [f"{name(action)}()" for action in trace.afterwards]
         if result[0] == TENSOR and result[4] != LEAF and self._recording.captured[0] is None:
             return [*lines, f"return {name(Tensor.wrap)}(outputs[0], {name(_source(result))})"]
-        return [*lines, f"return {name(self._unflatten)}(list(leaves), outputs)"]
+        return [*lines, f"return {name(self._unflatten)}(result, list(leaves), outputs)"]
 
     def unshare(self, inputs: list[Array]) -> None:
         """The plan overwrites storage, so a field first leaves what it shares to the others."""
@@ -93,7 +105,7 @@ class Program(Owner):
         field = self._trace.fields[self._inputs[position]]
         field._data = device_of(field._data).upload(value)
 
-    def _unflatten(self, leaves: list[Any], outputs: list[Array]) -> Any:
+    def _unflatten(self, result: Structure, leaves: list[Any], outputs: list[Array]) -> Any:
         arrays, captured = iter(outputs), iter(self._recording.captured)
 
         def make(part: Structure) -> Any:
@@ -102,7 +114,7 @@ class Program(Owner):
             kept = next(captured)
             return _wrap(part, next(arrays)) if kept is None else kept
 
-        return unflatten(self._recording.result, leaves, make)
+        return unflatten(result, leaves, make)
 
 
 def _move_to_new_storage(field: Variable) -> Array:
@@ -134,23 +146,23 @@ def _wrap(part: Structure, array: Array) -> Any:
 _MOST_COMPARED = 6  # arguments of one structure, each with each; more go into a set
 
 
-def shortcut(
-    call: Call, guards: Guards, program: Program
-) -> Callable[[tuple[Any, ...]], Any] | None:
-    """A function that runs the program on positional arguments, or else gives `NotImplemented`.
+def shortcut(call: Call, guards: Guards, program: Program) -> Callable[..., Any] | None:
+    """From `run`, `result` and the shapes of a call like this, it makes a function that runs the
+    program on positional arguments of those shapes, or else gives `NotImplemented`.
 
     There is none unless the call passes only arrays and tensors. Declining is always safe.
     """
     source = FunctionBuilder()
     firsts = [n for n, part in enumerate(call.positional) if part[0] != AGAIN]
-    tests = [_test(source, f"leaves[{n}]", call.positional[n]) for n in firsts]
-    if call.named[2] or not all(tests):
+    tests = [_test(source, n, call.positional[n]) for n in firsts]
+    if call.named[2] or not all(tests) or program.resizable:
         return None
     for n, part in enumerate(call.positional):
         if part[0] == AGAIN:
             tests.append(f"leaves[{n}] is leaves[{firsts[part[1]]}]")
-    for part, count in Counter(call.positional[n] for n in firsts).items():
-        alike = [f"leaves[{n}]" for n in firsts if call.positional[n] == part]
+    kinds = {n: (len(call.positional[n][1]), *call.positional[n][2:]) for n in firsts}
+    for kind, count in Counter(kinds.values()).items():
+        alike = [f"leaves[{n}]" for n in firsts if kinds[n] == kind]
         if count > _MOST_COMPARED:
             tests.append(f"len({{{', '.join(f'id({x})' for x in alike)}}}) == {count}")
         else:
@@ -164,7 +176,8 @@ def shortcut(
         f"len(leaves) == {len(call.positional)}",
         f"{source.name(modes)}.__dict__ == {source.name(ordinary)}",
     ]
-    return source.function(
+    return source.factory(
+        ", ".join(["run, result", *(f"shape{n}" for n in firsts)]),
         "leaves",
         [
             "try:",
@@ -178,12 +191,13 @@ def shortcut(
     )
 
 
-def _test(source: FunctionBuilder, value: str, part: Structure) -> str:
-    """An expression that holds only if `flatten` would give `part` for the value."""
+def _test(source: FunctionBuilder, position: int, part: Structure) -> str:
+    """An expression that holds only if `flatten` would give `part` for that argument."""
+    value = f"leaves[{position}]"
 
     def is_array(array: str) -> str:
         return (
-            f"type({array}) is {source.name(np.ndarray)} and {array}.shape == {part[1]} "
+            f"type({array}) is {source.name(np.ndarray)} and {array}.shape == shape{position} "
             f"and {array}.dtype is {source.name(part[2])}"
         )
 

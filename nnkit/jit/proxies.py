@@ -27,6 +27,7 @@ from nnkit.core.storage import Storage, TensorBase
 from nnkit.errors import CompileError, Error, hints
 from nnkit.graph.dtypes import BOOL, FLOAT64, INT64, UINT64, as_dtype
 from nnkit.graph.ir import Node
+from nnkit.graph.sizes import examples, fixed, is_exactly
 from nnkit.ops import arithmetic, elementary, logic, products
 from nnkit.ops.creation import positions_in
 
@@ -78,6 +79,8 @@ class ArrayProxy(TensorBase):
 
     def _overwrite(self, values: Tensor) -> None:
         """Takes new values, as do all the proxies that would share its memory."""
+        if modes.trace is not None and modes.trace.has_unsure_views:
+            modes.trace.symbols.fix_inputs()
         root = self
         while root._base is not None:
             whole = _exact(root._base)
@@ -127,7 +130,7 @@ def proxy(data: Storage, kind: type, sample: Any = None) -> ArrayProxy:
     """A proxy for an instance of `kind` with these values."""
     made: ArrayProxy = object.__new__(_class_for(kind))
     if sample is None and kind is np.ndarray:
-        sample = np.zeros(data.shape, data.dtype)
+        sample = np.zeros(examples(data.shape), data.dtype)
     elif sample is None and is_mirrored(kind):
         sample = kind(kind in _NUMBERS)  # Python refuses to divide by 0
     made._data, made._source, made._tracked = data, None, False
@@ -190,8 +193,8 @@ def _sample_of(value: Any) -> Any:
         if value._tracked and modes.grad_enabled:
             value._require_readable()
         is_traced = value.is_mutable or type(value._data) is Node
-        return np.zeros(value.shape, value.dtype) if is_traced else value._host()
-    return value
+        return np.zeros(examples(value.shape), value.dtype) if is_traced else value._host()
+    return examples(value)
 
 
 def _exact(value: Any) -> Any:
@@ -222,10 +225,12 @@ def _mirrored(
     except (Error, TypeError):
         _refuse(what)
     kind = type(expected)
-    if result.shape != np.shape(expected) or not is_mirrored(kind):
+    if examples(result.shape) != np.shape(expected) or not is_mirrored(kind):
         _refuse(what)
     if kind is not np.ndarray:
         return proxy(read(result), kind)
+    if not expected.size:
+        fixed(result.size)  # an empty view cannot be told from a copy
     if not (isinstance(base, ArrayProxy) and np.may_share_memory(expected, base._sample)):
         return proxy(read(result), kind, np.zeros_like(expected))
     view = proxy(read(result), kind, expected)
@@ -288,8 +293,9 @@ def _mirrored_ufunc(ufunc: np.ufunc, on_numpy: Callable[..., Any], *operands: An
         *dtypes, out = ufunc.resolve_dtypes((*kinds, None))
         if out == BOOL:  # NumPy compares with integers that the dtype cannot hold
             dtypes = [INT64 if x.kind in "iu" and x != UINT64 else x for x in dtypes]
+        x: Any
         x, *others = (
-            value if position and type(value) in (int, float) else from_data(value, dtype, "cpu")
+            value if position and is_exactly(value, int, float) else from_data(value, dtype, "cpu")
             for position, (value, dtype) in enumerate(zip(exact, dtypes, strict=True))
         )
         if in_python and on_numpy in (operator.truediv, operator.floordiv, operator.mod):
@@ -302,7 +308,7 @@ def _mirrored_ufunc(ufunc: np.ufunc, on_numpy: Callable[..., Any], *operands: An
 
 def _whole_power(x: Tensor, exponent: Any) -> Tensor:
     """Tensors raise integers to a tensor's power as floats, which are exact only so far."""
-    if type(exponent) is int and exponent > 0:
+    if is_exactly(exponent, int) and exponent > 0:
         return x**exponent
     result = cast(x, FLOAT64) ** exponent
     check(((abs(result) <= 2**53) & (exponent >= 0)).all(), _inexact_power)
@@ -423,6 +429,8 @@ def _call_method(name: str, x: ArrayProxy, /, *arguments: Any, **options: Any) -
     def on_tensors(exact: Tensor, given: tuple[Any, ...], values: tuple[Any, ...]) -> Tensor:
         return _METHODS[name](exact, *given, **dict(zip(options, values, strict=True)))
 
+    if name in ("reshape", "ravel") and modes.trace and x._data not in modes.trace.arguments:
+        modes.trace.has_unsure_views = True
     settings, converts = (arguments, tuple(options.values())), not name.startswith("arg")
     try:
         result = _mirrored(what, on_numpy, on_tensors, x, *settings, converts=converts)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnkit.autograd.tensor import Tensor
+from nnkit.backends.plans import CPU_TARGET
 from nnkit.core.modes import tracing
 from nnkit.core.storage import TensorBase
 from nnkit.core.tape import TapeNode
@@ -13,12 +14,16 @@ from nnkit.core.tracing import Trace
 from nnkit.errors import CompileError
 from nnkit.graph.dtypes import as_dtype, is_supported
 from nnkit.graph.ir import INPUT, Graph, Node
+from nnkit.graph.passes.decompose import decompose
+from nnkit.graph.passes.simplify import simplify
 from nnkit.graph.primitives import Array
+from nnkit.graph.sizes import Symbols, spelled
 from nnkit.jit.proxies import is_mirrored, proxy
 from nnkit.jit.structure import (
     ARRAY,
     INTERIOR,
     LEAF,
+    NUMBER,
     TENSOR,
     Call,
     Static,
@@ -46,15 +51,47 @@ class Recording(NamedTuple):
     captured: list[TensorBase | None]
     overwritten: list[int]  # the arrays among the leaves whose new values are the last outputs
 
-    def signature(self) -> object:
+    numbers: list[Any]  # the symbols in the result
+
+    def signature(self, is_fixed: bool = False) -> object:
+        """Equal for two traces that do the same: for all sizes, or just for those of this call."""
         fields = [id(field) for field in self.trace.fields.values()]
-        captured = [id(x) for x in self.captured]
-        return self.graph, fields, self.result, captured, self.overwritten
+        captured, graph, numbers = [id(x) for x in self.captured], self.graph, self.numbers
+        if is_fixed:
+            with self.trace.symbols.at(self.trace.symbols.inputs()).active() as symbols:
+                symbols.fix_inputs()
+                graph, numbers = graph.with_sizes(symbols.adopt), symbols.evaluated(numbers)
+                graph = simplify(decompose(graph, CPU_TARGET))  # a size of 1 leaves idle ops
+        return (
+            graph,
+            fields,
+            _outline(self.result),
+            spelled(numbers),
+            captured,
+            self.overwritten,
+        )
 
 
-def record(function: Callable[..., Any], call: Call) -> Recording:
-    trace = Trace(proxy=proxy)
+def _outline(result: Structure) -> list[object]:
+    """A structure without its sizes and symbols."""
+    return [
+        (part[0], *part[2:]) if part[0] in (ARRAY, TENSOR, NUMBER) else part
+        for _, part in parts(result, "")
+    ]
 
+
+def record(
+    function: Callable[..., Any], call: Call, symbols: Symbols, is_symbolic: bool
+) -> Recording:
+    """Unless it `is_symbolic`, the function gets real numbers, and the trace serves only those."""
+    general = call.generalized(symbols.input)
+    if not is_symbolic:
+        symbols.fix_inputs()
+    with symbols.active():
+        return _record(function, general if is_symbolic else call, Trace(symbols, proxy=proxy))
+
+
+def _record(function: Callable[..., Any], call: Call, trace: Trace) -> Recording:
     def stand_in(part: Structure) -> TensorBase | None:
         if part[0] not in (ARRAY, TENSOR):
             return None
@@ -89,7 +126,8 @@ def record(function: Callable[..., Any], call: Call) -> Recording:
         outputs = [trace.read(x) for x, kept in zip(values, captured, strict=True) if kept is None]
     changed = {n: array._data for n, (array, node) in arrays.items() if array._data is not node}
     graph = trace.graph([*outputs, *changed.values()])
-    return Recording(trace, graph, takes_array, result, captured, list(changed))
+    numbers = [x[1].value for _, x in parts(result, "") if x[0] == NUMBER]
+    return Recording(trace, graph, takes_array, result, captured, list(changed), numbers)
 
 
 def _contents(*values: object) -> tuple[Structure, list[Static]]:

@@ -1,6 +1,7 @@
 """Flattens arguments and results into their tensors and a hashable tree structure of all else."""
 
 import enum
+import math
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from nnkit.core.storage import TensorBase
 from nnkit.errors import CompileError
 from nnkit.fields.stateful import Stateful, StatefulType, holds_state
 from nnkit.graph.ir import digest
+from nnkit.graph.sizes import Size, Symbolic, current, fixed, is_symbolic
 
 # Exact types: a user's subclass may hold more than its `repr` shows.
 _PLAIN = frozenset(
@@ -29,7 +31,7 @@ _PLAIN = frozenset(
 
 def is_literal(value: object) -> bool:
     """Whether `value` cannot change, and is known by its type and its `repr`."""
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic) and not is_symbolic(value):
         return type(value) is value.dtype.type is not np.void  # a record is a view
     return type(value) in _PLAIN or isinstance(value, enum.Enum | np.dtype)
 
@@ -52,6 +54,8 @@ def summary(value: object) -> object:
 
     A function may make an object anew on each call, and keep it.
     """
+    if is_symbolic(value):
+        return Static(fixed(value))
     if isinstance(value, tuple):
         return tuple(map(summary, tuple.__iter__(value)))
     if isinstance(value, TensorBase) and not value.is_mutable:
@@ -86,10 +90,11 @@ class Static:
 #   (TENSOR, shape, dtype, device, role), where the role is UNTRACKED, LEAF or INTERIOR
 #   (AGAIN, position), for what is among the leaves already
 #   (STATIC, Static(value)), for a plain value, a field, a module or any other object
+#   (NUMBER, Static(value)), for a number that is symbolic in a trace
 #   (SEQUENCE, type, children, attributes) or (PAIRS, type, keys and values in turn, attributes),
 #   where each attribute is a name and a structure
 Structure: TypeAlias = tuple[Any, ...]
-ARRAY, TENSOR, AGAIN, STATIC, SEQUENCE, PAIRS = range(6)
+ARRAY, TENSOR, AGAIN, STATIC, SEQUENCE, PAIRS, NUMBER = range(7)
 UNTRACKED, LEAF, INTERIOR = "", "requiring a gradient", "with a history"
 
 
@@ -106,6 +111,40 @@ class Call(NamedTuple):
         positional = [unflatten(x, leaves, make) for x in self.positional]
         return positional, unflatten(self.named, leaves, make)
 
+    def generalized(self, symbol: Callable[[Any], Any]) -> "Call":
+        """With what `symbol` gives for each size, float and positive integer."""
+        positional = tuple([_generalized(x, symbol) for x in self.positional])
+        return Call(self.grad_enabled, positional, _generalized(self.named, symbol))
+
+
+def _generalized(structure: Structure, symbol: Callable[[Any], Any]) -> Structure:
+    tag = structure[0]
+    if tag in (ARRAY, TENSOR):  # a later axis of size 1 is mostly there to broadcast
+        sizes = [symbol(n) if n > (axis > 0) else n for axis, n in enumerate(structure[1])]
+        return tag, tuple(sizes), *structure[2:]
+    if tag == STATIC and _may_vary(value := structure[1].value):
+        return NUMBER, Static(symbol(value))
+    if tag not in (SEQUENCE, PAIRS):
+        return structure
+    _, kind, children, attributes = structure
+    values = [
+        x if tag == PAIRS and n % 2 == 0 else _generalized(x, symbol)
+        for n, x in enumerate(children)
+    ]
+    return (
+        tag,
+        kind,
+        tuple(values),
+        tuple([(name, _generalized(x, symbol)) for name, x in attributes]),
+    )
+
+
+def _may_vary(value: Any) -> bool:
+    """Each such value equals only itself, as 0.0 does once -0.0 is left out."""
+    if type(value) in (float, np.float32, np.float64):
+        return math.isfinite(value) and bool(value or math.copysign(1, value) > 0)
+    return type(value) in (int, np.int32, np.int64) and value > 0
+
 
 def flatten(value: Any, leaves: list[Any], positions: dict[int, int] | None = None) -> Structure:
     """Appends to `leaves` whatever in `value` has an identity that matters, each once.
@@ -116,6 +155,10 @@ def flatten(value: Any, leaves: list[Any], positions: dict[int, int] | None = No
     kind = type(value)
     if kind is str or isinstance(kind, StatefulType):
         return STATIC, Static(value)
+    if kind is Size or kind is Symbolic:
+        return (
+            (STATIC, Static(current(value))) if value.symbols.is_sealed else (NUMBER, Static(value))
+        )
     if positions is None:
         positions = {}
         for position, leaf in enumerate(leaves):
@@ -138,7 +181,7 @@ def flatten(value: Any, leaves: list[Any], positions: dict[int, int] | None = No
     elif issubclass(kind, (tuple, list, dict)):
         return _flatten_container(value, leaves, positions)
     elif is_literal(value) or issubclass(kind, (type, np.generic)):
-        return STATIC, Static(value)
+        return STATIC, Static(fixed(value) if kind is slice else value)
     elif issubclass(kind, Gradients):
         items = [flatten(x, leaves, positions) for pair in value.stored_items() for x in pair]
         return PAIRS, kind, tuple(items), ()
@@ -178,7 +221,7 @@ def _flatten_record(value: Any, leaves: list[Any], positions: dict[int, int]) ->
 
 def _holds_arrays(structure: Structure) -> bool:
     if structure[0] not in (SEQUENCE, PAIRS):
-        return bool(structure[0] != STATIC)
+        return structure[0] not in (STATIC, NUMBER)
     return any(map(_holds_arrays, (*structure[2], *[child for _, child in structure[3]])))
 
 
@@ -252,6 +295,8 @@ def unflatten(structure: Structure, leaves: list[Any], make: Callable[[Structure
         return leaves[structure[1]]
     if tag == STATIC:
         return structure[1].value
+    if tag == NUMBER:
+        return current(structure[1].value)
     _, kind, children, attributes = structure
     if kind is tuple:
         return tuple([unflatten(child, leaves, make) for child in children])
@@ -302,4 +347,4 @@ def in_words(part: Structure) -> str:
         return " ".join([f"a tensor {part[2]}{list(part[1])}", *part[3:]]).strip()
     if part[0] in (SEQUENCE, PAIRS):
         return f"a {part[1].__name__} of {part[2]}"
-    return repr(part[1]) if part[0] == STATIC else "one that was passed already"
+    return repr(part[1]) if part[0] in (STATIC, NUMBER) else "one that was passed already"

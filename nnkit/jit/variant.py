@@ -2,61 +2,118 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from nnkit.backends.allocation import Workspace
 from nnkit.backends.devices import why_no_kernels
 from nnkit.core.tracing import Untraceable
 from nnkit.errors import CompileError
+from nnkit.graph.primitives import Shape
+from nnkit.graph.sizes import Guard, Symbols
+from nnkit.interrupts import collector_paused
 from nnkit.jit.guards.captures import Captures, first_change
 from nnkit.jit.guards.checks import Guards
 from nnkit.jit.guards.coverage import Coverage, Site
+from nnkit.jit.guards.objects import replace_symbols
 from nnkit.jit.program import Program, shortcut
 from nnkit.jit.recording import Recording, record, run_uncompiled
-from nnkit.jit.structure import PAIRS, SEQUENCE, STATIC, Call, parts
+from nnkit.jit.structure import ARRAY, PAIRS, SEQUENCE, STATIC, TENSOR, Call, parts
 
 
-class Variant(NamedTuple):
+class Bound(NamedTuple):
+    """A variant for one call's sizes and numbers."""
+
     guards: Guards
     run: Callable[[list[Any]], Any]
     plan: object  # or why there is none
     shortcut: Callable[[tuple[Any, ...]], Any] | None = None
+    field_shapes: Callable[[], bool] | None = None  # whether its resizable fields still fit
 
 
-def make_variant(
-    function: Callable[..., Any], call: Call, workspace: Workspace, writing: threading.Lock
-) -> Variant:
-    uncompiled = partial(run_uncompiled, function, call)
-    if obstacle := why_no_kernels():
-        return Variant(Guards(), uncompiled, f"not compiled, because {obstacle}")
-    first = Coverage()
-    try:
-        recording, guards = _record_until_steady(function, call, first)
-    except Untraceable as reason:
-        guards = _captures(function, call, first, ()).guards
-        return Variant(guards, uncompiled, f"not compiled, because {reason}")
-    program = Program(recording, workspace, writing)
-    return Variant(guards, program.run, program.plan, shortcut(call, guards, program))
+class Variant:
+    """One trace, for all calls of a kind whose sizes and numbers satisfy its symbols' guards."""
+
+    @collector_paused
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        call: Call,
+        workspace: Workspace,
+        writing: threading.Lock,
+    ) -> None:
+        self._function, self._program, self.guards = function, None, Guards()
+        self._obstacle = why_no_kernels()
+        if self._obstacle:
+            return
+        attempts: list[Coverage] = []
+        try:
+            recording, self.guards = _record_until_steady(function, call, attempts)
+        except Untraceable as reason:
+            self._obstacle = str(reason)
+            self.guards = _captures(function, call, attempts[-1], ()).guards
+            return
+        self._symbols = recording.trace.symbols
+        self._program = Program(recording, workspace, writing)
+        self._shortcut = shortcut(call, self.guards, self._program)
+
+    def bind(self, call: Call, numbers: Sequence[Any]) -> Bound | None:
+        """None unless it serves these numbers. Its `guards` must hold."""
+        if (program := self._program) is None:
+            run = partial(run_uncompiled, self._function, call)
+            return Bound(self.guards, run, f"not compiled, because {self._obstacle}")
+        shapes = self._field_shapes()
+        inputs = [*numbers, *chain(*shapes)]
+        if (binding := program.plans.bind(inputs)) is None:
+            return None
+        constants = binding.run, program.result_for(inputs)
+        given = [part[1] for part in call.positional if part[0] in (ARRAY, TENSOR)]
+        return Bound(
+            self.guards,
+            program.runner(*constants),
+            binding,
+            self._shortcut and self._shortcut(*constants, *given),
+            (lambda: self._field_shapes() == shapes) if shapes else None,
+        )
+
+    def _field_shapes(self) -> list[Shape]:
+        return [field._data.shape for field in self._program.resizable] if self._program else []
+
+    def failed_guard(self, numbers: Sequence[Any]) -> Guard | None:
+        """The guard on sizes and numbers that keeps it from serving these."""
+        inputs = [*numbers, *chain(*self._field_shapes())]
+        return self._symbols.failed_guard(inputs) if self._program else None
 
 
 def _record_until_steady(
-    function: Callable[..., Any], call: Call, first: Coverage
+    function: Callable[..., Any], call: Call, attempts: list[Coverage]
 ) -> tuple[Recording, Guards]:
     """Python may be skipped only if running it again would change nothing that it reads.
 
     The first trace may fill a cache, and so run other code than the second. Then a third decides.
     """
+
+    def observe(is_symbolic: bool) -> _Observed:
+        attempts.append(Coverage())
+        return _observe(function, call, attempts[-1], is_symbolic)
+
     if sys.gettrace() is not None:  # a debugger sees nothing of the traces below
-        record(function, call)
-    earlier = _observe(function, call, first)
+        attempts.append(Coverage())
+        record(function, call, Symbols(), is_symbolic=False)
+    try:
+        earlier = observe(is_symbolic := True)
+    except Exception:  # it may need real numbers, as `json` does; if not, it raises again
+        is_symbolic = False
+    if not is_symbolic or attempts[-1].needs_real_numbers():
+        earlier = observe(is_symbolic := False)
     for is_last in (False, True):
-        latest = _observe(function, call, Coverage())
+        latest = observe(is_symbolic)
         error = latest.captures.refusal or first_change(earlier.captures, latest.captures)
         if error and (is_last or earlier.instructions == latest.instructions):
             raise error
-        if earlier.recording.signature() != latest.recording.signature():
+        if not _agree(earlier.recording, latest.recording):
             raise error or CompileError(
                 "the function computed something else when it was traced again, but later calls "
                 "run no Python. It may treat its first call differently (do that part outside), "
@@ -68,16 +125,31 @@ def _record_until_steady(
     return latest.recording, latest.captures.guards
 
 
+def _agree(earlier: Recording, latest: Recording) -> bool:
+    """Filling a cache may have fixed sizes in the earlier one alone."""
+    if earlier.signature() == latest.signature():
+        return True
+    return earlier.signature(is_fixed=True) == latest.signature(is_fixed=True)
+
+
 class _Observed(NamedTuple):
     recording: Recording
     instructions: object
     captures: Captures
 
 
-def _observe(function: Callable[..., Any], call: Call, coverage: Coverage) -> _Observed:
-    recording = coverage.measure(record, function, call)
-    used = [*recording.trace.modules, *recording.trace.fields.values()]
-    captures = _captures(function, call, coverage, used)
+def _observe(
+    function: Callable[..., Any], call: Call, coverage: Coverage, is_symbolic: bool
+) -> _Observed:
+    symbols = Symbols(is_whole_program=True)
+    try:
+        recording = coverage.measure(record, function, call, symbols, is_symbolic)
+        used = [*recording.trace.modules, *recording.trace.fields.values()]
+        captures = _captures(function, call, coverage, used)
+        if sum(map(replace_symbols, captures.written)):  # any that it reads again are now fixed
+            captures = _captures(function, call, coverage, used)
+    finally:
+        symbols.seal()
     if any(recording.takes_array.values()):
         captures.refuse_exact_type_tests()
     return _Observed(recording, coverage.instructions(), captures)

@@ -6,48 +6,92 @@ import math
 from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import nnkit as nn
+from nnkit.core.dispatch import read
+from nnkit.core.modes import modes
+from nnkit.core.views import copied
 from nnkit.errors import ArgumentError, PrecisionError
 from nnkit.functional.arguments import require_counts
+from nnkit.graph.dtypes import promote
+from nnkit.graph.primitives import Shape
+from nnkit.graph.sizes import equate
 
 if TYPE_CHECKING:
     from nnkit.models.language import LanguageModel
 
 
-# A step attends over the whole capacity, and each capacity costs a trace.
 LEAST_CAPACITY = 256
+_STRETCH = 32  # a step attends over whole stretches of keys, so that most need no new binding
 _MOST_KEPT = 8
+
+
+class _Resizable(nn.Buffer):
+    """A trace takes its sizes as symbols, and so serves every batch size and capacity."""
+
+    __slots__ = ()
+    is_resizable = True
+
+    @property
+    def shape(self) -> Shape:
+        shape: Shape = (self._data if modes.trace is None else read(self)).shape
+        return shape
+
+    def resize(self, shape: Shape, kept: int) -> None:
+        """It keeps the first `kept` tokens."""
+        if kept:
+            spare = shape[2] - kept
+            self._data = self[:, :, :kept].pad([(0, 0), (0, 0), (0, spare), (0, 0)])._data
+        elif shape != self.shape:
+            self._data = copied(nn.zeros(shape, self.dtype, self.device))._data
 
 
 def _next_logits(
     model: LanguageModel[Any], caches: list[nn.KVCache], ids: Any, positions: Any, visible: Any
 ) -> nn.Tensor:
+    equate(*(x.shape for cache in caches for x in (cache.keys, cache.values)))
     logits: nn.Tensor = model.lm_head(model.hidden_states(ids, positions, visible, caches)[:, -1])
     return logits if logits.dtype.itemsize > 2 else logits.to("float32")
 
 
 class Decoder:
-    """A cache for each layer, and the compiled step that fills them."""
+    """A cache for each layer, and the compiled step that fills them.
 
-    def __init__(self, model: LanguageModel[Any], batch_size: int, capacity: int) -> None:
-        layers, heads, head_dim = model.cache_shape
-        self.key, self.capacity = _key(model, batch_size, capacity), capacity
-        self.caches = [nn.KVCache(batch_size, heads, capacity, head_dim) for _ in range(layers)]
+    The step is traced once for prompts and once for single tokens.
+    """
+
+    def __init__(self, model: LanguageModel[Any]) -> None:
+        layers, self._heads, self._width = model.cache_shape
+        self.key, self.capacity, self._longest = _key(model), 0, model.max_length
+        # Keys have the widest dtype that their model computes in.
+        weights = [x for _, x in nn.walk(model, of=nn.Parameter) if not x.full_precision]
+        dtype = reduce(promote, {x.dtype for x in weights if x.is_floating})
+        self.caches = [nn.KVCache(1, self._heads, 1, self._width) for _ in range(layers)]
+        for cache in self.caches:
+            cache.keys, cache.values = (
+                _Resizable(cache.keys.shape, nn.init.zeros, persistent=False) for _ in range(2)
+            )
+            cache.to(dtype, model.embedding.weight.device).build(0)
         self.step = nn.compile(_next_logits)
 
-    def continue_from(self, other: Decoder) -> None:
-        for cache, full in zip(self.caches, other.caches, strict=True):
-            cache.append(full.keys, full.values)
+    def make_room(self, batch_size: int, length: int, kept: int) -> None:
+        """For more than `length` tokens, of which the first `kept` are there already."""
+        self.capacity = min(max(LEAST_CAPACITY, 1 << length.bit_length()), self._longest)
+        for cache in self.caches:
+            for buffer in (cache.keys, cache.values):
+                assert isinstance(buffer, _Resizable)
+                buffer.resize((batch_size, self._heads, self.capacity, self._width), kept)
+            cache.length.assign(kept)
 
 
-def _key(model: LanguageModel[Any], batch_size: int, capacity: int) -> tuple[object, ...]:
+def _key(model: LanguageModel[Any]) -> tuple[object, ...]:
     weight = model.embedding.weight
-    return batch_size, capacity, model.cache_shape, weight.dtype, weight.device
+    return model.cache_shape, model.max_length, weight.dtype, weight.device
 
 
 class Decoders:
@@ -57,17 +101,12 @@ class Decoders:
     def __init__(self) -> None:
         self.idle: deque[Decoder] = deque(maxlen=_MOST_KEPT)
 
-    def take(self, model: LanguageModel[Any], batch_size: int, length: int) -> Decoder:
-        capacity = max(LEAST_CAPACITY, 1 << length.bit_length())
-        capacity = min(capacity, model.max_length)
-        for decoder in list(self.idle):
-            if decoder.key == _key(model, batch_size, capacity):
-                with suppress(ValueError):  # another thread was first
-                    self.idle.remove(decoder)
-                    for cache in decoder.caches:
-                        cache.clear()
-                    return decoder
-        return Decoder(model, batch_size, capacity)
+    def take(self, model: LanguageModel[Any]) -> Decoder:
+        with suppress(IndexError):  # there is none, or another thread was first
+            while (decoder := self.idle.pop()).key != _key(model):
+                pass
+            return decoder
+        return Decoder(model)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Decoders, ()
@@ -79,20 +118,20 @@ def decode(
     """Yields the logits `(batch, vocabulary)` of the next tokens, and is sent those chosen."""
     (batch_size, length), decoders = prompt.shape, model.decoders
     positions = np.maximum(is_real.cumsum(axis=1) - 1, 0)
-    decoder = decoders.take(model, batch_size, length)
+    decoder = decoders.take(model)
     try:
-        # Uncompiled, each op is still a kernel, and a prompt of a new length costs no trace.
-        tokens = yield _next_logits(model, decoder.caches, prompt, positions, is_real)
+        decoder.make_room(batch_size, length, kept=0)
+        ids = prompt.astype(np.int64)
         while True:
+            if ids.shape[1] == 1:
+                seen = min(-(-length // _STRETCH) * _STRETCH, decoder.capacity)
+                if seen > is_real.shape[1]:
+                    is_real = np.pad(is_real, [(0, 0), (0, seen - is_real.shape[1])])
+                is_real[:, length - 1] = True
+            ids = (yield decoder.step(model, decoder.caches, ids, positions, is_real))[:, None]
             if length == decoder.capacity:
-                full, decoder = decoder, decoders.take(model, batch_size, length)
-                decoder.continue_from(full)
-                decoders.idle.append(full)
-            if is_real.shape[1] < decoder.capacity:
-                is_real = np.pad(is_real, [(0, 0), (0, decoder.capacity - is_real.shape[1])])
-            is_real[:, length] = True
+                decoder.make_room(batch_size, length, kept=length)
             length, positions = length + 1, positions[:, -1:] + 1
-            tokens = yield decoder.step(model, decoder.caches, tokens[:, None], positions, is_real)
     finally:
         decoders.idle.append(decoder)
 

@@ -86,7 +86,7 @@ class MultiheadAttention(Module):
         q, k, v = self._projected(query, key, value)
         batched = q.ndim == 3
         q, k, v = (split_heads(self._batch_first(x), self.head_dim) for x in (q, k, v))
-        if k.shape != v.shape or len(q) != len(k):
+        if k.shape != v.shape or q.shape[0] != k.shape[0]:
             raise ShapeError(
                 "expected one batch size, and as many keys as values; got (batch, length) of "
                 f"{q.shape[::2]}, {k.shape[::2]} and {v.shape[::2]} with "
@@ -142,15 +142,15 @@ class MultiheadAttention(Module):
     ) -> Tensor | None:
         batch, heads, queries, _ = q.shape
         mask = None
-        shapes: dict[Shape, Shape]
+        shapes: list[tuple[Shape, Shape]]
         if padding is not None:
-            shapes = {(batch, keys) if batched else (keys,): (batch, 1, 1, keys)}
+            shapes = [((batch, keys) if batched else (keys,), (batch, 1, 1, keys))]
             mask = from_hiding("key_padding_mask", padding, q, shapes)
         if pairs is not None:
-            shapes = {
-                (queries, keys): (1, 1, queries, keys),
-                (batch * heads, queries, keys): (batch, heads, queries, keys),
-            }
+            shapes = [
+                ((queries, keys), (1, 1, queries, keys)),
+                ((batch * heads, queries, keys), (batch, heads, queries, keys)),
+            ]
             mask = both(mask, from_hiding("attn_mask", pairs, q, shapes))
         return mask
 

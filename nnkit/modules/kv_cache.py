@@ -77,7 +77,7 @@ class KVCache(Module):
             last = self.positions(queries) - queries
         else:
             last = (self.length - 1).broadcast_to(queries)
-        return arange(self.capacity, device=last.device) <= last[:, None]
+        return arange(self.keys.shape[2], device=last.device) <= last[:, None]
 
     def clear(self) -> None:
         """Starts again from position 0. What was stored is masked until it is overwritten."""

@@ -71,9 +71,9 @@ class RotaryEmbedding(Module):
 
     def _checked(self, positions: Tensor, x: Tensor) -> Tensor:
         length = x.shape[-2]
-        if x.ndim > 2 and positions.shape in ((x.shape[0], length), (1, length)):
-            positions = positions.reshape(len(positions), *[1] * (x.ndim - 3), length)
-        elif positions.shape != (length,):
+        if x.ndim > 2 == positions.ndim and positions.shape in ((x.shape[0], length), (1, length)):
+            positions = positions.reshape(positions.shape[0], *[1] * (x.ndim - 3), length)
+        elif positions.ndim != 1 or positions.shape != (length,):
             raise ShapeError(
                 f"expected positions (length,) or (batch, length) for an input (batch, ..., "
                 f"length, dim) of shape {x.shape}; got {positions.shape}"

@@ -15,6 +15,7 @@ from nnkit.core.tape import Op
 from nnkit.errors import DTypeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, FLOAT64, is_floating, is_half
+from nnkit.graph.sizes import is_exactly
 from nnkit.ops.logic import where
 
 if TYPE_CHECKING:
@@ -127,9 +128,9 @@ def remainder(x: TensorLike, y: TensorLike) -> Tensor:
 
 def power(x: TensorLike, y: TensorLike) -> Tensor:
     """`x ** y`. Integers stay integers only under an exponent that is a Python integer from 1."""
-    if is_tensor(x) and x.is_floating and type(y) is float and y in (0.5, 1, 2, 3):
+    if is_tensor(x) and x.is_floating and is_exactly(y, float) and y in (0.5, 1, 2, 3):
         return x.sqrt() if y == 0.5 else power(x, int(y))
-    if is_tensor(x) and type(y) is int and y >= 1 and (y <= 3 or not x.is_floating):
+    if is_tensor(x) and is_exactly(y, int) and y >= 1 and (y <= 3 or not x.is_floating):
         return snapshot(x) if y == 1 else _by_squaring(x, y)
     return _raised(x, y)
 

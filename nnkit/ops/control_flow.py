@@ -1,14 +1,15 @@
 """Loops: `each` over a stack, and `scan` over time.
 
 For a backend that has loops, each is one node whose body is a graph. For any other, the function
-takes the whole stack at once, or runs step by step.
+takes the whole stack at once, band by band; or runs step by step.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeAlias
 
 from nnkit.backends.plans import CUDA_TARGET, NUMPY_TARGET
 from nnkit.core.composite import gradients_of
@@ -19,13 +20,16 @@ from nnkit.core.tape import TapeNode
 from nnkit.core.tracing import Trace
 from nnkit.core.views import broadcast_unchecked
 from nnkit.graph.ir import EACH, INPUT, SCAN, Graph, Node, Target
-from nnkit.graph.primitives import Primitive, Shape, broadcast_shapes
-from nnkit.ops.joining import stack
+from nnkit.graph.primitives import Shape, broadcast_shapes
+from nnkit.graph.sizes import identical, in_loop, loop_turn, minimum
+from nnkit.ops.joining import concatenate, stack
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
 Function = Callable[..., Sequence["Tensor"]]
+# From the start of a band and its count of rows, those of the rows that it needs of each operand.
+Reach: TypeAlias = Callable[[int, int], Sequence[tuple[int, int]]]
 
 
 def target_for(x: Tensor) -> Target:
@@ -34,28 +38,73 @@ def target_for(x: Tensor) -> Target:
     return target or (NUMPY_TARGET if x.device == "cpu" else CUDA_TARGET)
 
 
-def each(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+def each(function: Callable[..., Tensor], reach: Reach, *operands: Tensor) -> Tensor:
     """`function` of one matrix of each operand at a time, so that its work stays in cache.
 
-    The function is pure, and broadcasts all but the last two axes. The backward pass keeps only
-    the operands.
+    It takes a band of the first operand's rows, and gives those rows of the result. It is pure, and
+    broadcasts all but the last two axes. In a loop, the backward pass keeps only the operands.
     """
     if not (target_for(operands[0]).has_loops and all(x.size for x in operands)):
-        return function(*operands)
+        return _band_by_band(function, reach, *operands)
 
     def vjp(node: TapeNode, gradient: Tensor, wanted: Sequence[int]) -> Sequence[Tensor]:
-        given = [gradient, *node.all_operands()]
+        given = node.all_operands()
+        if modes.grad_enabled:
+            return gradients_of(partial(_band_by_band, function, reach), wanted, gradient, *given)
         backward = partial(gradients_of, function, wanted)
-        return backward(*given) if modes.grad_enabled else _each(backward, given)
+        return _each(backward, reach, [gradient], given, wanted)
 
-    (result,) = _each(lambda *matrices: [function(*matrices)], operands)
-    return custom_vjp("each", partial(each, function), vjp, operands, result)
+    (result,) = _each(lambda *matrices: [function(*matrices)], reach, [], operands, [0])
+    return custom_vjp("each", partial(each, function, reach), vjp, operands, result)
 
 
-def _each(function: Function, operands: Sequence[Tensor]) -> list[Tensor]:
-    leading = broadcast_shapes(*(x.shape[:-2] for x in operands))
-    stacks = [broadcast_unchecked(x.detach(), leading + x.shape[-2:]) for x in operands]
-    return _loop(EACH, function, stacks, [x.shape[-2:] for x in operands])
+def _each(
+    function: Function,
+    reach: Reach,
+    extras: Sequence[Tensor],
+    operands: Sequence[Tensor],
+    results: Sequence[int],
+) -> list[Tensor]:
+    """The `extras` are cut as the first operand is, and the results as the operands they name."""
+    heights, size = [x.shape[-2] for x in operands], target_for(operands[0]).band
+    bands = -(-heights[0] // size)
+    start = 0 if identical(bands, 1) else loop_turn() * size
+    count = in_loop(minimum(heights[0] - start, size), minimum(heights[0], size))
+    starts, counts = zip(*reach(start, count), strict=True)
+    rows = [n if n is count else in_loop(n, most) for n, most in zip(counts, heights, strict=True)]
+
+    given, cuts = [*extras, *operands], [*[0] * len(extras), *range(len(operands))]
+    leading = broadcast_shapes(*(x.shape[:-2] for x in given))
+    stacks = [broadcast_unchecked(x.detach(), leading + x.shape[-2:]) for x in given]
+    shapes = [(rows[n], x.shape[-1]) for n, x in zip(cuts, given, strict=True)]
+    is_banded = [x is start and n is count for x, n in zip(starts, rows, strict=True)]
+    is_whole = [
+        identical(bands, 1) and identical(*pair) for pair in zip(rows, heights, strict=True)
+    ]
+    params = {
+        "body": _body(function, stacks, shapes),
+        "bands": bands,
+        "starts": tuple(starts[n] for n in (*cuts, *results)),
+        "heights": tuple(heights[n] for n in results),
+        "summed": tuple(not (is_banded[n] or is_whole[n]) for n in results),
+    }
+    loop: list[Tensor] = results_of(EACH, stacks, params)
+    return loop
+
+
+def _band_by_band(function: Callable[..., Tensor], reach: Reach, *operands: Tensor) -> Tensor:
+    height, size = operands[0].shape[-2], target_for(operands[0]).band
+
+    def band(start: int, count: int) -> Tensor:
+        pairs = zip(operands, reach(start, count), strict=True)
+        return function(
+            *(x if identical(n, x.shape[-2]) else x[..., at : at + n, :] for x, (at, n) in pairs)
+        )
+
+    if height <= size:
+        return band(0, height)
+    starts = range(0, height, size)
+    return concatenate([band(at, min(size, height - at)) for at in starts], -2)
 
 
 def scan(
@@ -76,29 +125,26 @@ def scan(
     if target_for(states[0]).has_loops and states[0].size and not is_recorded:
         shapes = [*(x.shape for x in states), *(x.shape[1:] for x in sequences)]
         shapes += [x.shape for x in constants]
-        sizes = {"states": count, "sequences": len(sequences)}
-        return _loop(SCAN, step, operands, shapes, reverse=reverse, **sizes)
+        body = _body(step, operands, shapes)
+        distinct = list(dict.fromkeys(body.outputs[count:]))  # one that comes twice is stored once
+        params = {"states": count, "sequences": len(sequences), "reverse": reverse}
+        stored = replace(body, outputs=[*body.outputs[:count], *distinct])
+        results = results_of(SCAN, operands, {"body": stored, **params})
+        return [
+            *results[:count],
+            *(results[count + distinct.index(x)] for x in body.outputs[count:]),
+        ]
     order, turns = slice(None, None, -1 if reverse else 1), [states]
     for items in [*zip(*sequences, strict=True)][order]:
         turns.append(step(*turns[-1][:count], *items, *constants))
     return [stack([turn[n] for turn in turns[n >= count :]][order]) for n in range(len(turns[-1]))]
 
 
-def _loop(
-    loop: Primitive,
-    function: Function,
-    operands: Sequence[Tensor],
-    shapes: Sequence[Shape],
-    **params: Any,
-) -> list[Tensor]:
-    """`shapes` are those of the body's inputs. A result that it gives twice is stored once."""
-    trace, own = Trace(), params.get("states", 0)
+def _body(function: Function, operands: Sequence[Tensor], shapes: Sequence[Shape]) -> Graph:
+    """`shapes` are those of its inputs. It has no symbolic numbers, only sizes."""
+    assert modes.trace is not None
+    trace = Trace(modes.trace.symbols)
     inputs = [Node(INPUT, shape=s, dtype=x.dtype) for s, x in zip(shapes, operands, strict=True)]
     with tracing(trace), no_grad(), watched_by():
-        nodes = [
-            trace.read(x) for x in function(*[TensorBase.wrap(trace.argument(x)) for x in inputs])
-        ]
-    distinct = list(dict.fromkeys(nodes[own:]))
-    body: Graph = trace.graph([*nodes[:own], *distinct])
-    results = results_of(loop, operands, {"body": body, **params})
-    return [*results[:own], *(results[own + distinct.index(node)] for node in nodes[own:])]
+        results = function(*[TensorBase.wrap(trace.argument(x)) for x in inputs])
+        return trace.graph([*map(trace.read, results)])

@@ -82,7 +82,7 @@ def _phases(slide: Slide, length: int) -> list[_Phase]:
     for start in range(min(slide.stride, length)):
         behind = [tap * slide.dilation - slide.before - start for tap in range(slide.size)]
         taps = [tap for tap in range(slide.size) if behind[tap] % slide.stride == 0]
-        last, count = max(taps, default=0), len(range(start, length, slide.stride))
+        last, count = max(taps, default=0), -((start - length) // slide.stride)
         back = Slide(count, len(taps), 1, slide.dilation // common, behind[last] // slide.stride)
         reverse = slice(last, None, -slide.stride // common)
         phases.append(_Phase(slice(start, None, slide.stride), reverse, back))
@@ -103,5 +103,7 @@ def convolve_transposed(g: Tensor, weight: Tensor, slides: Slides, space: Shape)
             pieces.append(convolve(g, basic_slice(weight, (..., *taps)), backs))
         else:
             counts = [back.count for back in backs]
-            pieces.append(zeros((len(g), *counts, *channels), g.dtype, g.device))
-    return pieces[0] if len(pieces) == 1 else assemble((len(g), *space, *channels), pieces, keys)
+            pieces.append(zeros((g.shape[0], *counts, *channels), g.dtype, g.device))
+    return (
+        pieces[0] if len(pieces) == 1 else assemble((g.shape[0], *space, *channels), pieces, keys)
+    )

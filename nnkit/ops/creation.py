@@ -37,9 +37,10 @@ from nnkit.graph.dtypes import (
     is_half,
 )
 from nnkit.graph.primitives import Shape
+from nnkit.graph.sizes import identical, maximum
 from nnkit.ops.bounds import checked_indices
 from nnkit.ops.logic import where
-from nnkit.ops.shapes import Ints, as_shape, broadcast_to
+from nnkit.ops.shapes import Ints, as_int, as_shape, broadcast_to
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -137,11 +138,15 @@ def arange(
     if step == 0:
         raise ArgumentError("arange expects a step other than 0")
     whole = all(isinstance(bound, int | np.integer) for bound in (start, stop, step))
-    values = create(primitives.arange, device or "cpu", size=max(ceil((stop - start) / step), 0))
-    if (start, step) != (0, 1):
+    if whole:
+        start, stop, step = map(as_int, (start, stop, step))
+    count = -((start - stop) // step) if whole else ceil((stop - start) / step)
+    values = create(primitives.arange, device or "cpu", size=max(count, 0))
+    if not (identical(start, 0) and identical(step, 1)):
         values = (values if whole else cast(values, FLOAT64)) * step + start
     if dtype is not None and values.size:  # its ends must fit
-        tensor([start, start + step * (values.size - 1)], dtype)
+        for end in (start, start + step * (values.size - 1)):
+            tensor(end, dtype)
     return cast(values, (INT64 if whole else FLOAT32) if dtype is None else as_dtype(dtype))
 
 
@@ -160,7 +165,7 @@ def linspace(
 
 @composite
 def _spaced(like: Tensor, start: float, stop: float, dtype: DType) -> Tensor:
-    positions, last = positions_in(like), max(like.size - 1, 1)
+    positions, last = positions_in(like), maximum(like.size - 1, 1)
     values = cast(positions, FLOAT64) * ((stop - start) / last) + start
     values = where(positions == last, stop, values)
     return cast(values if is_floating(dtype) else values.floor(), dtype)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from functools import lru_cache
 from itertools import combinations
 from math import prod
 from typing import TYPE_CHECKING
@@ -15,7 +14,8 @@ from nnkit.core.promotion import TensorLike, unify
 from nnkit.core.views import reshape_unchecked
 from nnkit.errors import ArgumentError, DTypeError, ShapeError
 from nnkit.graph.dtypes import BOOL
-from nnkit.graph.primitives import Shape
+from nnkit.graph.primitives import Shape, broadcast_shapes, was_broadcast
+from nnkit.graph.sizes import identical
 from nnkit.ops.creation import arange
 from nnkit.ops.products import product
 from nnkit.ops.shapes import moveaxis, permute
@@ -58,7 +58,6 @@ def einsum(subscripts: str, *operands: TensorLike) -> Tensor:
     return cast(_arranged(_summed(terms[0], output), output), dtype)
 
 
-@lru_cache(1024)
 def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, dict[str, int]]:
     text = subscripts.replace(" ", "")
     left, arrow, output = text.partition("->")
@@ -77,9 +76,10 @@ def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, 
             raise ShapeError(f"the subscripts {term!r} do not fit shape {shape}")
         for label, size in zip(labels, shape, strict=True):
             known = sizes.get(label, 1)
-            if size != shape[labels.index(label)] or (size != known and 1 not in (size, known)):
+            fits = identical(known, 1) or identical(size, 1) or size == known or 1 in (size, known)
+            if size != shape[labels.index(label)] or not fits:
                 raise ShapeError(f"the axes that {subscripts!r} pairs differ in size in {shapes}")
-            sizes[label] = known if size == 1 else size
+            (sizes[label],) = broadcast_shapes((known,), (size,))
         inputs.append(labels)
     if not arrow:
         counts = Counter(left)
@@ -94,7 +94,7 @@ def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, 
 
 def _distinct(x: Tensor, labels: str, sizes: dict[str, int]) -> Term:
     """Drops axes that only broadcast, and takes the diagonal for a label that repeats."""
-    kept = [n for n, label in enumerate(labels) if x.shape[n] == sizes[label]]
+    kept = [n for n, label in enumerate(labels) if not was_broadcast(x.shape[n], sizes[label])]
     if len(kept) < len(labels):
         x, labels = (
             reshape_unchecked(x, tuple(x.shape[n] for n in kept)),

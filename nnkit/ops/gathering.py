@@ -14,11 +14,14 @@ from nnkit.core.views import basic_slice, reshape_unchecked
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, INT64
+from nnkit.graph.ir import Node
+from nnkit.graph.layouts import is_view, layout_of
 from nnkit.graph.primitives import BasicKey, Shape, broadcast_shapes
+from nnkit.graph.sizes import identical, same_shape
 from nnkit.ops.bounds import checked_indices
 from nnkit.ops.creation import arange, blank, positions_in, zeros, zeros_like
 from nnkit.ops.logic import where
-from nnkit.ops.shapes import as_axes, broadcast_to
+from nnkit.ops.shapes import as_axes, broadcast_to, flatten
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -50,6 +53,18 @@ _scatter_add = Op(primitives.scatter_add, lambda g, y: take_rows(g, y), None)
 _put = Op(primitives.put, lambda g, y, z: put_rows(g, y, zeros_like(z)), None, _of_rows_that_stayed)
 
 
+def _is_even_after(indices: Tensor, axis: int) -> bool:
+    """Whether they are only broadcast along the later axes, and so pick whole rows."""
+    data = indices._data
+    strides = (
+        (layout_of(data).strides if is_view(data) else (1,) * indices.ndim)
+        if type(data) is Node
+        else data.strides
+    )
+    later = zip(indices.shape[axis + 1 :], strides[axis + 1 :], strict=True)
+    return all(identical(size, 1) or (identical(stride, 0) and size > 0) for size, stride in later)
+
+
 def _as_lines(shape: Shape, indices: Tensor, axis: int) -> tuple[Shape, Tensor, Shape]:
     """A table's three axes, and indices into its middle one, for picking from `shape` along `axis`.
 
@@ -59,9 +74,13 @@ def _as_lines(shape: Shape, indices: Tensor, axis: int) -> tuple[Shape, Tensor, 
     if len(shape) != indices.ndim:
         raise ShapeError(f"expected indices with as many axes as {shape}, got {indices.shape}")
     picked = broadcast_shapes((*before, 1, *after), indices.shape)
-    if picked[:axis] == before and prod(picked[axis + 1 :]) == prod(after) == 1:
-        lines = reshape_unchecked(broadcast_to(indices, picked), (prod(before), picked[axis]))
-        return (prod(before), shape[axis], 1), lines, picked
+    fits = same_shape((*picked[:axis], *picked[axis + 1 :]), before + after)
+    if fits and _is_even_after(indices, axis):
+        rows = basic_slice(indices, (*[slice(None)] * (axis + 1), *[0] * len(after), ...))
+        if not all(identical(size, 1) for size in rows.shape[:-1]):
+            rows = broadcast_to(rows, picked[: axis + 1])
+            return (prod(before), shape[axis], prod(after)), flatten(rows, 0, -2), picked
+        return (prod(before), shape[axis], prod(after)), flatten(rows), picked
     corners = positions_in(blank(before, indices.device)) * shape[axis]
     rows = reshape_unchecked(corners, (*before, *[1] * (len(after) + 1))) + indices
     rows = where(indices < 0, rows + shape[axis], rows)
@@ -78,8 +97,8 @@ def take_checked(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 def add_along(shape: Shape, indices: Tensor, values: Tensor, axis: int) -> Tensor:
     """The adjoint of `take_checked`, in float32 or wider."""
-    (outer, size, _), lines, picked = _as_lines(shape, indices, axis)
-    rows = reshape_unchecked(broadcast_to(values, picked), (outer, lines.shape[-1], 1))
+    (outer, size, width), lines, picked = _as_lines(shape, indices, axis)
+    rows = reshape_unchecked(broadcast_to(values, picked), (outer, lines.shape[-1], width))
     return reshape_unchecked(add_rows(rows, lines, size), shape)
 
 

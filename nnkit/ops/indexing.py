@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -20,11 +19,12 @@ from nnkit.errors import ArgumentError, DTypeError, OutOfRangeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, INT64
 from nnkit.graph.primitives import Axes, BasicKey, Shape
+from nnkit.graph.sizes import same_shape
 from nnkit.ops.bounds import checked_indices, out_of_range
 from nnkit.ops.creation import tensor, zeros_like
 from nnkit.ops.gathering import put_rows, take_rows
 from nnkit.ops.logic import where
-from nnkit.ops.shapes import broadcast_to, moveaxis
+from nnkit.ops.shapes import as_int, broadcast_to, moveaxis
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -34,12 +34,13 @@ _Picks: TypeAlias = tuple[Axes, Axes, bool]
 
 _overlay = Op(
     primitives.assemble,
-    lambda g, keys: _overlaid(g, keys[1], zeros_like(basic_slice(g, keys[1]))),
+    lambda g, keys: overlaid(g, keys[1], zeros_like(basic_slice(g, keys[1]))),
     lambda g, keys: basic_slice(g, keys[1]),
 )
 
 
-def _overlaid(x: Tensor, key: BasicKey, values: Tensor) -> Tensor:
+def overlaid(x: Tensor, key: BasicKey, values: Tensor) -> Tensor:
+    """`x` with `values` in the place of `x[key]`, which they fit exactly."""
     return apply(_overlay, x, values, shape=x.shape, keys=((...,), key), adding=False)
 
 
@@ -64,23 +65,28 @@ def index_assign(x: Tensor, key: Any, values: TensorLike) -> Tensor:
         )
     # `tensor` refuses what would wrap around or overflow.
     values = cast(values, x.dtype) if is_tensor(given) else tensor(given, x.dtype, x.device)
-    while values.shape[:1] == (1,):  # NumPy accepts spare axes in front
+    while same_shape(values.shape[:1], (1,)):  # NumPy accepts spare axes in front
         values = reshape_unchecked(values, values.shape[1:])
     if not values.shape and getattr(key, "dtype", None) == BOOL and key.shape == x.shape:
         return where(key, values, x)  # needs no count of the mask, so it compiles
     basic, picks, indices = _parse(x, key)
     if not indices:
-        return _overlaid(x, basic, broadcast_to(values, basic_slice(x.detach(), basic).shape))
+        return overlaid(x, basic, broadcast_to(values, basic_slice(x.detach(), basic).shape))
     if _is_whole(basic):
         return _replaced(x, values, picks, *indices)
-    return _overlaid(x, basic, _replaced(basic_slice(x, basic), values, picks, *indices))
+    return overlaid(x, basic, _replaced(basic_slice(x, basic), values, picks, *indices))
 
 
 def _is_whole(basic: BasicKey) -> bool:
-    return basic.count(slice(None)) == len(basic) - 1
+    return all(type(x) is slice and x.start is x.stop is x.step is None for x in basic[:-1])
 
 
-@composite
+def _picked_size(x: Tensor, *indices: Tensor) -> int:
+    """As if they picked rows, which may be many more than `x` has."""
+    return max(x.size, max(each.size for each in indices) * prod(x.shape[len(indices) :]))
+
+
+@composite(size=_picked_size)
 def _gathered(x: Tensor, picks: _Picks, *indices: Tensor) -> Tensor:
     rows = _Rows.of(x, picks, indices)
     return reshape_unchecked(
@@ -170,12 +176,12 @@ def _read_item(item: Any, x: Tensor) -> Any:
     if item is None or item is ...:
         return item
     if isinstance(item, slice):
-        bounds = [n if n is None else operator.index(n) for n in (item.start, item.stop, item.step)]
+        bounds = [n if n is None else as_int(n) for n in (item.start, item.stop, item.step)]
         if bounds[2] == 0:
             raise ArgumentError("a slice's step cannot be 0")
         return slice(*bounds)
     if isinstance(item, int | np.integer) and not isinstance(item, bool | TensorBase):
-        return int(item)
+        return as_int(item)
     indices = as_tensor(np.zeros(0, INT64) if isinstance(item, list) and not item else item, x)
     if indices.is_floating or (indices.dtype == BOOL and not indices.shape):
         raise DTypeError(f"expected integers, slices or a mask as an index, got {indices!r}")

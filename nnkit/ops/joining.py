@@ -13,6 +13,8 @@ from nnkit.core.conversion import snapshot
 from nnkit.core.promotion import TensorLike, as_tensor, from_data, unify
 from nnkit.core.views import along, assemble, basic_slice, reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError, hints
+from nnkit.graph.sizes import current, is_symbolic
+from nnkit.ops.indexing import overlaid
 from nnkit.ops.shapes import Ints, as_axes, as_ints, as_shape, broadcast_to, flatten
 
 if TYPE_CHECKING:
@@ -149,17 +151,33 @@ def pad(x: TensorLike, pad_width: Any, mode: PadMode = "constant", value: float 
     """
     x = as_tensor(x)
     try:
-        widths = np.broadcast_to(pad_width, (x.ndim, 2)).tolist()
+        given = pad_width.tolist() if hasattr(pad_width, "tolist") else pad_width
+        is_nested = isinstance(given, Sequence) and any(isinstance(n, Iterable) for n in given)
+        widths = [
+            _stretched(pair, 2) for pair in _stretched(given if is_nested else [given], x.ndim)
+        ]
     except ValueError:
         raise ShapeError(
             f"expected (before, after) for each of {x.ndim} axes, got {pad_width}"
         ) from None
-    runs = []
-    for length, width in zip(x.shape, widths, strict=True):
-        before, after = as_shape(width)
+    pairs, runs = [*map(as_shape, widths)], []
+    if mode == "constant" and any(is_symbolic(current(n)) for pair in pairs for n in pair):
+        # A margin that may or may not be empty would need a guard, so it lies on a background.
+        inside = [slice(pair[0], pair[0] + n) for n, pair in zip(x.shape, pairs, strict=True)]
+        shape = tuple(n + sum(pair) for n, pair in zip(x.shape, pairs, strict=True))
+        return overlaid(broadcast_to(from_data(value, x.dtype, x.device), shape), (*inside, ...), x)
+    for length, (before, after) in zip(x.shape, pairs, strict=True):
         ends = _margins(mode, length, before, after) if before or after else (None, None)
         runs.append([(before, ends[0]), (length, slice(None)), (after, ends[1])])
     return _rearranged(x, runs, value)
+
+
+def _stretched(widths: Any, count: int) -> list[Any]:
+    """Broadcasts one level of nesting. An array of them would fix symbolic sizes."""
+    items = list(widths) if isinstance(widths, Iterable) else [widths]
+    if len(items) not in (1, count):
+        raise ValueError
+    return items * (count // len(items))
 
 
 def _margins(mode: str, length: int, before: int, after: int) -> tuple[slice | None, slice | None]:
@@ -192,6 +210,13 @@ def roll(x: TensorLike, shift: Ints, axis: Ints | None = None) -> Tensor:
     amounts = dict(zip(axes, shifts * len(axes), strict=False))
     runs = []
     for position, length in enumerate(x.shape):
-        moved = amounts.get(position, 0) % max(length, 1)
+        moved = amounts.get(position, 0)
+        moved = (
+            moved
+            if 0 <= moved <= length
+            else moved + length
+            if -length <= moved < 0
+            else moved % max(length, 1)
+        )
         runs.append([(moved, slice(length - moved, None)), (length - moved, slice(length - moved))])
     return _rearranged(x, runs, 0) if x.size else snapshot(x)

@@ -12,6 +12,7 @@ from nnkit.core.tape import Op
 from nnkit.errors import DTypeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL
+from nnkit.graph.sizes import is_exactly
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -34,7 +35,7 @@ def where(condition: TensorLike, x: TensorLike, y: TensorLike) -> Tensor:
     """`x` where the bool `condition` holds, and `y` elsewhere."""
     chosen, other = pair(x, y)
     for value in (x, y):
-        if type(value) is float or type(value) is int:
+        if is_exactly(value, int, float):
             require_fit(value, chosen._data.dtype)
     mask = as_tensor(condition, like=chosen)
     if mask._data.dtype != BOOL:
@@ -113,7 +114,7 @@ def invert(x: TensorLike) -> Tensor:
 
 
 def _shift(op: Op, x: Tensor, bits: int) -> Tensor:
-    if x.dtype == BOOL or type(bits) is not int or not 0 <= bits < 8 * x.dtype.itemsize:
+    if x.dtype == BOOL or not is_exactly(bits, int) or not 0 <= bits < 8 * x.dtype.itemsize:
         raise DTypeError(f"a {x.dtype} tensor cannot be shifted by {bits!r} bits")
     return _bitwise(op, *pair(x, bits))
 

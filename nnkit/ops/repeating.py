@@ -13,6 +13,7 @@ from nnkit.core.views import copied, reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.graph.dtypes import BOOL, INT64, DType, DTypeLike, as_dtype
 from nnkit.graph.primitives import Shape
+from nnkit.graph.sizes import minimum
 from nnkit.ops.creation import arange, blank, ones
 from nnkit.ops.gathering import add_rows
 from nnkit.ops.indexing import index
@@ -70,7 +71,7 @@ def _diagonals(x: Tensor) -> Tensor:
     """How far above the main diagonal each element of a matrix lies."""
     if x.ndim < 2:
         raise ShapeError(f"expected a matrix or a stack of them, got shape {x.shape}")
-    dtype = "int32" if max(x.shape[-2:]) < 2**31 else "int64"  # narrower is faster
+    dtype = "int32" if all(size < 2**31 for size in x.shape[-2:]) else "int64"  # narrower is faster
     rows, columns = (arange(size, dtype=dtype, device=x.device) for size in x.shape[-2:])
     return columns - rows[:, None]
 
@@ -98,7 +99,7 @@ def eye(
 
 @composite
 def _identity(like: Tensor, dtype: DType) -> Tensor:
-    count = min(like.shape)
+    count = minimum(*like.shape)
     diagonal = arange(count, device=like.device) * (like.shape[1] + 1)
     marks = ones((1, count, 1), INT64 if dtype == BOOL else dtype, like.device)
     return cast(reshape_unchecked(add_rows(marks, diagonal, like.size), like.shape), dtype)

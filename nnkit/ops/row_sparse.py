@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nnkit.core.conversion import cast, widen
 from nnkit.graph.dtypes import INT64
+from nnkit.graph.sizes import minimum
 from nnkit.ops.creation import arange, full
 from nnkit.ops.gathering import add_rows, put_rows, take_rows
 from nnkit.ops.joining import concatenate
@@ -38,7 +39,7 @@ class RowSparseGradient(NamedTuple):
             return parts[0]
         indices, values, heights = zip(*parts, strict=True)
         rows = cls(concatenate(indices), concatenate([widen(x) for x in values]), heights[0])
-        return rows.merged() if len(rows.indices) > rows.height else rows
+        return rows.merged() if rows.indices.size > rows.height else rows
 
     def dense(self) -> Tensor:
         total = add_rows(self.values[None], self.indices, self.height)
@@ -49,10 +50,10 @@ class RowSparseGradient(NamedTuple):
 
         The number of entries does not depend on the indices, so this compiles.
         """
-        count, device = len(self.indices), self.indices.device
+        count, device = self.indices.size, self.indices.device
         if count < 2:
             return self._replace(values=widen(self.values))
-        bits, length = count.bit_length(), min(count, self.height + 1)
+        bits, length = count.bit_length(), minimum(count, self.height + 1)
         order = by_packed_keys((self.indices << bits) | arange(count, device=device), count, bits)
         rising = take_rows(self.indices[None, :, None], order)[0, :, 0]
         ranks = (rising != concatenate([rising[:1], rising[:-1]])).cumsum(0)

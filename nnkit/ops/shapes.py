@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, Never, TypeAlias
 from nnkit.core.dispatch import apply
 from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.core.tape import Op
+from nnkit.core.tracing import is_followed
 from nnkit.core.views import broadcast_unchecked, reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError, hints
 from nnkit.graph import primitives
 from nnkit.graph.primitives import Axes, Shape
+from nnkit.graph.sizes import Size, identical
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -27,6 +29,11 @@ _transpose = Op(
 _flip: Op = Op(primitives.basic_slice, lambda g, key: apply(_flip, g, key=key))
 
 
+def as_int(value: Any) -> int:
+    """A size of the trace that is under way stays symbolic."""
+    return value if type(value) is Size and is_followed(value) else operator.index(value)  # type: ignore[return-value]
+
+
 def as_ints(values: Any) -> tuple[int, ...]:
     """Reads `3`, `(2, 3)`, or the `*args` of a call given either `2, 3` or `(2, 3)`."""
     if isinstance(values, tuple) and len(values) == 1:
@@ -34,14 +41,14 @@ def as_ints(values: Any) -> tuple[int, ...]:
     if type(values) is int:
         return (values,)
     try:
-        return tuple(map(operator.index, values if isinstance(values, Iterable) else (values,)))
+        return tuple(map(as_int, values if isinstance(values, Iterable) else (values,)))
     except TypeError:
         raise ArgumentError(f"expected an integer or a tuple of integers, got {values!r}") from None
 
 
 def as_shape(sizes: Any) -> Shape:
     shape = as_ints(sizes)
-    if shape and min(shape) < 0:
+    if any(size < 0 for size in shape):
         raise ShapeError(f"sizes cannot be negative, got shape {shape}")
     return shape
 
@@ -50,7 +57,7 @@ def as_axes(axes: Any, ndim: int) -> Axes:
     """Distinct axes counted from the front, in the order given."""
     if type(axes) is int and -ndim <= axes < ndim:
         return (axes % ndim,)
-    given = as_ints(axes)
+    given = tuple(map(int, as_ints(axes)))
     for axis in given:
         if not -ndim <= axis < ndim:
             raise ShapeError(f"axis {axis} does not exist in a tensor with {ndim} axes")
@@ -63,11 +70,10 @@ def as_axes(axes: Any, ndim: int) -> Axes:
 def reshape(x: TensorLike, *shape: Ints) -> Tensor:
     """The same elements, in row-major order, in another shape. One size may be -1."""
     x, asked = as_tensor(x), as_ints(shape)
-    sizes = asked
-    known = prod(size for size in asked if size != -1)
-    if asked.count(-1) == 1 and known > 0:
-        sizes = tuple(x.size // known if size == -1 else size for size in asked)
-    if prod(sizes) != x.size or min(sizes, default=0) < 0:
+    sizes, unknown = asked, [n for n, size in enumerate(asked) if size < 0]
+    if len(unknown) == 1 and asked[at := unknown[0]] == -1 and (known := -prod(asked)):
+        sizes, unknown = (*asked[:at], x.size // known, *asked[at + 1 :]), []
+    if unknown or prod(sizes) != x.size:
         raise ShapeError(f"cannot reshape {x.shape}, which has {x.size} elements, to {asked}")
     return reshape_unchecked(x, sizes)
 
@@ -89,9 +95,11 @@ def squeeze(x: TensorLike, axis: Ints | None = None, **unknown: Never) -> Tensor
     if unknown:
         hints.refuse_keywords("squeeze", unknown)
     x = as_tensor(x)
-    ones = [position for position, size in enumerate(x.shape) if size == 1]
-    axes = ones if axis is None else as_axes(axis, x.ndim)
-    if not set(axes) <= set(ones):
+    shape = x.shape
+    axes = (
+        [n for n, size in enumerate(shape) if size == 1] if axis is None else as_axes(axis, x.ndim)
+    )
+    if any(shape[n] != 1 for n in axes):
         raise ShapeError(f"only axes of size 1 can be squeezed; got axis {axis} of shape {x.shape}")
     return reshape_unchecked(
         x, tuple(n for position, n in enumerate(x.shape) if position not in axes)
@@ -146,7 +154,10 @@ def broadcast_to(x: TensorLike, shape: Ints) -> Tensor:
     own = x._data.shape
     if own and (
         len(own) > len(sizes)
-        or any(a not in (1, b) for a, b in zip(own[::-1], sizes[::-1], strict=False))
+        or any(
+            not identical(a, 1) and a not in (b, 1)
+            for a, b in zip(own[::-1], sizes[::-1], strict=False)
+        )
     ):
         raise ShapeError(f"cannot broadcast shape {own} to {sizes}")
     return broadcast_unchecked(x, sizes)

@@ -12,6 +12,7 @@ from nnkit.core.tape import Op, SliceGradient
 from nnkit.core.views import add_slices, basic_slice, reshape_unchecked
 from nnkit.graph import primitives
 from nnkit.graph.primitives import Shape
+from nnkit.graph.sizes import identical, same_shape, upper_bound
 from nnkit.ops.joining import pad
 
 if TYPE_CHECKING:
@@ -42,14 +43,16 @@ Slides = Sequence[Slide]
 
 
 def framed(x: Tensor, slides: Slides, fill: float = 0) -> Tensor:
-    """`x` padded or cropped to just what the windows cover."""
+    """`x` from where the windows start, padded so that they fit. It may go on past their end."""
     crops, widths = [], []
     for length, slide in zip(x.shape[1:], slides, strict=False):
-        start, stop = (min(max(at - slide.before, 0), length) for at in (0, slide.span))
-        before = min(max(slide.before, 0), slide.span)
-        crops.append(slice(start, stop))
-        widths.append((before, slide.span - before - (stop - start)))
-    if any(crop != slice(0, length) for crop, length in zip(crops, x.shape[1:], strict=False)):
+        start, before = min(max(-slide.before, 0), length), max(slide.before, 0)
+        missing = slide.span - before - (length - start)
+        # With a stride it depends on a remainder. Its largest value serves every length.
+        most = upper_bound(missing)
+        crops.append(slice(start or None, None))
+        widths.append((before, max(missing if most is None else most, 0)))
+    if any(crop.start for crop in crops):
         x = basic_slice(x, (slice(None), *crops, ...))
     if not any(map(any, widths)):
         return x
@@ -71,7 +74,10 @@ _windows = Op(primitives.windows, _overlapped)
 def windows(x: Tensor, slides: Slides, fill: float = 0) -> Tensor:
     """A view in which each axis of space has become two: the window, and the position in it."""
     x = framed(x, slides, fill)
-    if all(slide.dilation == 1 and slide.span == slide.count * slide.size for slide in slides):
+    if all(s.dilation == 1 and identical(s.span, s.count * s.size) for s in slides):
+        spans = [slide.span for slide in slides]
+        if not same_shape(spans, x.shape[1 : len(slides) + 1]):
+            x = basic_slice(x, (slice(None), *map(slice, spans), ...))
         pairs = [size for slide in slides for size in (slide.count, slide.size)]
         return reshape_unchecked(x, (x.shape[0], *pairs, *x.shape[len(slides) + 1 :]))
     return apply(_windows, x, slides=tuple(slides))

@@ -6,8 +6,6 @@ from functools import lru_cache
 from operator import is_
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from nnkit.autograd.gradients import Gradients
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.variable import Variable
@@ -29,7 +27,8 @@ from nnkit.visitors.members import Member, Tree, members
 class Bound(NamedTuple):
     """A trainable parameter. `fields` are those that its update writes.
 
-    Parameters with one `key` share a plan. It is None for a rule that cannot be traced once.
+    Parameters of one `family` share a plan, and those with one `key` its binding. The key is None
+    for a rule that cannot be traced once.
     """
 
     name: str
@@ -38,6 +37,7 @@ class Bound(NamedTuple):
     rule: RuleWithOptions
     lr: Rate | None
     lr_scale: float
+    family: object
     key: object
 
 
@@ -126,7 +126,8 @@ class Binding:
                     named = name if parameter.dtype == FLOAT16 else ""
                     types = [(field.shape, field.dtype) for field in fields]
                     key = _key(rule, named, *types) if rule.is_pure else None
-                    trained.append(Bound(name, parameter, fields, rule, lr, lr_scale, key))
+                    settings = rule, lr, lr_scale, (rule, named), key
+                    trained.append(Bound(name, parameter, fields, *settings))
         self.bound: list[Bound] = trained
         self._edit = None if construction.ids else edit  # constructors edit unmarked
 
@@ -142,7 +143,8 @@ class Binding:
             if type(gradient) is not RowSparseGradient:
                 jobs.append((bound, gradient, None))  # type: ignore[arg-type]
             elif bound.rule.touched_rows_only:
-                jobs.append((bound, *_padded(gradient.merged())))
+                rows = gradient.merged()
+                jobs.append((bound, rows.values, rows.indices))
             else:
                 jobs.append((bound, gradient.dense(), None))
         if not jobs:
@@ -151,13 +153,3 @@ class Binding:
                 "came from another model"
             )
         return jobs, unused
-
-
-def _padded(rows: RowSparseGradient) -> tuple[Tensor, Tensor]:
-    """Values and indices, at one of a few lengths, so that batches of any size share plans."""
-    values, indices = rows.values._data, rows.indices._data
-    if type(values) is not np.ndarray:
-        return rows.values, rows.indices
-    if spare := -len(indices) % (1 << max(len(indices).bit_length() - 3, 4)):
-        values = np.concatenate([np.zeros((spare, values.shape[1]), values.dtype), values])
-    return Tensor.wrap(values), Tensor.wrap(np.concatenate([np.full(spare, -1), indices]))

@@ -2,7 +2,7 @@
 
 In a trace, the step's scalars (the norm, the rates, the clipping factor) are tensors. Otherwise
 they are Python's floats, which cost less, and on the CPU each parameter has a plan that measures
-its gradient and one that overwrites its fields. Parameters of one shape share them.
+its gradient and one that overwrites its fields. Parameters share them.
 """
 
 import math
@@ -21,6 +21,7 @@ from nnkit.backends.devices import kernels_allowed
 from nnkit.backends.sharing import are_shared
 from nnkit.checkpoint.names import abridged
 from nnkit.core import cache
+from nnkit.core.composite import Named
 from nnkit.core.conversion import cast, move, widen
 from nnkit.core.dispatch import check
 from nnkit.core.modes import modes, no_grad
@@ -101,6 +102,10 @@ def step(jobs: Sequence[Job], clock: Clock, clip_norm: float | None, may_skip: b
             write.commit()
 
 
+def _is_compiling() -> bool:
+    return modes.trace is not None and modes.trace.target is None
+
+
 def _scalar(value: Any, device: str) -> Tensor:
     return move(value, device) if is_tensor(value) else tensor(value, FLOAT64, device)
 
@@ -111,7 +116,10 @@ def _measure(gradient: Tensor, clips: bool, uses_plans: bool, clock: Clock) -> A
         key = _measured, clips, data.shape, data.strides, data.dtype
         if entry := cache.find(key) or cache.native(key, _measured, [gradient, clips]):
             return entry.run([data])[0].item()
-    (measure,) = _measured(gradient.detach(), clips)
+    if _is_compiling():
+        (measure,) = _MEASURED.apply({"for_clipping": clips}, gradient.detach())
+    else:
+        (measure,) = _measured(gradient.detach(), clips)
     return measure.item() if modes.trace is None else move(measure, clock.steps.device)
 
 
@@ -144,9 +152,9 @@ def _overwrite(
     key = bound.key, clips, indices is None, data.shape, data.strides, data.dtype
     entry = cache.find(key)
     if entry is None:
-        function = partial(_new_values, bound.name, bound.rule, clips)
-        arguments = [values, indices, Tensor.wrap(arrays[-1]), *fields]
-        entry = cache.native(key, function, arguments, overwrites=len(fields))
+        function = partial(_new_values, bound.name, bound.rule)
+        arguments = [clips, values, indices, Tensor.wrap(arrays[-1]), *fields]
+        entry = cache.native(key, function, arguments, bound.family, overwrites=len(fields))
     if not entry:
         return None
     if entry.dry_run is not None:
@@ -218,8 +226,13 @@ def _update(
         old = [take_rows(table[None], indices)[0] for table in tables]
         changes = indices[:, None] >= 0 if accepted is None else (indices[:, None] >= 0) & accepted
 
-    step = count + 1
-    new = _advanced(rule, old, gradient, lr, scale, cast(step, FLOAT64))
+    operands = [gradient, lr, count, *old, *([] if scale is None else [scale])]
+    settings: dict[str, Any] = {"rule": rule, "is_scaled": scale is not None}
+    is_built_in = type(rule.rule).__module__.startswith("nnkit.")  # so its `repr` says all
+    if is_built_in and _is_compiling():
+        step, *new = _ADVANCED.apply(settings, *operands)
+    else:
+        step, *new = _advanced(*operands, **settings)
     writes = [_Write(count, step if accepted is None else where(accepted, step, count))]
     for table, before, value in zip(tables, old, new, strict=True):
         if value.shape != before.shape:
@@ -234,15 +247,13 @@ def _update(
     return writes
 
 
-def _advanced(
-    rule: RuleWithOptions,
-    old: Sequence[Tensor],
-    gradient: Tensor,
-    lr: Tensor,
-    scale: Tensor | None,
-    step: Tensor,
-) -> list[Tensor]:
-    """The new weight, state and master, all in the working dtype."""
+def _advanced(*operands: Any, rule: RuleWithOptions, is_scaled: bool) -> list[Tensor]:
+    """The new count of steps; and the new weight, state and master, in the working dtype.
+
+    It takes the gradient, the rate, the count of steps, the old values, and any scale.
+    """
+    gradient, lr, count, *old = operands
+    scale, step = old.pop() if is_scaled else None, count + 1
     parameter, *buffers = old
     state = dict(zip(rule.state(), buffers, strict=False))
     weight, masters = widen(parameter), buffers[len(state) :]
@@ -254,7 +265,15 @@ def _advanced(
     if scale is not None:
         factor = maximum(scale, _LEAST_FACTOR)
         gradient = gradient * factor.to(weight.dtype) * (scale / factor).to(weight.dtype)
-    weight, new_state = rule.update(weight, gradient, state, lr.to(weight.dtype), step)
+    weight, new_state = rule.update(
+        weight, gradient, state, lr.to(weight.dtype), cast(step, FLOAT64)
+    )
     return [
-        x.detach() for x in (weight, *(new_state[key] for key in state), *[weight] * len(masters))
+        x.detach()
+        for x in (step, weight, *(new_state[key] for key in state), *[weight] * len(masters))
     ]
+
+
+# Most of a step's graph is updates. As one node each, parameters of a shape are traced only once.
+_ADVANCED = Named(_advanced, "update", is_late=True)
+_MEASURED = Named(_measured, "gradient_measure", is_late=True)

@@ -144,7 +144,7 @@ def made(name, ours, theirs, random=False):
 
 
 def sparse_product(indices, values, weight):
-    return nn.SparseBatch(indices, len(weight), values) @ weight
+    return nn.SparseBatch(indices, weight.shape[0], values) @ weight
 
 
 def torch_dense(indices, values):
@@ -289,7 +289,7 @@ INDEXING = [
     Row("scatter_add", nn.scatter_add, lambda x, i, v: x.scatter_add(1, i, v), "mn, mk:column, mk"),
     Row(
         "one_hot",
-        lambda i, x: nn.one_hot(i, len(x)),
+        lambda i, x: nn.one_hot(i, x.shape[0]),
         lambda i, x: TF.one_hot(i, len(x)),
         "m:column, n:mask",
     ),

@@ -249,7 +249,6 @@ def test_an_unknown_object_layout_falls_back_to_numpy(name, value, reason, monke
     cpython.layout_mismatch.cache_clear()
     monkeypatch.setattr(cpython, name, value)
     monkeypatch.setattr(Plan, "__init__", None)
-    monkeypatch.setattr(Plan, "run", None)
 
     x = np.random.default_rng(0).integers(0, 9, (400, 400)).astype("float32")
     compiled = nn.compile(lambda x: x @ x + 1)

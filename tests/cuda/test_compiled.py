@@ -105,6 +105,28 @@ def test_random_programs(seed, cuda):
         assert_close(ours, theirs, 1e-9, 1e-9)
 
 
+def test_one_trace_and_one_plan_serve_several_shapes(cuda):
+    layers = nn.Conv1d(3, 4, 3, stride=2), nn.GELU(), nn.Softmax(-1)
+    model = nn.Sequential(*layers).to("float64").build(0)
+    moved = model.to(cuda, copy=True)
+
+    def step(model, x, ids, weight):
+        y = model(x.to(model[0].weight.device)).mT
+        y = F.scaled_dot_product_attention(y, y, y, is_causal=True)[ids]
+        return nn.grad((y * y).mean() * weight, model[0].weight).to("cpu"), x.shape[2]
+
+    compiled, plans = nn.compile(step), set()
+    for rows, length, weight in [(5, 20, 0.5), (9, 33, 2.0), (6, 71, 0.1)]:
+        given = nn.tensor(np.random.default_rng(0).normal(size=(rows, 3, length)))
+        arguments = given, np.arange(rows + 2) % rows, weight
+        for ours, theirs in zip(compiled(moved, *arguments), step(model, *arguments), strict=True):
+            assert_close(ours, theirs, 1e-9, 1e-12)
+        plans.add(compiled._latest[1].plan._plan)
+    assert (compiled.traces, len(plans)) == (1, 1)
+    with pytest.raises(nn.errors.OutOfRangeError, match="of size 6"):
+        compiled(moved, given, np.arange(8), 0.1)
+
+
 @for_models
 def test_models_train_as_on_the_cpu(workload, cuda):
     outcomes = []

@@ -17,17 +17,15 @@ from nnkit.functional.recurrence import recur
 from nnkit.graph.passes.decompose import decompose
 from nnkit.graph.passes.simplify import simplify
 from nnkit.graph.primitives import Kind
+from nnkit.graph.sizes import symbols_of
 from tests.graph.test_passes import graph_of
 
 RNG = np.random.default_rng(0)
 RUN_PICKLED = """
 import pickle, sys
-from nnkit.backends.allocation import Workspace
-from nnkit.backends.cpu.plan import Plan
-from nnkit.backends.plans import Owner
+from tests.graph.test_ir import result_bytes
 for graph, arrays in pickle.load(sys.stdin.buffer):
-    results = Plan(graph, Workspace(), Owner(graph, ())).run(arrays)
-    print(b"".join(x.tobytes() for x in results).hex())
+    print(result_bytes(graph, arrays))
 """
 
 
@@ -114,16 +112,18 @@ def test_graphs_compare_and_hash_by_what_they_compute():
     assert graph_of(lambda x: x + 1, (2,)) != graph_of(lambda x: x + 2, (2,))
 
 
+def result_bytes(graph, arrays):
+    plan = Plan(graph, symbols_of([x.params for x in graph.nodes]), Workspace(), Owner(graph, ()))
+    return b"".join(x.tobytes() for x in plan.bind(plan.symbols.inputs()[:-1]).run(arrays)).hex()
+
+
 def test_a_pickled_graph_gives_the_same_bits_in_another_process():
     graphs = [graph_for(name) for name in ("conv2d", "layer_norm", "attention", "recurrence")]
     graphs += [decompose(graph, CPU_TARGET) for graph in graphs[2:]]
     cases = [(x, [RNG.normal(size=y.shape).astype(y.dtype) for y in x.inputs]) for x in graphs]
     pickled = pickle.dumps(cases)
     assert [graph for graph, _ in pickle.loads(pickled)] == graphs
-    expected = [
-        b"".join(x.tobytes() for x in Plan(graph, Workspace(), Owner(graph, ())).run(arrays)).hex()
-        for graph, arrays in cases
-    ]
+    expected = [result_bytes(*case) for case in cases]
     command, root = [sys.executable, "-c", RUN_PICKLED], Path(__file__).parents[2]
     assert subprocess.check_output(command, input=pickled, cwd=root).decode().split() == expected
 

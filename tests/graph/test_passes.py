@@ -5,14 +5,18 @@ import pytest
 
 import nnkit as nn
 from nnkit import functional as F
+from nnkit.backends.cpu.lowering.codegen import loop_task
+from nnkit.backends.nests import Nest
 from nnkit.backends.plans import CPU_TARGET
 from nnkit.graph import pipeline
-from nnkit.graph.layouts import NotAView, layout_of
+from nnkit.graph.layouts import layout_of
 from nnkit.graph.passes.hoist_views import hoist_views
 from nnkit.graph.passes.memory_order import follow_memory_order
 from nnkit.graph.passes.simplify import simplify
 from nnkit.graph.passes.split_reductions import split_reductions
+from nnkit.graph.primitives import NotAView
 from nnkit.graph.schedule.steps import IterationSpace, loops_over
+from nnkit.graph.sizes import Symbols
 from nnkit.jit.recording import record
 from nnkit.jit.structure import Call, flatten
 from tests.helpers import assert_close
@@ -20,7 +24,7 @@ from tests.helpers import assert_close
 
 def graph_of(function, *shapes):
     positional = tuple(flatten(nn.zeros(shape), []) for shape in shapes)
-    return record(function, Call(True, positional, flatten({}, []))).graph
+    return record(function, Call(True, positional, flatten({}, [])), Symbols(), False).graph
 
 
 def schedule(graph):
@@ -235,3 +239,8 @@ def test_a_16_bit_weight_is_widened_only_inside_the_kernel(rows):
     x = np.random.default_rng(0).normal(size=(rows, 300))
     assert schedule(graph_of(lambda: layer(x)))[1].arena_bytes < layer.weight.nbytes / 2
     assert_close(nn.compile(layer)(x), layer.to("float32", copy=True)(x), 2e-2, 2e-2)
+
+
+def test_a_softmax_computes_each_exponential_once():
+    (step,) = schedule(graph_of(F.softmax, (5, 40)))[1].steps
+    assert loop_task(Nest.of(step), 1).source.count("exp(") == 1

@@ -13,10 +13,7 @@ import pytest
 
 import nnkit as nn
 from nnkit import errors
-from nnkit.backends.plans import NUMPY_TARGET
-from nnkit.graph.ir import CHECK, evaluate
-from nnkit.graph.passes.decompose import decompose
-from nnkit.jit import program, recording
+from nnkit.jit import recording
 from nnkit.jit.structure import Call, flatten
 from tests.autograd.op_table import ROWS
 from tests.helpers import assert_close, assert_equal
@@ -31,25 +28,7 @@ SAMPLES = {
 }
 
 
-class NumPyPlan:
-    def __init__(self, graph, workspace, owner):
-        self.graph, self.owner = decompose(graph, NUMPY_TARGET), owner
-
-    def run(self, inputs):
-        known = dict(zip(self.graph.inputs, inputs, strict=True))
-        for node in self.graph.nodes:
-            if node.primitive is CHECK and not evaluate(node.operands[0], known):
-                raise self.owner.fail(node, [evaluate(x, known) for x in node.operands])
-        outputs = [evaluate(node, known).copy() for node in self.graph.outputs]
-        for position, node in zip(self.owner.written, self.graph.writes.values(), strict=True):
-            self.owner.complete(position, evaluate(node, known).copy())
-        return outputs
-
-
-@pytest.fixture(autouse=True)
-def _quick_plans(request, monkeypatch):
-    if not request.config.getoption("complete") and "kernels" not in request.node.name:
-        monkeypatch.setattr(program, "Plan", NumPyPlan)
+pytestmark = pytest.mark.usefixtures("quick_plans")
 
 
 def outcome(function, arrays):

@@ -105,7 +105,7 @@ def test_an_argument_keeps_its_attributes(kind):
     for scale in (3, 4, nn.tensor(5.0), nn.tensor(6.0)):
         batch = scaled(kind, nn.ones(()), scale)
         assert float(compiled(batch)) == float(function(batch)) >= 3
-    assert compiled.traces == 3
+    assert compiled.traces == 2
 
 
 @pytest.mark.parametrize("kind", MAKERS)

@@ -176,7 +176,7 @@ def test_fields_rates_and_modes_cause_no_more_traces_than_needed():
 @pytest.mark.parametrize(
     ("first", "second", "reason"),
     [
-        (np.ones(2), np.ones(3), r"argument x, from an array float64[2] to an array float64[3]"),
+        (np.ones(2), np.ones((3, 2)), "x, from an array float64[2] to an array float64[3, 2]"),
         (nn.ones(2), nn.ones(2, "float64"), "to a tensor float64[2] cpu"),
         (1, 1.0, "from 1 to 1.0"),
         (0.0, -0.0, "from 0.0 to -0.0"),
@@ -203,11 +203,11 @@ def test_gradient_mode_freezing_and_dtype():
 
 
 def test_tracing_on_every_call_warns_once():
-    compiled = nn.compile(lambda x, rate: x * rate)
+    compiled = nn.compile(lambda x, name: x * len(name))
     with pytest.warns(
-        RuntimeWarning, match="argument rate keeps changing; pass it in as a"
+        RuntimeWarning, match="argument name keeps changing; pass it in as a"
     ) as seen:
-        _ = [compiled(nn.ones(1), number / 2) for number in range(12)]
+        _ = [compiled(nn.ones(1), str(number)) for number in range(12)]
     assert [warning.filename for warning in seen] == [__file__]
 
 

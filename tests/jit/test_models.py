@@ -49,7 +49,7 @@ def test_a_new_batch_size_compiles_no_kernel(workload, monkeypatch):
     for size in (19, 8, 64, 300):
         step(*batches(workload, size)[0])
         needed.append(set(loader._addresses.sources))
-    assert step.traces == 4
+    assert step.traces == 1
     assert needed[-1] == needed[0]
 
 
@@ -100,6 +100,6 @@ def test_the_memory_of_attention_grows_linearly(causal):
     def arena(length):
         compiled = nn.compile(gradient)
         compiled(nn.tensor(np.ones((2, length, 16), "float32"), requires_grad=True))
-        return len(compiled._workspace.arena)
+        return compiled._latest[1].plan._arena_bytes
 
-    assert arena(2048) < 5 * arena(512)  # the whole matrix of scores would make it 16
+    assert arena(4096) < 5 * arena(1024)  # the whole matrix of scores would make it 16

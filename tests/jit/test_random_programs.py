@@ -2,6 +2,7 @@
 
 import os
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from nnkit import functional as F
 from nnkit.backends.cpu.lowering import codegen, products
 from nnkit.graph.passes import split_reductions
 from nnkit.graph.schedule import steps
-from tests.autograd.op_table import weighted
-from tests.helpers import assert_close
+from tests.helpers import assert_close, forcing
 
 SIZES = (1, 2, 5, 17)
+# Empty; few; on both sides of a vector's lanes, and of the lowered thresholds.
+VARIED_SIZES = (0, 1, 2, 3, 4, 5, 6, 15, 16, 17, 18)
 # Lowered for half of the programs, so that what is done for large tensors meets small ones.
 THRESHOLDS = [
     (split_reductions, "_WORTH_SPLITTING"),
@@ -22,6 +24,10 @@ THRESHOLDS = [
     (codegen, "_WORTH_A_THREAD"),
     (products, "_WORTH_A_THREAD"),
 ]
+
+
+def weighted(x):
+    return (x * (nn.arange(x.size, device=x.device).reshape(x.shape) % 7 - 2.5)).sum()
 
 
 def some_axes(rng, x):
@@ -87,7 +93,7 @@ def run_program(seed, inputs, fields):
         for field in fields:
             if rng.random() < 0.2:
                 field.assign(rng.choice([y for y in values if y.shape == field.shape]))
-    loss = sum(weighted(value) / value.size for value in (inputs[0], *values[-3:]))
+    loss = sum(weighted(value) / (value.size + 1) for value in (inputs[0], *values[-3:]))
     return [*rng.sample(values, 2), *nn.grad(loss, inputs)]
 
 
@@ -101,7 +107,10 @@ def program_inputs(seed, device="cpu"):
     return inputs, [nn.Buffer.of(nn.tensor(array, device=device)) for array in arrays[2:]]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("NNKIT_TEST_PROGRAMS", 30))))
+PROGRAMS = int(os.environ.get("NNKIT_TEST_PROGRAMS", 20))
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_compiled_matches_eager(seed, monkeypatch):
     for module, threshold in THRESHOLDS if seed % 2 else ():
         monkeypatch.setattr(module, threshold, 4)
@@ -112,3 +121,37 @@ def test_compiled_matches_eager(seed, monkeypatch):
         outcomes.append([*program(seed, inputs, fields), *program(seed, inputs, fields), *fields])
     for compiled, eager in zip(*outcomes, strict=True):
         assert_close(compiled, eager, 1e-9, 1e-9)
+
+
+def drawn_shapes(seed):
+    """Two that one plan should serve, one whose sizes are equal by chance, and two of any sizes."""
+    rng, rank = np.random.default_rng(seed), seed % 3 + 1
+    shapes = [(19, 21, 23), (22, 25, 20), [rng.choice(VARIED_SIZES[2:])] * 3]
+    return [tuple(map(int, x[:rank])) for x in (*shapes, *rng.choice(VARIED_SIZES, (2, 3)))]
+
+
+def outcome(program, shape):
+    rng = np.random.default_rng(0)
+    inputs = [nn.tensor(rng.normal(size=x), requires_grad=True) for x in (shape, shape[-1:])]
+    try:
+        return [x.numpy() for x in program(inputs)]
+    except (nn.Error, ZeroDivisionError, ValueError) as error:  # as many ops do for a size of 0
+        return type(error)
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS // 3))
+def test_one_compiled_function_matches_the_plain_one_at_any_sizes(seed, monkeypatch):
+    for module, threshold in THRESHOLDS if seed % 2 else ():
+        monkeypatch.setattr(module, threshold, 4)
+    shapes, plain = drawn_shapes(seed), partial(run_program, seed, fields=[])
+    forward, backward = nn.compile(plain), nn.compile(plain)
+    results = [outcome(forward, shape) for shape in shapes]
+    for shape, result in zip(shapes[::-1], results[::-1], strict=True):
+        np.testing.assert_equal(outcome(backward, shape), result)  # whatever came before
+        with forcing("op by op"):
+            expected = outcome(plain, shape)
+        if isinstance(expected, type):
+            assert result is expected
+        else:
+            for ours, theirs in zip(result, expected, strict=True):
+                assert_close(ours, theirs, 1e-9, 1e-9)

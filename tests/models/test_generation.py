@@ -30,17 +30,18 @@ def test_greedy_text_is_that_of_whole_passes(name, least, monkeypatch):
     assert len(set(expected[0][6:])) > 2
     assert model.generate(IDS, count).tolist() == expected
     assert model.generate(IDS[::-1], count).tolist() == expected[::-1]  # on the used caches
-    assert [x.capacity for x in model.decoders.idle] == ([8, 16, 32, 40] if least == 2 else [40])
+    assert [x.capacity for x in model.decoders.idle] == [40]
     assert model.generate(IDS, 0).tolist() == IDS.tolist()
 
 
-def test_one_trace_serves_every_length_and_setting(kernels):
+def test_one_trace_serves_all_prompts_and_one_all_tokens(kernels, monkeypatch):
+    monkeypatch.setattr(decoding, "LEAST_CAPACITY", 2)
     model = tiny("Llama")
-    for length in (1, 2, 3, 4, 6):
-        ids = IDS[:1, :length]
+    for rows, length in [(1, 1), (1, 2), (2, 3), (5, 4), (1, 6)]:
+        ids = IDS[np.arange(rows) % len(IDS), :length]
         assert model.generate(ids, 9).tolist() == without_a_cache(model, ids, 9)
         model.generate(ids, length + 1, length / 2, top_k=length)
-    assert [decoder.step.traces for decoder in model.decoders.idle] == [1]
+    assert [decoder.step.traces for decoder in model.decoders.idle] == [2]
 
     model.reset(seed=1)
     assert model.generate(ids, 9).tolist() == without_a_cache(model, ids, 9)
@@ -96,7 +97,7 @@ def test_the_caches_follow_a_conversion():
     model = tiny("Llama").to("bfloat16")
     model.generate(IDS, 3)
     assert model.to("float64").generate(IDS, 9).tolist() == without_a_cache(model, IDS, 9)
-    assert [x.caches[0].keys.dtype.name for x in model.decoders.idle] == ["bfloat16", "float64"]
+    assert [x.caches[0].keys.dtype.name for x in model.decoders.idle] == ["float64"]
 
 
 def test_seeds():

@@ -3,22 +3,27 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from nnkit.backends import threads
 from nnkit.backends.allocation import Workspace, allocator_for
+from nnkit.backends.cpu.lowering.steps import PAUSE
+from nnkit.backends.cpu.runtime.loader import address_of, function_of
 from nnkit.backends.cpu.runtime.pool import pool
-from nnkit.backends.cpu.runtime.task_list import REQUIRE_UNSHARED, TAKE_GIL, TaskList
-from nnkit.backends.cpu.tasks import TASK_BYTES
+from nnkit.backends.cpu.runtime.task_list import REQUIRE_UNSHARED, TAKE_GIL, BoundTasks, TaskList
+from nnkit.backends.cpu.tasks import TASK_BYTES, calling
 from nnkit.backends.numpy_executor import CPU
-from nnkit.backends.plans import CPU_TARGET, Owner, in_words
+from nnkit.backends.plans import CPU_TARGET, Owner, constant_arrays, in_words, symbolic_constants
 from nnkit.graph.ir import CHECK, Graph, Node
 from nnkit.graph.layouts import layout_of
 from nnkit.graph.passes.memory_order import outputs_as_they_lie
 from nnkit.graph.pipeline import lay_out, optimize
 from nnkit.graph.primitives import Array
+from nnkit.graph.sizes import Symbols
 from nnkit.interrupts import atomic
 
 
@@ -26,87 +31,148 @@ class Plan:
     """Unless it `is_guarded`, its caller sees to it that no input that it overwrites is shared."""
 
     def __init__(
-        self, graph: Graph, workspace: Workspace, owner: Owner, is_guarded: bool = True
+        self,
+        graph: Graph,
+        symbols: Symbols,
+        workspace: Workspace,
+        owner: Owner,
+        is_guarded: bool = True,
     ) -> None:
-        graph, self._orders = outputs_as_they_lie(optimize(graph, CPU_TARGET))
-        self._graph, self._memory = lay_out(graph)
-        self._workspace, self._owner = workspace, owner
-        self._outputs = [(allocator_for(x.nbytes), x.shape, x.dtype) for x in graph.outputs]
-        self._constants = [node.params["value"] for node in self._memory.constants]
-        self._list_tasks = partial(TaskList, self._graph, self._memory, is_guarded=is_guarded)
-        self._task_list = self._list_tasks(threads.count)
-        self.pauses = self._task_list.pauses
+        self.symbols, self.workspace, self.owner = symbols, workspace, owner
+        with symbols.active(compares_forms=True):
+            thread_count = symbols.input(threads.count)
+            graph, self.orders = outputs_as_they_lie(optimize(graph, CPU_TARGET, is_adopted=False))
+            self.outputs = graph.outputs
+            self.graph, self.memory = graph, memory = lay_out(graph)
+            numbers = [*(n for x in self.outputs for n in x.shape), *symbolic_constants(memory)]
+            self.tasks = TaskList(graph, memory, thread_count, is_guarded, numbers)
+            stops = [x.nodes[0] for x in memory.steps if x in self.tasks.stopping]
+            self.layouts = {  # of what Python may have to read or write
+                x: (memory.locate(layout_of(x)), x.shape, layout_of(x).strides)
+                for node in stops
+                for x in (node, *node.operands)
+                if x.size and x.primitive is not CHECK
+            }
+        self.tasks.finish(symbols)
+        if threads.count > 1:  # a larger batch would need these, and should have nothing to compile
+            address_of(PAUSE.source)
+            address_of(calling("worker_loop"))
+        self.run_without_gil, self.run_with_gil = (
+            function_of(calling("run_tasks"), ctypes.py_object, keeps_gil=keeps)
+            for keeps in (False, True)
+        )
+
+    def bind(self, inputs: Sequence[Any]) -> "Binding | None":
+        """None if these sizes call for another plan."""
+        count = threads.count
+        tasks = self.tasks.bind((*inputs, count))
+        return tasks and Binding(self, inputs, count, tasks)
+
+
+class Binding:
+    """A plan for one value of each symbol, and one count of threads."""
+
+    __slots__ = ("__dict__", "_constants", "_inputs", "_outputs", "_plan", "_tasks", "_threads")
+
+    def __init__(self, plan: Plan, inputs: Sequence[Any], count: int, tasks: BoundTasks) -> None:
+        self._plan, self._inputs, self._threads, self._tasks = plan, inputs, count, tasks
+        self._workspace, self.pauses = plan.workspace, plan.tasks.pauses
+        self._parts, self._arena_bytes = tasks.parts, tasks.arena_bytes
+        self._is_atomic, self._orders = plan.tasks.pauses_between_writes, plan.orders
+        self._run = plan.run_with_gil if tasks.is_brief else plan.run_without_gil
+        self._run_args = pool.run_args(tasks.start, tasks.end, tasks.parts)
+        self._outputs, numbers = [], iter(tasks.numbers)
+        for node in plan.outputs:
+            shape = tuple([next(numbers) for _ in node.shape])
+            self._outputs.append(
+                (allocator_for(prod(shape) * node.dtype.itemsize), shape, node.dtype)
+            )
+        self._constants = constant_arrays(plan.memory, numbers)
+        self._others: dict[int, Any] = {}  # by the count of threads
 
     def run(self, arrays: list[Array]) -> list[Array]:
         """Returns new arrays, and overwrites the inputs that the graph writes.
 
         `arrays` holds the inputs, laid out as the graph says, and is used up.
         """
-        tasks, arena = self._task_list, self._workspace.arena
-        if (
-            tasks.threads != threads.count
-            or tasks.parts > pool.size
-            or len(arena) < tasks.arena_bytes
-        ):
-            tasks, arena = self._resources()
+        if self._threads != threads.count:
+            return self._rebound().run(arrays)
+        arena = self._workspace.arena
+        if self._parts > pool.size or len(arena) < self._arena_bytes:
+            arena = self._resources()
         outputs = []
         for allocate, shape, dtype in self._outputs:
             outputs.append(allocate(shape, dtype))
-        arrays += [*outputs, *self._constants, arena, tasks.orders]
-        if tasks.pauses_between_writes:
+        arrays += [*outputs, *self._constants, arena, self._run_args]
+        if self._is_atomic:
             with atomic():
-                self._finish(tasks, tasks.run(arrays), arrays)
-        elif stopped := tasks.run(arrays):
-            self._finish(tasks, stopped, arrays)
+                self._finish(self._run(arrays), arrays)
+        elif stopped := self._run(arrays):
+            self._finish(stopped, arrays)
         for position, axes in self._orders:
             outputs[position] = outputs[position].transpose(axes)
         return outputs
 
     def prepared(self, inputs: list[Array]) -> Callable[[], int]:
         """`run` as a C call that keeps the GIL, for a plan with no outputs that never `pauses`."""
-        tasks, arena = self._resources()
-        return partial(tasks.run_with_gil, [*inputs, *self._constants, arena, tasks.orders])
+        if self._threads != threads.count:
+            return self._rebound().prepared(inputs)
+        arrays = [*inputs, *self._constants, self._resources(), self._run_args]
+        return partial(self._plan.run_with_gil, arrays)
 
-    def _resources(self) -> tuple[TaskList, Array]:
-        """The tasks for the present count of threads, and their arena. It starts those threads."""
-        tasks, arena = self._task_list, self._workspace.arena
-        if tasks.threads != threads.count:
-            tasks = self._task_list = self._list_tasks(threads.count)
-        if tasks.parts > pool.size:
-            pool.grow(tasks.parts)
-        if len(arena) < tasks.arena_bytes:
-            arena = self._workspace.grow(tasks.arena_bytes)
-        return tasks, arena
+    def _rebound(self) -> "Binding":
+        """No guard depends on the count of threads."""
+        if (count := threads.count) not in self._others:
+            self._others[count] = self._plan.bind(self._inputs)
+        other: Binding = self._others[count]
+        return other
 
-    def _finish(self, tasks: TaskList, stopped: int, arrays: list[Array]) -> None:
+    def _resources(self) -> Array:
+        """Starts the threads, and gives the arena."""
+        if self._parts > pool.size:
+            pool.grow(self._parts)
+        arena = self._workspace.arena
+        return arena if len(arena) >= self._arena_bytes else self._workspace.grow(self._arena_bytes)
+
+    def _finish(self, stopped: int, arrays: list[Array]) -> None:
         """Does what each task that stops needs Python for, and runs the tasks after it."""
-        run = tasks.run
+        run, plan, tasks = self._run, self._plan, self._tasks
         while stopped:
-            step, following = tasks.step_at(stopped), stopped + TASK_BYTES
+            step = plan.tasks.steps[(stopped - tasks.start) // TASK_BYTES]
+            following = stopped + TASK_BYTES
             if step is TAKE_GIL:
-                run = tasks.run_with_gil
+                run = plan.run_with_gil
             elif step is REQUIRE_UNSHARED:
-                self._owner.unshare(arrays)
+                plan.owner.unshare(arrays)
                 following = stopped  # another thread may have taken the new ones already
             else:
                 (node,) = step.nodes
                 values = [self._view(operand, arrays) for operand in node.operands]
                 if node.primitive is CHECK:
-                    raise self._owner.fail(node, [value.copy() for value in values])
-                self._view(node, arrays)[...] = CPU.run(node.primitive, values, node.params)
-            arrays[-1] = tasks.orders_from(following)
+                    with self._symbols().bound():
+                        raise plan.owner.fail(node, [value.copy() for value in values])
+                params = self._symbols().evaluated(node.params)
+                self._view(node, arrays)[...] = CPU.run(node.primitive, values, params)
+            arrays[-1] = pool.run_args(following, tasks.end, tasks.parts)
             stopped = run(arrays)
+
+    def _symbols(self) -> Symbols:
+        if "symbols" not in vars(self):
+            self.symbols = self._plan.symbols.at((*self._inputs, self._threads))
+        return self.symbols
 
     def _view(self, node: Node, arrays: Sequence[Array]) -> Array:
         """The node's value where it lies. Valid only while `arrays` is."""
-        if node.size == 0:
-            return np.empty(node.shape, node.dtype)
-        layout, itemsize = layout_of(node), node.dtype.itemsize
-        array, offset = self._memory.locate(layout)
+        if (layout := self._plan.layouts.get(node)) is None:
+            return np.empty(self._symbols().evaluated(node.shape), node.dtype)
+        (array, offset), shape, strides = self._symbols().evaluated(layout)
+        itemsize = node.dtype.itemsize
         first = (ctypes.c_char * itemsize).from_address(arrays[array].ctypes.data + offset)
-        strides = [stride * itemsize for stride in layout.strides]
-        bits = as_strided(np.frombuffer(first, f"u{itemsize}"), node.shape, strides)  # type: ignore[call-overload]
+        strides = tuple([stride * itemsize for stride in strides])
+        bits = as_strided(np.frombuffer(first, f"u{itemsize}"), shape, strides)  # type: ignore[call-overload]
         return bits.view(node.dtype)
 
     def __str__(self) -> str:
-        return in_words(self._graph, self._memory, self._task_list.steps.count)
+        plan = self._plan
+        with self._symbols().bound():
+            return in_words(plan.graph, plan.memory, plan.tasks.parts_of)

@@ -9,7 +9,7 @@ import numpy as np
 from nnkit.backends import threads
 from nnkit.backends.cpu.runtime.loader import address_of, function_of
 from nnkit.backends.cpu.runtime.pool import pool
-from nnkit.backends.cpu.tasks import PackedTask, RecastArgs, calling, spans
+from nnkit.backends.cpu.tasks import TASK_BYTES, PackedTask, RecastArgs, calling, parts_for
 from nnkit.graph.primitives import Array
 
 
@@ -21,14 +21,13 @@ def recast(inputs: Sequence[Array], results: Sequence[Array]) -> list[int]:
     """
     ends, marks = table = np.zeros((2, len(inputs)), np.int64)
     ends[:], at = list(accumulate(x.size for x in inputs)), table.ctypes.data
-    args = np.array(RecastArgs(len(inputs), ends=at, marks=at + ends.nbytes), np.int64)
+    args = RecastArgs(len(inputs), ends=at, marks=at + ends.nbytes)
     kernel = address_of(calling("recast", inputs[0].dtype, results[0].dtype))
-    parts = spans(int(ends[-1]), threads.count)
-    if len(parts) > pool.size:
-        pool.grow(len(parts))
-    records = [PackedTask(kernel, args.ctypes.data, *span, len(parts)) for span in parts]
-    tasks = np.array(records, np.int64)
-    run_args = pool.run_args(start := tasks.ctypes.data, start + tasks.nbytes, len(parts))
+    parts = parts_for(int(ends[-1]), threads.count)
+    if parts > pool.size:
+        pool.grow(parts)
+    task = np.array([*PackedTask(kernel, TASK_BYTES, int(ends[-1]), parts), *args], np.int64)
+    run_args = pool.run_args(start := task.ctypes.data, start + TASK_BYTES, parts)
     function_of(calling("run_tasks"), ctypes.py_object)([*inputs, *results, run_args])
     marked: list[int] = marks.nonzero()[0].tolist()
     return marked

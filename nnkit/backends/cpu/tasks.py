@@ -4,12 +4,12 @@ Each record here is packed into 64-bit words in the order of its fields. Python 
 and a kernel reads it by name through `unpack`.
 """
 
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nnkit.graph.layouts import Layout
-from nnkit.graph.schedule.memory import Memory, round_up
+from nnkit.graph.schedule.memory import Memory
+from nnkit.graph.sizes import applied
 
 # Each thread has a mailbox of this many words, so that no two share a cache line.
 MAILBOX_WORDS = 16
@@ -18,9 +18,8 @@ BUSY, ACQUIRE, RELEASE = range(3)  # the caller's: whether the pool is in use, a
 
 
 class Scratch(NamedTuple):
-    """Memory that one part of a step has to itself."""
+    """Memory that each part of a task has to itself. It is packed as the address of the first's."""
 
-    part: int
     size: int
 
 
@@ -30,27 +29,33 @@ ADDRESSES, ADDRESS_WORDS = (Layout, Scratch), 2
 
 
 class Task(NamedTuple):
-    """One call of a kernel, on a range of its units of work."""
+    """A kernel, and its units of work. Each part is one call, on an even share of the units."""
 
     source: str
     args: Sequence[Any]
-    first: int = 0
-    last: int = 1
+    units: int = 1
+    parts: int = 1
 
 
 class Nested(NamedTuple):
-    """The body of a loop. It is packed as the address of its first task."""
+    """The body of a loop. It is bound once for each band, and packed as the address of the first.
+
+    A band's words are the bytes of a part's arena, the bytes up to the next band, the `shifts` of
+    the body's arrays, and then the tasks.
+    """
 
     tasks: Sequence[Task]
     memory: Memory
+    shifts: Sequence[int]
+    bands: int
+    parts: int
 
 
 class PackedTask(NamedTuple):
     kernel: int
-    args: int
-    first: int
-    last: int
-    parts: int  # how many tasks of its stage may run at once
+    args: int  # how many bytes away they lie
+    units: int
+    parts: int
 
 
 TASK_BYTES = 8 * len(PackedTask._fields)
@@ -67,8 +72,14 @@ class TurnArgs(NamedTuple):
 
     body: Nested
     tasks: int
-    turns: list[Layout]
-    per_turn: int
+    bands: int
+    turns: int
+    parts: int
+    shares_bands: int  # whether the parts share the bands, or else the turns
+    arrays: list[Layout]
+    array_count: int
+    axes: list[tuple[int, ...]]  # of the turns, innermost first: a size, and each array's bytes
+    axis_count: int
     constants: list[int]  # addresses
     constant_count: int
     arena: Scratch
@@ -79,22 +90,27 @@ class Axis(NamedTuple):
     stride: int
 
 
+class StackAxis(NamedTuple):
+    size: int
+    x: int  # its stride
+    y: int
+    result: int
+
+
 class MatmulArgs(NamedTuple):
     x: Layout
     y: Layout
     result: Layout
-    x_offsets: list[int]  # of each item of the stack
-    y_offsets: list[int]
-    result_offsets: list[int]
+    items: int
+    stack_axes: list[StackAxis]  # innermost first, as the other axes are
     rows: int
     columns: int
     inner: int
     y_down: int
     y_across: int
-    result_down: int
-    first_row: int
-    row_axes: list[Axis]  # those that make up the rows of `x`, innermost first
+    row_axes: list[Axis]  # those that make up the rows of `x`
     inner_axes: list[Axis]
+    parts: int
     copied_across: int  # 0, or the column stride of an `x` to pack; the axes then describe `copy`
     copy: Scratch
 
@@ -124,6 +140,7 @@ class SparseArgs(NamedTuple):
     dense: Layout
     result: Layout
     totals: Scratch  # the adjoint's sums for one stretch of every row
+    parts: int
     features: int
     samples: int
     entries: int
@@ -140,24 +157,21 @@ class RecastArgs(NamedTuple):
     marks: int  # the address of a flag for each result
 
 
-def scratch_needed(tasks: Iterable[Task]) -> tuple[int, int]:
-    """How many parts have scratch memory, and the bytes of each. It lies after the arena."""
-    scratches = [x for task in tasks for x in task.args if type(x) is Scratch]
-    size = max((x.size for x in scratches), default=0)
-    return max((x.part + 1 for x in scratches), default=0), round_up(size)
-
-
 def calling(function: str, *constants: object) -> str:
     """The source of a kernel that specializes a hand-written one for some constants."""
     arguments = ", ".join([*map(str, constants), "a, b, c, d"])
     return f"def kernel(a, b, c, d):\n    return {function}({arguments})\n"
 
 
-def spans(units: int, parts: int) -> list[tuple[int, int]]:
-    """At most `parts` even ranges, none of them empty."""
-    parts = max(1, min(parts, units))
-    return list(pairwise(units * part // parts for part in range(parts + 1)))
+def parts_for(*limits: int) -> int:
+    """At least one part, and otherwise no more than any of the limits."""
+    is_serial = any(type(x) is int and x <= 1 for x in limits)
+    return 1 if is_serial else applied(_least_from_one, *limits)
 
 
-def shared_out(source: str, args: Sequence[Any], units: int, parts: int) -> list[Task]:
-    return [Task(source, args, first, last) for first, last in spans(units, parts)]
+def _least_from_one(*limits: int) -> int:
+    return max(min(limits), 1)
+
+
+def shared_out(source: str, args: Sequence[Any], units: int, *limits: int) -> Task:
+    return Task(source, args, units, parts_for(units, *limits))

@@ -17,6 +17,7 @@ from nnkit.graph import primitives
 from nnkit.graph.dtypes import DType, is_floating
 from nnkit.graph.ir import Node
 from nnkit.graph.layouts import Layout
+from nnkit.graph.sizes import applied
 
 _WARP = 32
 _SHORTEST_TURN = 8  # terms that a lane adds before it merges
@@ -38,6 +39,13 @@ def _power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
+def _lanes(rows: int, length: int, along_rows: bool) -> int:
+    lanes = _power_of_two(length // _SHORTEST_TURN)
+    if along_rows:
+        return min(max(lanes, min(_power_of_two(length), _WARP)), THREADS)
+    return min(lanes, THREADS // min(_power_of_two(rows), _WARP))
+
+
 class _Writer(NestWriter):
     def __init__(self, nest: Nest) -> None:
         super().__init__(nest)
@@ -45,11 +53,7 @@ class _Writer(NestWriter):
             prod(self.loops[n].size for n in loops) for loops in (self.kept, self.reduced)
         )
         self.along_rows = self.last in self.reduced
-        lanes = _power_of_two(self.length // _SHORTEST_TURN)
-        if self.along_rows:
-            self.lanes = min(max(lanes, min(_power_of_two(self.length), _WARP)), THREADS)
-        else:
-            self.lanes = min(lanes, THREADS // min(_power_of_two(self.rows), _WARP))
+        self.lanes = applied(_lanes, self.rows, self.length, self.along_rows)
         self.values: dict[Node, Value] = {}
         self.in_sweep = False
 
@@ -67,7 +71,7 @@ class _Writer(NestWriter):
         self._indices("row", self.kept)
         self._in_rounds(set())
 
-        largest = max(prod(self.space.shape), *map(_reach, self.layouts.values()))
+        fits = all(n < 2**30 for n in (prod(self.space.shape), *map(_reach, self.layouts.values())))
         dtypes = {f"p{self.number[node]}": stored_as(node.dtype) for node in self.layouts}
         prologue = [
             f"    {dtypes[name]}* const {name} = ({dtypes[name]}*)ADDRESS({word});"
@@ -75,7 +79,7 @@ class _Writer(NestWriter):
             else f"    const Index {name} = args[{word}];"
             for name, (word, is_address) in self.arguments.items()
         ]
-        index = f"typedef {'int32' if largest < 2**30 else 'int64'} Index;"
+        index = f"typedef {'int32' if fits else 'int64'} Index;"
         return "\n".join(
             [index, "KERNEL {", "    if (arrays[0]) return;", *prologue, *self.lines, "}\n"]
         )

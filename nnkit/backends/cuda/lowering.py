@@ -5,9 +5,9 @@ and to outputs, and an index that is out of range wraps around there, so they do
 a sum over ranks would leave this process, so it waits to see that the checks have held.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,16 +18,17 @@ from nnkit.backends.nests import Nest, assembling
 from nnkit.graph import primitives
 from nnkit.graph.ir import CHECK, Node
 from nnkit.graph.layouts import layout_of
-from nnkit.graph.primitives import Array, last_of_repeats
+from nnkit.graph.primitives import Array, Primitive, last_of_repeats
 from nnkit.graph.schedule.memory import Memory
 from nnkit.graph.schedule.steps import IterationSpace, Step
 
 
 class Call(NamedTuple):
-    """`function(gpu, failure, *arrays of the nodes)`, where `failure` is 0 while checks hold."""
+    """`function(gpu, failure, *arrays, **params)`, where `failure` is 0 while checks hold."""
 
     function: Callable[..., None]
     nodes: Sequence[Node]
+    params: Mapping[str, Any] = {}
 
 
 Action: TypeAlias = Launch | Call
@@ -48,7 +49,7 @@ def actions_of(step: Step, memory: Memory) -> list[Action]:
         actions = [start, Call(_put, [node, *node.operands[1:]])]
     else:
         op = {"matmul": _multiply, "all_reduce": _send}.get(node.primitive.name, _by_definition)
-        return [Call(partial(op, node), [node, *node.operands])]
+        return [Call(partial(op, node.primitive), [node, *node.operands], node.params)]
     return actions[1:] if memory.is_updated_in_place(node) else actions
 
 
@@ -57,17 +58,18 @@ def _zeroing(node: Node) -> Nest:
     return Nest(IterationSpace(node.shape), [zero], {zero: layout_of(node)})
 
 
-def _multiply(node: Node, gpu: Cuda, failure: Array, result: Array, x: Array, y: Array) -> None:
-    gpu.cupy.matmul(x, y.swapaxes(-1, -2) if node.params["transposed"] else y, out=result)
+def _multiply(_: Primitive, gpu: Cuda, failure: Array, *arrays: Array, **params: Any) -> None:
+    result, x, y = arrays
+    gpu.cupy.matmul(x, y.swapaxes(-1, -2) if params["transposed"] else y, out=result)
 
 
-def _by_definition(node: Node, gpu: Cuda, failure: Array, result: Array, *operands: Array) -> None:
-    _as_bits(result)[...] = _as_bits(gpu.run(node.primitive, operands, node.params))
+def _by_definition(op: Primitive, gpu: Cuda, failure: Array, *arrays: Array, **params: Any) -> None:
+    _as_bits(arrays[0])[...] = _as_bits(gpu.run(op, arrays[1:], params))
 
 
-def _send(node: Node, gpu: Cuda, failure: Array, *arrays: Array) -> None:
+def _send(op: Primitive, gpu: Cuda, failure: Array, *arrays: Array, **params: Any) -> None:
     if not failure.get():
-        _by_definition(node, gpu, failure, *arrays)
+        _by_definition(op, gpu, failure, *arrays, **params)
 
 
 def _put(gpu: Cuda, failure: Array, result: Array, indices: Array, rows: Array) -> None:

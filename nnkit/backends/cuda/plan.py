@@ -8,22 +8,23 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, chain
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnkit.backends.cuda.arrays import Cuda
-from nnkit.backends.cuda.codegen import Launch
 from nnkit.backends.cuda.lowering import Action, Call, actions_of
-from nnkit.backends.plans import CUDA_TARGET, Owner, in_words
-from nnkit.graph.dtypes import INT64
-from nnkit.graph.ir import CHECK, Graph, Node
+from nnkit.backends.plans import CUDA_TARGET, Owner, constant_arrays, in_words, symbolic_constants
+from nnkit.graph.dtypes import INT64, DType
+from nnkit.graph.ir import CHECK, CONSTANT, Graph, Node
 from nnkit.graph.layouts import Layout, layout_of
 from nnkit.graph.passes.memory_order import outputs_as_they_lie
 from nnkit.graph.pipeline import lay_out, optimize
-from nnkit.graph.primitives import Array
-from nnkit.graph.schedule.memory import round_up
+from nnkit.graph.primitives import Array, Shape
+from nnkit.graph.schedule.memory import Place, round_up
+from nnkit.graph.sizes import Symbols
 from nnkit.interrupts import atomic
 
 
@@ -31,70 +32,111 @@ class _Arenas(threading.local):
     arena: Array = None
 
 
+class _View(NamedTuple):
+    place: Place
+    shape: Shape
+    dtype: DType
+    strides: tuple[int, ...]  # in bytes
+
+
 class CudaPlan:
-    def __init__(self, graph: Graph, gpu: Cuda, owner: Owner) -> None:
-        self._gpu, self._owner, self._arenas = gpu, owner, _Arenas()
+    def __init__(self, graph: Graph, symbols: Symbols, gpu: Cuda, owner: Owner) -> None:
+        self.symbols, self.gpu, self.owner, self.arenas = symbols, gpu, owner, _Arenas()
         on_host = [node.device == "cpu" for node in (*graph.inputs, *graph.outputs)]
-        graph, self._orders = outputs_as_they_lie(optimize(graph, CUDA_TARGET))
-        self._graph, memory = lay_out(graph, runs_past_checks=True)
-        self._memory, self._nodes = memory, [*graph.inputs, *graph.outputs]
-        self._checks = {x.params["number"]: x for x in self._graph.nodes if x.primitive is CHECK}
+        with symbols.active(compares_forms=True):
+            graph, self.orders = outputs_as_they_lie(optimize(graph, CUDA_TARGET, is_adopted=False))
+            self.nodes = [*graph.inputs, *graph.outputs]
+            self.graph, self.memory = graph, memory = lay_out(graph, runs_past_checks=True)
+            self.actions = {step: actions_of(step, memory) for step in memory.steps}
+            self.work = [self._located(x) for actions in self.actions.values() for x in actions]
+            self.checks = {
+                x.params["number"]: (x, [*map(self._view, x.operands)])
+                for x in graph.nodes
+                if x.primitive is CHECK
+            }
+        self._holds = symbols.evaluator(())
 
         # The staging buffer has the addresses, what comes back, and then what only goes up.
-        hosted = [n for n, is_on_host in enumerate(on_host) if is_on_host]
-        self._returning = [
-            n for n in hosted if n >= len(graph.inputs) or self._nodes[n] in graph.writes
+        self.hosted = [n for n, is_on_host in enumerate(on_host) if is_on_host]
+        self.returning = [
+            n for n in self.hosted if n >= len(graph.inputs) or self.nodes[n] in graph.writes
         ]
-        hosted.sort(key=lambda n: n not in self._returning)
-        sizes = [(memory.arena + 2) * INT64.itemsize, *(self._nodes[n].nbytes for n in hosted)]
-        self._ends = list(accumulate(map(round_up, sizes)))
-        self._starts = dict(zip(hosted, self._ends, strict=False))
-
-        self._actions = {step: actions_of(step, memory) for step in memory.steps}
+        self.hosted.sort(key=lambda n: n not in self.returning)
         with gpu.current():
-            self._constants = [gpu.upload(node.params["value"]) for node in memory.constants]
-            self._work = [self._prepared(x) for actions in self._actions.values() for x in actions]
+            fixed = [x for x in memory.constants if x.primitive is CONSTANT]
+            self.uploaded = {node: gpu.upload(node.params["value"]) for node in fixed}
 
-    def _prepared(self, action: Action) -> Callable[[Array, Sequence[Any]], None]:
+    def _located(self, action: Action) -> Any:
+        if isinstance(action, Call):
+            return action._replace(nodes=[*map(self._view, action.nodes)])  # type: ignore[list-item]
+        words = [self.memory.locate(x) if isinstance(x, Layout) else [x] for x in action.args]
+        return action._replace(args=[*chain(*words)])
+
+    def _view(self, node: Node) -> _View:
+        layout = layout_of(node)
+        strides = tuple(stride * node.dtype.itemsize for stride in layout.strides)
+        return _View(self.memory.locate(layout), node.shape, node.dtype, strides)
+
+    def bind(self, inputs: Sequence[Any]) -> "CudaBinding | None":
+        """None if these sizes call for another plan."""
+        return None if self._holds(*inputs) is None else CudaBinding(self, self.symbols.at(inputs))
+
+
+class CudaBinding:
+    """A plan for one value of each symbol."""
+
+    def __init__(self, plan: CudaPlan, symbols: Symbols) -> None:
+        self._plan, self._symbols, self._gpu, memory = plan, symbols, plan.gpu, plan.memory
+        self._types = [(symbols.evaluated(x.shape), x.dtype) for x in plan.nodes]
+        self._arena_bytes = symbols.evaluated(memory.arena_bytes)
+        sizes = [prod(self._types[n][0]) * self._types[n][1].itemsize for n in plan.hosted]
+        self._ends = list(accumulate(map(round_up, [(memory.arena + 2) * INT64.itemsize, *sizes])))
+        self._starts = dict(zip(plan.hosted, self._ends, strict=False))
+        values = constant_arrays(memory, iter(symbols.evaluated(symbolic_constants(memory))))
+        with self._gpu.current():
+            self._constants = [
+                plan.uploaded[node] if node in plan.uploaded else self._gpu.upload(value)
+                for node, value in zip(memory.constants, values, strict=True)
+            ]
+            self._work = [*map(self._prepared, symbols.evaluated(plan.work))]
+
+    def _prepared(self, action: Any) -> Callable[[Array, Sequence[Any]], None]:
         """The action as a function of the staging buffer and the arrays' pointers."""
         if isinstance(action, Call):
             return partial(self._call, action)
-        assert isinstance(action, Launch)
-        words = [self._memory.locate(x) if isinstance(x, Layout) else [x] for x in action.args]
-        args = self._gpu.upload(np.concatenate(words, dtype=INT64))
+        args = self._gpu.upload(np.array(action.args, INT64))
         kernel, shape = self._gpu.kernel(action.source), ((action.grid,), (action.threads,))
         return lambda staging, _: kernel(*shape, (args, staging))
 
-    def _call(self, call: Call, staging: Array, pointers: Sequence[Any]) -> None:
+    def _call(self, call: Any, staging: Array, pointers: Sequence[Any]) -> None:
         failure = self._gpu.cupy.ndarray((), INT64, staging.data)
-        call.function(self._gpu, failure, *(self._view(x, pointers) for x in call.nodes))
+        arrays = [self._array(x, pointers) for x in call.nodes]
+        call.function(self._gpu, failure, *arrays, **call.params)
 
-    def _view(self, node: Node, pointers: Sequence[Any]) -> Array:
-        layout = layout_of(node)
-        array, offset = self._memory.locate(layout)
-        strides = tuple(stride * node.dtype.itemsize for stride in layout.strides)
-        return self._gpu.cupy.ndarray(node.shape, node.dtype, pointers[array] + offset, strides)
+    def _array(self, view: _View, pointers: Sequence[Any]) -> Array:
+        (array, offset), shape, dtype, strides = view
+        return self._gpu.cupy.ndarray(shape, dtype, pointers[array] + offset, strides)
 
     def run(self, arrays: list[Array]) -> list[Array]:
         """Returns new arrays, and overwrites the inputs that the graph writes."""
-        with atomic() if self._graph.writes else nullcontext():
+        with atomic() if self._plan.graph.writes else nullcontext():
             return self._run(arrays)
 
     def _run(self, arrays: list[Array]) -> list[Array]:
-        self._owner.unshare(arrays)
-        cupy, count = self._gpu.cupy, len(arrays)
+        self._plan.owner.unshare(arrays)
+        cupy, count, arenas = self._gpu.cupy, len(arrays), self._plan.arenas
         with self._gpu.current():
-            for n, node in enumerate(self._nodes[count:], count):
-                arrays.append(None if n in self._starts else cupy.empty(node.shape, node.dtype))
-            if self._arenas.arena is None:
-                self._arenas.arena = cupy.empty(self._memory.arena_bytes, np.uint8)
-            staging, pointers = self._send([*arrays, *self._constants, self._arenas.arena])
+            for n, (shape, dtype) in enumerate(self._types[count:], count):
+                arrays.append(None if n in self._starts else cupy.empty(shape, dtype))
+            if arenas.arena is None or arenas.arena.size < self._arena_bytes:
+                arenas.arena = cupy.empty(self._arena_bytes, np.uint8)
+            staging, pointers = self._send([*arrays, *self._constants, arenas.arena])
             for work in self._work:
                 work(staging, pointers)
-            if self._checks or self._returning:
+            if self._plan.checks or self._plan.returning:
                 self._receive(staging, pointers, arrays)
             outputs = arrays[count:]
-            for position, axes in self._orders:
+            for position, axes in self._plan.orders:
                 outputs[position] = outputs[position].transpose(axes)
         return outputs
 
@@ -114,20 +156,22 @@ class CudaPlan:
 
     def _receive(self, staging: Array, pointers: Sequence[Any], arrays: list[Array]) -> None:
         """Downloads the results. This is the only time that a call waits for the GPU."""
-        contents = staging[: self._ends[len(self._returning)]].get()
+        contents = staging[: self._ends[len(self._plan.returning)]].get()
         if failure := int(contents.view(INT64)[0]):
-            check = self._checks[failure - 1]
-            values = [self._view(operand, pointers).get() for operand in check.operands]
-            raise self._owner.fail(check, values)
-        for n in self._returning:
+            check, views = self._plan.checks[failure - 1]
+            values = [self._array(x, pointers).get() for x in self._symbols.evaluated(views)]
+            with self._symbols.bound():
+                raise self._plan.owner.fail(check, values)
+        for n in self._plan.returning:
             arrays[n] = self._within(contents, n).copy()
-            if n < len(self._graph.inputs):
-                self._owner.complete(n, arrays[n])
+            if n < len(self._plan.graph.inputs):
+                self._plan.owner.complete(n, arrays[n])
 
     def _within(self, contents: Array, position: int) -> Array:
-        node = self._nodes[position]
-        return np.ndarray(node.shape, node.dtype, contents, self._starts[position])
+        return np.ndarray(*self._types[position], contents, self._starts[position])
 
     def __str__(self) -> str:
-        steps = in_words(self._graph, self._memory, lambda step: len(self._actions[step]))
+        plan = self._plan
+        with self._symbols.bound():
+            steps = in_words(plan.graph, plan.memory, lambda step: len(plan.actions[step]))
         return f"{steps}, on {self._gpu.name}"

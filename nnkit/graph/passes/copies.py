@@ -23,7 +23,8 @@ def is_concatenation(node: Node) -> bool:
     """Whether it is made of pieces that do not overlap. Each can be computed in its place."""
     if node.primitive is not primitives.assemble or node.params["adding"]:
         return False
-    return sum(piece.size for piece in node.operands) == node.size
+    is_overlay = node.params["keys"][0] == (...,)
+    return not is_overlay or sum(piece.size for piece in node.operands) == node.size
 
 
 def _copy(node: Node) -> Node:
@@ -43,9 +44,9 @@ def _with_readable_operands(node: Node) -> Node:
 
 
 def _is_gathered_often(operand: Node, node: Node) -> bool:
-    if operand.size * _OFTEN > node.size or operand.shape[-1:] in ((), (1,)):
+    if operand.size == node.size or operand.shape[-1:] in ((), (1,)):
         return False
-    return layout_of(operand).strides[-1] not in (0, 1)
+    return layout_of(operand).strides[-1] not in (0, 1) and operand.size * _OFTEN <= node.size
 
 
 def _is_readable(operand: Node, op: Node) -> bool:

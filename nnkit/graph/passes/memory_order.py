@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from nnkit.graph import primitives
 from nnkit.graph.ir import Graph, Node
-from nnkit.graph.layouts import NotAView, base_of, is_view, layout_of
-from nnkit.graph.primitives import Axes, BasicKey, Kind
+from nnkit.graph.layouts import base_of, is_view, layout_of
+from nnkit.graph.primitives import Axes, BasicKey, Kind, NotAView
 
 
 def follow_memory_order(graph: Graph) -> Graph:
@@ -44,7 +44,7 @@ def transposed(node: Node, axes: Sequence[int]) -> Node:
     """The simplest view that has the axes of `node` in this order."""
     if node.primitive is primitives.transpose:
         return transposed(node.operands[0], [node.params["axes"][axis] for axis in axes])
-    moved = [axis for axis in axes if node.shape[axis] > 1]
+    moved = [axis for axis in axes if node.shape[axis] != 1]
     if moved != sorted(moved):
         return Node(primitives.transpose, node, axes=tuple(axes))
     shape = tuple(node.shape[axis] for axis in axes)
@@ -80,7 +80,7 @@ def _commonest_order(operands: Sequence[Node], ndim: int) -> Axes:
         except NotAView:
             votes[tuple(range(ndim))] += operand.size
             continue
-        long = [axis for axis, size in enumerate(operand.shape) if size > 1]
+        long = [axis for axis, size in enumerate(operand.shape) if size != 1]
         if all(strides[axis] for axis in long):  # a broadcast lies in no order
             # Windows overlap, so two axes may tie; vectors are best filled along the longer.
             by_stride = iter(sorted(long, key=lambda n: (-abs(strides[n]), operand.shape[n])))

@@ -15,10 +15,10 @@ from operator import mul
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import FLOAT32, DType, is_half
 from nnkit.graph.ir import Graph, Node, marker
-from nnkit.graph.layouts import NotAView, is_view, layout_of, views_on_base
-from nnkit.graph.primitives import BasicKey, Kind
+from nnkit.graph.layouts import is_view, layout_of, views_on_base
+from nnkit.graph.primitives import BasicKey, Kind, NotAView
 
-_FEW = 3
+FEW = 3
 
 
 def widen_products(graph: Graph) -> Graph:
@@ -65,7 +65,7 @@ def _line(node: Node, axis: int, position: int) -> Node:
 
 def _lies_by_columns(node: Node) -> bool:
     try:
-        return min(node.shape[-2:]) > 1 and layout_of(node).strides[-2] == 1
+        return 1 not in node.shape[-2:] and layout_of(node).strides[-2] == 1
     except NotAView:
         return False
 
@@ -76,11 +76,12 @@ def _unfolded(node: Node) -> Node:
     x, y = node.operands
     y = _flipped(y) if node.params["transposed"] else y
     (rows, inner), columns = x.shape[-2:], y.shape[-1]
-    if 0 < inner <= _FEW:
+    if inner in range(1, FEW + 1):
         terms = [Node(primitives.multiply, _line(x, -1, n), _line(y, -2, n)) for n in range(inner)]
         return reduce(partial(Node, primitives.add), terms)
-    if 1 < min(rows, columns) <= _FEW and is_view(x):
-        axis = -2 if rows < columns else -1
+    fewest = next((n for n in range(FEW + 1) if n in (rows, columns)), 0)
+    if fewest > 1 and is_view(x):
+        axis = -1 if columns == fewest else -2
         pairs = [
             (_line(x, -2, n), y) if axis == -2 else (x, _line(y, -1, n))
             for n in range(node.shape[axis])
@@ -89,7 +90,7 @@ def _unfolded(node: Node) -> Node:
         lines = [_unfolded(Node(primitives.matmul, *pair, **params)) for pair in pairs]
         keys = tuple(_key(node, axis, n) for n in range(len(lines)))
         return Node(primitives.assemble, *lines, shape=node.shape, keys=keys, adding=False)
-    if 1 not in node.shape[-2:] or (node.shape[-2] > 1 and not is_view(x)):  # that would be copied
+    if 1 not in node.shape[-2:] or (node.shape[-2] != 1 and not is_view(x)):  # that would be copied
         return node
     # Either way round, the summed axis comes last; then it is turned to follow the memory.
     pair, axis = (x, _flipped(y)), len(node.shape) - 1
@@ -133,10 +134,10 @@ def _before_reshape(x: Node) -> tuple[Node, dict[str, int]]:
     if x.primitive is not primitives.reshape or is_view(x):
         return x, {}
     *stack, _, inner = x.shape
-    sizes = [size for size in x.operands[0].shape if size > 1]
-    stacked = sum(size > 1 for size in stack)
+    sizes = [size for size in x.operands[0].shape if size != 1]
+    stacked = sum(size != 1 for size in stack)
     tails = [1, *accumulate(sizes[stacked:][::-1], mul)]
-    if sizes[:stacked] != [size for size in stack if size > 1] or inner not in tails:
+    if sizes[:stacked] != [size for size in stack if size != 1] or inner not in tails:
         return x, {}
     across = tails.index(inner)
     if max(across, len(tails) - 1 - across) > MOST_FOLDED_AXES:

@@ -4,6 +4,7 @@ from math import prod
 
 from nnkit.graph.ir import Graph, Node
 from nnkit.graph.primitives import LONGEST_FLOAT32_CHAIN, Kind
+from nnkit.graph.sizes import exceeds
 
 # Elements under one index of the outermost axis. That axis is mostly the batch, and does not count
 # unless it is huge: so a new batch size needs no other kernel.
@@ -19,14 +20,16 @@ def _split(node: Node) -> Node:
     if node.kind is not Kind.REDUCTION:
         return node
     (operand,), axes = node.operands, node.params["axes"]
-    if len(axes) == 1 or prod(node.shape[: axes[0]]) > 1:
+    if len(axes) == 1 or prod(node.shape[: axes[0]]) != 1:
         return node
-    if prod(operand.shape[axes[0] + 1 :]) < _WORTH_SPLITTING and operand.size < _HUGE:
+    if not (
+        exceeds(prod(operand.shape[axes[0] + 1 :]), _WORTH_SPLITTING - 1) or operand.size >= _HUGE
+    ):
         return node
     cut = 1
     if prod(node.shape[axes[-1] :]) > 1:  # down columns: short ones stay in the first-level cache
         heights = [prod(operand.shape[axis] for axis in axes[n:]) for n in range(len(axes) - 1)]
-        cut = max(sum(height > LONGEST_FLOAT32_CHAIN for height in heights), 1)
+        cut = max(sum(exceeds(height, LONGEST_FLOAT32_CHAIN) for height in heights), 1)
     elif node.size > 1:
         return node  # threads share the kept axes, and each has whole rows
     inner = Node(node.primitive, operand, axes=axes[cut:])

@@ -2,7 +2,7 @@
 
 A primitive is defined once, against an array namespace `xp` that is NumPy or CuPy. Operands arrive
 with their dtypes already unified. The compiler derives kernels from the same definitions: an
-elementwise primitive is a NumPy function's name, and a view's strides come from running it.
+elementwise primitive is a NumPy function's name.
 """
 
 from nnkit.graph.primitives.base import *  # noqa: F403

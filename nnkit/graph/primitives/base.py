@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from enum import Enum
-from functools import lru_cache
 from importlib import import_module
+from operator import is_
 from typing import Any, Protocol, TypeAlias
-
-import numpy as np
 
 from nnkit.errors import ShapeError
 from nnkit.graph.dtypes import DType
+from nnkit.graph.sizes import identical
 
 Array: TypeAlias = Any  # of NumPy or CuPy
 Shape: TypeAlias = tuple[int, ...]
@@ -72,12 +71,36 @@ def primitive_named(name: str, module: str) -> Primitive:
     return _registry[name]
 
 
-@lru_cache(1024)
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " and ".join(map(str, shapes))
-        raise ShapeError(
-            f"shapes {listed} do not broadcast: counted from the end, sizes must be equal or 1"
-        ) from None
+    result = shapes[0] if shapes else ()
+    for shape in shapes[1:]:
+        if shape and shape is not result:
+            sizes = list(shape if len(shape) > len(result) else result)
+            for axis in range(-min(len(shape), len(result)), 0):
+                first, second = result[axis], shape[axis]
+                # A symbol is compared with 1 only as a last resort, so that it may be 1 too.
+                if first is second or identical(second, 1):
+                    sizes[axis] = first
+                elif identical(first, 1) or first == second or first == 1:
+                    sizes[axis] = second
+                elif second == 1:
+                    sizes[axis] = first
+                else:
+                    raise ShapeError(
+                        f"shapes {' and '.join(map(str, shapes))} do not broadcast: counted from "
+                        "the end, sizes must be equal or 1"
+                    )
+            is_same = len(sizes) == len(result) and all(map(is_, sizes, result))
+            result = result if is_same else tuple(sizes)
+    return result
+
+
+def was_broadcast(size: int, result: int) -> bool:
+    """True of 1 beside any symbol, even one that happens to be 1, so that it needs no guard."""
+    return not identical(size, result) and (identical(size, 1) or size != result)
+
+
+def broadcast_axes(shape: Shape, result: Shape) -> Axes:
+    """Those of `result` along which `shape` was repeated."""
+    padded = (1,) * (len(result) - len(shape)) + shape
+    return tuple([n for n, size in enumerate(padded) if was_broadcast(size, result[n])])

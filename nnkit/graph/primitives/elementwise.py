@@ -16,7 +16,10 @@ def _ufunc(
     """NumPy's function of that name, unless `run` is given."""
 
     def infer(*operands: Shaped) -> Inferred:
-        shape = broadcast_shapes(*(operand.shape for operand in operands))
+        shape = operands[0].shape
+        for operand in operands:
+            if (own := operand.shape) and own is not shape:
+                shape = broadcast_shapes(shape, own) if shape else own
         return shape, operands[-1].dtype if result is None else result
 
     return Primitive(name, Kind.ELEMENTWISE, run, infer)

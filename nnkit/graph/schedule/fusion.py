@@ -106,7 +106,7 @@ def _latest_sources(graph: Graph) -> dict[Node, int]:
     for position, node in enumerate(graph.nodes):
         is_source = node.kind is Kind.OPAQUE or node.primitive is INPUT
         sources[node] = (
-            position if is_source else max((sources[x] for x in node.operands), default=-1)
+            position if is_source else max([-1, *map(sources.__getitem__, node.operands)])
         )
     return sources
 
@@ -139,13 +139,12 @@ def _joint_space(step: Step, node: Node, origin: IterationSpace | None) -> Itera
     space = step.space
     if space is None or node.kind is Kind.OPAQUE or len(step.nodes) >= _LARGEST_GROUP:
         return None
-    if node.kind is Kind.ELEMENTWISE and trimmed(node.shape) in (
-        space.shape,
-        space.reduced_shape,
-    ):
+    shape = trimmed(node.shape) if node.kind is Kind.ELEMENTWISE else None
+    if shape == space.shape or shape == space.reduced_shape:
         return space
     # What only follows a reduction stays apart: there, lanes can run across the rows.
-    fits = origin is not None and origin.shape == space.shape and space.axes in ((), origin.axes)
+    if origin is None or origin.shape != space.shape or space.axes not in ((), origin.axes):
+        return None
     # Rows that stream past are seen once, so nothing can follow their reduction in the same step.
     is_followed = node.kind is Kind.ELEMENTWISE or any(node in x.operands for x in step.nodes)
-    return origin if fits and origin and not (origin.is_tall and is_followed) else None
+    return None if origin.is_tall and is_followed else origin

@@ -3,17 +3,21 @@
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from math import prod
+from operator import add, attrgetter
 from sys import maxsize
 from typing import NamedTuple
 
 from nnkit.graph import primitives
-from nnkit.graph.ir import CHECK, CONSTANT, Graph, Node
+from nnkit.graph.ir import BOUND, CHECK, CONSTANT, Graph, Node
 from nnkit.graph.layouts import Layout, base_of, layout_of
 from nnkit.graph.schedule.steps import IterationSpace, Step
+from nnkit.graph.sizes import applied, examples
 
 ALIGNMENT = 64
 _SMALL = 4096  # elements
+_start = attrgetter("start")
 
 
 def round_up(size: int, alignment: int = ALIGNMENT) -> int:
@@ -49,7 +53,7 @@ def plan_memory(graph: Graph, fused: Sequence[Step], runs_past_checks: bool = Fa
 
     The other opaque ops must then touch neither a field nor what a check has to show for itself.
     """
-    constants = [node for node in graph.nodes if node.primitive is CONSTANT]
+    constants = [node for node in graph.nodes if node.primitive in (CONSTANT, BOUND)]
     arrays = [*graph.inputs, *graph.outputs, *constants]
     places = {node: Place(position) for position, node in enumerate(arrays)}
 
@@ -114,35 +118,58 @@ def updated_operand(node: Node) -> Node | None:
     return first if lays_over or node.primitive is primitives.put else None
 
 
+class _Slot(NamedTuple):
+    start: int  # for the sizes of the call that is being planned
+    end: int
+    nbytes: int
+    below: list["_Slot"]  # its neighbours there, each at some time
+
+
 def _pack(steps: Sequence[Step], placed: Mapping[Node, Place]) -> tuple[dict[Node, int], int]:
     """First fit. A slot is free again once its last reader has finished.
 
     A loop writes over an operand that it is the last to read, since that is already in cache.
+    For other sizes the slots keep their order, and each lies right above those below it. Single
+    values lie under them all, where no size moves them.
     """
     readers = _readers(steps)
+    singles = [x for step in steps for x in step.written if x.size == 1 and x not in placed]
+    fixed = {node: n * ALIGNMENT for n, node in enumerate(dict.fromkeys(singles))}
     gaps = [(0, maxsize)]  # start and end, in order
-    expiring: dict[int, set[tuple[int, int]]] = defaultdict(set)  # slots, by their last step
-    offsets: dict[Node, int] = {}
-    total = 0
+    live = [top := _Slot(maxsize, maxsize, 0, [])]  # in order
+    expiring: dict[int, dict[int, _Slot]] = defaultdict(dict)  # by their last step and their start
+    slots: dict[Node, _Slot] = {}
     for position, step in enumerate(steps):
         dying = dict.fromkeys(x for x in map(base_of, step.loaded) if readers[x][-1] == position)
-        spent = [x for x in dying if x in offsets and step.space and _may_overwrite(step, x)]
+        spent = [x for x in dying if x in slots and step.space and _may_overwrite(step, x)]
         for node in step.written:
-            if node in placed or node in offsets:
+            if node in placed or node in slots or node in fixed:
                 continue
-            size = round_up(node.nbytes)
             heir_to = [x for x in spent if (x.size, x.nbytes) == (node.size, node.nbytes)]
             if heir_to and node in step.stored:
                 spent.remove(heir_to[0])
-                start = offsets[heir_to[0]]
-                expiring[position].discard((start, start + size))
+                slot = expiring[position].pop(slots[heir_to[0]].start)
             else:
-                start = _take(gaps, size)
-            expiring[max(readers[node], default=position)].add((start, start + size))
-            offsets[node], total = start, max(total, start + size)
-        for slot in expiring.pop(position, ()):
-            _release(gaps, *slot)
-    return offsets, total
+                start = _take(gaps, size := round_up(max(examples(node.nbytes), 1)))
+                at = bisect(live, start, key=_start)
+                slot = _Slot(start, start + size, node.nbytes, live[at - 1 : at])
+                live[at].below.append(slot)
+                live.insert(at, slot)
+            slots[node] = expiring[max(readers[node], default=position)][slot.start] = slot
+        for slot in expiring.pop(position, {}).values():
+            _release(gaps, slot.start, slot.end)
+            del live[bisect(live, slot.start, key=_start) - 1]
+    offsets: dict[int, int] = {}
+    for slot in (*sorted(slots.values(), key=_start), top):
+        extents = {
+            (id(offsets[id(x)]), id(x.nbytes)): (offsets[id(x)], x.nbytes) for x in slot.below
+        }
+        offsets[id(slot)] = applied(_above, 0, len(fixed) * ALIGNMENT, *chain(*extents.values()))
+    return fixed | {node: offsets[id(slot)] for node, slot in slots.items()}, offsets[id(top)]
+
+
+def _above(*starts_and_sizes: int) -> int:
+    return round_up(max(map(add, starts_and_sizes[::2], starts_and_sizes[1::2])))
 
 
 def _take(gaps: list[tuple[int, int]], size: int) -> int:
@@ -152,8 +179,6 @@ def _take(gaps: list[tuple[int, int]], size: int) -> int:
 
 
 def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:
-    if start == end:
-        return
     at = bisect(gaps, (start, end))
     if gaps[at][0] == end:
         end = gaps.pop(at)[1]

@@ -1,12 +1,14 @@
 """What a plan is made of: steps, and the loops of those that are fused groups."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 from nnkit.graph.ir import Node
 from nnkit.graph.layouts import Layout, base_of
 from nnkit.graph.primitives import Axes, Shape
+from nnkit.graph.sizes import exceeds
 
 _TALL = 64
 _FEW = 3
@@ -20,19 +22,22 @@ class IterationSpace(NamedTuple):
 
     @property
     def reduced_shape(self) -> Shape:
+        if not self.axes:
+            return self.shape
         return trimmed(tuple(1 if n in self.axes else size for n, size in enumerate(self.shape)))
 
     @property
     def spans_batch(self) -> bool:
         """Whether it reduces its outermost axis: that counts as long, so sizes share kernels."""
-        return 0 in self.axes and self.shape[0] > _FEW
+        return 0 in self.axes and exceeds(self.shape[0], _FEW)
 
     @property
     def is_tall(self) -> bool:
         """Whether it reduces down columns so long that the rows must be taken in memory's order."""
-        along = [axis for axis, size in enumerate(self.shape) if size > 1]
-        is_high = self.spans_batch or prod(self.shape[axis] for axis in self.axes) > _TALL
-        return is_high and along[-1] not in self.axes and self.shape[along[-1]] > _TALL
+        along = [axis for axis, size in enumerate(self.shape) if size != 1]
+        if not self.axes or along[-1] in self.axes or not exceeds(self.shape[along[-1]], _TALL):
+            return False
+        return self.spans_batch or exceeds(prod(self.shape[axis] for axis in self.axes), _TALL)
 
 
 class Step:
@@ -40,8 +45,6 @@ class Step:
 
     Only `stored` nodes get memory of their own. Those in `laid` go into a concatenation's slice.
     """
-
-    __slots__ = ("laid", "nodes", "space", "stored")
 
     def __init__(self, space: IterationSpace | None, *nodes: Node) -> None:
         self.space, self.nodes = space, list(nodes)
@@ -52,9 +55,9 @@ class Step:
     def written(self) -> list[Node]:
         return [*self.stored, *map(base_of, self.laid.values())]
 
-    @property
+    @cached_property
     def loaded(self) -> list[Node]:
-        """The operands that come from outside."""
+        """The operands that come from outside, once fusion has ended."""
         inside = set(self.nodes)
         operands = (operand for node in self.nodes for operand in node.operands)
         return list(dict.fromkeys(operand for operand in operands if operand not in inside))

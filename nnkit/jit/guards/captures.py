@@ -21,7 +21,12 @@ from nnkit.fields.stateful import Stateful
 from nnkit.jit.guards.checks import MISSING, follow
 from nnkit.jit.guards.coverage import Coverage, Function, Site
 from nnkit.jit.guards.escapes import Escapes, is_inert, unrepeatable
-from nnkit.jit.guards.objects import is_guarded_whole, is_log, is_watched_class, runs_python
+from nnkit.jit.guards.objects import (
+    is_guarded_whole,
+    is_log,
+    is_watched_class,
+    runs_python,
+)
 from nnkit.jit.guards.reads import CONTENTS, Access, Read, attribute
 from nnkit.jit.guards.trust import is_trusted
 from nnkit.jit.structure import same
@@ -35,6 +40,7 @@ class Captures(Escapes):
 
     def __init__(self, coverage: Coverage) -> None:
         super().__init__(coverage)
+        self.written: list[object] = []  # the logs, and the objects that code has assigned to
         for function in coverage.functions.values():
             self._read_globals(function)
         for owner, access, site in coverage.lookups.values():
@@ -170,6 +176,7 @@ class Captures(Escapes):
             if _is_module(value) or isinstance(value, TensorBase):
                 break  # guarded whole, at no cost per call
             if not in_module and is_log(value, chain):
+                self.written.append(value)
                 return
             if chain[0].kind == "any item" or runs_python(value, chain[0]):
                 break
@@ -179,6 +186,7 @@ class Captures(Escapes):
             label, value = chain[0].spelled(label), found
             getters.append(chain.pop(0))
         if not is_used and not chain:
+            self.written.append(value)
             return
         if getters and not (read.scope == "attribute" and is_guarded_whole(start)):
             self._guard(label, start, *getters)

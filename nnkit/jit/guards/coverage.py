@@ -12,16 +12,19 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from nnkit.core.modes import modes
+from nnkit.core.storage import TensorBase
 from nnkit.core.tracing import Untraceable
+from nnkit.graph.sizes import symbols_in
 from nnkit.interrupts import collector_paused
 from nnkit.jit.guards.checks import follow
 from nnkit.jit.guards.objects import is_array_like
 from nnkit.jit.guards.reads import ANY_NAME, Access, Read, reads_of
 from nnkit.jit.guards.trust import Trust, is_installed, is_trusted, trust_in
-from nnkit.jit.structure import is_literal
+from nnkit.jit.structure import attributes_of, is_literal
 
 T = TypeVar("T")
 _LOOKUPS = ("__getattr__", "__getattribute__", "__getitem__", "get")
+_PROTOCOLS = {"__array__", "__index__", "__float__", "bit_length"}
 Hook = Callable[[FrameType, str, Any], Any]
 
 
@@ -50,6 +53,8 @@ class Function:
             for at in ats
             if x.named_by
         }
+        self._inspecting = _inspections(self.code)
+        self.inspects_symbols = False
         self._names: dict[str, list[Any]] = defaultdict(list)  # what those variables held
         self._called_from = called_from if is_installed(self.code.co_filename) else None
 
@@ -62,6 +67,12 @@ class Function:
             self.offsets[self.offset] += 1
             if variable := self._naming.get(self.offset):
                 self._names[variable].append(frame.f_locals.get(variable))
+            if names := self._inspecting.get(self.offset):
+                given = [frame.f_locals.get(name) for name in names]
+                held = [attributes_of(x) for x in given if not isinstance(x, TensorBase)]
+                self.inspects_symbols |= bool(
+                    names & {"shape", "size"} or symbols_in([given, held])
+                )
         return self.note
 
     @cached_property
@@ -81,6 +92,23 @@ class Function:
             return {(self, at)} if at else set()
         found = [{(to, x) for x in given if given[x] is value} for to, given in self.calls[at]]
         return set().union(*found) if len(found) == self.offsets[at] and all(found) else set()
+
+
+def _inspections(code: CodeType) -> dict[int, set[str]]:
+    """Where code may ask what an object really is; and the names that are read on that line."""
+    reads = reads_of(code, id(code))
+    asks = {
+        "type",
+        "dump",
+        "dumps",
+        *(["hasattr"] if _PROTOCOLS & {x for x in code.co_consts if type(x) is str} else ()),
+    }
+    return {
+        at: {x.name for _, x in reads if x.line == read.line}
+        for offsets, read in reads
+        if read.name in asks and read.scope != "local"
+        for at in offsets
+    }
 
 
 class Coverage:
@@ -130,6 +158,10 @@ class Coverage:
                 if not (isinstance(owner, ModuleType) and is_trusted(owner)):
                     self.prefixes.setdefault(read.name[:-1], function.site(read.line))
         self.names.update(self.attributes, *[code.co_names for code in self.trusted.values()])
+
+    def needs_real_numbers(self) -> bool:
+        """A symbol passes `isinstance`, but cannot deceive `type`, `hasattr` or `json`."""
+        return any(function.inspects_symbols for function in self.functions.values())
 
     def reflection(self, name: str) -> Site | None:
         """Where code may look `name` up, having computed it."""

@@ -28,6 +28,7 @@ from nnkit.backends.sharing import is_foreign
 from nnkit.core.storage import TensorBase
 from nnkit.errors import CompileError
 from nnkit.fields.stateful import Stateful, StatefulType
+from nnkit.graph.sizes import fixed, is_symbolic
 from nnkit.jit.guards import checks, objects
 from nnkit.jit.guards.checks import MISSING, Getter, Guards, ValueGuard, follow
 from nnkit.jit.guards.coverage import Coverage, Site
@@ -66,7 +67,9 @@ class Escapes(ABC):
         """Whatever any code read under one of these names may have been read from `value`."""
 
     def escape(self, label: str, value: object, site: Site | None) -> None:
-        if not is_inert(value) and self._is_new((id(value), site is None), value):
+        if is_symbolic(value):
+            fixed(value)  # the function has kept it, and a later call might read it
+        elif not is_inert(value) and self._is_new((id(value), site is None), value):
             self._work.append(partial(self._guard_whole, label, value, site))
 
     def _is_new(self, key: object, value: object = None) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 from nnkit.core.storage import TensorBase
 from nnkit.fields.state import State
 from nnkit.fields.stateful import StatefulType
+from nnkit.graph.sizes import examples, symbols_in
 from nnkit.jit.guards.reads import Access
 from nnkit.jit.guards.trust import is_installed, is_trusted
 
@@ -88,6 +89,20 @@ def is_log(value: Any, chain: Sequence[Access]) -> bool:
         return all(is_log(log, chain[1:]) for log in (value if kind is list else value.values()))
     names = ("write", "writelines", "flush") if issubclass(kind, IOBase) else _ADDING.get(kind, ())
     return first.kind == "attribute" and first.key in names
+
+
+def replace_symbols(log: Any) -> bool:
+    """Puts real numbers in the place of those that a function wrote there. Were there any?"""
+    if not issubclass(type(log), dict | list | deque):
+        log = vars(log) if type(log).__dictoffset__ and not isinstance(log, type) else {}
+    entries = dict.items(log) if isinstance(log, dict) else enumerate(log)
+    symbolic = [(key, value) for key, value in entries if symbols_in(value)]
+    for key, value in symbolic:
+        if type(value) in (dict, list):
+            replace_symbols(value)
+        else:
+            log[key] = examples(value)
+    return bool(symbolic)
 
 
 def runs_python(value: object, access: Access) -> bool:

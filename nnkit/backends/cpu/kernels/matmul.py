@@ -14,13 +14,14 @@ from nnkit.backends.cpu.llvm.intrinsics import inlined, intrinsic
 from nnkit.backends.cpu.llvm.memory import advance, load, load_i64, splat, store, unpack
 from nnkit.backends.cpu.llvm.vectors import Vector
 from nnkit.backends.cpu.target import LANES, PANEL_DEPTH, PANEL_ROWS, tile_shape
-from nnkit.backends.cpu.tasks import Axis, MatmulArgs
+from nnkit.backends.cpu.tasks import Axis, MatmulArgs, StackAxis
 
 __all__ = ["matmul"]
 
 TILE_ROWS, TILE_COLUMNS = tile_shape()
 _BURST = 16  # iterations between two prefetches of the next panel; memory keeps about that pace
 _CACHE_LINE, _AXIS_BYTES = 64, 8 * len(Axis._fields)
+_STACK_AXIS_BYTES = 8 * len(StackAxis._fields)
 _STAYS_IN_CACHE = 1 << 16  # elements
 
 _cast = intrinsic(lambda x, dtype: cast(x, dtype))
@@ -166,22 +167,55 @@ def _list_positions(axes: int, start: int, count: int, table: int) -> None:
 
 
 @inlined
+def _share(size: int, tile: int, first: int, last: int, parts: int) -> tuple[int, int]:
+    """The start and the length of some parts of an axis, which is cut between tiles."""
+    tiles = (size + tile - 1) // tile
+    start = tiles * first // parts * tile
+    return start, min(tiles * last // parts * tile, size) - start
+
+
+@inlined
+def _item_positions(axes: int, item: int) -> tuple[int, int, int]:
+    x, y, result = 0, 0, 0
+    while item:
+        axis = unpack(StackAxis, axes, 0)
+        item, index = divmod(item, axis.size)
+        x, y, result = x + index * axis.x, y + index * axis.y, result + index * axis.result
+        axes += _STACK_AXIS_BYTES
+    return x, y, result
+
+
+@inlined
 def matmul(dtype: str, stored: str, packed: int, arrays: int, first: int, last: int) -> int:
-    """A unit of work is an item of the stack. `stored` is the dtype of the right operand."""
+    """A unit of work is a part. `stored` is the dtype of the right operand."""
     args = unpack(MatmulArgs, packed, arrays)
     rows, columns, inner, copied = args.rows, args.columns, args.inner, args.copied_across
-    down, across, below = args.y_down, args.y_across, args.result_down
+    down, across, below, parts = args.y_down, args.y_across, args.columns, args.parts
+    first_item, items, first_row, first_column = 0, args.items, 0, 0
+    if last - first < parts:
+        # A thread that takes rows must pack all of `y`. That matters when the rows are few.
+        by_rows = rows >= min(columns, PANEL_ROWS // 2 * parts) or columns <= TILE_COLUMNS
+        size, tile = (rows, TILE_ROWS) if by_rows else (columns, TILE_COLUMNS)
+        size, tile = (items, 1) if items >= parts else (size, tile)
+        start, size = _share(size, tile, first, last, parts)
+        if items >= parts:
+            first_item, items = start, size
+        elif by_rows:
+            first_row, rows = start, size
+        else:
+            first_column, columns = start, size
     is_compact = inner * abs(down) <= PANEL_DEPTH * TILE_COLUMNS
     in_place = across == _are_same(dtype, stored) == 1 and (is_compact or rows <= 2 * TILE_ROWS)
     scratch, downs, acrosses = _new_panel(dtype), _new_table(), _new_table()
     ahead_step = across if down == 1 and inner * columns > _STAYS_IN_CACHE else 0
-    for item in range(first, last):
-        matrix = advance(dtype, args.x, load_i64(args.x_offsets, item))
-        y = advance(stored, args.y, load_i64(args.y_offsets, item))
-        result = advance(dtype, args.result, load_i64(args.result_offsets, item))
-        x = args.copy if copied else matrix
+    for item in range(first_item, first_item + items):
+        at_x, at_y, at_result = _item_positions(args.stack_axes, item)
+        matrix = advance(dtype, args.x, at_x)
+        y = advance(stored, args.y, at_y + first_column * across)
+        result = advance(dtype, args.result, at_result + first_row * below + first_column)
+        x = advance(dtype, args.copy, first * PANEL_ROWS * (PANEL_DEPTH + 1)) if copied else matrix
         for top in range(0, rows, PANEL_ROWS):
-            height, row = min(rows - top, PANEL_ROWS), args.first_row + top
+            height, row = min(rows - top, PANEL_ROWS), first_row + top
             _list_positions(args.row_axes, 0 if copied else row, height, downs)
             for done in range(0, inner, PANEL_DEPTH):
                 depth, start = min(inner - done, PANEL_DEPTH), 0 if copied else done

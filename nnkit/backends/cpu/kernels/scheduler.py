@@ -1,6 +1,6 @@
 """The fork-join scheduler: the loop that runs a task list, and the loop of each worker.
 
-Each worker has a mailbox. The caller posts the parts of a stage there, runs the first part itself,
+Each worker has a mailbox. The caller posts the parts of a task there, runs the first part itself,
 and then steals back any part that is still waiting. So it never waits for a sleeping worker.
 """
 
@@ -54,9 +54,21 @@ def _call(function: Int, result: Value, *arguments: Value) -> Value:
 
 
 @intrinsic
-def _run_task(packed: Int, arrays: Int) -> Scalar:
+def _run_units(packed: Scalar, arrays: Int, first: Int, last: Int) -> Scalar:
     task = unpack(tasks.PackedTask, packed, arrays)
-    return Scalar(_call(task.kernel, I64, *map(i64, (task.args, arrays, task.first, task.last))))
+    return Scalar(_call(task.kernel, I64, *map(i64, (packed + task.args, arrays, first, last))))
+
+
+@inlined
+def _run_whole(packed: int, arrays: int) -> int:
+    return _run_units(packed, arrays, 0, unpack(tasks.PackedTask, packed, arrays).units)  # type: ignore[no-any-return]
+
+
+@inlined
+def _run_part(packed: int, arrays: int, part: int) -> None:
+    task = unpack(tasks.PackedTask, packed, arrays)
+    units, parts = task.units, task.parts
+    _run_units(packed, arrays, units * part // parts, units * (part + 1) // parts)
 
 
 @intrinsic
@@ -79,11 +91,11 @@ def _post(mailboxes: int, mailbox: int, task: int, arrays: int) -> None:
 
 
 @inlined
-def _serve(mailbox: int) -> bool:
+def _serve(mailbox: int, part: int) -> bool:
     """Runs the task in a mailbox, if there is one and no other thread takes it first."""
     task = _load_acquire(mailbox, TASK)
     if task > _TAKEN and _compare_and_swap(mailbox, TASK, task, _TAKEN):
-        _run_task(task, load_i64(mailbox, ARRAYS))
+        _run_part(task, load_i64(mailbox, ARRAYS), part)
         _store_release(mailbox, TASK, _EMPTY)
         return True
     return False
@@ -101,16 +113,18 @@ def run_tasks(array_list: int, _1: int, _2: int, _3: int) -> int:
     has_workers = mailboxes != 0 and _compare_and_swap(mailboxes, BUSY, 0, 1) != 0
     while task < args.end:
         parts = unpack(tasks.PackedTask, task, arrays).parts if has_workers else 1
-        for part in range(1, parts):
-            _post(mailboxes, _mailbox(mailboxes, part), task + part * TASK_BYTES, arrays)
-        if _run_task(task, arrays):
+        if parts > 1:
+            for part in range(1, parts):
+                _post(mailboxes, _mailbox(mailboxes, part), task, arrays)
+            _run_part(task, arrays, 0)
+            for part in range(1, parts):
+                _serve(_mailbox(mailboxes, part), part)
+            for part in range(1, parts):
+                while _load_acquire(_mailbox(mailboxes, part), TASK) != _EMPTY:
+                    _pause()
+        elif _run_whole(task, arrays):
             break
-        for part in range(1, parts):
-            _serve(_mailbox(mailboxes, part))
-        for part in range(1, parts):
-            while _load_acquire(_mailbox(mailboxes, part), TASK) != _EMPTY:
-                _pause()
-        task += parts * TASK_BYTES
+        task += TASK_BYTES
     if has_workers:
         _store_release(mailboxes, BUSY, 0)
     return task if task < args.end else 0
@@ -118,20 +132,36 @@ def run_tasks(array_list: int, _1: int, _2: int, _3: int) -> int:
 
 @inlined
 def run_turns(packed: int, arrays: int, first: int, last: int) -> int:
-    """Runs a loop body's tasks, turn after turn, on fake arrays that have only a data pointer."""
+    """Runs a loop body's tasks, turn after turn, on fake arrays that have only a data pointer.
+
+    A unit of work is a part.
+    """
     args, addresses, fakes = unpack(tasks.TurnArgs, packed, arrays), _new_table(), _new_table()
-    arena = args.per_turn + args.constant_count
+    count = args.array_count
+    arena = count + args.constant_count
     for slot in range(arena + 1):
         store_i64(fakes, slot, addresses + 8 * slot - ARRAY_DATA)
     for slot in range(args.constant_count):
-        store_i64(addresses, args.per_turn + slot, load_i64(args.constants, slot))
-    store_i64(addresses, arena, args.arena)
-    for turn in range(first, last):
-        for slot in range(args.per_turn):
-            position = (turn * args.per_turn + slot) * tasks.ADDRESS_WORDS
-            store_i64(addresses, slot, address(arrays, args.turns, position))
-        for task in range(args.tasks):
-            _run_task(args.body + task * TASK_BYTES, fakes)
+        store_i64(addresses, count + slot, load_i64(args.constants, slot))
+    store_i64(addresses, arena, args.arena + first * load_i64(args.body, 0))
+    turns, bands = (0, args.turns), (first, last)
+    if not args.shares_bands:
+        turns = args.turns * first // args.parts, args.turns * last // args.parts
+        bands = 0, args.bands
+    for turn in range(turns[0], turns[1]):
+        for band in range(bands[0], bands[1]):
+            words, outer = args.body + band * load_i64(args.body, 1), turn
+            for slot in range(count):
+                start = address(arrays, args.arrays, slot * tasks.ADDRESS_WORDS)
+                store_i64(addresses, slot, start + load_i64(words, 2 + slot))
+            for number in range(args.axis_count):
+                axis = number * (count + 1)
+                outer, index = divmod(outer, load_i64(args.axes, axis))
+                for slot in range(count):
+                    shift = index * load_i64(args.axes, axis + 1 + slot)
+                    store_i64(addresses, slot, load_i64(addresses, slot) + shift)
+            for task in range(args.tasks):
+                _run_whole(words + 8 * (2 + count) + task * TASK_BYTES, fakes)
     return 0
 
 
@@ -143,7 +173,7 @@ def worker_loop(mailboxes: int, slot: int, spin_count: int, _: int) -> int:
         _use_lock(mailboxes, tasks.ACQUIRE, mailbox)  # a new lock is free
         idle = 0
         while idle < spin_count or _load_acquire(mailboxes, BUSY):
-            idle = 0 if _serve(mailbox) else idle + 1
+            idle = 0 if _serve(mailbox, slot) else idle + 1
             _pause()
         _store_release(mailbox, ASLEEP, 1)
     return 0

@@ -10,7 +10,7 @@ from numba.core import cgutils
 
 from nnkit.backends.cpu.llvm.builder import Int, Scalar, Variable, builder, i64, least
 from nnkit.backends.cpu.llvm.intrinsics import inlined, intrinsic
-from nnkit.backends.cpu.llvm.memory import load, load_i64, splat, store, unpack, zeros
+from nnkit.backends.cpu.llvm.memory import advance, load, load_i64, splat, store, unpack, zeros
 from nnkit.backends.cpu.llvm.vectors import Vector
 from nnkit.backends.cpu.target import LANES, sparse_stretch
 from nnkit.backends.cpu.tasks import SparseArgs
@@ -26,9 +26,9 @@ def _in_matrix(args: Any, matrix: Int, row: Int, column: Int) -> list[tuple[Int,
     return [(matrix, row * args.width + (column + n), args.width - (column + n)) for n in _VECTORS]
 
 
-def _in_totals(args: Any, row: Int, column: Int) -> list[tuple[Int, Int, Int]]:
+def _in_totals(args: Any, totals: Int, row: Int, column: Int) -> list[tuple[Int, Int, Int]]:
     start = least(args.width, _STRETCH) * row
-    return [(args.totals, start + n, args.width - (column + n)) for n in _VECTORS]
+    return [(totals, start + n, args.width - (column + n)) for n in _VECTORS]
 
 
 def _entries(dtype: str, args: Any, sample: Scalar) -> Iterator[tuple[Scalar, Vector]]:
@@ -54,17 +54,17 @@ def _gather(dtype: str, args: Any, sample: Scalar, column: Int) -> None:
 
 
 @intrinsic
-def _scatter(dtype: str, args: Any, sample: Scalar, column: Int) -> None:
+def _scatter(dtype: str, args: Any, totals: Int, sample: Scalar, column: Int) -> None:
     terms = [load(dtype, *place) for place in _in_matrix(args, args.dense, sample, column)]
     for index, value in _entries(dtype, args, sample):
-        for term, place in zip(terms, _in_totals(args, index, column), strict=True):
+        for term, place in zip(terms, _in_totals(args, totals, index, column), strict=True):
             store(value.multiply_add(term, load(dtype, *place)), *place)
 
 
 @intrinsic
-def _write_back(dtype: str, args: Any, row: Int, column: Int) -> None:
-    totals = [load(dtype, *place) for place in _in_totals(args, row, column)]
-    for total, place in zip(totals, _in_matrix(args, args.result, row, column), strict=True):
+def _write_back(dtype: str, args: Any, totals: Int, row: Int, column: Int) -> None:
+    sums = [load(dtype, *place) for place in _in_totals(args, totals, row, column)]
+    for total, place in zip(sums, _in_matrix(args, args.result, row, column), strict=True):
         store(total, *place)
 
 
@@ -80,12 +80,14 @@ def sparse_matmul(dtype: str, packed: int, arrays: int, first: int, last: int) -
 
 @inlined
 def sparse_outer(dtype: str, packed: int, arrays: int, first: int, last: int) -> int:
-    """A unit of work is a stretch of columns. It is summed in scratch, to avoid false sharing."""
+    """A unit of work is a part of the columns. It sums in scratch, to avoid false sharing."""
     args = unpack(SparseArgs, packed, arrays)
-    for column in range(first * _STRETCH, last * _STRETCH, _STRETCH):
-        zeros(dtype, args.totals, args.features * min(args.width, _STRETCH))
+    stretches, size = (args.width + _STRETCH - 1) // _STRETCH, min(args.width, _STRETCH)
+    totals = advance(dtype, args.totals, first * args.features * size)
+    for stretch in range(stretches * first // args.parts, stretches * last // args.parts):
+        zeros(dtype, totals, args.features * size)
         for sample in range(args.samples):
-            _scatter(dtype, args, sample, column)
+            _scatter(dtype, args, totals, sample, stretch * _STRETCH)
         for row in range(args.features):
-            _write_back(dtype, args, row, column)
+            _write_back(dtype, args, totals, row, stretch * _STRETCH)
     return 0

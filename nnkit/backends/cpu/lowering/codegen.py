@@ -3,7 +3,7 @@
 A reduction down long columns is loop-interchanged and tiled, so that rows stream in memory order.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
 
@@ -14,18 +14,34 @@ from nnkit.graph import primitives
 from nnkit.graph.dtypes import is_floating
 from nnkit.graph.ir import Node
 from nnkit.graph.primitives import LONGEST_FLOAT32_CHAIN, Kind
+from nnkit.graph.sizes import exceeds
 
 _WORTH_A_THREAD = 1 << 14  # vector instructions, roughly
 _SHORT = 8  # operations; the loop around so few is worth peeling
 
 
-def loop_tasks(nest: Nest, threads: int) -> list[Task]:
+def loop_task(nest: Nest, threads: int) -> Task:
     writer = _Writer(nest)
-    parts = min(threads, writer.cost() // _WORTH_A_THREAD)
-    return shared_out(writer.source(), writer.args, writer.units(), parts)
+    worth = writer.cost() // _WORTH_A_THREAD
+    return shared_out(writer.source(), writer.args, writer.units(), threads, worth)
 
 
 class _Writer(NestWriter):
+    def __init__(self, nest: Nest) -> None:
+        super().__init__(nest)
+        # A softmax keeps its exponentials where its result will go, and so computes them once.
+        summed = {x.operands[0] for x in self.nodes if x.kind is Kind.REDUCTION}
+        finals = [x for x in self.stores if self.round[x] == max(self.round.values())]
+        self._spills = {
+            x: final
+            for final in finals
+            for x in final.operands[:1]
+            if x.primitive is primitives.exp and x in summed and x not in self.loads
+            if x in self.swept and (x.shape, x.dtype) == (final.shape, final.dtype)
+            if self.round[x] < self.round[final]
+        }
+        self._spilled: set[Node] = set()
+
     def units(self) -> int:
         """The trip count of the outermost kept loop, which threads share."""
         outermost = self.loops[self.kept[0]].size if self.kept else 1
@@ -83,13 +99,20 @@ class _Writer(NestWriter):
     def _start(self, reduction: Node) -> str:
         """An empty accumulator. It is float64 where float32 could drift or overflow on the way."""
         terms = reduction.operands[0].size // reduction.size
-        chains = LANES if self.last in self.reduced and self.loops[-1].size >= LANES else 1
-        is_long = self.space.spans_batch or terms > chains * LONGEST_FLOAT32_CHAIN
         is_wide = is_floating(reduction.dtype) and (
             reduction.primitive is primitives.reduce_prod
-            or (reduction.primitive is primitives.reduce_sum and is_long)
+            or (reduction.primitive is primitives.reduce_sum and self._is_long(terms))
         )
         return f"{reduction.primitive}_start({'float64' if is_wide else reduction.dtype})"
+
+    def _is_long(self, terms: int) -> bool:
+        """Whether some lane adds too many terms for float32."""
+        if self.space.spans_batch or terms > LANES * LONGEST_FLOAT32_CHAIN:
+            return True
+        if self.reduced == [self.last]:
+            return False
+        fills_lanes = self.last in self.reduced and exceeds(self.loops[-1].size, LANES - 1)
+        return not fills_lanes and exceeds(terms, LONGEST_FLOAT32_CHAIN)
 
     @contextmanager
     def _reducing(self, reductions: Sequence[Node]) -> Iterator[None]:
@@ -105,6 +128,13 @@ class _Writer(NestWriter):
             merged = f"{node.primitive}_across({total}.get())" if across else f"{total}.get()"
             self._line(f"{self._name(node)} = cast({merged}, {node.dtype})")
 
+    def _compute(self, wanted: Iterable[Node], ready: set[Node]) -> None:
+        for node in wanted:
+            if node in self._spilled and node not in ready:
+                self._line(f"{self._name(node)} = {self._load(self._spills[node])}")
+                ready.add(node)
+            super()._compute([node], ready)
+
     def _define(self, node: Node) -> None:
         if node in self.loads:
             expression = self._load(node)
@@ -112,6 +142,9 @@ class _Writer(NestWriter):
             arguments = [*map(self._name, node.operands), *map(str, node.params.values())]
             expression = f"{node.primitive}({', '.join(arguments)})"
         self._line(f"{self._name(node)} = {expression}")
+        if node in self._spills:
+            self._write(self._spills[node], node)
+            self._spilled.add(node)
 
     def _load(self, node: Node) -> str:
         step = self._step(node, self.last)
@@ -123,9 +156,9 @@ class _Writer(NestWriter):
         by_step = {"0": f"splat({origin})", "1": f"{load}({origin}, count)"}
         return by_step.get(step, f"gather({origin}, {step}, count)")
 
-    def _write(self, node: Node) -> None:
+    def _write(self, node: Node, value: Node | None = None) -> None:
         step = self._step(node, self.last)
-        target = f"{self._name(node)}, {self._pointer(node)}, {self._position(node)}"
+        target = f"{self._name(value or node)}, {self._pointer(node)}, {self._position(node)}"
         by_step = {"0": f"store_one({target})", "1": f"store({target}, count)"}
         self._line(by_step.get(step, f"scatter({target}, {step}, count)"))
 

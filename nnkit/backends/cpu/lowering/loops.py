@@ -1,71 +1,107 @@
-"""Lowers `each` and `scan` loops: for each turn, where the arrays of the body lie."""
+"""Lowers `each` and `scan` loops: where the arrays of the body lie, in each turn and each band."""
 
 from collections.abc import Callable, Sequence
-from itertools import product
 from math import prod
 from typing import TypeAlias
 
-from nnkit.backends.cpu.tasks import Nested, Scratch, Task, TurnArgs, calling, scratch_needed, spans
+from nnkit.backends.cpu.tasks import Nested, Scratch, Task, TurnArgs, calling, parts_for
 from nnkit.graph import primitives
 from nnkit.graph.ir import INPUT, Graph, Node
 from nnkit.graph.layouts import Layout, layout_of
+from nnkit.graph.sizes import active_symbols, identical, in_loop, loop_turn, same_shape
 
-Lower: TypeAlias = Callable[[Graph], Nested]
+# From a body, the byte offsets of its arrays in a band, and the counts of bands and of parts.
+Lower: TypeAlias = Callable[[Graph, Sequence[int], int, int], Nested]
 
 _WORTH_A_THREAD = 1 << 15  # elements of a scan's results
 _FEWEST_SAMPLES = 4  # each thread reads all of the weights, at every step
 
 
-def each_tasks(node: Node, results: list[Layout], threads: int, lower: Lower) -> list[Task]:
-    stacks = [*map(layout_of, node.operands), *results]
-    turns = [[x.at(at) for x in stacks] for at in product(*map(range, stacks[0].shape[:-2]))]
-    body = _lowered(node, turns[0], lower)
-    parts = spans(len(turns), threads)
-    return [_task(body, turns[first:last], n) for n, (first, last) in enumerate(parts)]
+def each_task(node: Node, results: list[Layout], threads: int, lower: Lower) -> Task:
+    """The results that are summed must be zero already. Threads share the matrices."""
+    stacks, summed = [*map(layout_of, node.operands), *results], node.params["summed"]
+    body, stack = node.params["body"], node.operands[0].shape[:-2]
+    shapes = [x.shape for x in (*body.inputs, *body.outputs)]
+    matrices = [*map(_input, stacks, shapes)]
+    body = _inlined(body, matrices[: len(node.operands)])
+    ends = list(zip(matrices[len(node.operands) :], body.outputs, summed, strict=True))
+    sums = {total: Node(primitives.add, total, x) for total, x, is_summed in ends if is_summed}
+    outputs = [x for _, x, is_summed in ends if not is_summed]
+    body = Graph([*body.nodes, *sums, *sums.values()], [*body.inputs, *sums], outputs, sums)
+
+    is_output = [False] * len(node.operands) + [not x for x in summed]
+    order = sorted(range(len(stacks)), key=is_output.__getitem__)
+    stacks, starts = [stacks[n] for n in order], [node.params["starts"][n] for n in order]
+    shifts = [start * _bytes(x, -2) for start, x in zip(starts, stacks, strict=True)]
+    parts = parts_for(prod(stack), threads)
+    return _task(lower(body, shifts, node.params["bands"], parts), stacks, stack, False)
 
 
-def scan_tasks(node: Node, histories: list[Layout], threads: int, lower: Lower) -> list[Task]:
-    """The first states must be in their results already. Each thread takes some of the samples."""
+def scan_task(node: Node, histories: list[Layout], threads: int, lower: Lower) -> Task:
+    """The first states must be in their results already. Each thread takes a band of samples."""
     states, reverse = node.params["states"], node.params["reverse"]
     given, end = [*map(layout_of, node.operands)], states + node.params["sequences"]
     length, samples, _ = given[states].shape
     elements = sum(prod(x.shape) for x in histories)
-    parts = min(threads, samples // _FEWEST_SAMPLES, elements // _WORTH_A_THREAD)
-    tasks: list[Task] = []
-    bodies: dict[int, Nested] = {}
-    for first, last in spans(samples, parts):
-        key = slice(None), slice(first, last)
-        own = [x.viewed(primitives.basic_slice, key=key) for x in given[states:end] + histories]
-        items, results = own[: end - states], own[end - states :]
-        turns = [
-            [
-                *(x.at([time + reverse]) for x in results[:states]),
-                *(x.at([time]) for x in items),
-                *given[end:],
-                *(x.at([time + 1 - reverse]) for x in results[:states]),
-                *(x.at([time]) for x in results[states:]),
-            ]
-            for time in range(length)[:: -1 if reverse else 1]
-        ]
-        if last - first not in bodies:
-            bodies[last - first] = _lowered(node, turns[0], lower)
-        tasks.append(_task(bodies[last - first], turns, len(tasks)))
-    return tasks
+    parts = parts_for(samples // _FEWEST_SAMPLES, threads, elements // _WORTH_A_THREAD)
+    band = 0 if identical(parts, 1) else loop_turn()
+    first = samples * band // parts
+    rows = in_loop(samples * (band + 1) // parts - first, samples)
 
+    def from_time(x: Layout, time: int) -> Layout:
+        return x._replace(offset=x.offset + time * x.strides[0])
 
-def _lowered(node: Node, turn: Sequence[Layout], lower: Lower) -> Nested:
-    inputs = [
-        Node(INPUT, shape=x.shape, dtype=x.base.dtype, strides=x.strides)
-        for x in turn[: len(node.operands)]
+    moving = [
+        *(from_time(x, reverse) for x in histories[:states]),
+        *given[states:end],
+        *(from_time(x, 1 - reverse) for x in histories[:states]),
+        *histories[states:],
     ]
-    body = node.params["body"].inlined(inputs)
-    assert [x.shape for x in body.outputs] == [x.shape for x in turn[len(inputs) :]]
-    return lower(body)
+    if reverse:
+        moving = [
+            from_time(x, length - 1)._replace(strides=(-x.strides[0], *x.strides[1:]))
+            for x in moving
+        ]
+    inputs = [_input(x, (rows, x.shape[2])) for x in moving[:end]]
+    body = _inlined(node.params["body"], [*inputs, *(_input(x, x.shape) for x in given[end:])])
+    for output, history in zip(body.outputs, histories, strict=True):
+        assert same_shape(output.shape, (rows, history.shape[2]))
+    shifts = [first * _bytes(x, 1) for x in moving]
+    shifts[end:end] = [0] * len(given[end:])
+    moving[end:end] = [x._replace(strides=(0,)) for x in given[end:]]
+    return _task(lower(body, shifts, parts, parts), moving, (length,), True)
 
 
-def _task(body: Nested, turns: Sequence[Sequence[Layout]], part: int) -> Task:
-    arena = Scratch(part, body.memory.arena_bytes + prod(scratch_needed(body.tasks)))
+def _bytes(x: Layout, axis: int) -> int:
+    return x.strides[axis] * x.base.dtype.itemsize
+
+
+def _input(x: Layout, shape: Sequence[int]) -> Node:
+    strides = x.strides[len(x.strides) - len(shape) :]
+    return Node(INPUT, shape=shape, dtype=x.base.dtype, strides=strides)
+
+
+def _inlined(body: Graph, inputs: Sequence[Node]) -> Graph:
+    with active_symbols().active():  # its named ops are traced again
+        return body.inlined(inputs)
+
+
+def _task(body: Nested, arrays: list[Layout], turns: Sequence[int], shares_bands: bool) -> Task:
     constants = [node.params["value"].ctypes.data for node in body.memory.constants]
-    layouts = [x for turn in turns for x in turn]
-    args = TurnArgs(body, len(body.tasks), layouts, len(turns[0]), constants, len(constants), arena)
-    return Task(calling("run_turns"), args, 0, len(turns))
+    axes = [(size, *(_bytes(x, axis) for x in arrays)) for axis, size in enumerate(turns)]
+    args = TurnArgs(
+        body=body,
+        tasks=len(body.tasks),
+        bands=body.bands,
+        turns=prod(turns),
+        parts=body.parts,
+        shares_bands=int(shares_bands),
+        arrays=arrays,
+        array_count=len(arrays),
+        axes=axes[::-1],
+        axis_count=len(axes),
+        constants=constants,
+        constant_count=len(constants),
+        arena=Scratch(0),
+    )
+    return Task(calling("run_turns"), args, body.parts, body.parts)

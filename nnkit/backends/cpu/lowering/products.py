@@ -1,103 +1,63 @@
-"""Lowers a matrix product: splits it among threads, by stack, by rows or by columns."""
+"""Lowers a matrix product. Its kernel splits it among threads, by stack, by rows or by columns."""
 
 from math import prod
-from typing import NamedTuple
 
-import numpy as np
-
-from nnkit.backends.cpu.target import LANES, PANEL_DEPTH, PANEL_ROWS, tile_shape
-from nnkit.backends.cpu.tasks import Axis, MatmulArgs, Scratch, Task, calling, spans
+from nnkit.backends.cpu.target import LANES, PANEL_DEPTH, PANEL_ROWS
+from nnkit.backends.cpu.tasks import Axis, MatmulArgs, Scratch, StackAxis, Task, calling, parts_for
 from nnkit.graph import primitives
 from nnkit.graph.ir import Node
 from nnkit.graph.layouts import Layout, layout_of
-from nnkit.graph.schedule.memory import round_up
+from nnkit.graph.sizes import exceeds
 
 _WORTH_A_THREAD = 1 << 19  # multiply-adds
 _WIDE = 1024
 
 
-class _Left(NamedTuple):
-    """The axes of `layout` from `rows` up to `inner` act as rows, from the `first` on."""
-
-    layout: Layout
-    rows: int
-    inner: int
-    first: int = 0
-
-
-def product_tasks(node: Node, threads: int) -> list[Task]:
-    layout, y = map(layout_of, node.operands)
-    ndim = len(layout.shape)
-    x = _Left(layout, node.params.get("rows", ndim - 2), node.params.get("inner", ndim - 1))
+def product_task(node: Node, threads: int) -> Task:
+    (x, y), result = map(layout_of, node.operands), layout_of(node)
+    first_row = node.params.get("rows", len(x.shape) - 2)
+    first_inner = node.params.get("inner", len(x.shape) - 1)
     if node.params["transposed"]:
-        *stack, down, across = range(len(y.shape))
-        y = y.viewed(primitives.transpose, axes=(*stack, across, down))
-    result = layout_of(node)
-    *stack, rows, columns = node.shape
-    parts = min(threads, node.size * y.shape[-2] // _WORTH_A_THREAD)
-    if prod(stack) >= parts:
-        items = enumerate(spans(prod(stack), parts))
-        return [Task(*_call(x, y, result, part), *span) for part, span in items]
+        *leading, down, across = range(len(y.shape))
+        y = y.viewed(primitives.transpose, axes=(*leading, across, down))
+    (*stack, rows, columns), inner = node.shape, y.shape[-2]
 
-    # A thread that takes rows must pack all of `y`. That matters when the rows are few.
-    tile_rows, tile_columns = tile_shape()
-    many_rows = rows >= PANEL_ROWS // 2 * parts
-    if rows >= columns or many_rows or columns <= tile_columns:
-        cuts = _cuts(rows, tile_rows, parts)
-        pieces = [
-            (x._replace(first=cut.start), y, _part(result, (..., cut, slice(None)))) for cut in cuts
-        ]
-    else:
-        keys = [(..., slice(None), cut) for cut in _cuts(columns, tile_columns, parts)]
-        pieces = [(x, _part(y, key), _part(result, key)) for key in keys]
-    return [Task(*_call(*piece, part), 0, prod(stack)) for part, piece in enumerate(pieces)]
+    def along_stack(matrix: Layout, own: int) -> tuple[int, ...]:
+        return matrix.over((*stack, *matrix.shape[own:])).strides[: len(stack)]
 
-
-def _cuts(size: int, tile: int, parts: int) -> list[slice]:
-    return [slice(first * tile, last * tile) for first, last in spans(-(-size // tile), parts)]
-
-
-def _part(layout: Layout, key: object) -> Layout:
-    return layout.viewed(primitives.basic_slice, key=key)
-
-
-def _call(left: _Left, y: Layout, result: Layout, part: int) -> tuple[str, MatmulArgs]:
-    x, dtype, (*stack, rows, columns) = left.layout, result.base.dtype, result.shape
-    items = np.indices(stack).reshape(len(stack), prod(stack)).T
-
-    def offsets(matrix: Layout, own: int) -> list[int]:
-        strides = matrix.over((*stack, *matrix.shape[own:])).strides[: len(stack)]
-        return list((items @ np.array(strides, np.int64)).tolist())
-
-    axes, copied, copy = [*zip(x.shape, x.strides, strict=True)], 0, Scratch(0, 0)
-    row_axes, inner_axes = axes[left.rows : left.inner], axes[left.inner :]
-    if _is_worth_copying(left, columns, y.shape[-2]):
-        run, height = PANEL_DEPTH + 1, round_up(min(rows, PANEL_ROWS), LANES)
-        row_axes, inner_axes = [(PANEL_ROWS, run * LANES), (LANES, 1)], [(run, LANES)]
-        copied, copy = x.strides[-1], Scratch(part, height * run * dtype.itemsize)
-    return calling("matmul", dtype, y.base.dtype), MatmulArgs(
+    strides = along_stack(x, first_row), along_stack(y, -2), result.strides
+    axes, copied, copy_bytes = [*map(Axis, x.shape, x.strides)], 0, 0
+    row_axes, inner_axes = axes[first_row:first_inner], axes[first_inner:]
+    if len(row_axes) == len(inner_axes) == 1 and _is_worth_copying(x, columns, inner):
+        run = PANEL_DEPTH + 1
+        row_axes, inner_axes = [Axis(PANEL_ROWS, run * LANES), Axis(LANES, 1)], [Axis(run, LANES)]
+        copied, copy_bytes = x.strides[-1], PANEL_ROWS * run * node.dtype.itemsize
+    parts = parts_for(threads, node.size * inner // _WORTH_A_THREAD)
+    args = MatmulArgs(
         x=x,
         y=y,
         result=result,
-        x_offsets=offsets(x, left.rows),
-        y_offsets=offsets(y, -2),
-        result_offsets=offsets(result, -2),
+        items=prod(stack),
+        stack_axes=[*map(StackAxis, stack, *strides)][::-1],
         rows=rows,
         columns=columns,
-        inner=y.shape[-2],
+        inner=inner,
         y_down=y.strides[-2],
         y_across=y.strides[-1],
-        result_down=result.strides[-2],
-        first_row=left.first,
-        row_axes=[Axis(*axis) for axis in row_axes[::-1] or [(1, 0)]],
-        inner_axes=[Axis(*axis) for axis in inner_axes[::-1] or [(1, 0)]],
+        row_axes=row_axes[::-1] or [Axis(1, 0)],
+        inner_axes=inner_axes[::-1] or [Axis(1, 0)],
+        parts=parts,
         copied_across=copied,
-        copy=copy,
+        copy=Scratch(copy_bytes),
     )
+    return Task(calling("matmul", node.dtype, y.base.dtype), args, parts, parts)
 
 
-def _is_worth_copying(left: _Left, columns: int, inner: int) -> bool:
+def _is_worth_copying(x: Layout, columns: int, inner: int) -> bool:
     """Whether `x` is a wide matrix, transposed, whose columns would evict each other from cache."""
-    x = left.layout
-    is_transposed = left.rows == len(x.shape) - 2 == left.inner - 1 and x.strides[-2] == 1
-    return is_transposed and x.strides[-1] >= _WIDE and min(columns, inner) >= PANEL_DEPTH // 2
+    least = PANEL_DEPTH // 2 - 1
+    return (
+        x.strides[-2] == 1
+        and x.strides[-1] >= _WIDE
+        and all(exceeds(n, least) for n in (columns, inner))
+    )

@@ -1,11 +1,11 @@
-"""Lowers a step to stages of tasks. The tasks of one stage may run at the same time."""
+"""Lowers a step to tasks. Their sizes, and so their counts of parts, may be symbolic."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from itertools import compress
 
-from nnkit.backends.cpu.lowering.codegen import loop_tasks
-from nnkit.backends.cpu.lowering.loops import each_tasks, scan_tasks
-from nnkit.backends.cpu.lowering.products import product_tasks
+from nnkit.backends.cpu.lowering.codegen import loop_task
+from nnkit.backends.cpu.lowering.loops import each_task, scan_task
+from nnkit.backends.cpu.lowering.products import product_task
 from nnkit.backends.cpu.target import LANES, sparse_stretch
 from nnkit.backends.cpu.tasks import (
     IndexArgs,
@@ -15,8 +15,8 @@ from nnkit.backends.cpu.tasks import (
     SparseArgs,
     Task,
     calling,
+    parts_for,
     shared_out,
-    spans,
 )
 from nnkit.backends.nests import Nest, assembling
 from nnkit.backends.plans import CPU_TARGET
@@ -28,13 +28,12 @@ from nnkit.graph.pipeline import schedule
 from nnkit.graph.primitives import Primitive
 from nnkit.graph.schedule.memory import Memory
 from nnkit.graph.schedule.steps import IterationSpace, Step
+from nnkit.graph.sizes import minimum, spelled
 
-Stages: TypeAlias = list[list[Task]]
-
-_CHECK = """def kernel(args, arrays, first, last):
+CHECK_SOURCE = """def kernel(args, arrays, first, last):
     return is_false(address(arrays, args, 0))
 """
-PAUSE = Task("def kernel(args, arrays, first, last):\n    return 1\n", [])
+PAUSE = Task("def kernel(args, arrays, first, last):\n    return last\n", [])  # if it has a unit
 _ZEROS = """def kernel(args, arrays, first, last):
     zeros(uint8, address(arrays, args, 0) + first, last - first)
     return 0
@@ -43,32 +42,71 @@ _WORTH_A_THREAD = 1 << 16  # elements moved
 _MOST_INSERTED = 64  # from here on, NumPy's vector sort beats insertion
 
 
-def stages_of(step: Step, memory: Memory, threads: int) -> Stages:
-    if step.space is not None:
-        return [loop_tasks(Nest.of(step), threads)]
-    (node,) = step.nodes
-    if node.results:
-        return _loop(node, [*map(layout_of, step.stored)], threads)
-    if node.primitive not in _KERNELS:
-        return [[PAUSE]]  # the plan runs this node in NumPy, and then resumes
-    stages = _KERNELS[node.primitive](node, threads)
-    return stages[1:] if memory.is_updated_in_place(node) else stages
+class Lowering:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        # Layers of one shape share these.
+        self._bodies: dict[str, Nested] = {}
+        self._nests: dict[object, tuple[Task, list[int | None]]] = {}
+
+    def tasks_of(self, step: Step, memory: Memory) -> list[Task]:
+        if step.space is not None:
+            return [self._fused(Nest.of(step))]
+        (node,) = step.nodes
+        if node.results:
+            return self._loop(node, step.stored)
+        if node.primitive not in _KERNELS:
+            return [PAUSE]  # the plan runs this node in NumPy, and then resumes
+        tasks = _KERNELS[node.primitive](node, self._threads)
+        return tasks[1:] if memory.is_updated_in_place(node) else tasks
+
+    def _fused(self, nest: Nest) -> Task:
+        key, layouts = nest.outline()
+        if key not in self._nests:
+            task, numbers = loop_task(nest, self._threads), {x: n for n, x in enumerate(layouts)}
+            self._nests[key] = task, [numbers[x] if type(x) is Layout else None for x in task.args]
+        task, places = self._nests[key]
+        args = [x if n is None else layouts[n] for x, n in zip(task.args, places, strict=True)]
+        return task._replace(args=args)
+
+    def _loop(self, node: Node, results: list[Node]) -> list[Task]:
+        layouts, threads, tasks = [*map(layout_of, results)], self._threads, []
+        if node.primitive is EACH:
+            sums = compress(results, node.params["summed"])
+            tasks = [_zeroed(x, threads) for x in sums]
+            return [*tasks, each_task(node, layouts, threads, self._nested)]
+        for first, history in zip(node.operands[: node.params["states"]], layouts, strict=False):
+            value, time = Node(primitives.copy, first), -1 if node.params["reverse"] else 0
+            place = history.viewed(primitives.basic_slice, key=(time,))
+            tasks.append(
+                loop_task(Nest(IterationSpace(first.shape), [value], {value: place}), threads)
+            )
+        return [*tasks, scan_task(node, layouts, threads, self._nested)]
+
+    def _nested(self, body: Graph, shifts: Sequence[int], bands: int, parts: int) -> Nested:
+        key = spelled((body, shifts, bands, parts))
+        if key not in self._bodies:
+            graph, memory = schedule(body, CPU_TARGET)
+            tasks = [x for step in memory.steps for x in Lowering(1).tasks_of(step, memory)]
+            assert all(x is not PAUSE for x in tasks), f"an op in a loop needs a kernel:\n{graph}"
+            self._bodies[key] = Nested(tasks, memory, shifts, bands, parts)
+        return self._bodies[key]
 
 
-def _zeroed(node: Node, threads: int) -> list[Task]:
-    return shared_out(_ZEROS, [layout_of(node)], node.nbytes, _parts(node.size, threads))
+def _zeroed(node: Node, threads: int) -> Task:
+    return shared_out(_ZEROS, [layout_of(node)], node.nbytes, threads, _worth(node.size))
 
 
-def _assemble(node: Node, threads: int) -> Stages:
+def _assemble(node: Node, threads: int) -> list[Task]:
     zeroes, nests = assembling(node)
-    return [_zeroed(node, threads)] * zeroes + [loop_tasks(nest, threads) for nest in nests]
+    return [_zeroed(node, threads)] * zeroes + [loop_task(nest, threads) for nest in nests]
 
 
-def _parts(moved: int, threads: int) -> int:
-    return min(threads, moved // _WORTH_A_THREAD)
+def _worth(moved: int) -> int:
+    return moved // _WORTH_A_THREAD
 
 
-def _indexed(node: Node, x: Node, threads: int) -> list[Task]:
+def _indexed(node: Node, x: Node, threads: int) -> Task:
     """A gather from the rows of `x`, or a scatter of them."""
     indices, picked = node.operands[1], node if node.primitive is primitives.take else x
     outer, picks, width = picked.shape
@@ -84,62 +122,42 @@ def _indexed(node: Node, x: Node, threads: int) -> list[Task]:
     )
     adding = node.primitive is primitives.scatter_add
     source = calling("take", x.dtype) if picked is node else calling("scatter", x.dtype, adding)
-    return shared_out(source, args, node.size // width, _parts(picked.size, threads))
+    return shared_out(source, args, node.size // width, threads, _worth(picked.size))
 
 
-def _cumsum(node: Node, threads: int) -> Stages:
+def _cumsum(node: Node, threads: int) -> list[Task]:
     (x,), (outer, length, width) = node.operands, node.shape
     args = LineArgs(layout_of(x), layout_of(node), length, width)
     units = outer * -(-width // LANES)
-    return [shared_out(calling("cumsum", x.dtype), args, units, _parts(x.size, threads))]
+    return [shared_out(calling("cumsum", x.dtype), args, units, threads, _worth(x.size))]
 
 
-def _smallest(node: Node, threads: int) -> Stages:
+def _smallest(node: Node, threads: int) -> list[Task]:
     (x,), count = node.operands, node.params["count"]
     if count > _MOST_INSERTED:
-        return [[PAUSE]]
+        return [PAUSE]
     args = LineArgs(layout_of(x), layout_of(node), length=x.shape[-1], width=count)
     units = node.size // count
-    return [shared_out(calling("smallest", x.dtype), args, units, _parts(x.size, threads))]
+    return [shared_out(calling("smallest", x.dtype), args, units, threads, _worth(x.size))]
 
 
-def _sparse(node: Node, threads: int) -> Stages:
+def _sparse(node: Node, threads: int) -> list[Task]:
     indices, values, dense, result = map(layout_of, (*node.operands, node))
     (samples, entries), width, stretch = indices.shape, dense.shape[1], sparse_stretch()
     gathers = node.primitive is primitives.sparse_matmul
     features = (dense if gathers else result).shape[0]
     sizes = features, samples, entries, width, *indices.strides, *values.strides
-    scratch = 0 if gathers else features * min(width, stretch) * node.dtype.itemsize
-    units, moved = samples if gathers else -(-width // stretch), samples * entries * width
-    source, tasks = calling(node.primitive.name, node.dtype), []
-    for part, span in enumerate(spans(units, _parts(moved, threads))):
-        args = SparseArgs(indices, values, dense, result, Scratch(part, scratch), *sizes)
-        tasks.append(Task(source, args, *span))
-    return [tasks]
+    source, worth = calling(node.primitive.name, node.dtype), _worth(samples * entries * width)
+    parts = parts_for(samples if gathers else -(-width // stretch), threads, worth)
+    scratch = 0 if gathers else features * minimum(width, stretch) * node.dtype.itemsize
+    args = SparseArgs(indices, values, dense, result, Scratch(scratch), parts, *sizes)
+    return [Task(source, args, samples if gathers else parts, parts)]
 
 
-def _nested(body: Graph) -> Nested:
-    _, memory = schedule(body, CPU_TARGET)
-    tasks = [task for step in memory.steps for (task,) in stages_of(step, memory, threads=1)]
-    assert PAUSE not in tasks, f"every op in the body of a loop needs a kernel:\n{body}"
-    return Nested(tasks, memory)
-
-
-def _loop(node: Node, results: list[Layout], threads: int) -> Stages:
-    if node.primitive is EACH:
-        return [each_tasks(node, results, threads, _nested)]
-    firsts, stages = node.operands[: node.params["states"]], []
-    for first, history in zip(firsts, results, strict=False):
-        value, time = Node(primitives.copy, first), (history.shape[0] - 1) * node.params["reverse"]
-        nest = Nest(IterationSpace(first.shape), [value], {value: history.at([time])})
-        stages.append(loop_tasks(nest, threads))
-    return [*stages, scan_tasks(node, results, threads, _nested)]
-
-
-_KERNELS: dict[Primitive, Callable[[Node, int], Stages]] = {
-    CHECK: lambda node, threads: [[Task(_CHECK, [layout_of(node.operands[0])])]],
-    primitives.matmul: lambda node, threads: [product_tasks(node, threads)],
-    FOLDED_MATMUL: lambda node, threads: [product_tasks(node, threads)],
+_KERNELS: dict[Primitive, Callable[[Node, int], list[Task]]] = {
+    CHECK: lambda node, threads: [Task(CHECK_SOURCE, [layout_of(node.operands[0])])],
+    primitives.matmul: lambda node, threads: [product_task(node, threads)],
+    FOLDED_MATMUL: lambda node, threads: [product_task(node, threads)],
     primitives.assemble: _assemble,
     primitives.take: lambda node, threads: [_indexed(node, node.operands[0], threads)],
     primitives.scatter_add: lambda node, threads: [
@@ -147,7 +165,7 @@ _KERNELS: dict[Primitive, Callable[[Node, int], Stages]] = {
         _indexed(node, node.operands[0], threads),
     ],
     primitives.put: lambda node, threads: [
-        loop_tasks(Nest.laying(node.operands[0], node, (...,)), threads),
+        loop_task(Nest.laying(node.operands[0], node, (...,)), threads),
         _indexed(node, node.operands[2], threads),
     ],
     primitives.cumsum: _cumsum,

@@ -1,120 +1,173 @@
-"""A plan's task list for one thread count, packed into the memory that the scheduler reads."""
+"""A plan's tasks, packed once into the words that the scheduler reads, and bound for each shape."""
 
-import ctypes
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnkit.backends.cpu.lowering.steps import PAUSE, stages_of
-from nnkit.backends.cpu.runtime.loader import address_of, function_of
-from nnkit.backends.cpu.runtime.pool import pool
-from nnkit.backends.cpu.tasks import (
-    TASK_BYTES,
-    Axis,
-    Nested,
-    PackedTask,
-    Scratch,
-    Task,
-    calling,
-    scratch_needed,
-)
+from nnkit.backends.cpu.lowering.steps import CHECK_SOURCE, PAUSE, Lowering
+from nnkit.backends.cpu.runtime.loader import address_of
+from nnkit.backends.cpu.tasks import TASK_BYTES, Nested, PackedTask, Scratch, Task, calling
 from nnkit.graph.ir import Graph
 from nnkit.graph.layouts import Layout
 from nnkit.graph.primitives import Array
-from nnkit.graph.schedule.memory import Memory
+from nnkit.graph.schedule.memory import Memory, round_up
 from nnkit.graph.schedule.steps import Step
+from nnkit.graph.sizes import Symbols, applied
 
 # Two steps that stand before the first write to an input.
 TAKE_GIL, REQUIRE_UNSHARED = Step(None), Step(None)
 
 _BRIEF = 1 << 18  # elements computed; such a plan is over before another thread could use the GIL
+_WORD = 8  # bytes
+
+
+class BoundTasks(NamedTuple):
+    """They never change, so several threads may run them at once."""
+
+    words: list[Array]  # which the addresses below point into
+    start: int
+    end: int
+    parts: int  # the most that a task has
+    is_brief: bool
+    arena_bytes: int
+    numbers: list[Any]  # the values of those that the task list was given
 
 
 class TaskList:
-    """A task list never changes, so several threads may run it at once.
-
-    If it `is_guarded`, inputs are overwritten with the GIL held, from the moment they are found
+    """If it `is_guarded`, inputs are overwritten with the GIL held, from the moment they are found
     unshared. So no other thread can take one and see it change.
     """
 
-    def __init__(self, graph: Graph, memory: Memory, threads: int, is_guarded: bool) -> None:
-        self.threads = threads
-        stages = [(step, x) for step in memory.steps for x in stages_of(step, memory, threads)]
-        self.parts = max((len(stage) for _, stage in stages), default=1)
-        elements = sum(node.size for step in memory.steps for node in step.written)
-        is_brief = self.parts == 1 and elements < _BRIEF
+    def __init__(
+        self, graph: Graph, memory: Memory, threads: int, is_guarded: bool, numbers: Sequence[Any]
+    ) -> None:
+        lowering = Lowering(threads)
+        tasks = [(step, x) for step in memory.steps for x in lowering.tasks_of(step, memory)]
+        parts = applied(max, 1, 1, *_distinct([task.parts for _, task in tasks]))
+        elements = applied(_total, *[node.size for step in memory.steps for node in step.written])
+        is_long = applied(_is_long, parts, elements)
 
         written = [memory.places[target].array for target in graph.writes if is_guarded]
-        self.pauses = any(x == [PAUSE] for _, x in stages)
+        self.pauses = any(x is PAUSE for _, x in tasks)
         self.pauses_between_writes = False
-        for position, (step, _) in enumerate(stages):
-            if any(memory.places[node].array in written for node in step.stored):
-                guard = [(REQUIRE_UNSHARED, [Task(calling("is_shared"), written, 0, len(written))])]
-                self.pauses_between_writes = any(x == [PAUSE] for _, x in stages[position:])
-                stages[position:position] = guard if is_brief else [(TAKE_GIL, [PAUSE]), *guard]
+        self.stopping = {step for step, x in tasks if x is PAUSE or x.source is CHECK_SOURCE}
+        fields = set(written)
+        for position, (step, _) in enumerate(tasks):
+            if any(memory.places[node].array in fields for node in step.stored):
+                self.pauses_between_writes = any(x is PAUSE for _, x in tasks[position:])
+                tasks[position:position] = [
+                    (TAKE_GIL, PAUSE._replace(units=is_long)),
+                    (REQUIRE_UNSHARED, Task(calling("is_shared"), written, len(written))),
+                ]
                 break
 
-        self.steps = [step for step, stage in stages for _ in stage]  # of each task
-        self._tasks = _Tasks([stage for _, stage in stages], memory)
-        self._start, self._end = self._tasks.start, self._tasks.end
-        self.arena_bytes = self._tasks.arena_bytes
-        self.orders = self.orders_from(self._start)
+        self.steps = [step for step, _ in tasks]  # of each task
+        self._parts = [task.parts for _, task in tasks]
+        self._template = _Template([x for _, x in tasks], memory, [], [parts, is_long, *numbers])
 
-        if threads > 1:  # a larger batch would need these, and should have nothing to compile
-            address_of(PAUSE.source)
-            address_of(calling("worker_loop"))
-        self.run, self.run_with_gil = (
-            function_of(calling("run_tasks"), ctypes.py_object, keeps_gil=keeps)
-            for keeps in (is_brief, True)
-        )
+    def parts_of(self, step: Step) -> int:
+        return sum(parts for x, parts in zip(self.steps, self._parts, strict=True) if x is step)
 
-    def orders_from(self, task: int) -> Array:
-        """The scheduler's arguments for running the tasks from that address on."""
-        return pool.run_args(task, self._end, self.parts)
+    def finish(self, symbols: Symbols) -> None:
+        """Once nothing will add a guard."""
+        self._template.finish(symbols, in_turn=False)
 
-    def step_at(self, task: int) -> Step:
-        return self.steps[(task - self._start) // TASK_BYTES]
+    def bind(self, inputs: Sequence[Any]) -> BoundTasks | None:
+        """None if a guard of the plan fails."""
+        values = self._template.evaluate(*inputs)
+        if values is None:
+            return None
+        words, scratch_bytes = self._template.filled(values, inputs)
+        arena_bytes, parts, is_long, *numbers = values[-self._template.extras :]
+        start, count = words[0].ctypes.data, len(self.steps)
+        end, arena_bytes = start + count * TASK_BYTES, arena_bytes + scratch_bytes
+        return BoundTasks(words, start, end, parts, not is_long, arena_bytes, numbers)
 
 
-class _Tasks:
-    """Tasks and their arguments, packed into words."""
+def _distinct(numbers: Sequence[Any]) -> list[Any]:
+    return list({id(x): x for x in numbers}.values())
 
-    def __init__(self, stages: Sequence[Sequence[Task]], memory: Memory) -> None:
+
+def _total(*sizes: int) -> int:
+    return sum(sizes)
+
+
+def _is_long(parts: int, elements: int) -> int:
+    return int(parts > 1 or elements >= _BRIEF)
+
+
+class _Template:
+    """A `header`, the tasks and their arguments, as words. Binding sets those that are symbolic."""
+
+    def __init__(
+        self, tasks: Sequence[Task], memory: Memory, header: Sequence[Any], extras: Sequence[Any]
+    ) -> None:
         self._memory = memory
-        self._bodies: dict[int, _Tasks] = {}
-        tasks = [(task, len(stage)) for stage in stages for task in stage]
-        parts, self._scratch_bytes = scratch_needed(task for task, _ in tasks)
-        self.arena_bytes = memory.arena_bytes + parts * self._scratch_bytes
+        self._loops: dict[int, tuple[Nested, list[int]]] = {}  # with the words that point to each
+        self._words: list[Any] = [0] * (len(header) + len(tasks) * TASK_BYTES // _WORD)
+        records: list[Any] = list(header)
+        for task in tasks:
+            distance = (self._pack(task.args) - len(records)) * _WORD
+            records += PackedTask(address_of(task.source), distance, task.units, task.parts)
+        self._words[: len(records)] = records
 
-        self._words: list[int] = []
-        starts = [self._pack(task.args) for task, _ in tasks]
-        self._args = np.array(self._words, np.int64)
-        base, size = self._args.ctypes.data, self._args.itemsize
-        records = [
-            PackedTask(address_of(task.source), base + start * size, task.first, task.last, parts)
-            for (task, parts), start in zip(tasks, starts, strict=True)
+        scratches = [x.size * task.parts for task in tasks for x in task.args if type(x) is Scratch]
+        self.arena_bytes = memory.arena_bytes + applied(max, 0, 0, *_distinct(scratches))
+        self._extras = [self.arena_bytes, *extras]
+        self.extras = len(self._extras)
+        self._bodies = [
+            (_Template(x.tasks, x.memory, [0, 0, *x.shifts], []), np.array(places))
+            for x, places in self._loops.values()
         ]
-        self._records = np.array(records, np.int64)
-        self.start = self._records.ctypes.data
-        self.end = self.start + self._records.nbytes
+
+    def finish(self, symbols: Symbols, in_turn: bool) -> None:
+        words = self._words
+        symbolic = [n for n, x in enumerate(words) if type(x) is not int]
+        distinct = _distinct([words[n] for n in symbolic])
+        which = {id(x): n for n, x in enumerate(distinct)}
+        self._positions, self._count = np.array(symbolic, np.intp), len(distinct)
+        self._which = np.array([which[id(words[n])] for n in symbolic], np.intp)
+        self._blank = np.array([x if type(x) is int else 0 for x in words], np.int64)
+        counts = [count for x, _ in self._loops.values() for count in (x.bands, x.parts)]
+        self.evaluate = symbols.evaluator([*distinct, *counts, *self._extras], in_turn)
+        for body, _ in self._bodies:
+            body.finish(symbols, in_turn=True)
+        del self._words, self._loops
+
+    def filled(self, values: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Array], int]:
+        """Its own words and then those of each loop's body; and the scratch bytes of the loops."""
+        words, scratch_bytes = [self._blank.copy()], 0
+        words[0][self._positions] = np.array(values[: self._count], np.int64)[self._which]
+        counts = iter(values[self._count :])
+        for body, places in self._bodies:
+            words.append(bands := body._for_bands(next(counts), inputs))
+            words[0][places] = bands.ctypes.data
+            scratch_bytes = max(scratch_bytes, int(bands[0, 0]) * next(counts))
+        return words, scratch_bytes
+
+    def _for_bands(self, count: int, inputs: Sequence[Any]) -> Array:
+        values = np.array([self.evaluate(*inputs, band) for band in range(count)], np.int64)
+        words = np.repeat(self._blank[None], count, 0)
+        words[:, self._positions] = values[:, self._which]
+        words[:, :2] = round_up(int(values[:, -1].max())), self._blank.nbytes
+        return words
 
     def _pack(self, args: Sequence[Any]) -> int:
         """Appends the items of any lists, and then the arguments. Returns where those start."""
         lists = {n: self._pack(x) for n, x in enumerate(args) if type(x) is list}
-        start = len(self._words)
+        words, start = self._words, len(self._words)
         for n, x in enumerate(args):
-            self._words += [lists[n] - start] if n in lists else self._encode(x)
+            kind = type(x)
+            if kind is Layout:
+                words += self._memory.locate(x)
+            elif kind is Scratch:
+                words += self._memory.arena, self._memory.arena_bytes
+            elif kind is Nested:
+                self._loops.setdefault(id(x), (x, []))[1].append(len(words))
+                words.append(0)
+            elif issubclass(kind, tuple):
+                words += x
+            else:
+                words.append(lists[n] - start if kind is list else x)
         return start
-
-    def _encode(self, item: int | Layout | Scratch | Nested | Axis) -> Sequence[int]:
-        match item:
-            case Layout():
-                return self._memory.locate(item)
-            case Scratch(part):
-                return self._memory.arena, self._memory.arena_bytes + part * self._scratch_bytes
-            case Nested():
-                if id(item) not in self._bodies:
-                    self._bodies[id(item)] = _Tasks([[x] for x in item.tasks], item.memory)
-                return [self._bodies[id(item)].start]
-        return item if isinstance(item, Axis) else [item]
