@@ -53,7 +53,7 @@ class Plans:
     def __init__(self, symbols: Symbols, make: Callable[[Symbols], Any]) -> None:
         self._symbols, self._make = symbols, make
         self._holds = symbols.evaluator(())
-        self.plans: list[Any] = []
+        self._plans: list[Any] = []
 
     def serve(self, inputs: Sequence[Any]) -> bool:
         """Whether the guards of the trace hold."""
@@ -63,12 +63,12 @@ class Plans:
         """What runs the trace for these values of its symbols; None if one of its guards fails."""
         if not self.serve(inputs):
             return None
-        for plan in self.plans:
+        for plan in self._plans:
             if binding := plan.bind(inputs):
                 return binding
         plan = collector_paused(self._make)(symbols := self._symbols.at(inputs))
         symbols.seal()
-        self.plans = [plan, *self.plans][:_MOST_PLANS]
+        self._plans = [plan, *self._plans][:_MOST_PLANS]
         return plan.bind(inputs)
 
 

@@ -94,9 +94,8 @@ def pair(x: Any, y: Any) -> tuple[Tensor, Tensor]:
 
 def _number_for(number: float, tensor: TensorBase) -> TensorLike:
     data = tensor._data
-    if (
-        type(data) is np.ndarray and not is_symbolic(number) and (number or str(number) != "-0.0")
-    ):  # 0.0, to a cache
+    # A cache would take -0.0 for 0.0.
+    if type(data) is np.ndarray and not is_symbolic(number) and (number or str(number) != "-0.0"):
         return _cached_number(number, data.dtype, "cpu")
     return _number(number, data.dtype, tensor.device)
 

@@ -50,7 +50,6 @@ class Recording(NamedTuple):
     result: Structure
     captured: list[TensorBase | None]
     overwritten: list[int]  # the arrays among the leaves whose new values are the last outputs
-
     numbers: list[Any]  # the symbols in the result
 
     def signature(self, is_fixed: bool = False) -> object:

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -71,8 +71,6 @@ class Plan:
 
 class Binding:
     """A plan for one value of each symbol, and one count of threads."""
-
-    __slots__ = ("__dict__", "_constants", "_inputs", "_outputs", "_plan", "_tasks", "_threads")
 
     def __init__(self, plan: Plan, inputs: Sequence[Any], count: int, tasks: BoundTasks) -> None:
         self._plan, self._inputs, self._threads, self._tasks = plan, inputs, count, tasks
@@ -149,23 +147,22 @@ class Binding:
                 (node,) = step.nodes
                 values = [self._view(operand, arrays) for operand in node.operands]
                 if node.primitive is CHECK:
-                    with self._symbols().bound():
+                    with self._symbols.bound():
                         raise plan.owner.fail(node, [value.copy() for value in values])
-                params = self._symbols().evaluated(node.params)
+                params = self._symbols.evaluated(node.params)
                 self._view(node, arrays)[...] = CPU.run(node.primitive, values, params)
             arrays[-1] = pool.run_args(following, tasks.end, tasks.parts)
             stopped = run(arrays)
 
+    @cached_property
     def _symbols(self) -> Symbols:
-        if "symbols" not in vars(self):
-            self.symbols = self._plan.symbols.at((*self._inputs, self._threads))
-        return self.symbols
+        return self._plan.symbols.at((*self._inputs, self._threads))
 
     def _view(self, node: Node, arrays: Sequence[Array]) -> Array:
         """The node's value where it lies. Valid only while `arrays` is."""
         if (layout := self._plan.layouts.get(node)) is None:
-            return np.empty(self._symbols().evaluated(node.shape), node.dtype)
-        (array, offset), shape, strides = self._symbols().evaluated(layout)
+            return np.empty(self._symbols.evaluated(node.shape), node.dtype)
+        (array, offset), shape, strides = self._symbols.evaluated(layout)
         itemsize = node.dtype.itemsize
         first = (ctypes.c_char * itemsize).from_address(arrays[array].ctypes.data + offset)
         strides = tuple([stride * itemsize for stride in strides])
@@ -174,5 +171,5 @@ class Binding:
 
     def __str__(self) -> str:
         plan = self._plan
-        with self._symbols().bound():
+        with self._symbols.bound():
             return in_words(plan.graph, plan.memory, plan.tasks.parts_of)

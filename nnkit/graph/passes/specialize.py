@@ -23,9 +23,8 @@ def specialize(graph: Graph, symbols: Symbols, is_adopted: bool = True) -> Graph
                 fixed(size)
     slices = [x for x in graph.nodes if x.primitive is primitives.basic_slice]
     remainders = [x for node in slices for x in _remainders(node, symbols)]
-    if (
-        remainders and sum(remainders) <= 0
-    ):  # one plan for sizes that all divide evenly, and one for all others
+    # One plan serves the sizes that all divide evenly, and another all the rest.
+    if sum(remainders) <= 0:
         fixed(remainders)
     while known != len(symbols.replacements):
         known, graph = len(symbols.replacements), graph.with_sizes(symbols.adopt)
