@@ -8,7 +8,7 @@ over the reduced axes.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nnkit.graph import primitives
 from nnkit.graph.ir import Node
@@ -75,7 +75,7 @@ class NestWriter(ABC):
         self.loads = {operand: layout_of(operand) for operand in operands}
         self.layouts = {**self.loads, **self.stores}
         self.loops = loops_over(self.space, list(self.layouts.values()))
-        self.last = len(self.loops) - 1
+        self.lanes_loop = self.last = len(self.loops) - 1
         self.kept = [n for n, loop in enumerate(self.loops) if not loop.reduced]
         self.reduced = [n for n, loop in enumerate(self.loops) if loop.reduced]
         self.number = {x: n for n, x in enumerate(dict.fromkeys([*self.layouts, *self.nodes]))}
@@ -89,7 +89,7 @@ class NestWriter(ABC):
             if not reduces and not self.swept.isdisjoint(node.operands):
                 self.swept.add(node)
 
-        self.args: list[int | Layout] = []
+        self.args: list[Any] = []
         self.arguments: dict[str, tuple[int, bool]] = {}  # its word, and whether it is an address
         self.lines: list[str] = []
         self.depth = 1
@@ -113,15 +113,21 @@ class NestWriter(ABC):
             outer = [x for x in self.round if x not in self.swept and self.round[x] <= current]
             self._compute(outer, ready)
             self._store(x for x in outer if self.round[x] == current and not self._sweeps(x))
-            reductions = [
-                x for x in self.nodes if x.kind is Kind.REDUCTION and self.round[x] == current + 1
-            ]
-            stored = [x for x in self.stores if self._sweeps(x) and self.round[x] == current]
+            reductions, stored = self._ends_of_sweep(current)
             if reductions or stored:
-                with self._reducing(reductions):
-                    self._compute([*(x.operands[0] for x in reductions), *stored], set(ready))
-                    self._store(stored)
+                self._sweep(reductions, stored, ready)
                 ready.update(reductions)
+
+    def _ends_of_sweep(self, current: int) -> tuple[list[Node], list[Node]]:
+        """What the sweep of a round reduces, and what it stores."""
+        reductions = [x for x in self.nodes if x.kind is Kind.REDUCTION]
+        stored = [x for x in self.stores if self._sweeps(x) and self.round[x] == current]
+        return [x for x in reductions if self.round[x] == current + 1], stored
+
+    def _sweep(self, reductions: Sequence[Node], stored: Sequence[Node], ready: set[Node]) -> None:
+        with self._reducing(reductions):
+            self._compute([*(x.operands[0] for x in reductions), *stored], set(ready))
+            self._store(stored)
 
     def _sweeps(self, node: Node) -> bool:
         """Whether storing `node` takes a sweep: it may be the same all along one, yet fill it."""
@@ -158,7 +164,7 @@ class NestWriter(ABC):
 
     def _step(self, node: Node, loop: int) -> str:
         stride = self._stride(node, loop)
-        if loop == self.last and stride in (0, 1):
+        if loop == self.lanes_loop and stride in (0, 1):
             return str(stride)
         return self._argument(f"s{self.number[node]}_{loop}", stride)
 
@@ -177,11 +183,12 @@ class NestWriter(ABC):
     def _total(self, reduction: Node) -> str:
         return f"total{self.number[reduction]}"
 
-    def _argument(self, name: str, value: int | Layout) -> str:
+    def _argument(self, name: str, value: int | tuple[Any, ...]) -> str:
+        """A record, such as a layout, becomes an address."""
         if name not in self.arguments:
-            self.arguments[name] = self._words, isinstance(value, Layout)
+            self.arguments[name] = self._words, isinstance(value, tuple)
             self.args.append(value)
-            self._words += 1 + isinstance(value, Layout)
+            self._words += 1 + isinstance(value, tuple)
         return name
 
     def _line(self, text: str) -> None:

@@ -16,13 +16,13 @@ from nnkit.errors import DTypeError, ShapeError
 from nnkit.functional.activations import softmax_gradient
 from nnkit.functional.arguments import require_probability
 from nnkit.functional.layers import dropped_by
-from nnkit.graph.dtypes import BOOL, UINT64
+from nnkit.graph.dtypes import BOOL, UINT64, working_dtype
 from nnkit.graph.primitives import Shape, broadcast_shapes
 from nnkit.graph.sizes import equate, identical, maximum
 from nnkit.ops.control_flow import each, target_for
 from nnkit.ops.creation import arange, blank, zeros
 from nnkit.ops.logic import where
-from nnkit.ops.products import product
+from nnkit.ops.products import mixed_product
 from nnkit.ops.shapes import flatten
 
 
@@ -59,9 +59,9 @@ def scaled_dot_product_attention(
             "expected queries (..., L, E), keys (..., S, E) and values (..., S, V); "
             f"got {query.shape}, {key.shape} and {value.shape}"
         )
-    operands = [widen(x) for x in (query, key, value)]
+    operands = [query, key, value]
     if attn_mask is not None:
-        operands.append(_as_mask(attn_mask, operands[0]))
+        operands.append(_as_mask(attn_mask, query))
     if enable_gqa:
         if any(mask.shape[-3:-2] not in ((), (1,), query.shape[-3:-2]) for mask in operands[3:]):
             raise ShapeError(
@@ -81,7 +81,7 @@ def scaled_dot_product_attention(
     y = _attention(
         *operands, scale=float(scale), is_causal=bool(is_causal), dropout_p=float(dropout_p)
     )
-    return cast(flatten(y, -4, -3) if enable_gqa else y, query.dtype)
+    return flatten(y, -4, -3) if enable_gqa else y
 
 
 def _scores(query: Tensor, key: Tensor, *_: Tensor) -> int:
@@ -111,12 +111,14 @@ def _attention(*operands: Tensor, scale: float, is_causal: bool, dropout_p: floa
         return [(start, count), (0, seen), (0, seen), *others]
 
     attend: Callable[..., Tensor] = partial(_attend, _Settings(scale, is_causal, dropout_p))
-    if not (target := target_for(query)).has_loops and queries > target.band:
-        attend = recompute(attend)
+    if not (target := target_for(query)).has_loops:
+        key, value = widen(key), widen(value)  # their gradients add up over the bands
+        attend = recompute(attend) if queries > target.band else attend
     return each(attend, reach, query, key, value, *extras)
 
 
-def _as_mask(given: TensorLike, like: Tensor) -> Tensor:
+def _as_mask(given: TensorLike, query: Tensor) -> Tensor:
+    like = zeros((), working_dtype(query.dtype), query.device)  # -1e9 does not fit 16 bits
     mask = given if is_tensor(given) else as_tensor(given, like)
     if mask.dtype != BOOL and not mask.is_floating:
         raise DTypeError(
@@ -146,7 +148,7 @@ def _attend(
     extras, seen = list(rest), key.shape[-2]
     last = extras.pop() if settings.is_causal else None
     draw = [extras.pop(-2), extras.pop()] if settings.dropout_p else []
-    scores = product(query, key, transposed=True) * settings.scale
+    scores = mixed_product(query, key, transposed=True) * settings.scale
     for mask in extras:
         mask = mask if identical(mask.shape[-1], 1) else mask[..., :seen]
         scores = where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask
@@ -157,7 +159,7 @@ def _attend(
     if draw:
         columns = cast(arange(seen, device=query.device), UINT64)
         weights = dropped_by(bits_at(draw[0], draw[1] + columns), weights, settings.dropout_p)
-    return product(weights, value)
+    return cast(mixed_product(weights, value), query.dtype)
 
 
 @composite

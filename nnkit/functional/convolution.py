@@ -1,4 +1,4 @@
-"""Convolutions of 1, 2 and 3 axes, and their transposes. 16-bit operands work in float32."""
+"""Convolutions of 1, 2 and 3 axes, and their transposes. 16-bit operands sum in float32."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -6,13 +6,13 @@ from typing import Protocol
 from nnkit.autograd.tensor import Tensor
 from nnkit.core.cache import LARGE_WINDOWED
 from nnkit.core.composite import composite
-from nnkit.core.conversion import widen
 from nnkit.core.promotion import TensorLike, as_floating, unify
 from nnkit.core.views import reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.images import channels_first, channels_last, count_windows, per_axis
 from nnkit.graph.sizes import fixed
 from nnkit.ops.convolution import convolve, convolve_transposed
+from nnkit.ops.products import as_factor
 from nnkit.ops.shapes import Ints, flatten
 from nnkit.ops.windows import Slide
 
@@ -134,14 +134,14 @@ def _in_groups(
     """`reads` is the axis of the grouped weight that meets the input's channels."""
     x, weight, *biases = unify(x, weight) if bias is None else unify(x, weight, bias)
     groups, window = fixed((groups, weight.shape[2:]))
-    x, image = as_floating(x), channels_last(widen(x), axes)
+    x, image = as_floating(x), channels_last(as_factor(x), axes)
     if weight.ndim != axes + 2 or not weight.size or groups < 1 or weight.shape[0] % groups:
         raise ShapeError(
             f"expected a weight with {axes + 2} axes, the first a multiple of groups={groups}; "
             f"got shape {weight.shape}"
         )
     weight = reshape_unchecked(
-        widen(weight), (groups, weight.shape[0] // groups, weight.shape[1], *window)
+        as_factor(weight), (groups, weight.shape[0] // groups, weight.shape[1], *window)
     )
     if image.shape[-1] != groups * weight.shape[reads]:
         raise ShapeError(

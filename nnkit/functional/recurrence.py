@@ -26,7 +26,7 @@ from nnkit.ops.control_flow import scan
 from nnkit.ops.creation import arange, ones, zeros
 from nnkit.ops.joining import pad, stack
 from nnkit.ops.logic import where
-from nnkit.ops.products import product
+from nnkit.ops.products import as_factor, mixed_product, product
 from nnkit.ops.shapes import flatten
 
 States: TypeAlias = tuple[Tensor, ...]
@@ -84,7 +84,7 @@ def recur(
 ) -> tuple[Tensor, States]:
     """The hidden state after each step of `x`, which is `(time, batch, in)`; and the last states.
 
-    Steps past a sample's length are skipped, and give zeros. The work is in float32 or wider.
+    Steps past a sample's length are skipped, and give zeros. States and sums are float32 or wider.
     """
     x, weight_ih, *first = map(as_floating, unify(x, weight_ih, *state))
     if x.ndim != 3 or x.shape[2] != weight_ih.shape[1] or not x.shape[0]:
@@ -97,17 +97,18 @@ def recur(
         if each.shape != (x.shape[1], width):
             raise ShapeError(f"expected a state of shape {(x.shape[1], width)}, got {each.shape}")
 
-    dtype, steps = x.dtype, [widen(x)]
+    dtype, steps = x.dtype, [x]
     if lengths is not None:
         active = _active(as_tensor(lengths, x), *x.shape[:2])
         steps = [where(active, steps[0], 0), active]  # padding may hold anything
     steps = [each.flip(0) for each in steps] if reverse else steps
-    steps[0] = product(steps[0], widen(weight_ih), transposed=True)
+    steps[0] = mixed_product(steps[0], weight_ih, transposed=True)
     no_bias = zeros(weight_ih.shape[0], steps[0].dtype, x.device)
     biases = [no_bias if bias is None else widen(bias) for bias in (bias_ih, bias_hh)]
-    weights = [weight_hh] if weight_hr is None else [weight_hr, weight_hh]
+    weights = [] if weight_hr is None else [widen(weight_hr)]
     cell = cell if weight_hr is None else _PROJECTED
-    history = _history(cell, *steps, *map(widen, first), *biases, *map(widen, weights))
+    weights.append(as_factor(cast(weight_hh, dtype)))
+    history = _history(cell, *steps, *map(widen, first), *biases, *weights)
     outputs, last = (
         _unstacked(history, first[:1], slice(1, None))[0],
         _unstacked(history, first, -1),
@@ -202,7 +203,7 @@ def _recurrence_gradient(*operands: Tensor, cell: str, wanted: Sequence[int]) ->
         *(x[0] for x in of_states),
         flatten(of_input, 0, 1).sum(0),
         rows.sum(0),
-        product(rows.mT, flatten(states[0], 0, 1)),
+        mixed_product(rows.mT, cast(flatten(states[0], 0, 1), constants[-1].dtype)),
     ]
     if cell == _PROJECTED:
         raw = _CELLS[cell].step(steps[0] + constants[0], from_hidden + constants[1], *states)[0]
@@ -225,7 +226,7 @@ def _advanced(cell: str, from_hidden: Tensor, *given: Tensor) -> States:
 
 @composite(name="recurrence_step")
 def _step(*operands: Tensor, cell: str) -> list[Tensor]:
-    from_hidden = product(operands[0], operands[-1])
+    from_hidden = mixed_product(operands[0], operands[-1])
     return [*_advanced(cell, from_hidden, *operands[:-1]), from_hidden]
 
 
@@ -243,7 +244,7 @@ def _step_gradient(*operands: Tensor, cell: str) -> list[Tensor]:
             add, [(x * y).sum() for x, y in zip(_advanced(cell, *given), later, strict=True)]
         )
 
-    one = ones((), weight.dtype, weight.device)
+    one = ones((), later[0].dtype, weight.device)
     of_hidden, *of_states, of_input = gradients_of(weighted, range(count + 2), one, *given)
-    of_states[0] = of_states[0] + product(of_hidden, weight)
+    of_states[0] = of_states[0] + mixed_product(of_hidden, weight)
     return [*map(add, of_states, own), of_hidden, of_input]

@@ -5,10 +5,10 @@ graph can be printed, compared, hashed and pickled.
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -68,12 +68,14 @@ EACH = marker("each", Kind.OPAQUE, _infer_each)
 SCAN = marker("scan", Kind.OPAQUE, _infer_scan)
 
 
-class Target(NamedTuple):
+@dataclass(frozen=True)
+class Target:
     """What a backend asks of decompositions and passes."""
 
     has_loops: bool  # or else loops are unrolled, and stacks are taken whole
     band: int  # how many rows `each` takes at a time
-    folds_products: bool = False  # whether its matrix kernel reads windows where they lie
+    folds_products: bool = False  # whether its matrix kernel reads windows and narrow weights
+    multiplies_bfloat16: bool = field(default=False, compare=False)  # only passes ask
 
 
 class NamedOp(Primitive):

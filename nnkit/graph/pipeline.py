@@ -14,7 +14,6 @@ from nnkit.graph.schedule.memory import Memory, plan_memory
 from nnkit.graph.sizes import active_symbols
 
 _PASSES = (
-    widen_products,
     unfold_vector_products,
     simplify,
     follow_memory_order,
@@ -41,6 +40,7 @@ def optimize(graph: Graph, target: Target, is_adopted: bool = True) -> Graph:
 
     with active_symbols().active() as symbols:
         graph = specialize(inline(specialize(graph, symbols, is_adopted), early), symbols)
+    graph = widen_products(graph, target)
     for rewrite in _PASSES:
         graph = rewrite(graph)
     return inline(fold_products(graph) if target.folds_products else graph, late)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from nnkit.backends.plans import CUDA_TARGET, NUMPY_TARGET
 from nnkit.core.composite import gradients_of
+from nnkit.core.conversion import widen
 from nnkit.core.dispatch import custom_vjp, results_of
 from nnkit.core.modes import modes, no_grad, tracing, watched_by
 from nnkit.core.storage import TensorBase
@@ -81,12 +82,17 @@ def _each(
     is_whole = [
         identical(bands, 1) and identical(*pair) for pair in zip(rows, heights, strict=True)
     ]
+    summed = [not (is_banded[n] or is_whole[n]) for n in results]
+
+    def terms(*matrices: Tensor) -> list[Tensor]:
+        return [widen(x) if s else x for x, s in zip(function(*matrices), summed, strict=True)]
+
     params = {
-        "body": _body(function, stacks, shapes),
+        "body": _body(terms, stacks, shapes),
         "bands": bands,
         "starts": tuple(starts[n] for n in (*cuts, *results)),
         "heights": tuple(heights[n] for n in results),
-        "summed": tuple(not (is_banded[n] or is_whole[n]) for n in results),
+        "summed": tuple(summed),
     }
     loop: list[Tensor] = results_of(EACH, stacks, params)
     return loop

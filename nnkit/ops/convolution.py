@@ -11,12 +11,14 @@ from math import gcd, prod
 from typing import TYPE_CHECKING, NamedTuple
 
 from nnkit.core.composite import composite
+from nnkit.core.conversion import cast, widen
 from nnkit.core.dispatch import custom_vjp
 from nnkit.core.tape import TapeNode
 from nnkit.core.views import assemble, basic_slice, reshape_unchecked
+from nnkit.graph.dtypes import is_bfloat16, working_dtype
 from nnkit.graph.primitives import Shape
 from nnkit.ops.creation import zeros
-from nnkit.ops.products import product
+from nnkit.ops.products import mixed_product
 from nnkit.ops.shapes import moveaxis, permute, swapaxes
 from nnkit.ops.windows import Slide, Slides, framed, windows
 
@@ -24,14 +26,18 @@ if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
 
-def convolve(x: Tensor, weight: Tensor, slides: Slides) -> Tensor:
-    """For float32 or wider, and shapes that are known to fit."""
+def convolve(x: Tensor, weight: Tensor, slides: Slides, is_turned: bool = False) -> Tensor:
+    """For operands that `as_factor` gave, and shapes that are known to fit. The result is wide.
+
+    If it `is_turned`, what lies innermost in memory is not the channels of `x` but its samples.
+    """
 
     def forward(x: Tensor, weight: Tensor) -> Tensor:
-        return _weighted(windows(x, slides), weight)
+        return _weighted(windows(x, slides), weight, is_turned)
 
     def vjp(node: TapeNode, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
         x, weight = node.all_operands()
+        g = cast(g, x.dtype)
         return [
             _weight_gradient(x, g, slides)
             if n
@@ -45,27 +51,34 @@ def convolve(x: Tensor, weight: Tensor, slides: Slides) -> Tensor:
 
 
 @composite
-def _weighted(patches: Tensor, weight: Tensor) -> Tensor:
+def _weighted(patches: Tensor, weight: Tensor, is_turned: bool) -> Tensor:
     groups, out, channels, *window = weight.shape
     rows, taps = [0, *range(1, patches.ndim - 2, 2)], range(2, patches.ndim - 2, 2)
     counts = [patches.shape[axis] for axis in rows]
     if out == 1 < groups:  # no matrix to speak of, so vectors run across the groups
         spaced = [size for length in window for size in (1, length)]
         factors = reshape_unchecked(moveaxis(weight, 0, -1), (channels, *spaced, groups))
-        total = (moveaxis(patches, -1, 1) * factors).sum((1, *(axis + 1 for axis in taps)))
+        total = (widen(moveaxis(patches, -1, 1)) * widen(factors)).sum(
+            (1, *(axis + 1 for axis in taps))
+        )
         return reshape_unchecked(total, (*counts, groups, 1))
-    inner = channels * prod(window)
-    matrix = reshape_unchecked(
-        permute(patches, -2, *rows, -1, *taps), (groups, prod(counts), inner)
-    )
-    result = product(matrix, reshape_unchecked(weight, (groups, out, inner)), transposed=True)
-    return moveaxis(reshape_unchecked(result, (groups, *counts, out)), 0, -2)
+    inner, summed = channels * prod(window), [-1, *taps]
+    # The kernel multiplies bfloat16 in pairs, which it finds or packs along the innermost axis.
+    if is_bfloat16(weight.dtype) and is_turned:
+        rows, counts = [*rows[1:], 0], [*counts[1:], counts[0]]
+    elif is_bfloat16(weight.dtype):
+        summed, weight = [*taps, -1], moveaxis(weight, 2, -1)
+    matrix = reshape_unchecked(permute(patches, -2, *rows, *summed), (groups, prod(counts), inner))
+    result = mixed_product(matrix, reshape_unchecked(weight, (groups, out, inner)), transposed=True)
+    result = reshape_unchecked(result, (groups, *counts, out))
+    return moveaxis(result, (0, 1 + rows.index(0)), (-2, 0))
 
 
 def _weight_gradient(x: Tensor, g: Tensor, slides: Slides) -> Tensor:
     """Samples and channels change roles, and so do windows and the positions in them."""
     turned = [Slide(slide.size, slide.count, slide.dilation, slide.stride) for slide in slides]
-    result = convolve(swapaxes(framed(x, slides), 0, -1), moveaxis(g, (-2, -1), (0, 1)), turned)
+    image, weight = swapaxes(framed(x, slides), 0, -1), moveaxis(g, (-2, -1), (0, 1))
+    result = convolve(image, weight, turned, is_turned=True)
     return moveaxis(result, (-2, -1), (0, 1))
 
 
@@ -103,7 +116,7 @@ def convolve_transposed(g: Tensor, weight: Tensor, slides: Slides, space: Shape)
             pieces.append(convolve(g, basic_slice(weight, (..., *taps)), backs))
         else:
             counts = [back.count for back in backs]
-            pieces.append(zeros((g.shape[0], *counts, *channels), g.dtype, g.device))
+            pieces.append(zeros((g.shape[0], *counts, *channels), working_dtype(g.dtype), g.device))
     return (
         pieces[0] if len(pieces) == 1 else assemble((g.shape[0], *space, *channels), pieces, keys)
     )

@@ -2,41 +2,88 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING
 
 from nnkit.core.composite import composite
-from nnkit.core.dispatch import apply
+from nnkit.core.conversion import cast, widen
+from nnkit.core.dispatch import apply, custom_vjp
 from nnkit.core.promotion import TensorLike, unify
-from nnkit.core.tape import Op
+from nnkit.core.tape import Op, TapeNode
 from nnkit.core.views import reshape_unchecked
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import BOOL, FLOAT32, is_half
+from nnkit.graph.dtypes import BOOL, FLOAT32, DType, is_bfloat16, is_half
 from nnkit.ops.shapes import expand_dims, squeeze
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
+Multiply = Callable[["Tensor", "Tensor", bool], "Tensor"]
+
+
+def _of_left(multiply: Multiply, g: Tensor, y: Tensor, transposed: bool) -> Tensor:
+    return multiply(g, y, not transposed)
+
+
+def _of_right(multiply: Multiply, g: Tensor, x: Tensor, transposed: bool) -> Tensor:
+    return multiply(g.mT, x, False) if transposed else multiply(x.mT, g, False)
+
+
 _matmul = Op(
     primitives.matmul,
-    lambda g, y, transposed: product(g, y, not transposed),
-    lambda g, x, transposed: product(g.mT, x) if transposed else product(x.mT, g),
+    lambda g, y, transposed: _of_left(product, g, y, transposed),
+    lambda g, x, transposed: _of_right(product, g, x, transposed),
 )
 
 
-def product(x: Tensor, y: Tensor, transposed: bool = False) -> Tensor:
+def product(x: Tensor, y: Tensor, transposed: bool = False, dtype: DType | None = None) -> Tensor:
     """`x @ y`, or `x @ y.mT`, for operands of one dtype that are known to fit. 16 bits sum in 32.
 
     The flag, unlike a transpose of `y`, gives `y` a gradient that is laid out as `y` is.
     """
-    if y.ndim == 2 and x.ndim != 2:  # one large product is faster than a stack of small ones
-        *leading, width = x.shape
-        rows = product(reshape_unchecked(x, (prod(leading), width)), y, transposed)
-        return reshape_unchecked(rows, (*leading, rows.shape[1]))
-    dtype = x._data.dtype
-    accumulator = FLOAT32 if dtype.itemsize == 2 and is_half(dtype) else dtype
-    return apply(_matmul, x, y, transposed=transposed, accumulator=accumulator)
+    if y.ndim == 2 and x.ndim != 2:
+        return _as_one_matrix(partial(product, y=y, transposed=transposed, dtype=dtype), x)
+    own = x._data.dtype
+    accumulator = FLOAT32 if own.itemsize == 2 and is_half(own) else own
+    dtype = own if dtype is None else dtype
+    return apply(_matmul, x, y, transposed=transposed, accumulator=accumulator, dtype=dtype)
+
+
+def _as_one_matrix(multiply: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """One large product is faster than a stack of small ones."""
+    *leading, width = x.shape
+    rows = multiply(reshape_unchecked(x, (prod(leading), width)))
+    return reshape_unchecked(rows, (*leading, rows.shape[1]))
+
+
+def as_factor(x: Tensor) -> Tensor:
+    """`x` in a dtype that `mixed_product` takes as it is. float16 has too little range."""
+    return x if is_bfloat16(x.dtype) else widen(x)
+
+
+def mixed_product(x: Tensor, y: Tensor, transposed: bool = False) -> Tensor:
+    """`product` in mixed precision: the result and both gradients are float32 or wider.
+
+    If either operand is bfloat16, the other is rounded to that, and so is the result's gradient.
+    """
+    narrow = next((each.dtype for each in (x, y) if is_bfloat16(each.dtype)), None)
+    if narrow is None:
+        return product(widen(x), widen(y), transposed)
+    if y.ndim == 2 and x.ndim != 2:
+        return _as_one_matrix(partial(mixed_product, y=y, transposed=transposed), x)
+
+    def forward(x: Tensor, y: Tensor) -> Tensor:
+        return product(cast(x, narrow), cast(y, narrow), transposed, FLOAT32)
+
+    def vjp(node: TapeNode, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
+        g, (x, y) = cast(g, narrow), node.all_operands()
+        rules = (_of_left, y), (_of_right, x)
+        return [rules[n][0](mixed_product, g, rules[n][1], transposed) for n in wanted]
+
+    return custom_vjp("matmul", forward, vjp, [x, y], forward(x.detach(), y.detach()))
 
 
 def matmul(x: TensorLike, y: TensorLike) -> Tensor:

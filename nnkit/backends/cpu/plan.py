@@ -11,13 +11,14 @@ from numpy.lib.stride_tricks import as_strided
 
 from nnkit.backends import threads
 from nnkit.backends.allocation import Workspace, allocator_for
+from nnkit.backends.cpu.lowering.products import native_target
 from nnkit.backends.cpu.lowering.steps import PAUSE
 from nnkit.backends.cpu.runtime.loader import address_of, function_of
 from nnkit.backends.cpu.runtime.pool import pool
 from nnkit.backends.cpu.runtime.task_list import REQUIRE_UNSHARED, TAKE_GIL, BoundTasks, TaskList
 from nnkit.backends.cpu.tasks import TASK_BYTES, calling
 from nnkit.backends.numpy_executor import CPU
-from nnkit.backends.plans import CPU_TARGET, Owner, constant_arrays, in_words, symbolic_constants
+from nnkit.backends.plans import Owner, constant_arrays, in_words, symbolic_constants
 from nnkit.graph.ir import CHECK, Graph, Node
 from nnkit.graph.layouts import layout_of
 from nnkit.graph.passes.memory_order import outputs_as_they_lie
@@ -41,7 +42,9 @@ class Plan:
         self.symbols, self.workspace, self.owner = symbols, workspace, owner
         with symbols.active(compares_forms=True):
             thread_count = symbols.input(threads.count)
-            graph, self.orders = outputs_as_they_lie(optimize(graph, CPU_TARGET, is_adopted=False))
+            graph, self.orders = outputs_as_they_lie(
+                optimize(graph, native_target(), is_adopted=False)
+            )
             self.outputs = graph.outputs
             self.graph, self.memory = graph, memory = lay_out(graph)
             numbers = [*(n for x in self.outputs for n in x.shape), *symbolic_constants(memory)]

@@ -6,9 +6,10 @@ from functools import cache
 from llvmlite import binding
 
 LANES = 16  # on every processor, so that sums are added in the same order everywhere
-PANEL_DEPTH = 256  # of a matrix product's right operand; a panel then fits the first-level cache
+PANEL_DEPTH = 256  # words of a product's right operand; a panel then fits the first-level cache
 PANEL_ROWS = 512  # that a panel serves; they and their results fit the second-level cache
 BAND = 1024  # columns whose running totals a kernel keeps at once
+_DOTS = {"bfloat16": ("avx512bf16", "bf16"), "int8": ("avx512vnni", "avxvnni", "avx2", "dotprod")}
 
 
 @cache
@@ -30,6 +31,11 @@ def is_x86() -> bool:
 def tile_shape() -> tuple[int, int]:
     """The rows and columns of a matrix product's sums that fit the vector registers."""
     return (8, 2 * LANES) if has_feature("avx512f") else (6, LANES)
+
+
+def dot_instructions(dtype: str) -> str | None:
+    """The feature whose dot products multiply "bfloat16" or "int8" fastest, if there is one."""
+    return next(filter(has_feature, _DOTS[dtype]), None)
 
 
 def sparse_stretch() -> int:

@@ -111,8 +111,24 @@ class MatmulArgs(NamedTuple):
     row_axes: list[Axis]  # those that make up the rows of `x`
     inner_axes: list[Axis]
     parts: int
-    copied_across: int  # 0, or the column stride of an `x` to pack; the axes then describe `copy`
-    copy: Scratch
+    copy: Scratch  # for pieces of `x`
+    copy_bytes: int
+    x_scales: Layout  # of a quantized product
+    y_scales: Layout
+
+
+class MatvecArgs(NamedTuple):
+    x: Layout
+    x_scales: Layout
+    y: Layout
+    y_scales: Layout
+    result: Layout
+    columns: int
+    runs: int
+    y_across: int
+    parts: int
+    scratch: Scratch
+    scratch_bytes: int
 
 
 class IndexArgs(NamedTuple):

@@ -1,6 +1,6 @@
 """Rewrites of matrix products.
 
-No kernel multiplies in 16 bits yet, so such operands are widened to the accumulator's dtype. A
+Operands of 16 bits are widened to the accumulator's dtype, unless the target multiplies them. A
 product with a few vectors becomes multiplications and sums, which fuse. Any other reads its
 operands where they lie. The left one may be behind a reshape that no strides can express, as a
 convolution's patches are (implicit GEMM). The right one may be a weight in 16 bits.
@@ -13,32 +13,41 @@ from itertools import accumulate
 from operator import mul
 
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import FLOAT32, DType, is_half
-from nnkit.graph.ir import Graph, Node, marker
+from nnkit.graph.dtypes import FLOAT32, DType, is_bfloat16, is_half
+from nnkit.graph.ir import Graph, Node, Target, marker
 from nnkit.graph.layouts import is_view, layout_of, views_on_base
 from nnkit.graph.primitives import BasicKey, Kind, NotAView
 
 FEW = 3
 
 
-def widen_products(graph: Graph) -> Graph:
-    return graph.rewrite(_widened)
+def widen_products(graph: Graph, target: Target) -> Graph:
+    """Afterwards, each gives its sums unrounded."""
+
+    def widened(node: Node) -> Node:
+        if node.primitive is not primitives.matmul:
+            return node
+        wide, operands = node.params["accumulator"], node.operands
+        if operands[0].dtype == wide:
+            return node
+        if not (target.multiplies_bfloat16 and is_bfloat16(operands[0].dtype)):
+            operands = tuple(_cast_before_views(x, wide) for x in operands)
+        return _cast(Node(node.primitive, *operands, **node.params | {"dtype": wide}), node.dtype)
+
+    return graph.rewrite(widened)
 
 
-def _widened(node: Node) -> Node:
-    if node.primitive is not primitives.matmul or node.dtype == node.params["accumulator"]:
-        return node
-    wide = node.on(_cast_before_views(x, node.params["accumulator"]) for x in node.operands)
-    return Node(primitives.cast, wide, dtype=node.dtype)
+def _cast(node: Node, dtype: DType) -> Node:
+    return node if node.dtype == dtype else Node(primitives.cast, node, dtype=dtype)
 
 
 def _cast_before_views(node: Node, dtype: DType) -> Node:
-    """So that a product and its gradients, which see the operand transposed, share one cast."""
+    """So that a product and its gradients share one cast, and windows need no copy."""
     views = []
-    while node.primitive in (primitives.transpose, primitives.reshape):
+    while node.primitive in (primitives.transpose, primitives.reshape, primitives.windows):
         views.append(node)
         (node,) = node.operands
-    return _viewed(Node(primitives.cast, node, dtype=dtype), views[::-1])
+    return _viewed(_cast(node, dtype), views[::-1])
 
 
 def _viewed(node: Node, views: Sequence[Node]) -> Node:
@@ -75,9 +84,13 @@ def _unfolded(node: Node) -> Node:
         return node
     x, y = node.operands
     y = _flipped(y) if node.params["transposed"] else y
+
+    def times(x: Node, y: Node) -> Node:
+        return Node(primitives.multiply, _cast(x, node.dtype), _cast(y, node.dtype))
+
     (rows, inner), columns = x.shape[-2:], y.shape[-1]
     if inner in range(1, FEW + 1):
-        terms = [Node(primitives.multiply, _line(x, -1, n), _line(y, -2, n)) for n in range(inner)]
+        terms = [times(_line(x, -1, n), _line(y, -2, n)) for n in range(inner)]
         return reduce(partial(Node, primitives.add), terms)
     fewest = next((n for n in range(FEW + 1) if n in (rows, columns)), 0)
     if fewest > 1 and is_view(x):
@@ -96,7 +109,7 @@ def _unfolded(node: Node) -> Node:
     pair, axis = (x, _flipped(y)), len(node.shape) - 1
     if any(map(_lies_by_columns, pair)):
         pair, axis = (_flipped(x), y), axis - 1
-    total = Node(primitives.reduce_sum, Node(primitives.multiply, *pair), axes=(axis,))
+    total = Node(primitives.reduce_sum, times(*pair), axes=(axis,))
     return Node(primitives.reshape, total, shape=node.shape)
 
 
@@ -104,7 +117,12 @@ MOST_FOLDED_AXES = 4
 
 # `matmul`, whose left operand has its axes from `rows` up to `inner` in place of its rows, and
 # those from `inner` on in place of its columns. Its right operand is widened as it is read.
-FOLDED_MATMUL = marker("folded_matmul", Kind.OPAQUE, lambda x, y, shape, **_: (shape, x.dtype))
+FOLDED_MATMUL = marker("folded_matmul", Kind.OPAQUE, lambda x, y, shape, dtype, **_: (shape, dtype))
+# `x @ y.T` from `x` as unsigned bytes, its scales, and a quantized `y` and its scales. There is a
+# scale for each `RUN` of columns, or for `y` one for each row.
+QUANTIZED_MATMUL = marker(
+    "quantized_matmul", Kind.OPAQUE, lambda x, _, y, __: ((x.shape[0], y.shape[0]), FLOAT32)
+)
 
 
 def fold_products(graph: Graph) -> Graph:

@@ -8,7 +8,7 @@ from itertools import chain
 
 from nnkit.graph import primitives
 from nnkit.graph.ir import SCAN, Graph, Node
-from nnkit.graph.passes.products import FEW
+from nnkit.graph.passes.products import FEW, QUANTIZED_MATMUL
 from nnkit.graph.primitives import Shape
 from nnkit.graph.sizes import Symbols, fixed, is_local, is_symbolic, upper_bound
 
@@ -35,7 +35,7 @@ def _few(node: Node) -> Shape:
     """The sizes that make a product one with a few vectors."""
     if node.primitive is primitives.matmul:
         return *node.shape[-2:], node.operands[0].shape[-1]
-    return node.operands[0].shape[:1] if node.primitive is SCAN else ()
+    return node.operands[0].shape[:1] if node.primitive in (SCAN, QUANTIZED_MATMUL) else ()
 
 
 def _remainders(node: Node, symbols: Symbols) -> Iterator[int]:

@@ -15,25 +15,29 @@ from nnkit.graph.primitives.base import (
     broadcast_shapes,
 )
 
+RUN = 32  # columns of a quantized matrix that are packed together; a group is some whole runs
+
 
 def _opaque(run: Callable[..., Array], infer: Callable[..., Inferred]) -> Primitive:
     return Primitive(run.__name__.lstrip("_"), Kind.OPAQUE, run, infer)
 
 
-def _matmul(xp: Any, x: Array, y: Array, transposed: bool, accumulator: DType) -> Array:
+def _matmul(
+    xp: Any, x: Array, y: Array, transposed: bool, accumulator: DType, dtype: DType
+) -> Array:
     """`x @ y` for stacks of matrices; with `transposed`, `y` is stored as a layer's weight is.
 
-    The operands and the result share a dtype. Products are summed in that of `accumulator`.
+    The operands share a dtype. Products are summed in that of `accumulator`, and given in `dtype`.
     """
     if x.dtype is not accumulator and x.dtype != accumulator:
-        wide = _matmul(xp, x.astype(accumulator), y.astype(accumulator), transposed, accumulator)
-        return wide.astype(x.dtype)
+        operands = x.astype(accumulator), y.astype(accumulator)
+        return _matmul(xp, *operands, transposed, accumulator, dtype).astype(dtype, copy=False)
     return xp.matmul(x, y.swapaxes(-1, -2) if transposed else y)
 
 
-def _infer_matmul(x: Shaped, y: Shaped, transposed: bool, accumulator: DType) -> Inferred:
+def _infer_matmul(x: Shaped, y: Shaped, transposed: bool, dtype: DType, **_: DType) -> Inferred:
     columns = y.shape[-2] if transposed else y.shape[-1]
-    return (*broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], columns), x.dtype
+    return (*broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], columns), dtype
 
 
 def _assemble(

@@ -7,13 +7,21 @@ from typing import Any
 
 import numba
 
-from nnkit.backends.cpu.kernels import matmul, recast, rows, scheduler, sparse
+from nnkit.backends.cpu.kernels import (
+    matmul,
+    microkernels,
+    quantized,
+    recast,
+    rows,
+    scheduler,
+    sparse,
+)
 from nnkit.backends.cpu.llvm import memory, nests
 from nnkit.backends.cpu.llvm.intrinsics import OPTIONS, NumbaVector, intrinsic
 from nnkit.graph.dtypes import NAMES
 
 _SIGNATURE = numba.int64(*[numba.int64] * 4)
-_MODULES = matmul, memory, recast, rows, scheduler, sparse
+_MODULES = matmul, memory, microkernels, quantized, recast, rows, scheduler, sparse
 _VOCABULARY = {name: getattr(module, name) for module in _MODULES for name in module.__all__}
 _VOCABULARY |= {name: NumbaVector(name) for name in NAMES}
 

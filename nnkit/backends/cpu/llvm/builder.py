@@ -29,10 +29,18 @@ class Scalar:
     def __init__(self, value: Value) -> None:
         self.value = builder.zext(value, I64)
 
+    @classmethod
+    def of(cls, number: int) -> "Scalar":
+        return cls(I64(number))
+
+    __floordiv__ = _arithmetic("udiv")  # of what is never negative
     __add__ = __radd__ = _arithmetic("add")
     __mul__ = __rmul__ = _arithmetic("mul")
     __sub__, __and__ = _arithmetic("sub"), _arithmetic("and_")
     __lt__, __gt__, __eq__, __ne__ = map(_comparison, ("<", ">", "==", "!="))
+
+    def __abs__(self) -> "Scalar":
+        return Scalar(call_llvm("llvm.abs.i64", I64, self.value, ir.IntType(1)(0)))
 
 
 Int: TypeAlias = Scalar | int

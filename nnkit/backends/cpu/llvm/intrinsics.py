@@ -41,6 +41,8 @@ def intrinsic(emit: Callable[..., Any]) -> Any:
 
     It takes and returns vectors, scalars and records of scalars. It also takes dtypes and classes.
     """
+    if inspect.ismethod(emit):  # Numba knows functions by their identity
+        emit = wraps(method := emit)(lambda *arguments: method(*arguments))
 
     def run(kinds: Sequence[Any], values: Sequence[Value]) -> Any:
         return emit(*map(_wrapped, kinds, values))

@@ -20,6 +20,7 @@ from nnkit.backends.cpu.llvm.builder import (
     call_llvm,
     i64,
     phi,
+    select,
 )
 from nnkit.backends.cpu.llvm.casts import cast
 from nnkit.backends.cpu.llvm.intrinsics import inlined, intrinsic
@@ -124,11 +125,13 @@ def _whole_or_masked(count: Int, whole: Callable[[], Any], masked: Callable[[], 
         return whole()
     if has_feature("avx512bw"):
         return masked()
+    return _either(builder.icmp_signed(">=", i64(count), I64(LANES)), whole, masked)
+
+
+def _either(condition: Value, usual: Callable[[], Any], other: Callable[[], Any]) -> Value:
     outcomes = []
-    with builder.if_else(
-        builder.icmp_signed(">=", i64(count), I64(LANES)), likely=True
-    ) as branches:
-        for branch, emit in zip(branches, (whole, masked), strict=True):
+    with builder.if_else(condition, likely=True) as branches:
+        for branch, emit in zip(branches, (usual, other), strict=True):
             with branch:
                 outcomes.append((emit(), builder.block))
     return None if outcomes[-1][0] is None else phi(*outcomes)
@@ -143,6 +146,41 @@ def load(dtype: str, address: Int, position: Int, count: Int) -> Vector:
         lambda: _masked_load("load", dtype, pointer, count),
     )
     return cast(Vector(stored, value), dtype)
+
+
+def load_words(dtype: str, address: Int, position: Int, count: Int) -> Vector:
+    """Sixteen int32 that hold the narrower elements there, with zeros from `count` elements on."""
+    pointer, size, full = _pointer(dtype, address, position), count * size_of(dtype), 4 * LANES
+    words, octets = vector_type("int32"), ir.VectorType(ir.IntType(8), full)
+
+    def whole() -> Value:
+        return builder.load(pointer, typ=words, align=1)
+
+    def masked() -> Value:
+        wanted = select(size > 0, size, 0)
+        if has_feature("avx512bw"):
+            bits = builder.sub(builder.shl(I64(1), wanted.value), I64(1))
+            mask = builder.bitcast(bits, ir.VectorType(ir.IntType(1), full))
+            name = f"llvm.masked.load.{type_suffix(octets)}.p0"
+            return builder.bitcast(
+                call_llvm(name, octets, pointer, I32(1), mask, octets(None)), words
+            )
+        slot = cgutils.alloca_once(builder, words, zfill=True)  # LLVM would branch on each byte
+        builder.store(words(None), slot)
+        target = _pointer("uint8", Scalar(builder.ptrtoint(slot, I64)), 0)
+        volatile = ir.IntType(1)(0)
+        call_llvm("llvm.memcpy.p0.p0.i64", ir.VoidType(), target, pointer, wanted.value, volatile)
+        return builder.load(slot)
+
+    is_whole = isinstance(size, int) and size >= full
+    return Vector("int32", whole() if is_whole else _either(size > full - 1, whole, masked))
+
+
+def load_few(dtype: str, address: Int, position: Int, count: int) -> Vector:
+    """`load` for a count that is known. The other lanes repeat these."""
+    few = ir.VectorType(vectors.element_type(dtype), count)
+    value = builder.load(_pointer(dtype, address, position), typ=few, align=1)
+    return Vector(dtype, value).shuffle([lane % count for lane in range(LANES)])
 
 
 @intrinsic
@@ -161,19 +199,33 @@ def store_one(x: Vector, address: Int, position: Int) -> None:
     builder.store(first, _pointer(x.dtype, address, position), align=1)
 
 
-def _pointers(dtype: str, address: Int, position: Int, stride: Int) -> Value:
-    addresses = iota(position, stride) * size_of(dtype) + Vector.of(address)
+def _pointers(dtype: str, address: Int, positions: Vector) -> Value:
+    addresses = positions * size_of(dtype) + Vector.of(address)
     return builder.inttoptr(addresses.value, ir.VectorType(ir.PointerType(), LANES))
+
+
+def pick(dtype: str, address: Int, positions: Vector, count: Int) -> Vector:
+    value = _masked_load("gather", dtype, _pointers(dtype, address, positions), count)
+    return cast(Vector(_stored_as(dtype), value), dtype)
 
 
 @intrinsic
 def gather(dtype: str, address: Int, position: Int, stride: Int, count: Int) -> Vector:
-    value = _masked_load("gather", dtype, _pointers(dtype, address, position, stride), count)
-    return cast(Vector(_stored_as(dtype), value), dtype)
+    return pick(dtype, address, iota(position, stride), count)
+
+
+def strided(dtype: str, address: Int, position: Int, stride: Scalar, count: Int) -> Vector:
+    """`gather`, or `load` where the stride turns out to be 1."""
+    value = _either(
+        stride == 1,
+        lambda: load(dtype, address, position, count).value,
+        lambda: gather(dtype, address, position, stride, count).value,
+    )
+    return Vector(dtype, value)
 
 
 def scatter(x: Vector, address: Int, position: Int, stride: Int, count: Int) -> None:
-    pointers = _pointers(x.dtype, address, position, stride)
+    pointers = _pointers(x.dtype, address, iota(position, stride))
     _masked_store("scatter", cast(x, _stored_as(x.dtype)).value, pointers, count)
 
 
@@ -182,9 +234,14 @@ def prefetch(dtype: str, address: Int, position: Int) -> None:
     call_llvm("llvm.prefetch.p0", ir.VoidType(), pointer, *to_read_data_and_keep)
 
 
-def stream(dtype: str, address: Int, position: Int, count: Int) -> Any:
-    """A load that also prefetches a page ahead, where the hardware prefetcher does not look."""
+def prefetch_ahead(dtype: str, address: Int, position: Int) -> None:
+    """A page ahead, where the hardware prefetcher does not look."""
     prefetch(dtype, address + _LOOK_AHEAD, position)
+
+
+def stream(dtype: str, address: Int, position: Int, count: Int) -> Any:
+    """A load of what is read once, in order."""
+    prefetch_ahead(dtype, address, position)
     return load(dtype, address, position, count)
 
 

@@ -32,9 +32,15 @@ def vectors_peeled(start: Int, stop: Scalar) -> Iterator[tuple[Scalar, Int]]:
         yield whole, stop - whole
 
 
+def whole_vectors(start: Int, stop: Scalar) -> Iterator[tuple[Scalar, Int]]:
+    """`vectors` for a range that is known to leave no remainder."""
+    for index in loop(start, stop, LANES):
+        yield index, LANES
+
+
 VOCABULARY: dict[str, Any] = {
     **vars(memory),
     **ufuncs.BY_NAME,
     **{name: name for name in NAMES},
-    **{x.__name__: x for x in (Variable, least, loop, vectors, vectors_peeled)},
+    **{x.__name__: x for x in (Variable, least, loop, vectors, vectors_peeled, whole_vectors)},
 }

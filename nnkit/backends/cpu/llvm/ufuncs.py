@@ -7,10 +7,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from nnkit.backends.cpu.llvm import transcendental
-from nnkit.backends.cpu.llvm.builder import Int, builder
+from nnkit.backends.cpu.llvm.builder import Int, builder, least
 from nnkit.backends.cpu.llvm.casts import HALVES, cast
+from nnkit.backends.cpu.llvm.memory import load
 from nnkit.backends.cpu.llvm.transcendental import from_c_library
 from nnkit.backends.cpu.llvm.vectors import Vector, bits_of, first_lanes, unless_any, where
+from nnkit.backends.cpu.target import LANES
 from nnkit.graph.primitives.elementwise import FORMULAS, floor_divide, floor_divmod, remainder
 
 
@@ -119,7 +121,7 @@ def _extremes(dtype: str) -> tuple[float, float]:
 def _reduction(
     name: str, combine: Callable[[Vector, Vector], Vector], identity: Callable[[str], float]
 ) -> dict[str, Callable[..., Vector]]:
-    """A reduction's three phases: an accumulator, each addition to it, and merging its lanes."""
+    """A reduction's phases: an accumulator, each addition to it, and merging its lanes."""
 
     def start(dtype: str) -> Vector:
         # A chain of masks is slow, and 16-bit floats have no arithmetic of their own.
@@ -135,7 +137,21 @@ def _reduction(
             return merged
         return where((total != total).reduce("or"), math.nan, merged)
 
-    return {f"{name}_start": start, f"{name}_step": step, f"{name}_across": across}
+    def rows(dtype: str, totals: Int, count: Int) -> Vector:
+        """`across` for `count` accumulators in memory, each into a lane, in the same order."""
+        merged: list[Vector] = [
+            load(dtype, totals, least(n, count - 1) * LANES, LANES) for n in range(LANES)
+        ]
+        while len(merged) > 1:
+            half = len(merged) // 2
+            picks = [lane // half * 2 * half + lane % half for lane in range(LANES)]
+            merged = [
+                combine(x.shuffle(picks, y), x.shuffle([n + half for n in picks], y))
+                for x, y in zip(merged[::2], merged[1::2], strict=True)
+            ]
+        return merged[0]
+
+    return {f"{name}_{phase.__name__}": phase for phase in (start, step, across, rows)}
 
 
 BY_NAME: dict[str, Callable[..., Vector]] = {

@@ -160,6 +160,15 @@ def where(condition: Vector, x: Vector | float, y: Vector | float) -> Vector:
     return model.holding(builder.select(condition.value, model.like(x).value, model.like(y).value))
 
 
+def transposed(square: Sequence[Vector]) -> list[Vector]:
+    """Each of four perfect shuffles rotates an element's index by one bit."""
+    half = LANES // 2
+    zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
+    for _ in range(LANES.bit_length() - 1):
+        square = [square[n].shuffle(picks, square[n + half]) for n in range(half) for picks in zips]
+    return list(square)
+
+
 def unless_any(unusual: Vector, quick: Vector, general: Callable[[], Vector]) -> Vector:
     """`quick`; or, in the rare case that any lane is unusual, what `general` then computes."""
     before = builder.block

@@ -1,16 +1,34 @@
-"""Lowers a matrix product. Its kernel splits it among threads, by stack, by rows or by columns."""
+"""Lowers a matrix product: picks its micro-kernel, and how that reads the left operand."""
 
+from dataclasses import replace
 from math import prod
 
-from nnkit.backends.cpu.target import LANES, PANEL_DEPTH, PANEL_ROWS
-from nnkit.backends.cpu.tasks import Axis, MatmulArgs, Scratch, StackAxis, Task, calling, parts_for
+from nnkit.backends.cpu.target import LANES, PANEL_DEPTH, PANEL_ROWS, dot_instructions
+from nnkit.backends.cpu.tasks import (
+    Axis,
+    MatmulArgs,
+    MatvecArgs,
+    Scratch,
+    StackAxis,
+    Task,
+    parts_for,
+)
+from nnkit.backends.plans import CPU_TARGET
 from nnkit.graph import primitives
-from nnkit.graph.ir import Node
+from nnkit.graph.dtypes import is_bfloat16
+from nnkit.graph.ir import Node, Target
 from nnkit.graph.layouts import Layout, layout_of
+from nnkit.graph.passes.products import FEW
+from nnkit.graph.primitives import RUN
 from nnkit.graph.sizes import exceeds
 
 _WORTH_A_THREAD = 1 << 19  # multiply-adds
+_WORTH_STREAMING = 1 << 14  # bytes of weights
 _WIDE = 1024
+
+
+def native_target() -> Target:
+    return replace(CPU_TARGET, multiplies_bfloat16=bool(dot_instructions("bfloat16")))
 
 
 def product_task(node: Node, threads: int) -> Task:
@@ -26,12 +44,11 @@ def product_task(node: Node, threads: int) -> Task:
         return matrix.over((*stack, *matrix.shape[own:])).strides[: len(stack)]
 
     strides = along_stack(x, first_row), along_stack(y, -2), result.strides
-    axes, copied, copy_bytes = [*map(Axis, x.shape, x.strides)], 0, 0
-    row_axes, inner_axes = axes[first_row:first_inner], axes[first_inner:]
-    if len(row_axes) == len(inner_axes) == 1 and _is_worth_copying(x, columns, inner):
-        run = PANEL_DEPTH + 1
-        row_axes, inner_axes = [Axis(PANEL_ROWS, run * LANES), Axis(LANES, 1)], [Axis(run, LANES)]
-        copied, copy_bytes = x.strides[-1], PANEL_ROWS * run * node.dtype.itemsize
+    axes = [*map(Axis, x.shape, x.strides)]
+    row_axes = axes[first_row:first_inner][::-1] or [Axis(1, 0)]
+    inner_axes = axes[first_inner:][::-1] or [Axis(1, 0)]
+    micro, copies = _micro_kernel(node, row_axes, inner_axes, inner)
+    copy_bytes = copies * PANEL_ROWS * (PANEL_DEPTH + 1) * node.dtype.itemsize
     parts = parts_for(threads, node.size * inner // _WORTH_A_THREAD)
     args = MatmulArgs(
         x=x,
@@ -44,20 +61,59 @@ def product_task(node: Node, threads: int) -> Task:
         inner=inner,
         y_down=y.strides[-2],
         y_across=y.strides[-1],
-        row_axes=row_axes[::-1] or [Axis(1, 0)],
-        inner_axes=inner_axes[::-1] or [Axis(1, 0)],
+        row_axes=row_axes,
+        inner_axes=inner_axes,
         parts=parts,
-        copied_across=copied,
         copy=Scratch(copy_bytes),
+        copy_bytes=copy_bytes,
+        x_scales=x,
+        y_scales=y,
     )
-    return Task(calling("matmul", node.dtype, y.base.dtype), args, parts, parts)
+    return Task(f"kernel = matmul({micro}, {copies})\n", args, parts, parts)
 
 
-def _is_worth_copying(x: Layout, columns: int, inner: int) -> bool:
-    """Whether `x` is a wide matrix, transposed, whose columns would evict each other from cache."""
-    least = PANEL_DEPTH // 2 - 1
-    return (
-        x.strides[-2] == 1
-        and x.strides[-1] >= _WIDE
-        and all(exceeds(n, least) for n in (columns, inner))
+def _micro_kernel(node: Node, rows: list[Axis], inner: list[Axis], depth: int) -> tuple[str, bool]:
+    """Its source, and whether `x` is copied for it. The axes are those of `x`, innermost first."""
+    left, right = (x.dtype for x in node.operands)
+    if is_bfloat16(left) and left == right and dot_instructions("bfloat16"):
+        if inner[0].stride == 1 and (len(inner) == 1 or not inner[0].size % 2):
+            return "Pairs()", False
+        if rows[0].stride == 1 and (len(rows) == 1 or exceeds(rows[0].size, LANES // 2 - 1)):
+            return "Pairs()", True
+    # The columns of a wide matrix, transposed, would evict each other from cache.
+    is_wide = len(rows) == len(inner) == 1 and rows[0].stride == 1 and inner[0].stride >= _WIDE
+    copies = is_wide and all(exceeds(n, PANEL_DEPTH // 2 - 1) for n in (node.shape[-1], depth))
+    return f"MicroKernel('{node.dtype}', '{left}', '{right}')", copies
+
+
+def quantized_task(node: Node, threads: int) -> Task:
+    (x, x_scales, y, y_scales), result = map(layout_of, node.operands), layout_of(node)
+    (rows, inner), (columns, row_bytes) = x.shape, y.shape
+    kind = f"'{y.base.dtype}', '{y_scales.base.dtype}', {y_scales.shape[1] != 1}"
+    if type(rows) is int and rows <= FEW:
+        parts = parts_for(threads, columns * row_bytes // _WORTH_STREAMING)
+        size = rows * -(-row_bytes // (4 * LANES)) * 16 * LANES
+        given = columns, inner // RUN, row_bytes, parts, Scratch(size), size
+        args = MatvecArgs(x, x_scales, y, y_scales, result, *given)
+        return Task(f"kernel = matvec({kind}, {rows})\n", args, parts, parts)
+    parts = parts_for(threads, node.size * inner // _WORTH_A_THREAD)
+    tiled = MatmulArgs(
+        x=x,
+        y=y,
+        result=result,
+        items=1,
+        stack_axes=[],
+        rows=rows,
+        columns=columns,
+        inner=inner,
+        y_down=1,
+        y_across=row_bytes,
+        row_axes=[Axis(rows, inner)],
+        inner_axes=[Axis(inner, 1)],
+        parts=parts,
+        copy=Scratch(0),
+        copy_bytes=0,
+        x_scales=x_scales,
+        y_scales=y_scales,
     )
+    return Task(f"kernel = matmul(Bytes({kind}))\n", tiled, parts, parts)

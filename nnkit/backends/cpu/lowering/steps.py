@@ -5,7 +5,7 @@ from itertools import compress
 
 from nnkit.backends.cpu.lowering.codegen import loop_task
 from nnkit.backends.cpu.lowering.loops import each_task, scan_task
-from nnkit.backends.cpu.lowering.products import product_task
+from nnkit.backends.cpu.lowering.products import native_target, product_task, quantized_task
 from nnkit.backends.cpu.target import LANES, sparse_stretch
 from nnkit.backends.cpu.tasks import (
     IndexArgs,
@@ -19,11 +19,10 @@ from nnkit.backends.cpu.tasks import (
     shared_out,
 )
 from nnkit.backends.nests import Nest, assembling
-from nnkit.backends.plans import CPU_TARGET
 from nnkit.graph import primitives
 from nnkit.graph.ir import CHECK, EACH, Graph, Node
 from nnkit.graph.layouts import Layout, layout_of
-from nnkit.graph.passes.products import FOLDED_MATMUL
+from nnkit.graph.passes.products import FOLDED_MATMUL, QUANTIZED_MATMUL
 from nnkit.graph.pipeline import schedule
 from nnkit.graph.primitives import Primitive
 from nnkit.graph.schedule.memory import Memory
@@ -86,7 +85,7 @@ class Lowering:
     def _nested(self, body: Graph, shifts: Sequence[int], bands: int, parts: int) -> Nested:
         key = spelled((body, shifts, bands, parts))
         if key not in self._bodies:
-            graph, memory = schedule(body, CPU_TARGET)
+            graph, memory = schedule(body, native_target())
             tasks = [x for step in memory.steps for x in Lowering(1).tasks_of(step, memory)]
             assert all(x is not PAUSE for x in tasks), f"an op in a loop needs a kernel:\n{graph}"
             self._bodies[key] = Nested(tasks, memory, shifts, bands, parts)
@@ -158,6 +157,7 @@ _KERNELS: dict[Primitive, Callable[[Node, int], list[Task]]] = {
     CHECK: lambda node, threads: [Task(CHECK_SOURCE, [layout_of(node.operands[0])])],
     primitives.matmul: lambda node, threads: [product_task(node, threads)],
     FOLDED_MATMUL: lambda node, threads: [product_task(node, threads)],
+    QUANTIZED_MATMUL: lambda node, threads: [quantized_task(node, threads)],
     primitives.assemble: _assemble,
     primitives.take: lambda node, threads: [_indexed(node, node.operands[0], threads)],
     primitives.scatter_add: lambda node, threads: [

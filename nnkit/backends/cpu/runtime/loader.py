@@ -23,7 +23,7 @@ from nnkit.interrupts import atomic
 _COMPILED_FROM = (
     *("backends/cpu/kernels/*.py", "backends/cpu/llvm/*.py", "backends/cpu/runtime/loader.py"),
     *("backends/cpu/target.py", "backends/cpu/tasks.py", "backends/cpython.py"),
-    *("graph/dtypes.py", "graph/primitives/elementwise.py"),
+    *("graph/dtypes.py", "graph/primitives/*.py"),
 )
 _CHECKSUM_BYTES = 16
 _addresses: dict[str, int] = {}
