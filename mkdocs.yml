@@ -16,6 +16,7 @@ nav:
       - modules.md
       - layers.md
       - visitors.md
+      - dtypes.md
       - optimizers.md
       - checkpoints.md
       - command.md

@@ -31,6 +31,7 @@ def _dtype_code(capsule: object) -> ctypes.c_uint8:
 def export(x: Tensor, **options: Any) -> object:
     """`Tensor.__dlpack__`. A tensor that shares its memory with others first takes its own."""
     x._require_readable()
+    x = x.detach() if x.scheme else x
     # A broadcast repeats its memory, and PyTorch aborts on a reversal.
     is_forward = min(x._array().strides, default=1) > 0
     if not (is_forward and is_foreign(x._data)):

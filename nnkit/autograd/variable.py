@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
 from nnkit.autograd.tensor import Tensor
-from nnkit.backends.devices import device_name, device_of
+from nnkit.backends.devices import device_of
 from nnkit.backends.sharing import is_standalone, is_unique
 from nnkit.core import edits
 from nnkit.core.dispatch import read, require_current
 from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, as_array_like, is_tensor, narrow
-from nnkit.core.storage import Empty, Storage
+from nnkit.core.storage import Empty, Quantized, Storage, type_of
 from nnkit.errors import DeviceError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import DType
@@ -64,14 +65,16 @@ class Variable(Tensor):
         old, new = self._data, value._data
         if type(old) is type(new) is np.ndarray and old.dtype is new.dtype:
             return False
-        retyped = _type_of(new) != _type_of(old)
+        retyped = type_of(new) != type_of(old)
+        if self.scheme:
+            edits.forbid_while_tracing("a quantized field")
         if retyped:
             edits.forbid_while_tracing("a field's dtype, device or emptiness")
         return retyped
 
     def _write(self, value: Tensor) -> None:
-        """Takes the storage of `value`, whatever its dtype and device. It may be empty."""
-        data = value._data if value.is_empty else read(value)
+        """Takes the storage of `value`, whatever its dtype, device and scheme. It may be empty."""
+        data = value._data if type(value._data) in (Empty, Quantized) else read(value)
         retyped = self._admit(value)
         if modes.trace is not None:
             modes.trace.write(self, data)
@@ -110,7 +113,7 @@ class Variable(Tensor):
     def placeholder(self, dtype: DType | None = None, device: str | None = None) -> Tensor:
         """A tensor with no value. A visitor returns it to leave this field empty."""
         dtype = self.dtype if dtype is None else dtype
-        return Tensor.wrap(Empty(self.shape, dtype, device or self.device))
+        return Tensor.wrap(Empty(self.shape, dtype, device or self.device, self.scheme))
 
     def _twin(self, data: Storage) -> Self:
         """A field like this one that holds `data`, to read from."""
@@ -138,12 +141,12 @@ def _overwrite(xp: Any, table: Storage, indices: Storage, rows: Storage) -> Stor
 _OVERWRITE = Primitive("overwrite", Kind.OPAQUE, _overwrite, primitives.put.infer)
 
 
-def _type_of(data: Storage) -> tuple[object, ...]:
-    return data.dtype, device_name(data), type(data) is Empty
-
-
 def standalone(array: Storage) -> Storage:
     """Storage that a field may take: `array` itself, or else a copy."""
+    if type(array) is Quantized:
+        parts = {part: standalone(getattr(array, part)) for part in ("integers", "scales")}
+        is_same = all(getattr(array, part) is x for part, x in parts.items())
+        return array if is_same else replace(array, **parts)
     if type(array) is Empty or (is_standalone(array) and array.flags.c_contiguous):
         return array
     return device_of(array).run(primitives.copy, [array], {})

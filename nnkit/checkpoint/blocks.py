@@ -1,6 +1,6 @@
 """Tensors that come a block at a time, so that no tool has to hold a whole one."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from itertools import product
 from math import prod
@@ -86,6 +86,19 @@ def beside(tensor: Blockwise, array: Block) -> Iterator[tuple[Block, Block]]:
     for (window, _), block in zip(windows(tensor.spec.shape), tensor.blocks(), strict=True):
         cuts = zip(window[:-1], array.shape, strict=False)
         yield block, array[(*(slice(None) if size == 1 else cut for cut, size in cuts), ...)]
+
+
+def recut(pieces: Iterator[Block], shapes: Iterable[Shape]) -> Iterator[Block]:
+    """The elements of the pieces, in their order, as contiguous arrays of these shapes."""
+    held: list[Block] = []
+    for shape in shapes:
+        size = prod(shape)
+        while sum(map(len, held)) < size:
+            held.append(next(pieces).reshape(-1))
+        flat = held[0] if len(held) == 1 else np.concatenate(held)
+        held = [flat[size:]] if len(flat) > size else []
+        yield flat[:size].reshape(shape)
+    next(pieces, None)  # lets their source finish
 
 
 def fill(array: Block, tensor: Blockwise) -> Block:

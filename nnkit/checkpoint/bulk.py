@@ -20,6 +20,7 @@ from nnkit.backends import allocation, threads
 from nnkit.checkpoint.blocks import Blockwise, fill, whole
 from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.files import reporting
+from nnkit.checkpoint.specs import TensorSpec
 
 _Map: TypeAlias = Callable[..., Iterator[Any]]
 
@@ -52,7 +53,7 @@ def read_all(tensors: Mapping[str, Blockwise]) -> dict[str, NDArray[Any]]:
     arrays: dict[str, Any] = dict.fromkeys(tensors)
     with _workers(size) as each:
         _read_runs(runs, tensors, each, arrays)
-        empties = [np.ndarray(x.array_shape, x.dtype, _allocate(x.nbytes)) for x in large.values()]
+        empties = list(map(allocated, large.values()))
         arrays.update(zip(large, each(fill, empties, map(others.pop, large)), strict=True))
     arrays.update(zip(others, map(whole, others.values()), strict=True))
     return arrays
@@ -104,6 +105,11 @@ def _read_runs(
             if checksum not in (None, checksum_of(spec.label + piece[at : at + spec.nbytes])):
                 raise file.mismatch(own_name)
             arrays[name] = np.ndarray(spec.array_shape, spec.dtype, memory, at)
+
+
+def allocated(spec: TensorSpec) -> NDArray[Any]:
+    """An empty array. A large one has a mapping of its own, so it leaves no hole in the heap."""
+    return np.ndarray(spec.array_shape, spec.dtype, _allocate(spec.nbytes))
 
 
 def _allocate(size: int) -> Any:

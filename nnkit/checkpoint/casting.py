@@ -1,4 +1,4 @@
-"""Casts tensors as their blocks pass, or many arrays at once, and dequantizes."""
+"""Casts tensors as their blocks pass, or many arrays at once."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,9 +9,7 @@ from numpy.typing import NDArray
 from nnkit.backends.allocation import allocator_for
 from nnkit.backends.devices import kernels_allowed
 from nnkit.backends.narrowing import FEW, narrowed
-from nnkit.backends.numpy_executor import quiet
-from nnkit.checkpoint.blocks import Block, Blockwise, Computed, beside, whole
-from nnkit.checkpoint.contents import Contents
+from nnkit.checkpoint.blocks import Block, Blockwise, Computed
 from nnkit.checkpoint.specs import spec_of
 from nnkit.graph.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, is_half
 from nnkit.interrupts import uninterrupted
@@ -61,18 +59,3 @@ def _cast_natively(names: list[str], arrays: list[Block], results: list[Block]) 
     for at in recast(arrays, results):  # an overflow, or a NaN that NumPy gives other bits
         results[at] = narrowed(arrays[at], results[at].dtype, f"{names[at]!r:.200}")
     return results
-
-
-def dequantized(tensor: Blockwise, scale: Blockwise) -> Blockwise:
-    def blocks() -> Iterator[Block]:
-        for block, factor in beside(tensor, whole(scale)):
-            yield np.asarray(quiet.run(np.multiply, block, factor, dtype=factor.dtype))
-
-    return Computed(spec_of(scale.spec.dtype_name, tensor.spec.shape), blocks)
-
-
-def as_floats(contents: Contents) -> Contents:
-    """The contents with floats in place of quantized tensors, and without their scales."""
-    scales, tensors = contents.manifest.scales or {}, contents.tensors
-    restored = {name: dequantized(tensors[name], tensors[scale]) for name, scale in scales.items()}
-    return contents.replacing({**tensors, **restored}, scales=None).without({*scales.values()})

@@ -38,11 +38,15 @@ class Contents(NamedTuple):
         copies = {new: old for new, old in ties.items() if old in self.tensors and new not in kept}
         if not copies:
             return self
-        scales = self.manifest.scales or {}
+
+        def copied(table: Mapping[str, Any]) -> dict[str, Any]:
+            return {**table, **{new: table[old] for new, old in copies.items() if old in table}}
+
         return self.replacing(
-            {**self.tensors, **{new: self.tensors[old] for new, old in copies.items()}},
+            copied(self.tensors),
             ties={new: old for new, old in ties.items() if new not in copies},
-            scales={**scales, **{new: scales[old] for new, old in copies.items() if old in scales}},
+            scales=copied(self.manifest.scales or {}),
+            layouts=copied(self.manifest.layouts or {}),
             full_precision=marked
             and sorted({*marked, *(new for new, old in copies.items() if old in marked)}),
         )
@@ -80,7 +84,7 @@ class Contents(NamedTuple):
             pairs = ((stored(name), value) for name, value in (table or {}).items())
             return table and {name: value for name, value in pairs if name is not None}
 
-        _, scalars, streams, ties, marked, scales = self.manifest
+        _, scalars, streams, ties, marked, scales, layouts = self.manifest
         pairs = [(further(new), stored(old)) for new, old in (ties or {}).items()]
         return self.replacing(
             keyed(self.tensors),
@@ -89,4 +93,5 @@ class Contents(NamedTuple):
             ties=ties and {new: old for new, old in pairs if new != old and None not in (new, old)},
             full_precision=marked and sorted(keyed(dict.fromkeys(marked))),
             scales=scales and {name: stored(scale) for name, scale in keyed(scales).items()},
+            layouts=keyed(layouts),
         )

@@ -16,7 +16,7 @@ from nnkit.checkpoint.entries import Entry, File
 from nnkit.checkpoint.files import PathLike, reporting
 from nnkit.checkpoint.formats import detect, shards
 from nnkit.checkpoint.formats.listing import Listing
-from nnkit.checkpoint.manifest import Manifest
+from nnkit.checkpoint.manifest import Layout, Manifest
 from nnkit.checkpoint.names import unknown_key
 from nnkit.errors import ArgumentError, CheckpointError, MissingFileError
 from nnkit.interrupts import collector_paused
@@ -73,8 +73,11 @@ class Checkpoint(Mapping[str, NDArray[Any]]):
     def _reconciled(self, manifest: Manifest) -> Manifest:
         """The manifest with only the ties that the tensors bear out. Raises for a bad scale."""
         entries, scales = self.entries, manifest.scales or {}
+        layouts = manifest.layouts or {}
+        if unscaled := layouts.keys() - scales.keys():
+            raise self.files[0].damaged(f"{min(unscaled)!r:.200} has a layout and no scale")
         for name, scale in scales.items():
-            if not _scales(entries.get(scale), entries.get(name)):
+            if not _scales(entries.get(scale), entries.get(name), layouts.get(name)):
                 raise self.files[0].damaged(f"{scale!r:.200} is not a scale for {name!r:.200}")
         if not (ties := manifest.ties):
             return manifest
@@ -159,9 +162,11 @@ class Checkpoint(Mapping[str, NDArray[Any]]):
         self.close()
 
 
-def _scales(scale: Entry | None, tensor: Entry | None) -> bool:
+def _scales(scale: Entry | None, tensor: Entry | None, layout: Layout | None) -> bool:
     if scale is None or tensor is None:
         return False
+    if layout is not None:
+        return layout.fits(tensor.spec, scale.spec)
     own, full = scale.spec.shape, tensor.spec.shape
     fits = len(own) == len(full) and all(x in (1, y) for x, y in zip(own, full, strict=True))
     kinds = scale.spec.code in ("F32", "F64") and tensor.spec.code in ("I8", "I16")

@@ -11,7 +11,6 @@ import numpy as np
 
 from nnkit.checkpoint import paths
 from nnkit.checkpoint.blocks import hold
-from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import AtomicFile, PathLike, committing, folder_of, making, reporting
 from nnkit.checkpoint.formats import safetensors, shards
@@ -19,6 +18,7 @@ from nnkit.checkpoint.formats.safetensors import METADATA
 from nnkit.checkpoint.manifest import KEYS, Manifest
 from nnkit.checkpoint.names import abridged
 from nnkit.checkpoint.reader import Checkpoint
+from nnkit.checkpoint.scaled import as_floats
 from nnkit.errors import ArgumentError, CheckpointError, DTypeError, FileError
 
 Size: TypeAlias = int | float | str  # bytes, or such as "500MB" or "2GiB"
@@ -124,7 +124,7 @@ def _refuse_part(old: str, contents: Contents, replaceable: Collection[str] | No
 def _rest_of(whole: Contents, part: Contents) -> Collection[str]:
     """The rest of `whole`, if one of its keys has just the names and shapes of `part`."""
     stored = {name: x.spec.shape for name, x in whole.untied().tensors.items()}
-    shapes = {name: x.spec.shape for name, x in part.untied().tensors.items()}
+    shapes = {name: x.spec.shape for name, x in as_floats(part).untied().tensors.items()}
     first = min(shapes, default="")
     for key in (name.removesuffix(first) for name in stored if name.endswith(f".{first}")):
         if shapes == {x.removeprefix(key): stored[x] for x in stored if x.startswith(key)}:

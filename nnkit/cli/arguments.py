@@ -31,6 +31,10 @@ def _number(text: str) -> float:
         raise ArgumentTypeError(f"expected a number, got {text!r}") from None
 
 
+def _group(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
 def _numbers(text: str) -> list[float]:
     return [_number(number) for number in text.split(",")]
 
@@ -85,7 +89,12 @@ _COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
         {
             "source": _SOURCE,
             "target": _TARGET,
-            "--dtype": {"choices": ["int8", "int16"], "help": "int8 by default"},
+            "--dtype": {"choices": ["int4", "int8", "int16"], "help": "int8 by default"},
+            "--group": {
+                "type": _group,
+                "metavar": "N",
+                "help": 'the columns that share a scale: a multiple of 32, or "row"',
+            },
             "--per": {
                 "choices": ["channel", "tensor"],
                 "help": "what shares a scale; a channel by default",

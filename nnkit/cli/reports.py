@@ -120,6 +120,8 @@ def draw(found: Description) -> list[str]:
     blank = [""] * len(_STATISTICS) * measured
     notes = dict.fromkeys(found.full_precision, "full precision")
     notes |= dict.fromkeys(found.scales, "quantized")
+    for name, layout in found.layouts.items():
+        notes[name] = f"{layout.scheme}, {layout.width} wide" + ", transposed" * layout.transposed
     cells = {
         name: [
             *(info.dtype, str(list(info.shape)), size(info.bytes)),

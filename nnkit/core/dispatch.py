@@ -12,7 +12,7 @@ from nnkit.backends.numpy_executor import CPU
 from nnkit.core import cache
 from nnkit.core.cache import LARGE_PRIMITIVE
 from nnkit.core.modes import modes, set_grad_enabled, watched_by
-from nnkit.core.storage import Storage, TensorBase
+from nnkit.core.storage import Quantized, Storage, TensorBase, dense
 from nnkit.core.tape import VJP, CustomTapeNode, Op, OpTapeNode, TapeNode, edges_of
 from nnkit.core.tracing import is_pending
 from nnkit.errors import CompileError, Error
@@ -38,6 +38,8 @@ def apply(op: Op, *operands: TensorBase, **params: Any) -> Tensor:
             if data.size >= op.threshold:
                 is_large = True
         elif trace is None:
+            if any(type(x._data) is Quantized for x in operands):
+                return apply(op, *map(dense, operands), **params)
             device = _common_device(operands)
 
     if trace is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
@@ -9,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.backends.devices import device_name, device_of
-from nnkit.core.modes import modes
+from nnkit.core.modes import modes, untraced
+from nnkit.core.schemes import Scheme
 from nnkit.errors import CompileError, DTypeError, EmptyFieldError, GradientError, ShapeError
-from nnkit.graph.dtypes import DType, DTypeLike, is_floating, is_half
+from nnkit.graph.dtypes import DType, DTypeLike, as_dtype, is_floating, is_half
 from nnkit.graph.ir import Node
 from nnkit.graph.primitives import Array, Shape
 from nnkit.interrupts import imported
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
     from nnkit.core.tape import TapeNode
 
-Storage: TypeAlias = Any  # an array, a `Node` while tracing, or `Empty`
+Storage: TypeAlias = Any  # an array, a `Node` while tracing, `Empty` or `Quantized`
 Source: TypeAlias = "TapeNode | TensorBase"
 
 
@@ -30,6 +32,37 @@ class Empty(NamedTuple):
     shape: Shape
     dtype: DType
     device: str
+    scheme: Scheme | None = None  # in which its values are to be quantized
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Quantized:
+    """The storage of a matrix as integers and scales, which are never overwritten.
+
+    `shape` and `dtype` are those of the values that they stand for, and that any operation reads.
+    """
+
+    integers: Storage
+    scales: Storage
+    scheme: Scheme
+    shape: Shape
+    dtype: DType
+
+    @property
+    def device(self) -> str:
+        return device_name(self.integers)
+
+
+def type_of(data: Storage) -> tuple[object, ...]:
+    """All that a trace assumes of a field's storage, beside its shape."""
+    scales = data.scales.dtype if type(data) is Quantized else None
+    return data.dtype, device_name(data), type(data) is Empty, getattr(data, "scheme", None), scales
+
+
+def dense(tensor: TensorBase) -> TensorBase:
+    """The tensor itself or, if it is quantized, its values."""
+    is_quantized = type(tensor._data) is Quantized
+    return imported("nnkit.ops.quantization").dequantized(tensor) if is_quantized else tensor
 
 
 class Wrap(Protocol):
@@ -92,7 +125,17 @@ class TensorBase:
 
     @property
     def nbytes(self) -> int:
+        """The memory that it takes, or will take once it has a value."""
+        if type(data := self._data) is Quantized:
+            return int(data.integers.nbytes + data.scales.nbytes)
+        if scheme := self.scheme:
+            return sum(as_dtype(x).itemsize * prod(shape) for x, shape in scheme.parts(*self.shape))
         return self.size * self.dtype.itemsize
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """How this field is quantized, as `bits` and `group`; None if it is not."""
+        return getattr(self._data, "scheme", None)
 
     @property
     def is_floating(self) -> bool:
@@ -132,6 +175,9 @@ class TensorBase:
                 "this tensor was made while nn.compile traced a function, and has no value; "
                 "return it from the function instead of keeping it"
             )
+        if type(self._data) is Quantized:
+            with untraced():
+                return dense(self)._data
         return self._data
 
     def _forbid_while_tracing(self) -> None:

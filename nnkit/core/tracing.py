@@ -12,7 +12,7 @@ import numpy as np
 
 from nnkit.backends.devices import common_device, device_of
 from nnkit.core.modes import modes
-from nnkit.core.storage import TensorBase
+from nnkit.core.storage import Quantized, TensorBase, dense
 from nnkit.errors import Error
 from nnkit.graph.dtypes import FLOAT64, DType
 from nnkit.graph.ir import (
@@ -74,9 +74,10 @@ class Trace:
         self.gpu: str | None = None
         self._nodes: dict[Node, None] = {}
         self._constants: dict[int, tuple[object, Node]] = {}
-        self._field_inputs: dict[int, Node] = {}
+        self._field_inputs: dict[object, Node] = {}
         self.arguments: list[Node] = []
         self.fields: dict[Node, Variable] = {}
+        self.parts: dict[Node, str] = {}  # of the inputs of quantized fields
         self.resizable: list[Variable] = []
         self.hosts: dict[Node, HostInput] = {}
         self.writes: dict[Node, Node] = {}
@@ -117,6 +118,8 @@ class Trace:
     def read(self, tensor: TensorBase) -> Node:
         if type(tensor._data) is Node and tensor._data in self._nodes:
             return tensor._data
+        if type(tensor._data) is Quantized:
+            return self.read(dense(tensor))
         if tensor.is_mutable:
             target = self._input_for(tensor)
             return self.writes.get(target, target)
@@ -136,6 +139,14 @@ class Trace:
             node = self.add_on(field.device, INPUT, shape=shape, dtype=array.dtype)
             self._field_inputs[id(field)], self.fields[node] = node, field
         return self._field_inputs[id(field)]
+
+    def read_part(self, field: Any, part: str) -> Node:
+        """The "integers" or the "scales" of a quantized field."""
+        if (key := (id(field), part)) not in self._field_inputs:
+            array = getattr(field._data, part)
+            node = self.add_on(field.device, INPUT, shape=array.shape, dtype=array.dtype)
+            self._field_inputs[key], self.fields[node], self.parts[node] = node, field, part
+        return self._field_inputs[key]
 
     def _symbolic_shape(self, field: Any) -> Shape:
         """These symbols follow those of the arguments."""

@@ -8,7 +8,7 @@ import xxhash
 
 from nnkit.autograd.tensor import Tensor
 from nnkit.checkpoint.files import PathLike
-from nnkit.core.storage import Empty, Storage
+from nnkit.core.storage import Empty, Quantized, Storage
 from nnkit.graph.ir import Node
 from nnkit.graph.primitives import Array
 
@@ -31,6 +31,7 @@ class Origin(NamedTuple):
         """Neighbouring values, so that only one page of a mapped file is read."""
         if type(data) is Empty or type(data) is Node:
             return None
+        data = data.integers if type(data) is Quantized else data
         start = max(data.size - _EXCERPT, 0) // 2
         if type(data) is not np.ndarray:
             excerpt = Tensor.wrap(data).flatten()[start : start + _EXCERPT].numpy()

@@ -17,11 +17,12 @@ from nnkit.backends.sharing import aliases
 from nnkit.core import edits
 from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, as_array_like, is_tensor
-from nnkit.core.storage import Empty
-from nnkit.errors import DTypeError, EmptyFieldError, StructureError, hints
+from nnkit.core.storage import Empty, Quantized
+from nnkit.errors import DTypeError, EmptyFieldError, GradientError, StructureError, hints
 from nnkit.fields.construction import construction
 from nnkit.fields.init import Constant, ResetRule, Uniform
 from nnkit.fields.origins import Origin
+from nnkit.fields.quantized import in_scheme, placed, retyped
 from nnkit.fields.sparse import SparseBuffer
 from nnkit.graph.dtypes import (
     FLOAT32,
@@ -60,6 +61,7 @@ class Field(Variable):
     is_sparse_part = False  # values that mean nothing apart from their indices
     resets = 0  # lets an optimizer see that its state for this field is out of date
     origin: Origin | None = None  # lets `fit` see that a run started elsewhere
+    _would_train = False  # once it is no longer quantized
 
     @hints.checks_omission
     def __init__(
@@ -139,9 +141,24 @@ class Field(Variable):
                 values = rule.held_within(values, self.dtype)
         return self._fit(values, f"the reset rule's result for {name!r}")
 
-    # These two are short cuts for NumPy arrays, since a model may have a great many fields.
+    def _track(self, wanted: bool) -> None:
+        if wanted and self.scheme:
+            raise unfreezing_error("this field")
+        super()._track(wanted)
+        if self.scheme:
+            self._would_train = False
 
     def _fit(self, value: TensorLike, name: str) -> Tensor:
+        if not (scheme := getattr(self._data, "scheme", None)):
+            return self._fit_values(value, name)
+        data = getattr(value, "_data", None)
+        if type(data) is Quantized and (data.scheme, data.shape) == (scheme, self.shape):
+            return placed(retyped(data, self.dtype, name), self.device)
+        return in_scheme(self._fit_values(value, name), scheme, name)
+
+    # These two are short cuts for NumPy arrays, since a model may have a great many fields.
+
+    def _fit_values(self, value: TensorLike, name: str) -> Tensor:
         own = self._data
         if type(value) is np.ndarray and value.shape == own.shape and own.device == "cpu":
             if value.dtype is own.dtype:
@@ -155,10 +172,20 @@ class Field(Variable):
         is_whole = type(new) is np.ndarray and new.base is None and new.flags.c_contiguous
         if not is_whole or id(new) in aliases or modes.trace is not None:
             super()._write(value)
-            return
-        self._data = new
-        if type(old) is not np.ndarray or old.dtype is not new.dtype:
+        else:
+            self._data = new
+            if type(old) is not np.ndarray or old.dtype is not new.dtype:
+                edits.note()
+        was_floats = getattr(old, "scheme", None) is None
+        if was_floats != (getattr(new, "scheme", None) is None):  # it is frozen while quantized
+            self._would_train, self._tracked = self._tracked, not was_floats and self._would_train
             edits.note()
+
+
+def unfreezing_error(name: str) -> GradientError:
+    return GradientError(
+        f"{name} is quantized, and integers cannot train; call model.dequantize() first"
+    )
 
 
 def _declared(shape: Ints, dtype: DType) -> Empty:

@@ -11,16 +11,18 @@ from nnkit.core.conversion import cast, widen
 from nnkit.core.dispatch import check, custom_vjp
 from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor
+from nnkit.core.storage import Quantized
 from nnkit.core.tape import TapeNode
 from nnkit.core.views import reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.arguments import require_choice
-from nnkit.graph.dtypes import INT64, is_half
+from nnkit.graph.dtypes import INT64, DType, is_half
 from nnkit.ops.bounds import checked_indices
 from nnkit.ops.creation import blank, ones, positions_in, zeros
 from nnkit.ops.gathering import add_rows, put_rows, take_rows
 from nnkit.ops.joining import concatenate
 from nnkit.ops.logic import isnan, where
+from nnkit.ops.quantization import dequantize_to, parts_of
 from nnkit.ops.row_sparse import RowSparseGradient
 
 BagMode: TypeAlias = Literal["sum", "mean", "max"]
@@ -101,7 +103,7 @@ def embedding_bag(
     padding = padding_row(padding_idx, weight.shape[0])
     is_plain_sum = mode != "max" and offsets is None and per_sample_weights is None
     is_only_read = max_norm is None and not (modes.grad_enabled and weight.requires_grad)
-    if is_plain_sum and is_only_read and not is_half(weight.dtype):
+    if is_plain_sum and is_only_read and not (is_half(weight.dtype) or weight.scheme):
         return _summed(weight, indices, padding, mode)
     rows = embedding(indices, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     if per_sample_weights is not None:
@@ -156,8 +158,20 @@ def _as_offsets(given: TensorLike, indices: Tensor) -> Tensor:
 
 @composite
 def _picked(table: Tensor, indices: Tensor) -> Tensor:
+    if type(data := table._data) is Quantized:
+        width, group = data.shape[1], data.scheme.group
+        return _picked_quantized(*parts_of(table), indices, data.dtype, width, group)
     rows = take_rows(table[None], _as_indices(indices, table).flatten())
     return rows.reshape(*indices.shape, table.shape[1])
+
+
+@composite
+def _picked_quantized(
+    integers: Tensor, scales: Tensor, indices: Tensor, dtype: DType, width: int, group: int | None
+) -> Tensor:
+    flat = _as_indices(indices, scales).flatten()
+    integers, scales = (take_rows(part[None], flat)[0] for part in (integers, scales))
+    return dequantize_to(dtype, integers, scales, width, group).reshape(*indices.shape, width)
 
 
 def _counts(indices: Tensor, size: int) -> Tensor:

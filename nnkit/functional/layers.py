@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 from nnkit.autograd.streams import RandomStream, random_bits, rng
 from nnkit.autograd.tensor import Tensor
 from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, snapshot, widen
 from nnkit.core.dispatch import check
-from nnkit.core.promotion import TensorLike, as_floating, as_tensor, unify
+from nnkit.core.promotion import TensorLike, as_floating, as_tensor, from_data, is_tensor, unify
+from nnkit.core.storage import Quantized
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.arguments import require_probability
+from nnkit.graph.dtypes import is_half, promote
 from nnkit.graph.primitives import broadcast_shapes
 from nnkit.ops.joining import PadMode
 from nnkit.ops.logic import where
-from nnkit.ops.products import product
+from nnkit.ops.products import mixed_product, product
+from nnkit.ops.quantization import parts_of
+from nnkit.ops.quantized_products import quantized_product
 from nnkit.ops.reductions import axes_of, count_along
 from nnkit.ops.shapes import broadcast_to
 
@@ -22,7 +27,10 @@ from nnkit.ops.shapes import broadcast_to
 @composite
 def linear(x: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
     """`x @ weight.T + bias`, for `x` of shape `(..., in)` and `weight` of shape `(out, in)`."""
-    x, weight, *biases = unify(x, weight) if bias is None else unify(x, weight, bias)
+    if is_tensor(weight) and type(weight._data) is Quantized:
+        x, *biases = _unified_with(weight, [x] if bias is None else [x, bias])
+    else:
+        x, weight, *biases = unify(x, weight) if bias is None else unify(x, weight, bias)
     if weight.ndim != 2 or any(bias.shape != weight.shape[:1] for bias in biases):
         shapes = " and ".join(str(tensor.shape) for tensor in (weight, *biases))
         raise ShapeError(f"expected a weight (out, in) and a bias (out,), got {shapes}")
@@ -31,8 +39,27 @@ def linear(x: TensorLike, weight: TensorLike, bias: TensorLike | None = None) ->
             f"expected an input whose last axis has size {weight.shape[1]}, got shape {x.shape}; "
             "in_features must equal the width of what comes before"
         )
+    if type(weight._data) is Quantized:
+        group = weight._data.scheme.group
+        return _quantized_linear(x, *parts_of(weight), biases[0] if biases else None, group)
+    if biases and is_half(x.dtype):  # rounds once
+        return cast(mixed_product(x, weight, transposed=True) + widen(biases[0]), x.dtype)
     y = product(x, weight, transposed=True)
     return y + biases[0] if biases else y
+
+
+def _unified_with(weight: Tensor, values: Sequence[TensorLike]) -> list[Tensor]:
+    """The values as `unify` would give them beside `weight`, which stays as it is."""
+    dtype = reduce(promote, [x.dtype for x in values if is_tensor(x)], weight.dtype)
+    return [cast(x, dtype) if is_tensor(x) else from_data(x, dtype, weight.device) for x in values]
+
+
+@composite
+def _quantized_linear(
+    x: Tensor, integers: Tensor, scales: Tensor, bias: Tensor | None, group: int | None
+) -> Tensor:
+    y = quantized_product(x, integers, scales, group)
+    return y if bias is None else y + bias
 
 
 def dropout(

@@ -79,7 +79,9 @@ class Program(Owner):
             else f"{name(_contiguous)}(leaves[{n}]._array())"
             for n, is_array in self._recording.takes_array.items()
         ]
-        arrays += [f"{name(field)}._data" for field in trace.fields.values()]
+        for node, field in trace.fields.items():
+            part = f".{trace.parts[node]}" if node in trace.parts else ""
+            arrays.append(f"{name(field)}._data{part}")
         inputs = f"[{', '.join(arrays)}]"
         if trace.hosts:
             inputs = f"{name(trace.with_host_values)}({inputs})"

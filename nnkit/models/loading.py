@@ -6,10 +6,11 @@ from typing import Any
 
 import nnkit as nn
 from nnkit.checkpoint.blocks import whole
-from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.companions import CONFIG, read_json
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.quantized import MARK
+from nnkit.checkpoint.scaled import as_floats
+from nnkit.core.schemes import DEFAULTS, Scheme
 from nnkit.errors import ArgumentError, CheckpointError
 from nnkit.graph.dtypes import DTypeLike
 from nnkit.models.bert import Bert
@@ -20,6 +21,10 @@ from nnkit.models.language import LanguageModel
 from nnkit.models.llama import Llama
 from nnkit.models.pretrained import Origin
 from nnkit.models.resnet import ResNet
+from nnkit.visitors.loading.source import LoadSource
+from nnkit.visitors.members import members
+from nnkit.visitors.names import selected
+from nnkit.visitors.quantize import Quantize, chosen_schemes
 
 # For each `model_type`: our class, and the classes of transformers whose files it reads.
 _ARCHITECTURES: dict[str, tuple[Any, list[str]]] = {
@@ -37,13 +42,16 @@ def from_pretrained(
     dtype: DTypeLike | None = None,
     device: str | None = None,
     *,
+    quantize: str | None = None,
     num_labels: int | None = None,
     revision: str | None = None,
     ignore: Collection[str] = (),
 ) -> Any:
     """The `GPT2`, `Llama`, `Bert` or `ResNet` in a folder or on the Hugging Face Hub, in eval mode.
 
-    `dtype` defaults to that of the weights. `num_labels` gives a `Bert` or a `ResNet` a new
+    `quantize` is "int8" or "int4", and converts the weights while they load; a quantized folder
+    stays so. `dtype` defaults to float32 for either, and otherwise to that of the weights.
+    `num_labels` gives a `Bert` or a `ResNet` a new
     classification head, unless it has one of that size. `revision` is a branch, tag or commit on
     the Hub. Raises `CheckpointError` for an architecture or a setting that is not implemented and
     for a peft adapter, unless the setting or "adapter_config.json" is listed in `ignore`, and for
@@ -59,14 +67,36 @@ def from_pretrained(
         if config != model.config:
             model, new = type(model)(config), [model.head]
     with nn.checkpoint.open(source.weights()) as file:
-        model.to(_stored_dtype(file) if dtype is None else dtype, device or "cpu")
+        if dtype is None:
+            dtype = "float32" if quantize or file.manifest.scales else _stored_dtype(file)
+        model.to(dtype, device or "cpu")
         options = model.loading(list(file))
         options["skip"] = [*options.get("skip", ()), *new]
+        if quantize is not None or file.manifest.scales:
+            Quantize(_schemes(model, file, options, quantize)).apply(model)
         model.load_state_dict(file, **options)
         tensors, carried = as_floats(file.contents).untied().tensors, model.carried(list(file))
         arrays = {new: whole(tensors[old]) for old, new in carried.items() if old in tensors}
     model.origin = Origin(source, arrays)
     return model.eval()
+
+
+def _schemes(
+    model: Any, file: nn.checkpoint.Checkpoint, options: dict[str, Any], quantize: str | None
+) -> dict[str, Scheme]:
+    """Those of the file, unless others are asked for. What is not loaded is left to be trained."""
+    source, everything = LoadSource(file, options.get("rename")), members(model)
+    turned = selected(everything, list(options.get("transform", ())))
+    usual = chosen_schemes(model, "int8" if quantize is None else quantize, None, options["skip"])
+    schemes = dict(usual) if quantize else {}
+    for name, names in ((x.name, x.names) for x in everything if x.name in usual):
+        for stored in filter(None, (source.scaled.get(source.names.get(x, "")) for x in names)):
+            scheme = (stored.T if name in turned else stored).scheme
+            if scheme is None and stored.integers.spec.bits == 8:  # its scales run the other way
+                scheme = stored.layout.scheme if stored.layout else DEFAULTS["int8"]
+            if scheme and (not quantize or scheme.bits == usual[name].bits):
+                schemes[name] = scheme
+    return schemes
 
 
 def _declared(folder: Path, ignore: Collection[str]) -> Any:
@@ -76,7 +106,7 @@ def _declared(folder: Path, ignore: Collection[str]) -> Any:
             f"weights alone, pass ignore=[{ADAPTER!r}]"
         )
     settings = without(read_json(path := folder / CONFIG), *ignore)
-    if settings.get("quantization_config") == MARK:  # loading applies nnkit's own scales
+    if settings.get("quantization_config") == MARK:  # the weights themselves say how
         del settings["quantization_config"]
     try:
         architecture = _architecture(settings)
@@ -105,7 +135,7 @@ def _architecture(settings: dict[str, Any]) -> Any:
 
 
 def _stored_dtype(file: nn.checkpoint.Checkpoint) -> str:
-    """The dtype of the largest weight. Quantized weights are widened to float32."""
+    """The dtype of the largest weight."""
     specs = [entry.spec for name, entry in file.entries.items() if name.endswith("weight")]
     name = max(specs, key=lambda spec: spec.size).dtype_name if specs else None
     return name if name in ("float16", "bfloat16", "float64") else "float32"

@@ -16,11 +16,14 @@ from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike, reporting
 from nnkit.checkpoint.manifest import Manifest
 from nnkit.checkpoint.names import Patterns, matching
+from nnkit.checkpoint.quantized import MARK
+from nnkit.checkpoint.scaled import Scaled, with_parts
 from nnkit.checkpoint.writer import store
 from nnkit.errors import ArgumentError, FileError, StructureError
 from nnkit.models.config import Config
 from nnkit.models.folders import ModelFolder
 from nnkit.models.parts import Attend
+from nnkit.visitors.save import stored_state
 
 C = TypeVar("C", bound=Config)
 Arrays = dict[str, NDArray[Any]]
@@ -64,7 +67,10 @@ class Pretrained(nn.Module, Generic[C]):
         return {CONFIG: config.to_json()}
 
     def exported(self, arrays: Arrays) -> Arrays:
-        """A state dict as the architecture's own library stores it."""
+        """A state dict as the architecture's own library stores it.
+
+        A quantized weight is no array: it can only be renamed, or transposed with `.T`.
+        """
         return arrays
 
     def current_config(self) -> C:
@@ -74,28 +80,35 @@ class Pretrained(nn.Module, Generic[C]):
     def save_pretrained(self, folder: PathLike, max_shard_size: int | str | None = None) -> None:
         """Writes `config.json` and the weights, for `from_pretrained` and for transformers or timm.
 
-        What the model's source held besides, such as its tokenizer, is carried along.
+        What the model's source held besides, such as its tokenizer, is carried along. A quantized
+        model stays so, and other libraries refuse its folder.
         Raises `StructureError`, and writes nothing, if no config describes the model any more.
         """
         folder, config = Path(folder), self.current_config()
         self._require_described_by(config)
         config = self._with_dropout_rates(config)
-        arrays = self.exported(self.state_dict())
-        dtype = max(arrays.values(), key=lambda array: array.size).dtype.name
+        arrays: dict[str, Any] = self.exported(stored_state(self))
+        quantized = {name: x for name, x in arrays.items() if isinstance(x, Scaled)}
+        tensors = {name: quantized.get(name) or hold(x, name) for name, x in arrays.items()}
+        contents = with_parts(Contents(tensors, {}, Manifest()), quantized)
         files = self.settings_files(config, folder)
         if "model_type" in files[CONFIG]:
-            files[CONFIG]["dtype"] = dtype
+            weights = (x for _, x in nn.walk(self, of=nn.Parameter))
+            files[CONFIG]["dtype"] = max(weights, key=lambda x: x.size).dtype.name
+            if quantized:
+                files[CONFIG]["quantization_config"] = MARK
         copies, failure = {}, None
         try:
             copies = self.origin.source.companions(folder) if self.origin else {}
         except FileError as error:  # no reason to lose the weights
             failure = error
-        contents = Contents({name: hold(x, name) for name, x in arrays.items()}, {}, Manifest())
         sorted_files = {name: dict(sorted(x.items())) for name, x in files.items()}
         with reporting("write", folder), ExitStack() as stack:
             folder.mkdir(parents=True, exist_ok=True)
             pending = [stage_file(stack, str(folder), *x) for x in (copies | sorted_files).items()]
-            store(folder, contents, max_shard_size, after=pending)
+            # If the process dies in between, integers never lie under a config for floats.
+            before, after = (pending, []) if quantized else ([], pending)
+            store(folder, contents, max_shard_size, before=before, after=after)
         if failure:
             warnings.warn(
                 f"{folder} has the model, but lacks any tokenizer or further modules of its source "

@@ -24,6 +24,7 @@ from nnkit.modules.linear import Linear
 from nnkit.modules.module import Module
 from nnkit.ops.creation import zeros
 from nnkit.ops.joining import concatenate
+from nnkit.ops.quantization import split_rows
 
 
 class MultiheadAttention(Module):
@@ -32,6 +33,8 @@ class MultiheadAttention(Module):
     Inputs are `(length, batch, features)`, or `(batch, length, features)` with `batch_first`, or
     one sequence `(length, features)`.
     """
+
+    _matrices = "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"
 
     def __init__(
         self,
@@ -120,7 +123,7 @@ class MultiheadAttention(Module):
             results = linear(query, packed, bias).split(sections=3, axis=-1)
         else:
             own = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-            weights: Any = own if packed is None else packed.split(sections=3)
+            weights: Any = own if packed is None else split_rows(packed, 3)
             biases = [None] * 3 if bias is None else bias.split(sections=3)
             results = list(map(linear, (query, key, value), weights, biases))
         if {x.ndim for x in results} not in ({2}, {3}):

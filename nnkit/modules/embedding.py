@@ -38,6 +38,8 @@ class _PaddedNormal:
 
 
 class _Table(Module):
+    _tables = ("weight",)  # what `quantize` takes
+
     def __init__(
         self,
         num_embeddings: int,

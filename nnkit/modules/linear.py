@@ -13,6 +13,8 @@ from nnkit.modules.module import Module
 class Linear(Module):
     """Applies `x @ weight.T + bias` over the last axis."""
 
+    _matrices = ("weight",)  # what `quantize` takes
+
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.in_features, self.out_features = in_features, out_features
         reset = init.fan_in_uniform(in_features)

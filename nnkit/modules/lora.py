@@ -73,6 +73,7 @@ class LoRA(Module):
 
         The base is left as it is, and so is whatever its weight is tied to. The sum is made in
         float32 and rounded once; to keep an update that 16 bits round away, convert before merging.
+        A quantized base gives floats, since its integers would round much of the update away.
         """
         base = self._linear()
         if type(base).forward is not Linear.forward:
@@ -81,7 +82,7 @@ class LoRA(Module):
                 "something else; keep the adapter"
             )
         weight = copy.copy(base.weight)
-        weight._write(weight._fit(self._wide_weight(), "the merged weight"))
+        weight._write(weight._fit_values(self._wide_weight(), "the merged weight"))
         merged = copy.copy(base)
         merged.weight = weight
         return merged

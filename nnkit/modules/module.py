@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from nnkit import visitors
 from nnkit.checkpoint.files import PathLike
 from nnkit.core.modes import Caller, called_from, modes
+from nnkit.core.schemes import Group
 from nnkit.errors import Error, StructureError, hints, spellings
 from nnkit.fields.construction import construction
 from nnkit.fields.tensors import Field
@@ -88,6 +89,14 @@ class Module(Snapshotted):
 
     def to(self, *targets: DTypeLike, **options: Unpack[Conversion]) -> Self:
         return visitors.convert(self, *targets, **options)
+
+    def quantize(
+        self, dtype: str, *, keep: Patterns = (), copy: bool = False, group: Group = None
+    ) -> Self:
+        return visitors.quantize(self, dtype, keep=keep, copy=copy, group=group)
+
+    def dequantize(self, dtype: DTypeLike = "float32") -> Self:
+        return visitors.dequantize(self, dtype)
 
     def train(self, mode: bool = True) -> Self:
         return visitors.train(self, mode)

@@ -13,8 +13,10 @@ from nnkit.core.conversion import widen
 from nnkit.core.dispatch import apply
 from nnkit.core.modes import modes, no_grad
 from nnkit.core.promotion import TensorLike, as_floating, as_tensor
+from nnkit.core.storage import Quantized
 from nnkit.core.tape import Op
 from nnkit.errors import DeviceError
+from nnkit.fields.quantized import placed
 from nnkit.fields.tensors import Field, Parameter
 from nnkit.graph.primitives import Array, Kind, Primitive
 from nnkit.ops.creation import arange, zeros_like
@@ -55,8 +57,11 @@ class _Collect(Visitor):
         self.values: dict[str, Any] = {}
 
     def visit_tensor(self, name: str, tensor: Field) -> None:
-        self.outline.append(f"{name!r}, {tensor.dtype}{list(tensor.shape)}")
-        if self.gives_values and not is_absent(tensor):
+        scheme = f" as {tensor.scheme}" if tensor.scheme else ""
+        self.outline.append(f"{name!r}, {tensor.dtype}{list(tensor.shape)}{scheme}")
+        if self.gives_values and type(tensor._data) is Quantized:
+            self.values[name] = placed(tensor._data, "cpu")._data
+        elif self.gives_values and not is_absent(tensor):
             self.values[name] = tensor.current(name).numpy()
 
     def visit_scalar(self, name: str, value: Any) -> None:
@@ -75,7 +80,10 @@ class _Adopt(Visitor):
         self.values, self.rank = values, rank
 
     def visit_tensor(self, name: str, tensor: Field) -> TensorLike:
-        return self.values.pop(name) if name in self.values else tensor.placeholder()
+        if name not in self.values:
+            return tensor.placeholder()
+        value = self.values.pop(name)
+        return placed(value, tensor.device) if type(value) is Quantized else value
 
     def visit_scalar(self, name: str, value: Any) -> Any:
         return self.values[name]

@@ -87,7 +87,8 @@ class Probe:
         """`nudge` moves the weights by a few last bits, in one direction or the other."""
         with self.at(load):
             for _, weight in walk(self.tree, of=Parameter) if nudge else ():
-                weight.assign(_nudged(weight, nudge))
+                if not weight.scheme:  # quantizing it again would move it by far more
+                    weight.assign(_nudged(weight, nudge))
             figures = self._of_training() | self._of_validation()
         finite = {name: np.nan_to_num(x, posinf=0, neginf=0) for name, x in figures.items()}
         rounded = {name: [float(f"{x:.8g}") for x in row] for name, row in finite.items()}

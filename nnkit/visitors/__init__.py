@@ -10,6 +10,7 @@ from nnkit.visitors.freeze import freeze, unfreeze
 from nnkit.visitors.gradients import named_gradients
 from nnkit.visitors.loading.load import load, load_state_dict
 from nnkit.visitors.names import names, select
+from nnkit.visitors.quantize import dequantize, quantize
 from nnkit.visitors.replace import replace
 from nnkit.visitors.save import save, state_dict
 from nnkit.visitors.summary import summary
@@ -24,6 +25,7 @@ __all__ = [
     "convert",
     "copy",
     "copy_into",
+    "dequantize",
     "diff",
     "eval_mode",
     "freeze",
@@ -32,6 +34,7 @@ __all__ = [
     "named_gradients",
     "names",
     "num_parameters",
+    "quantize",
     "replace",
     "reset",
     "save",

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from nnkit.autograd.tensor import Tensor
 from nnkit.checkpoint.blocks import from_device
-from nnkit.checkpoint.comparing import dtype_of_mean, weighted_mean
+from nnkit.checkpoint.comparing import are_equal, dtype_of_mean, weighted_mean
 from nnkit.errors import ArgumentError, StructureError
 from nnkit.fields.sparse import SparseBuffer
 from nnkit.fields.tensors import Field
@@ -27,8 +27,10 @@ class Average(Visitor):
         if not tensor.persistent or id(tensor) in self.sparse:
             return None
         values = [field.current(name) for field in (tensor, *others)]
-        dtype = dtype_of_mean(name, [from_device(x._data, name) for x in values], StructureError)
-        if dtype is None:
+        versions = [from_device(x._data, name) for x in values]
+        if tensor.scheme and all(are_equal(versions[0], x) for x in versions):
+            return None  # quantizing it again could change it
+        if (dtype := dtype_of_mean(name, versions, StructureError)) is None:
             return None
         wide = (value.to(FLOAT64, tensor.device) for value in values)
         mean: Tensor = weighted_mean(wide, [1] * len(values))

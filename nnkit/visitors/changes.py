@@ -15,6 +15,7 @@ from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, is_tensor
 from nnkit.core.storage import Storage
 from nnkit.errors import DTypeError, ShapeError, StructureError
+from nnkit.fields.quantized import in_scheme
 from nnkit.fields.stateful import Stateful, children
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import is_floating
@@ -25,8 +26,10 @@ from nnkit.visitors.snapshots import Snapshot
 
 
 class Changes:
-    def __init__(self, tree: Tree) -> None:
-        self._tree = tree
+    """Unless it `keeps_schemes`, a field is quantized just if its new value is."""
+
+    def __init__(self, tree: Tree, keeps_schemes: bool = True) -> None:
+        self._tree, self._keeps_schemes = tree, keeps_schemes
         self._fields: list[Variable] = []
         self._values: list[Storage] = []  # not tensors, which the garbage collector would scan
         self._flags: list[tuple[object, str, bool]] = []
@@ -67,7 +70,7 @@ class Changes:
             )
         elif isinstance(field, Field) and field.admitted(value.dtype) != value.dtype:
             value = value.to(field.admitted(value.dtype))
-        value = Tensor.wrap(value._data) if value.is_empty else value.detach()
+        value = in_scheme(value, (field if self._keeps_schemes else value).scheme, repr(name))
         field._admit(value)
         return value
 
@@ -95,7 +98,7 @@ class Changes:
         before: list[tuple[object, str, Any]] = [
             (item, flag, getattr(item, flag))
             for item, _ in members(self._tree)
-            for flag in ("requires_grad", "statistics_frozen")
+            for flag in ("requires_grad", "_would_train", "statistics_frozen")
             if hasattr(item, flag)
         ]
         try:
@@ -136,7 +139,7 @@ def _is_ready(value: TensorLike, field: Variable) -> TypeGuard[Tensor]:
     if type(value) is not Tensor or value._tracked or modes.trace is not None:
         return False
     old, new = field._data, value._data
-    if type(new) is not np.ndarray or new.shape != old.shape:
+    if type(new) is not np.ndarray or new.shape != old.shape or getattr(old, "scheme", None):
         return False
     return new.dtype is old.dtype or (
         is_floating(new.dtype)

@@ -10,7 +10,9 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.checkpoint.casting import cast_all
 from nnkit.core.conversion import parse_targets
 from nnkit.core.promotion import narrow
+from nnkit.core.storage import Quantized
 from nnkit.errors import ArgumentError, DTypeError
+from nnkit.fields.quantized import placed, retyped
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import DType, DTypeLike, is_floating
 from nnkit.visitors.changes import Changes
@@ -54,6 +56,8 @@ class Convert(Visitor):
             return None
         if tensor.is_empty:
             return tensor.placeholder(dtype, device)
+        if type(data) is Quantized:
+            return placed(retyped(data, dtype, repr(name)), device)
         return narrow(tensor, dtype, repr(name)).to(device=device)
 
     def changes(self, tree: Tree, *others: Tree) -> Changes:

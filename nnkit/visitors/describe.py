@@ -84,6 +84,7 @@ def _is_setting(key: str, value: object) -> bool:
 def notes(field: Field) -> list[str]:
     """What is unusual about a field."""
     flags = {
+        str(field.scheme): field.scheme is not None,
         field.device: field.device != "cpu",
         "empty": field.is_empty,
         "frozen": field.trains and not field.requires_grad,

@@ -65,6 +65,8 @@ def _compare(first: Member, second: Member, tolerance: float) -> Difference | No
         return Difference("emptiness", a.is_empty, b.is_empty)
     elif not a.is_empty and (gap := gap_between(_blocks(a), _blocks(b), atol=tolerance)).number:
         return Difference("values", gap.first, gap.second, gap.largest)
+    elif a.scheme != b.scheme:
+        return Difference("dtype", str(a.scheme or a.dtype), str(b.scheme or b.dtype))
     elif a.dtype != b.dtype:
         return Difference("dtype", a.dtype.name, b.dtype.name)
     tied_alike = set(first.names) == set(second.names)

@@ -10,6 +10,7 @@ from nnkit.core.conversion import cast, move
 from nnkit.core.dispatch import as_number, check, from_host
 from nnkit.core.modes import untraced
 from nnkit.errors import ArgumentError
+from nnkit.fields.quantized import in_scheme
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.tensors import Buffer, Field
 from nnkit.graph.dtypes import FLOAT64, INT64, working_dtype
@@ -110,14 +111,15 @@ class _Follow(Visitor):
     """Takes over what a compiled step cannot write: scalars, dtypes, devices and emptiness."""
 
     visits_absent = _snapshots_others = True
+    _keeps_schemes = False  # integers would round each update away
 
     def visit_tensor(self, name: str, average: Field, source: Field) -> Tensor | None:
         dtype = working_dtype(source.dtype) if source.is_floating else source.dtype
         if is_absent(source) or (source.is_empty and average.is_empty):
-            return source.placeholder(dtype)
+            return in_scheme(source.placeholder(dtype), None, name)
         if average.is_empty:
             return source.to(dtype)
-        if (average.dtype, average.device) != (dtype, source.device):
+        if (average.dtype, average.device, average.scheme) != (dtype, source.device, None):
             return average.to(dtype, source.device)
         return None
 

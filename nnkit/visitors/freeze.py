@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from nnkit.core import edits
 from nnkit.fields.stateful import Stateful
-from nnkit.fields.tensors import Buffer, Parameter
+from nnkit.fields.tensors import Buffer, Parameter, unfreezing_error
 from nnkit.interrupts import atomic
 from nnkit.visitors.members import Tree, members
 from nnkit.visitors.names import restricted
@@ -34,8 +34,11 @@ def unfreeze(tree: T, *patterns: str) -> T:
 def _set_frozen(tree: Tree, patterns: Sequence[str], parameters: bool, statistics: bool) -> None:
     edits.forbid_while_tracing("what is frozen")
     everything = members(tree)
-    names = restricted(everything, patterns or None)
-    chosen = {id(member.item) for member in everything if member.name in names}
+    matching = restricted(everything, patterns or None)
+    chosen = {id(member.item) for member in everything if member.name in matching}
+    for item, names in () if parameters else everything:
+        if isinstance(item, Parameter) and id(item) in chosen and item.scheme:
+            raise unfreezing_error(repr(names[0]))
     for item, _ in everything:
         if isinstance(item, Parameter) and id(item) in chosen:
             item.requires_grad = not parameters

@@ -7,14 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnkit.autograd.streams import RandomStream
-from nnkit.checkpoint.blocks import Blockwise, from_device
+from nnkit.checkpoint.blocks import Blockwise, from_device, whole
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.manifest import Manifest, ScalarValue
+from nnkit.checkpoint.scaled import LAYOUT, SCALE, Scaled, require_free, with_parts
 from nnkit.checkpoint.writer import Size, store
 from nnkit.core.modes import modes
+from nnkit.core.storage import Quantized
 from nnkit.errors import CompileError
+from nnkit.fields.quantized import as_scaled
 from nnkit.fields.tensors import Field
+from nnkit.graph.dtypes import INT64
 from nnkit.visitors.members import Member, ScalarSlot, Tree, members, stored_members
 from nnkit.visitors.names import Patterns, restricted
 from nnkit.visitors.snapshots import frozen, storages
@@ -49,19 +53,22 @@ def save(
         chosen = restricted(everything, only)
         everything = [member for member in everything if member.name in chosen]
     tensors, manifest = _collect(everything)
-    contents = Contents(tensors, metadata or {}, manifest)
+    quantized = {name: x for name, x in tensors.items() if type(x) is Scaled}
+    contents = with_parts(Contents(tensors, metadata or {}, manifest), quantized)
     names = None if only is None else contents.names()
     contents = contents.untied() if expand_ties else contents
     store(path, contents, max_shard_size, replaceable=names, may_be_part=True)
 
 
 def _collect(chosen: Sequence[Member]) -> tuple[dict[str, Blockwise], Manifest]:
-    tensors, streams, ties, full_precision = {}, {}, {}, []
+    streams, ties, full_precision = {}, {}, []
+    tensors: dict[str, Blockwise] = {}
     scalars: dict[str, ScalarValue] = {}
     for (place, names), item in zip(chosen, frozen(chosen), strict=True):
         name = names[0]
         if isinstance(item, Field) and item.persistent and not is_absent(item):
-            tensors[name] = from_device((item.current(name) if item.is_empty else item)._data, name)
+            data = (item.current(name) if item.is_empty else item)._data
+            tensors[name] = (as_scaled if type(data) is Quantized else from_device)(data, name)
             if item.full_precision:
                 full_precision.append(name)
         elif isinstance(place, ScalarSlot):
@@ -76,7 +83,22 @@ def _collect(chosen: Sequence[Member]) -> tuple[dict[str, Blockwise], Manifest]:
 
 
 def state_dict(tree: Tree, expand_ties: bool = False) -> dict[str, NDArray[Any]]:
-    """The tensors that `save` would write, as independent NumPy arrays."""
+    """The tensors that `save` would write, as independent NumPy arrays.
+
+    A quantized field `x` gives its integers, `x_scale`, and `x_layout`: its bits, group and width.
+    """
+    state = stored_state(tree, expand_ties)
+    for name in [name for name, x in state.items() if type(x) is Scaled]:
+        require_free([name + SCALE, name + LAYOUT], state)
+        scaled = state[name]
+        (bits, group), width = scaled.scheme, scaled.spec.shape[1]
+        state[name], state[name + SCALE] = whole(scaled.integers), whole(scaled.scales)
+        state[name + LAYOUT] = np.array([bits, group or 0, width], INT64)
+    return state
+
+
+def stored_state(tree: Tree, expand_ties: bool = False) -> dict[str, Any]:
+    """An array for each field, or a `Scaled` if it is quantized."""
     rows: Iterable[tuple[Any, ...]] = walk(tree)
     if expand_ties:
         first_names = {name for name, _ in rows}
@@ -86,6 +108,12 @@ def state_dict(tree: Tree, expand_ties: bool = False) -> dict[str, NDArray[Any]]
     fields = {name: field for name, field in rows if field.persistent}
     usual = np.ndarray if modes.trace is None else None  # a trace knows better than the storage
     return {
-        name: data.copy() if type(data) is usual else field._twin(data).current(name).numpy()
+        name: data.copy() if type(data) is usual else _stored(field._twin(data), name)
         for (name, field), data in zip(fields.items(), storages(fields.values()), strict=True)
     }
+
+
+def _stored(field: Field, name: str) -> Any:
+    if type(field._data) is Quantized and modes.trace is None:
+        return as_scaled(field._data, name)
+    return field.current(name).numpy()

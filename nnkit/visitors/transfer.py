@@ -17,9 +17,9 @@ T = TypeVar("T")
 
 
 class Take(Visitor):
-    """Takes the other tree's state as it is, dtypes and devices included."""
+    """Takes the other tree's state as it is, dtypes, devices and quantization included."""
 
-    visits_absent = True
+    visits_absent, _keeps_schemes = True, False
 
     def visit_tensor(self, name: str, tensor: Field, other: Field) -> Tensor:
         if (tensor.trains, tensor.is_floating) != (other.trains, other.is_floating):
@@ -43,7 +43,7 @@ class CopyInto(Take):
         super().visit_tensor(name, tensor, other)
         if is_absent(other):
             return tensor.placeholder()
-        return tensor._fit(other.current(name), repr(name))
+        return tensor._fit(other.current(name) if other.is_empty else other, repr(name))
 
 
 def copy_into(source: Tree, target: T) -> T:

@@ -36,6 +36,7 @@ class Visitor:
 
     visits_absent: ClassVar[bool] = False  # lazy buffers that are still empty
     _snapshots_others: ClassVar[bool] = False  # `others` are then twins, of one moment's fields
+    _keeps_schemes: ClassVar[bool] = True  # what a hook returns is quantized as its field is
 
     def visit_tensor(self, name: str, tensor: Field, *others: Any, **_: Any) -> TensorLike | None:
         """Visits a parameter or buffer. A returned tensor brings its dtype and device with it."""
@@ -74,7 +75,7 @@ class Visitor:
 
     def changes(self, tree: Tree, *others: Tree) -> Changes:
         """Runs the hooks, and returns what they ask for without doing it."""
-        changes = Changes(tree)
+        changes = Changes(tree, self._keeps_schemes)
         with no_grad():
             if self._overrides("visit_module"):
                 changes.catching_freezes(partial(self._gather, changes, tree, others))

@@ -110,7 +110,7 @@ def test_a_file_of_the_wrong_length_is_refused_on_open(damage, path):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        ({"nnkit.version": "2"}, "upgrade nnkit"),
+        ({"nnkit.version": "3"}, "upgrade nnkit"),
         (Manifest(scalars={"x": [1]}).encode(), "malformed"),
         (Manifest(streams={"x": [-1, 0]}).encode(), "malformed"),
         (Manifest(ties=3).encode(), "malformed"),

@@ -1,10 +1,15 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import nnkit as nn
 from nnkit import checkpoint, errors
-from tests.checkpoint.samples import GRID, SUFFIXES, assert_identical, written
+from nnkit.checkpoint.manifest import Layout, Manifest
+from tests.checkpoint.samples import GRID, SUFFIXES, assert_identical, flip, written
 from tests.helpers import assert_close, assert_equal, tied_pair
+from tests.quantized import SCHEMES, Net, assert_near, parts, without_kernels  # noqa: F401 (a fixture)
 
 
 @pytest.fixture
@@ -107,6 +112,11 @@ def test_extreme_values_stay_finite(source, target):
         ({"x": GRID}, {"multiplier": 0}, "expected a multiplier"),
         ({"x": GRID}, {"multiplier": {"x": 1, "*": 2}}, "two multipliers"),
         ({"x": GRID}, {"dtype": "uint8"}, "int8 or int16"),
+        ({"x": GRID - np.inf}, {"dtype": "int4"}, "'x' holds -inf, which does not fit int4"),
+        ({"x": GRID[None], "y": GRID[:0]}, {"dtype": "int4"}, "no tensor is left"),
+        ({"x": GRID}, {"group": 48}, "a multiple of 32"),
+        ({"x": GRID}, {"dtype": "int4", "per": "tensor"}, "go with none of"),
+        ({"x": GRID}, {"dtype": "int16", "group": 32}, "go with none of"),
         ({"x": GRID}, {"per": "row"}, "channel"),
     ],
 )
@@ -122,3 +132,137 @@ def test_a_part_takes_its_scales_along(tmp_path):
     checkpoint.quantize(tmp_path / "run", tmp_path / "run")
     checkpoint.convert(tmp_path / "run", tmp_path / "model", key="model")
     assert abs(nn.Linear(8, 8).load(tmp_path / "model").weight - model.weight).max() < 2e-3
+
+
+def version(path):
+    with safetensors.safe_open(path, "np") as file:
+        return file.metadata()["nnkit.version"]
+
+
+@pytest.mark.parametrize(("dtype", "group"), SCHEMES)
+def test_the_tool_writes_what_a_quantized_model_saves(dtype, group, source, target):
+    (floats := Net().build(0)).save(source)
+    report = checkpoint.quantize(source, source, dtype, group=group)
+    group = "row" if (dtype, group) == ("int8", None) else group  # the tool's own default
+    (model := floats.quantize(dtype, group=group, copy=True)).save(target)
+    assert source.read_bytes() == target.read_bytes()
+    assert version(target) == ("1" if (dtype, group) == ("int8", "row") else "2")
+    error = abs(model.up.weight.to("float64") - floats.up.weight).max()
+    assert report.errors["up.weight"].max_error == error.item()
+
+    for mmap in (False, True):
+        twin = Net().quantize(dtype, group=group)
+        assert nn.load(twin, target, mmap=mmap).cast == []
+        assert parts(twin) == parts(model)
+    assert len(twin.up.weight._data.integers.base) == target.stat().st_size  # which is mapped
+    floats = model.copy().dequantize()
+    assert parts(Net().load(target)) == parts(floats)
+    assert parts(Net().load_state_dict(model.state_dict())) == parts(floats)
+    assert "up.weight" in nn.load(other := Net().quantize("int8", group=64), target).cast
+    assert parts(other) == parts(floats.quantize("int8", group=64))
+
+
+@pytest.mark.parametrize("shape", [(700, 1000), (2, 300_001)])
+def test_matrices_of_many_blocks(shape, source, target):
+    layer = nn.Linear(*shape[::-1]).build(0)
+    layer.save(source)
+    checkpoint.quantize(source, target, "int4")
+    assert parts(nn.Linear(*shape[::-1]).quantize("int4").load(target)) == parts(
+        layer.quantize("int4")
+    )
+    checkpoint.convert(target, target, dequantize=True)
+    assert_equal(checkpoint.read(target)["weight"], layer.weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("out.npz", {"dtype": "float32"}),
+        ("out.pt", {"expand_ties": True}),
+        ("out.safetensors", {"max_shard_size": 2000, "drop": "embed.weight"}),
+    ],
+)
+def test_layouts_survive_conversion(name, options, source, tmp_path):
+    model = Net().build(0).quantize("int8", group=32).quantize("int4", keep="embed")
+    model.save(source)
+    checkpoint.convert(source, tmp_path / name, rename={"^": "m."}, **options)
+    checkpoint.convert(tmp_path / name, tmp_path / "part", key="m")
+    assert parts(model.copy().reset(1).load(tmp_path / "part")) == parts(model)
+
+
+def test_the_other_tools_see_the_values(source, target, tmp_path):
+    first, second = (Net().build(seed).quantize("int4") for seed in (0, 1))
+    first.save(source)
+    second.save(target)
+    found = checkpoint.inspect(source, stats=True)
+    assert found.layouts == {
+        "embed.weight": (8, 32, 70, False),
+        "up.weight": (4, 32, 70, False),
+        "down.weight": (4, 32, 45, False),
+    }
+    gap = abs(first.up.weight.to("float64") - second.up.weight).max()
+    assert checkpoint.diff(source, target).changed["up.weight"].max_difference == gap.item()
+    checkpoint.average(tmp_path / "mean", source, target)
+    assert_close(Net().load(tmp_path / "mean").up.weight, (first.up.weight + second.up.weight) / 2)
+    with pytest.raises(errors.CheckpointError, match="writing a part would lose"):
+        first.up.save(source)
+    assert not checkpoint.verify(source).unchecked
+    flip(source, first.state_dict()["up.weight_scale"])
+    with pytest.raises(errors.CheckpointError, match=r"'up\.weight_scale' fails its checksum"):
+        second.load(source)
+
+
+def test_format_version_2_still_opens_and_is_still_what_is_written(target):
+    kept = Path(__file__).with_name("version-2.safetensors")
+    layer = nn.Linear(40, 2, bias=False).quantize("int4").load(kept)
+    steps = np.arange(40) % 16 - 8
+    assert_equal(layer.weight, [steps * 0.5, steps * -4.0])
+    layer.save(target)
+    assert target.read_bytes() == kept.read_bytes()
+
+
+def with_layout(path, layout, scales, names=None):
+    arrays = {"weight": np.full((2, 32), 0x9A, "uint8"), "weight_scale": scales}
+    names = {"weight": "weight_scale"} if names is None else names
+    metadata = Manifest(scales=names, layouts={"weight": Layout(*layout)}).encode()
+    safetensors.numpy.save_file(arrays, path, metadata)
+    return path
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_scales_of_any_floating_dtype_and_sign_are_kept(dtype, source):
+    scales = np.array([[-0.1, 3], [1e-7, 0]], dtype)
+    layer = nn.Linear(64, 2, bias=False).quantize("int4")
+    layer.load(with_layout(source, (4, 32, 64), scales))
+    assert_identical({"x": layer.state_dict()["weight_scale"]}, {"x": scales})
+    expected = (scales.astype("float64")[..., None] * np.repeat([2, 1], 16)).reshape(2, 64)
+    assert_equal(layer.weight, expected.astype("float32"))
+    assert_near(layer(nn.ones(64)), layer.weight.sum(1))
+
+
+def test_scales_beyond_the_fields_dtype_are_refused(source):
+    with_layout(source, (4, 32, 64), np.full((2, 2), 1e300))
+    with pytest.raises(errors.CheckpointError, match=r"'weight' holds .* does not fit float32"):
+        nn.Linear(64, 2, bias=False).quantize("int4").load(source)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [(8, 32, 64), (3, 32, 64), (4, 48, 64), (4, 64, 64), (4, 0, 64), (4, 32, 65), (4, 32, "64")],
+)
+def test_a_layout_that_does_not_fit_is_refused(layout, source):
+    with pytest.raises(errors.CheckpointError, match="is not a scale for 'weight'"):
+        checkpoint.open(with_layout(source, layout, np.ones((2, 2), "float32")))
+    with pytest.raises(errors.CheckpointError, match="has a layout and no scale"):
+        checkpoint.open(with_layout(source, layout, np.ones(1), {}))
+
+
+def test_state_dicts_that_do_not_fit_are_refused():
+    layer = nn.Linear(40, 2).build(0).quantize("int4")
+    with pytest.raises(errors.CheckpointError, match=r"shape \(2, 41\) here, but \(2, 40\)"):
+        nn.Linear(41, 2).quantize("int4").load_state_dict(layer.state_dict())
+    with pytest.raises(errors.CheckpointError, match="take all three"):
+        layer.load_state_dict(layer.state_dict() | {"weight_scale": np.ones((2, 1))})
+    layer.weight_scale = nn.Buffer.of(1.0)
+    with pytest.raises(errors.CheckpointError, match="needs the name 'weight_scale'"):
+        layer.state_dict()

@@ -103,6 +103,18 @@ def test_transformers_refuses_a_quantized_folder(architecture, settings, tmp_pat
     torch.testing.assert_close(again.state_dict(), theirs.state_dict(), rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize(("architecture", "settings"), [CASES[0], CASES[3], CASES[7]])
+def test_transformers_takes_a_quantized_model_only_as_floats(architecture, settings, tmp_path):
+    (theirs := small(architecture, **settings)).save_pretrained(tmp_path)
+    nn.models.from_pretrained(tmp_path, quantize="int4").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="quant_method"):
+        type(theirs).from_pretrained(tmp_path)
+    nn.checkpoint.convert(tmp_path, tmp_path, dequantize=True)
+    again = load_strictly(type(theirs), tmp_path).state_dict()
+    for name, values in theirs.state_dict().items():
+        assert (again[name] - values).norm() <= 0.12 * values.norm()
+
+
 def test_timm_refuses_a_quantized_folder(tmp_path):
     nn.models.ResNet(nn.models.ResNetConfig(channels=(4, 4, 8, 8))).build(0).save_pretrained(
         tmp_path

@@ -176,6 +176,11 @@ def on_stand_in_gpus():
     return {x: fitted(dtype=x, device=device) for x in ("float32", "float64")}, len(calls)
 
 
+def quantized():
+    layer = nn.Linear(40, 8).quantize("int4")
+    return nn.train.broadcast(layer.build(seed=0) if world().rank == 0 else layer).state_dict()
+
+
 def random_draws():
     model, masks = nn.Dropout(0.5).build(seed=0), []
     nn.seed(0)
@@ -206,7 +211,7 @@ def succeed(folder):
     found = {name: train() for name, train in TRAININGS.items()}
     found["threads"] = {nn.get_num_threads(), *(x["num_threads"] for x in threadpool_info())}
     os.environ["NNKIT_JIT"] = "0"
-    found |= {"draws": random_draws(), "gpus": on_stand_in_gpus()}
+    found |= {"draws": random_draws(), "gpus": on_stand_in_gpus(), "quantized": quantized()}
     found["whole"] = with_all_state(folder / f"whole-{world().rank}")
     for _ in range(6):  # rank 1 alone asks to stop
         found["parts"] = with_all_state(folder / "parts", lambda run: world().rank and run.stop())

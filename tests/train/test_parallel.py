@@ -13,6 +13,7 @@ import pytest
 
 import nnkit as nn
 from nnkit import errors
+from tests.checkpoint.samples import assert_identical
 from tests.helpers import assert_close
 from tests.train.ranks import TRAININGS, fitted, shifted
 from tests.train.runs import files
@@ -117,6 +118,12 @@ def test_a_failure_on_one_rank_ends_the_job(how, messages, tmp_path, plain):
     assert all(message in result.stderr for message in messages), result.stderr
     saved = [path.name for path in tmp_path.glob("step-*")]
     assert saved == ["step-00000002.safetensors"] * (how == "signal")
+
+
+@needs_mpi
+def test_quantized_weights_are_broadcast_as_they_are(found):
+    for state in found("quantized"):
+        assert_identical(state, nn.Linear(40, 8).build(seed=0).quantize("int4").state_dict())
 
 
 def test_one_process_is_left_as_it_is():

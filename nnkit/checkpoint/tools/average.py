@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnkit.checkpoint.blocks import Block, Blockwise, Computed, Meter, Progress, windows
-from nnkit.checkpoint.casting import as_floats, cast
+from nnkit.checkpoint.casting import cast
 from nnkit.checkpoint.comparing import (
     are_comparable,
     are_equal,
@@ -24,6 +24,7 @@ from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.names import abridged
 from nnkit.checkpoint.quantized import foreign_tensors
 from nnkit.checkpoint.reader import Checkpoint, open_each
+from nnkit.checkpoint.scaled import as_floats
 from nnkit.checkpoint.specs import spec_of
 from nnkit.checkpoint.tools.output import Written, deliver, further_weights, require_unquantized
 from nnkit.checkpoint.tools.precision import floating_name, with_dtype

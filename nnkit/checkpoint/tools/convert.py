@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nnkit.checkpoint.blocks import Meter, Progress
-from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.names import Patterns, picked, renaming
 from nnkit.checkpoint.quantized import foreign_weights
 from nnkit.checkpoint.reader import Checkpoint
+from nnkit.checkpoint.scaled import as_floats
 from nnkit.checkpoint.tools.output import Written, deliver, require_unquantized
 from nnkit.checkpoint.tools.precision import floating_name, with_dtype
 from nnkit.checkpoint.writer import Size

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from nnkit.checkpoint.blocks import Blockwise, Meter, Progress
-from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.comparing import (
     are_comparable,
     gap_between,
@@ -19,6 +18,7 @@ from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.quantized import foreign_tensors
 from nnkit.checkpoint.reader import open_each
+from nnkit.checkpoint.scaled import as_floats
 from nnkit.checkpoint.tools.output import further_weights
 
 

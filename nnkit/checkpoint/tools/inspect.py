@@ -8,6 +8,7 @@ import numpy as np
 from nnkit.checkpoint.blocks import Block, Blockwise, Meter, Progress
 from nnkit.checkpoint.comparing import widened
 from nnkit.checkpoint.files import PathLike
+from nnkit.checkpoint.manifest import Layout
 from nnkit.checkpoint.reader import Checkpoint
 from nnkit.graph.primitives import Shape
 
@@ -80,6 +81,7 @@ class Description(NamedTuple):
     streams: dict[str, Any]
     full_precision: list[str]
     scales: dict[str, str]
+    layouts: dict[str, Layout]
     metadata: dict[str, str]
     key: str
     left_out: list[str]
@@ -101,7 +103,7 @@ def inspect(
         chosen = {name: contents.tensors[name] for name in real} if stats else {}
         first, second = meter.watch(chosen), meter.watch(chosen)
         found = {name: measure(first[name], second[name]) for name in chosen}
-    _, scalars, streams, ties, marked, scales = contents.manifest
+    _, scalars, streams, ties, marked, scales, layouts = contents.manifest
     return Description(
         file.format,
         [part.path for part in file.files],
@@ -116,6 +118,7 @@ def inspect(
         dict(streams or {}),
         list(marked or ()),
         dict(scales or {}),
+        dict(layouts or {}),
         file.metadata,
         file.key,
         list(file.left_out),

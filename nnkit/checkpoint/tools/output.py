@@ -65,7 +65,7 @@ def deliver(
             files |= {name: os.path.join(source.path, name) for name in companions if to_folder}
             left_out += sorted({*companions, *rest} - weights - files.keys())
 
-        old = _config_of(source.path if CONFIG in files else folder if to_folder else path)
+        old = config_of(source.path if CONFIG in files else folder if to_folder else path)
         keeps_config = "model_type" in old and CONFIG not in files
         if (config := _describing(old, contents, dtype_name)) != old:
             files[CONFIG] = config
@@ -114,7 +114,7 @@ def _refuse_loss(sources: Sequence[Checkpoint], path: str) -> None:
             )
 
 
-def _config_of(path: str) -> dict[str, Any]:
+def config_of(path: str) -> dict[str, Any]:
     """The config of a folder, or of the transformers folder whose weights are at `path`."""
     if os.path.isdir(path):
         return settings_in(path)
@@ -144,7 +144,7 @@ def require_unquantized(source: Checkpoint, action: str, by_names: bool = True) 
     if by_names and (weights := foreign_weights(source.contents)):
         name, parts = next(iter(weights.items()))
         evidence = f"{name!r:.200} is packed or scaled, and needs {abridged(parts)}"
-    elif (settings := _config_of(source.path).get("quantization_config")) and settings != MARK:
+    elif (settings := config_of(source.path).get("quantization_config")) and settings != MARK:
         evidence = f"its config has the quantization_config {settings!r:.200}"
     else:
         return

@@ -1,27 +1,44 @@
 """Stores floating tensors as integers with scales: each value is about `integer * scale`."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from nnkit.backends.narrowing import misfit
 from nnkit.backends.numpy_executor import quiet
 from nnkit.checkpoint.blocks import Block, Blockwise, Computed, Meter, Progress, beside, hold
-from nnkit.checkpoint.casting import as_floats
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.files import PathLike
 from nnkit.checkpoint.names import Patterns, picked
 from nnkit.checkpoint.quantized import foreign_tensors
 from nnkit.checkpoint.reader import Checkpoint
+from nnkit.checkpoint.scaled import (
+    Scaled,
+    as_floats,
+    blocks_of,
+    dequantize_band,
+    quantize_bands,
+    specs_of,
+    transposed,
+    with_parts,
+)
 from nnkit.checkpoint.specs import spec_of
-from nnkit.checkpoint.tools.output import Written, deliver, require_unquantized
+from nnkit.checkpoint.tools.output import Written, config_of, deliver, require_unquantized
 from nnkit.checkpoint.tools.precision import needs_float32
 from nnkit.checkpoint.writer import Size
-from nnkit.errors import ArgumentError, CheckpointError, DTypeError, PrecisionError
+from nnkit.core.schemes import Group, Scheme, scheme_for, scheme_named
+from nnkit.errors import ArgumentError, DTypeError, PrecisionError
 from nnkit.graph.dtypes import FLOAT32, FLOAT64, DType, DTypeLike
+
+# A file does not say what its matrices are for, so their names must.
+_TABLE = re.compile(r"(^|\.)(\w*embed\w*|\w*emb|wte|wpe)\.weight$")
+_HEAD = "lm_head.weight"
+_TRANSPOSED_IN_GPT2 = re.compile(r"\.c_\w+\.weight$")
 
 
 @dataclass
@@ -45,6 +62,7 @@ def quantize(
     target: PathLike,
     dtype: DTypeLike = "int8",
     *,
+    group: Group = None,
     per: str = "channel",
     axis: int = 0,
     multiplier: float | Mapping[str, float] | None = None,
@@ -55,44 +73,55 @@ def quantize(
     verify: bool = True,
     progress: Progress | None = None,
 ) -> Quantization:
-    """Streams `source` into `target` as int8 or int16. `nn.load` turns it back into floats.
+    """Streams `source` into `target` as int8, int4 or int16.
 
-    The largest magnitude `per` "tensor", or per "channel" along `axis`, becomes the largest
-    integer. With a `multiplier`, or one for each pattern, the integers are `round(x * multiplier)`.
+    A matrix gets the integers and scales that `model.quantize(dtype, group=group)` would give it.
+    In int8 the default `group` is "row", so that any reader can simply multiply the two.
+    For int16, `per` "tensor", another `axis`, or a tensor with more axes, the largest magnitude
+    becomes the largest integer instead.
+    With a `multiplier`, or one for each pattern, the integers are `round(x * multiplier)`.
     Raises `PrecisionError`, and writes nothing, for a value that is not finite or does not fit,
     and `CheckpointError` for a model folder that another library has quantized.
     """
     integer = np.dtype(dtype).name if isinstance(dtype, np.dtype | type) else dtype
-    if integer not in ("int8", "int16"):
-        raise DTypeError(f"expected to quantize to int8 or int16, got {integer!r}")
+    if integer not in ("int4", "int8", "int16"):
+        raise DTypeError(f"expected to quantize to int4, int8 or int16, got {integer!r}")
     if per not in ("channel", "tensor"):
         raise ArgumentError(f'expected a scale per "channel" or per "tensor", got {per!r}')
     channels = axis if per == "channel" else None
+    is_by_rows = channels == 0 and multiplier is None and integer != "int16"
+    if (only_matrices := integer == "int4" or group is not None) and not is_by_rows:
+        raise ArgumentError("int4 and groups go with none of int16, per, axis and multiplier")
+    group = "row" if group is None and integer == "int8" else group
+    asked = scheme_named(integer, group) if is_by_rows else None
     with Checkpoint(source, verify, key) as file:
-        require_unquantized(
-            file, "quantize", by_names=False
-        )  # a config cannot describe two schemes
+        # A config cannot describe the quantization of two libraries.
+        require_unquantized(file, "quantize", by_names=False)
         contents, meter = as_floats(file.contents), Meter(progress)
         factors = _multipliers(contents, multiplier)
-        chosen, kept = _choose(contents, only, keep, factors)
-        scales = {name: f"{name}_scale" for name in chosen}
-        if taken := set(scales.values()).intersection(contents.names()):
-            raise CheckpointError(
-                f"a scale needs the name {min(taken)!r}; rename that, or keep the tensor it scales"
-            )
+        chosen, kept = _choose(contents, only, keep, factors, only_matrices)
+        config, quantized = config_of(file.path), {}
+        tables = _tables(contents, config)
         measured = meter.watch({} if factors else {name: contents.tensors[name] for name in chosen})
         tensors, errors = meter.watch(contents.tensors), {name: Loss() for name in chosen}
         for name in chosen:
             tensor, wide = tensors[name], FLOAT64 if tensors[name].spec.bits == 64 else FLOAT32
+            if asked and _is_matrix(tensor):
+                scheme = scheme_for(asked, [name], name in tables)
+                turns = config.get("model_type") == "gpt2" and _TRANSPOSED_IN_GPT2.search(name)
+                first, second = (transposed(x) if turns else x for x in (tensor, measured[name]))
+                result = _searched(first, second, scheme, name, errors[name])
+                quantized[name] = result.T if turns else result
+                continue
             factor = factors[name] if factors else None
             if factor:
                 scale = np.array(1 / factor, wide)
             else:
                 scale = _fitted(measured[name], name, channels, integer, wide)
             blocks = partial(_rounded, tensor, name, scale, factor, integer, errors[name])
-            tensors[name] = Computed(spec_of(integer, tensor.spec.shape), blocks)
-            tensors[scales[name]] = hold(scale, name)
-        contents = contents.replacing(tensors, scales=scales)
+            integers = Computed(spec_of(integer, tensor.spec.shape), blocks)
+            quantized[name] = Scaled(integers, hold(scale, name))
+        contents = with_parts(contents.replacing(tensors), quantized)
         written = deliver([file], target, contents, max_shard_size)
     return Quantization(**vars(written), errors=errors, kept=kept)
 
@@ -113,7 +142,11 @@ def _multipliers(
 
 
 def _choose(
-    contents: Contents, only: Patterns | None, keep: Patterns, factors: dict[str, float] | None
+    contents: Contents,
+    only: Patterns | None,
+    keep: Patterns,
+    factors: dict[str, float] | None,
+    only_matrices: bool,
 ) -> tuple[list[str], dict[str, str]]:
     floats = {name: x.spec for name, x in contents.tensors.items() if x.spec.is_floating}
     kept: dict[str, str] = {}
@@ -122,6 +155,8 @@ def _choose(
         kept |= {name: "not chosen" for name in floats if name not in wanted}
     elif factors is None:  # biases and norms are small, and sensitive
         kept |= {name: "not a matrix" for name, spec in floats.items() if len(spec.shape) < 2}
+    if only_matrices:
+        kept |= {name: "not a matrix" for name in floats if not _is_matrix(contents.tensors[name])}
     if factors is not None:
         kept |= {name: "no multiplier" for name in floats if name not in factors}
     kept |= {name: "8 bits already" for name, spec in floats.items() if spec.bits == 8}
@@ -130,6 +165,55 @@ def _choose(
     if not (chosen := [name for name in floats if name not in kept]):
         raise ArgumentError("no tensor is left to quantize; choose floating ones with `only`")
     return chosen, {name: kept[name] for name in floats if name in kept}
+
+
+def _is_matrix(tensor: Blockwise) -> bool:
+    return len(tensor.spec.shape) == 2 and tensor.spec.size > 0
+
+
+def _tables(contents: Contents, config: Mapping[str, Any]) -> set[str]:
+    """The embedding tables, and the heads that are tied to them."""
+    names = [name for name in contents.names() if _TABLE.search(name)]
+    is_tied = config and config.get("tie_word_embeddings", True)
+    return contents.stored_names([*names, _HEAD] if is_tied else names)
+
+
+def _searched(tensor: Blockwise, again: Blockwise, scheme: Scheme, name: str, loss: Loss) -> Scaled:
+    """Takes the same matrix twice: a file has its scales far from its integers."""
+    specs, width, label = specs_of(scheme, tensor), tensor.spec.shape[1], f"{name!r:.200}"
+
+    def integers() -> Iterator[Block]:
+        tally = _Tally(loss)
+        for band, integers, scales in quantize_bands(tensor, scheme, label):
+            tally.add(band.astype(FLOAT64), dequantize_band(integers, scales, width, scheme.group))
+            yield integers
+
+    def scales() -> Iterator[Block]:
+        return (scales for _, _, scales in quantize_bands(again, scheme, label))
+
+    return Scaled.of(
+        Computed(specs[0], lambda: blocks_of(specs[0], integers())),
+        Computed(specs[1], lambda: blocks_of(specs[1], scales())),
+        scheme,
+        width,
+    )
+
+
+@dataclass
+class _Tally:
+    """Fills in `loss` as the blocks pass. The `unit` keeps the squares within range."""
+
+    loss: Loss
+    unit: float = 1.0
+    errors: float = 0.0
+    values: float = 0.0
+
+    def add(self, exact: Block, restored: Block) -> None:
+        error = np.abs(restored - exact)
+        self.errors += float(quiet.run(np.square, error / self.unit).sum())
+        self.values += float(quiet.run(np.square, exact / self.unit).sum())
+        self.loss.max_error = max(self.loss.max_error, float(error.max(initial=0)))
+        self.loss.relative_error = math.sqrt(self.errors / self.values) if self.values else 0.0
 
 
 def _fitted(tensor: Blockwise, name: str, axis: int | None, integer: str, wide: DType) -> Block:
@@ -157,9 +241,7 @@ def _fitted(tensor: Blockwise, name: str, axis: int | None, integer: str, wide: 
 def _rounded(
     tensor: Blockwise, name: str, scale: Block, factor: float | None, integer: str, loss: Loss
 ) -> Iterator[Block]:
-    """Fills in `loss` as the blocks pass."""
-    limits, errors, values = np.iinfo(integer), 0.0, 0.0
-    unit = float(scale.max())  # keeps the squares within range
+    limits, tally = np.iinfo(integer), _Tally(loss, float(scale.max()))
     for block, part in beside(tensor, scale):
         exact = quiet.run(block.astype, FLOAT64).reshape(block.shape or 1)
         steps = quiet.run(np.multiply, exact, factor) if factor else exact / part
@@ -167,11 +249,8 @@ def _rounded(
         if not limits.min <= rounded.min(initial=0) <= rounded.max(initial=0) <= limits.max:
             fits = (rounded >= limits.min) & (rounded <= limits.max)
             raise _unfit(name, exact[~fits][0], integer)
-        error = np.abs(quiet.run(np.multiply, rounded, part, dtype=part.dtype) - exact)
-        loss.max_error = max(loss.max_error, float(error.max(initial=0)))
-        errors += float(quiet.run(np.square, error / unit).sum())
-        values += float(quiet.run(np.square, exact / unit).sum())
-        loss.relative_error = math.sqrt(errors / values) if values else 0.0
+        restored: Any = quiet.run(np.multiply, rounded, part, dtype=part.dtype)
+        tally.add(exact, restored)
         yield rounded.astype(integer).reshape(block.shape)
 
 

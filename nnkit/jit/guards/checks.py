@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from nnkit.core import edits
-from nnkit.core.storage import TensorBase
+from nnkit.core.storage import TensorBase, type_of
 from nnkit.graph.ir import digest
 from nnkit.graph.primitives import Array
 from nnkit.jit.guards.reads import LENGTH, Access
@@ -151,4 +151,4 @@ def pickled_contents(value: object) -> int:
 
 
 def tensor_type(x: TensorBase) -> tuple[object, ...]:
-    return x.dtype, x.device, x.is_empty, x._tracked, getattr(x, "resets", 0)
+    return *type_of(x._data), x._tracked, getattr(x, "resets", 0)

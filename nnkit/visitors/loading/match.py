@@ -9,12 +9,15 @@ import numpy as np
 from nnkit.autograd.streams import RandomStream, rng
 from nnkit.autograd.tensor import Tensor
 from nnkit.checkpoint import bulk
-from nnkit.checkpoint.blocks import Blockwise, drain, to_gpu, whole
+from nnkit.checkpoint.blocks import Blockwise, Held, drain, to_gpu, whole
 from nnkit.checkpoint.casting import cast
 from nnkit.checkpoint.comparing import are_equal
 from nnkit.checkpoint.entries import Entry
 from nnkit.checkpoint.manifest import ScalarValue
+from nnkit.checkpoint.scaled import has_scheme, quantize_whole, read_parts, transposed
+from nnkit.core.storage import Quantized
 from nnkit.errors import CheckpointError, DTypeError, PrecisionError
+from nnkit.fields.quantized import placed, retyped
 from nnkit.fields.scalars import Scalar
 from nnkit.fields.tensors import Field
 from nnkit.graph.dtypes import UINT64
@@ -81,6 +84,7 @@ class Match:
         self._fields: dict[str, Field] = {}
         self._tensors: dict[str, Blockwise] = {}
         self._to_cast: list[str] = []
+        self._quantized: dict[str, tuple[Field, Blockwise]] = {}
         self._owners: set[str] | None = None
         self._absent_streams: list[str] = []
         self._float8: dict[str, str] = {}  # fields that are cast from it, and their stored names
@@ -89,6 +93,8 @@ class Match:
         """A short cut for the usual case: an untied field, stored just as it is declared."""
         stored, own = self.source.names.get(name), field._data
         if stored is None or not field.persistent or name in self.transforms:
+            return False
+        if getattr(own, "scheme", None):
             return False
         given = self.source.tensors.get(stored)
         if type(given) is np.ndarray:
@@ -189,7 +195,7 @@ class Match:
             if not (are_equal(value, twin) if kind == "tensor" else Scalar.same(value, twin)):
                 raise _MisfitError(f"{found[0]!r} and {stored!r} are tied here, but differ")
         if isinstance(item, Field):
-            self._take_tensor(item, name, value, is_quantized=found[0] in source.scales)
+            self._take_tensor(item, name, value, is_quantized=found[0] in source.scaled)
             if value.spec.bits == 8 and item.is_floating and name not in self.transforms:
                 self._float8[name] = found[0]
         elif isinstance(item, ScalarSlot):
@@ -203,7 +209,10 @@ class Match:
         if tensor.spec.packed or tensor.spec.code == "C64":
             raise _MisfitError(f"{name!r} is {field.dtype} here, but {tensor.spec} is stored")
         for transform in self.transforms.get(name, ()):
-            tensor = as_blockwise(transform(whole(tensor)), name)
+            if field.scheme and transform is np.transpose:  # which may keep the integers
+                tensor = transposed(tensor)
+            else:
+                tensor = as_blockwise(transform(whole(tensor)), name)
         spec = tensor.spec
         verb = "is what its transform gives" if name in self.transforms else "is stored"
         if spec.shape != field.shape:
@@ -213,14 +222,22 @@ class Match:
             )
         if spec.is_floating != field.is_floating or spec.code == "C64":
             raise _MisfitError(f"{name!r} is {field.dtype} here, but {spec.dtype_name} {verb}")
-        if name in self.transforms:  # now, so that only one is ever held twice
+        if field.scheme:
+            self._quantized[name] = field, tensor
+            if isinstance(tensor, Held):  # now, so that the floats of only one are ever held
+                self._read_quantized([name], mmap=False)
+        elif name in self.transforms:  # now, so that only one is ever held twice
             array = whole(cast(tensor, field.dtype.name, name))
             self._keep(field, Tensor.wrap(array).to(field.device), name)
         else:
             self._fields[name], self._tensors[name] = field, tensor
             self._to_cast.append(name)
         self.report.loaded.append(name)
-        if spec.dtype != field.dtype or (is_quantized and field.is_floating):
+        if field.scheme:
+            is_cast = not has_scheme(tensor, field.scheme)
+        else:
+            is_cast = spec.dtype != field.dtype or (is_quantized and field.is_floating)
+        if is_cast:
             self.report.cast.append(name)
 
     def _keep(self, field: Field, value: Tensor, name: str) -> None:
@@ -241,10 +258,13 @@ class Match:
                 drain(tensor)
             except PrecisionError as error:
                 self.report.mismatched[name] = str(error)
+        for name in list(self._quantized):
+            self._read_quantized([name], mmap=False)
         for names in (self.report.loaded, self.report.cast):
             names[:] = [name for name in names if name not in self.report.mismatched]
 
     def read(self, mmap: bool) -> None:
+        self._read_quantized(list(self._quantized), mmap)
         tensors, fields = self._converted(), self._fields
         try:
             for name in [name for name, x in fields.items() if x._data.device != "cpu"]:
@@ -256,3 +276,17 @@ class Match:
             self.check()
             if not self.report.mismatched:
                 raise
+
+    def _read_quantized(self, names: Sequence[str], mmap: bool) -> None:
+        """Takes integers and scales as they are where the schemes agree, and quantizes the rest."""
+        jobs = {name: self._quantized.pop(name) for name in names}
+        alike = {name: x for name, (own, x) in jobs.items() if has_scheme(x, own.scheme)}
+        ready = read_parts(alike, mmap)
+        for name, (own, tensor) in jobs.items():
+            scheme, label = own._data.scheme, repr(name)
+            try:
+                integers, scales = ready.pop(name, None) or quantize_whole(tensor, scheme, label)
+                data = Quantized(integers, scales, scheme, own.shape, tensor.spec.dtype)
+                self._keep(own, placed(retyped(data, own.dtype, label), own.device), name)
+            except PrecisionError as error:
+                self.report.mismatched[name] = str(error)

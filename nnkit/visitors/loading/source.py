@@ -7,13 +7,14 @@ import numpy as np
 
 from nnkit.autograd.dlpack import from_dlpack
 from nnkit.checkpoint import Checkpoint
-from nnkit.checkpoint.blocks import Blockwise, from_device, hold
-from nnkit.checkpoint.casting import dequantized
-from nnkit.checkpoint.manifest import Manifest
+from nnkit.checkpoint.blocks import Blockwise, from_device, hold, whole
+from nnkit.checkpoint.manifest import Layout, Manifest
 from nnkit.checkpoint.names import collision, renaming
 from nnkit.checkpoint.quantized import scaled_weights
+from nnkit.checkpoint.scaled import LAYOUT, SCALE, Scaled, scaled_in
 from nnkit.core.promotion import as_array_like
 from nnkit.core.storage import TensorBase
+from nnkit.errors import CheckpointError
 from nnkit.graph.primitives import Shape
 
 
@@ -27,7 +28,10 @@ class LoadSource:
         manifest = Manifest() if self.file is None else self.file.manifest
         self.has_scalars = manifest.scalars is not None
         self.scalars, self.streams = manifest.scalars or {}, manifest.streams or {}
-        self.scales = manifest.scales or {}
+        self.scaled = scaled_in(self.file.contents) if self.file and manifest.scales else {}
+        self._parts = {*(manifest.scales or {}).values()}
+        for name in [x for x in self.tensors if type(x) is str and x.endswith(LAYOUT)]:
+            self._note_layout(name.removesuffix(LAYOUT))
         stored = [*self.tensors, *self.scalars, *self.streams]
         self.names = dict(zip(stored, stored, strict=True))
         self.names.update(manifest.ties or {})
@@ -38,6 +42,23 @@ class LoadSource:
                 if self.names.setdefault(new, original[old]) != original[old]:
                     raise collision(self.names[new], old, new)
 
+    def _note_layout(self, name: str) -> None:
+        """Finds a quantized field as `state_dict` gives it."""
+        names = name, name + SCALE, name + LAYOUT
+        if not all(x in self.tensors for x in names):
+            return
+        integers, scales, numbers = (self.tensor(x, False) for x in names)
+        if integers.spec.is_floating or numbers.spec.shape != (3,):
+            return
+        bits, group, width = whole(numbers).tolist()
+        if not (layout := Layout(bits, group or None, width)).fits(integers.spec, scales.spec):
+            raise CheckpointError(
+                f"{name!r:.200} is {integers.spec} with scales {scales.spec}, which do not fit "
+                f"{names[2]!r:.200}; take all three from one state dict"
+            )
+        self.scaled[name] = Scaled.of(integers, scales, layout.scheme, width)
+        self._parts.update(names[1:])
+
     def kind_of(self, stored: str) -> str:
         return (
             "tensor" if stored in self.tensors else "scalar" if stored in self.scalars else "stream"
@@ -45,13 +66,13 @@ class LoadSource:
 
     def shapes(self) -> dict[str, Shape | None]:
         """The shape under each name, or None for what is no tensor."""
-        things = {name: self.tensors.get(stored) for name, stored in self.names.items()}
+        things = {name: self.scaled.get(x, self.tensors.get(x)) for name, x in self.names.items()}
         return {name: getattr(getattr(x, "spec", x), "shape", None) for name, x in things.items()}
 
     def unclaimed(self, claimed: set[str]) -> list[str]:
         """One name for each thing that nothing asked for. A scale goes with its tensor."""
         spare: dict[str, str] = {}
-        taken = claimed.union(self.scales.values())
+        taken = claimed | self._parts
         for name, stored in self.names.items():
             if stored not in taken:
                 spare.setdefault(stored, name)
@@ -65,13 +86,10 @@ class LoadSource:
 
     def tensor(self, stored: str, as_floats: bool) -> Blockwise:
         """A tensor that is not yet read. `as_floats` dequantizes it."""
+        if as_floats and stored in self.scaled:
+            return self.scaled[stored]
         given = self.tensors[stored]
-        if self.file is None:
-            return as_blockwise(given, stored)
-        if as_floats and stored in self.scales:
-            return dequantized(given, self.tensors[self.scales[stored]])
-        entry: Blockwise = given
-        return entry
+        return as_blockwise(given, stored) if self.file is None else given
 
 
 def as_blockwise(given: Any, name: str) -> Blockwise:
