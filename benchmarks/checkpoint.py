@@ -26,6 +26,7 @@ from rich.console import Console
 from rich.table import Table
 
 import nnkit as nn
+from benchmarks.peers import import_torch
 
 SETS = {  # the number of float32 tensors, and their shape
     "512 MB": (64, (2048, 1024)),
@@ -87,8 +88,7 @@ def race(jobs: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
 def load_once(how: str, name: str, folder: Path) -> float:
     path = folder / "weights.safetensors"
     if how == "torch":
-        import torch
-
+        torch = import_torch()
         if not (folder / f"{name}.pt").exists():
             state = {key: torch.from_numpy(x) for key, x in arrays_of(name).items()}
             torch.save(state, folder / f"{name}.pt")
@@ -142,8 +142,7 @@ def cast_once(library: str, name: str, source: str, target: str) -> float:
         tree = nn.visitors.convert(empty_tree(name), source)
         nn.visitors.load_state_dict(tree, arrays_of(name))
         return timed(nn.visitors.convert, tree, target)[0]
-    import torch
-
+    torch = import_torch()
     values = [torch.tensor(x, dtype=getattr(torch, source)) for x in arrays_of(name).values()]
     return timed(torch.nn.ParameterList(values).to, getattr(torch, target))[0]
 

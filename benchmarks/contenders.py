@@ -6,6 +6,7 @@ Each step takes a NumPy batch and returns the loss. Frameworks are imported only
 from collections.abc import Callable
 from functools import partial
 
+from benchmarks.peers import import_torch
 from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY, Workload
 
 
@@ -25,14 +26,13 @@ def nnkit_step(workload: Workload, weights: dict, compiled: bool, device: str = 
 
 
 def torch_step(workload: Workload, weights: dict, compiled: bool, device: str = "cpu") -> Callable:
-    import torch
-
+    torch = import_torch()
     from benchmarks.torch_layers import nn
 
     model = workload.made_with(nn, torch.nn.functional)
     model.load_state_dict({name: torch.from_numpy(x) for name, x in weights.items()})
     layout = torch.channels_last if len(workload.batch) == 4 else torch.preserve_format
-    model.to(device, getattr(torch, workload.dtype), memory_format=layout)
+    model.to(device, memory_format=layout)
     optimizer = torch.optim.AdamW(
         model.parameters(), lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
     )
@@ -40,6 +40,8 @@ def torch_step(workload: Workload, weights: dict, compiled: bool, device: str = 
     def loss_of(x, y):
         return torch.nn.functional.cross_entropy(model(x), y)
 
+    if workload.dtype != "float32":  # the weights stay float32, like nnkit's master weights
+        loss_of = torch.autocast(device, getattr(torch, workload.dtype))(loss_of)
     mode = None if device == "cpu" else "reduce-overhead"  # which uses CUDA graphs
     forward = torch.compile(loss_of, dynamic=False, mode=mode) if compiled else loss_of
 

@@ -11,17 +11,14 @@ from rich.console import Console
 
 import nnkit as nn
 from benchmarks.contenders import OURS, TORCH
+from benchmarks.peers import import_torch
 from benchmarks.race import race
 from benchmarks.train import speedup, table_of
 from benchmarks.workloads import GPT2_SMALL, MAIN
 
 
 def torch_has_gpu() -> bool:
-    if importlib.util.find_spec("torch") is None:
-        return False
-    import torch
-
-    return torch.cuda.is_available()
+    return importlib.util.find_spec("torch") is not None and import_torch().cuda.is_available()
 
 
 def main() -> None:

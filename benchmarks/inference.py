@@ -10,28 +10,15 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
-from rich.console import Console
-from rich.table import Table
 
 from benchmarks import runtimes
+from benchmarks.goals import LEVEL, Row, report
 from benchmarks.race import race
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 RESNET = "timm/resnet18.a1_in1k"
 NEW_TOKENS = 64
-LEVEL = 0.95  # within the noise of one run
-
-
-class Row(NamedTuple):
-    """`speedup` is the peer's cost over nnkit's; `least` is its target, if it has one."""
-
-    case: str
-    ours: str
-    peer: str
-    theirs: str
-    speedup: float
-    least: float | None
 
 
 class Inputs(NamedTuple):
@@ -51,22 +38,24 @@ class Inputs(NamedTuple):
 def folder(name: str) -> str:
     from huggingface_hub import snapshot_download
 
-    files = ["onnx/model.onnx"] if name == MINILM_ONNX else ["*config.json", "model.safetensors"]
-    return snapshot_download(name, allow_patterns=files)
+    files = ["*config.json", "model.safetensors", "tokenizer.json"]
+    return snapshot_download(
+        name, allow_patterns=["onnx/model.onnx"] if name == MINILM_ONNX else files
+    )
 
 
 def _summed(make: Callable, part: slice, *_: object) -> Callable:
     """A race compares one number from each contender: here, a sum over part of the result."""
     step = make()
-    return lambda *inputs: np.abs(step(*inputs).ravel()[part]).sum()
+    return lambda *inputs: np.abs(step(*inputs).ravel()[part]).sum(dtype=float)
 
 
 def seconds_each(
-    makers: dict[str, Callable], inputs: tuple, part: slice, rounds: int
+    makers: dict[str, Callable], inputs: tuple, part: slice, rounds: int, dtype: str = "float32"
 ) -> tuple[float, dict[str, float]]:
     """For nnkit, which is the first, and for each peer."""
     contenders = {name: partial(_summed, make, part) for name, make in makers.items()}
-    timings = race(contenders, Inputs(inputs), rounds, seconds=0.5)
+    timings = race(contenders, Inputs(inputs, dtype), rounds, seconds=0.5)
     seconds = {name: timing.step_seconds for name, timing in timings.items()}
     return seconds.pop("nnkit"), seconds
 
@@ -111,7 +100,8 @@ def classifying(batch: int, rounds: int) -> Iterator[Row]:
     return forward(f"ResNet-18, batch {batch}", makers, (images,), rounds)
 
 
-def _start(*arguments: str) -> tuple[float, int]:
+def start(*arguments: str) -> tuple[float, int]:
+    """The seconds and the peak bytes of `runtimes` as a program."""
     command, began = [sys.executable, "-m", runtimes.__name__, *arguments], time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         process.stdout.readline()
@@ -125,7 +115,7 @@ def starting(name: str, generation: tuple[str, ...], rounds: int) -> Iterator[Ro
     """From a new process to its output. The best round is one whose caches were warm."""
     functions = ["nnkit_forward", "transformers_encode"]
     functions = ["nnkit_generate", "transformers_generate"] if generation else functions
-    runs = [[_start(x, folder(name), *generation) for x in functions] for _ in range(rounds)]
+    runs = [[start(x, folder(name), *generation) for x in functions] for _ in range(rounds)]
     (ours, our_bytes), (theirs, their_bytes) = np.min(runs, axis=0)
     count = generation[1] if generation else "1"
     case = f"{name.split('/')[1]}, start to " + (
@@ -157,14 +147,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    rows = [row for name in options.only for row in CASES[name](options.rounds)]
-    missed = [row for row in rows if row.least and row.speedup < row.least]
-    table = Table("Case", "nnkit", "Peer", "", "Ratio", "Target")
-    for row in rows:
-        verdict = f"{row.least} {'MISSED' if row in missed else 'met'}" if row.least else ""
-        table.add_row(*row[:4], f"{row.speedup:.2f}", verdict)
-    Console().print(table)
-    return bool(missed)
+    return report([row for name in options.only for row in CASES[name](options.rounds)])
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.peers import import_torch
 from benchmarks.turns import in_turns, seconds
 from tests.modules.layer_table import layer, leaves
 
@@ -116,8 +117,7 @@ def time_nnkit(name: str, size: str) -> list[float]:
 
 
 def time_torch(name: str, size: str) -> list[float]:
-    import torch
-
+    torch = import_torch()
     module, inputs = _case(name, size, torch.nn, torch.tensor)
     upstream = _upstream(leaves(module(*inputs))[0], torch.tensor)
     wrt = [*module.parameters(), *(x for x in inputs if x.requires_grad)]

@@ -8,6 +8,7 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.peers import import_torch
 from benchmarks.turns import in_turns, seconds
 from tests.autograd.op_table import ROWS, as_leaves, upstream_for
 
@@ -28,8 +29,7 @@ def time_nnkit(number: int, size: str) -> tuple[float, float]:
 
 
 def time_torch(number: int, size: str) -> tuple[float, float]:
-    import torch
-
+    torch = import_torch()
     arrays = ROWS[number].operands(SIZES[size])
     function, operands = ROWS[number].theirs, [torch.tensor(x) for x in arrays]
     operands = [x.float().requires_grad_() if x.is_floating_point() else x for x in operands]

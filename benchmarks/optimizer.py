@@ -4,6 +4,7 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.peers import import_torch
 from benchmarks.turns import in_turns, seconds
 
 OPTIMIZERS = {
@@ -38,8 +39,7 @@ def time_nnkit(name: str, size: str) -> list[float]:
 
 
 def time_torch(name: str, size: str) -> list[float]:
-    import torch
-
+    torch = import_torch()
     values, gradients = _matrices(size)
     weights = [torch.tensor(x, requires_grad=True) for x in values]
     for weight, gradient in zip(weights, gradients, strict=True):

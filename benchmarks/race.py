@@ -19,7 +19,7 @@ import numpy as np
 from benchmarks.workloads import Workload
 
 CHECKED_STEPS = 10
-_TOLERANCES = {"float32": 1e-3, "bfloat16": 3e-2}  # PyTorch keeps no float32 master weights
+_TOLERANCES = {"float32": 1e-3, "bfloat16": 3e-2}
 _SETTLE_SECONDS = 0.25  # lets the previous contender's threads go to sleep
 _runner: dict = {}  # in each contender's process
 
@@ -55,6 +55,11 @@ def _round(seconds: float) -> float:
 def memory(field: str) -> int:
     """This process's "VmRSS", or its peak "VmHWM". `getrusage` would count the parent's too."""
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def in_new_process(function: Callable, *arguments: object):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as home:
+        return home.submit(function, *arguments).result()
 
 
 def race(

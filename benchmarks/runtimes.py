@@ -6,27 +6,41 @@ As a program, this loads one model, runs it once, and prints a line and then its
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.peers import import_onnxruntime, import_openvino, import_torch
+
 PROMPT = np.arange(1000, 1016)[None]
+QUANTIZED = ("int8", "int4")
+
+
+def nnkit_model(folder: str, dtype: str | None = None):
+    from nnkit.models import from_pretrained
+
+    if dtype in QUANTIZED:
+        return from_pretrained(folder, quantize=dtype)
+    return from_pretrained(folder, dtype or None)
 
 
 def nnkit_generate(folder: str, dtype: str, count: int) -> Callable:
-    from nnkit.models import from_pretrained
-
-    model = from_pretrained(folder, dtype)
+    model = nnkit_model(folder, dtype)
     return lambda ids: model.generate(ids, count, eos_token_id=()).numpy()
 
 
-def transformers_generate(folder: str, dtype: str, count: int) -> Callable:
-    import torch
+def transformers_model(folder: str, dtype: str):
+    import_torch()
     from transformers import AutoModelForCausalLM, logging
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+def transformers_generate(folder: str, dtype: str, count: int) -> Callable:
+    torch, model = import_torch(), transformers_model(folder, dtype)
     model.generation_config.eos_token_id = None
 
     @torch.inference_mode()
@@ -36,16 +50,15 @@ def transformers_generate(folder: str, dtype: str, count: int) -> Callable:
     return generate
 
 
-def nnkit_forward(folder: str) -> Callable:
+def nnkit_forward(folder: str, dtype: str | None = None) -> Callable:
     import nnkit as nn
-    from nnkit.models import from_pretrained
 
-    model = nn.no_grad()(nn.compile(from_pretrained(folder)))
+    model = nn.no_grad()(nn.compile(nnkit_model(folder, dtype)))
     return lambda *inputs: np.asarray(model(*inputs))
 
 
 def transformers_encode(folder: str) -> Callable:
-    import torch
+    torch = import_torch()
     from transformers import AutoModel, logging
 
     logging.set_verbosity_error()
@@ -54,17 +67,48 @@ def transformers_encode(folder: str) -> Callable:
     return lambda *inputs: model(*map(torch.from_numpy, inputs)).last_hidden_state.numpy()
 
 
-def onnx_encode(folder: str) -> Callable:
-    from onnxruntime import InferenceSession
+def _named(ids: np.ndarray, mask: np.ndarray) -> dict[str, np.ndarray]:
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
 
-    session = InferenceSession(f"{folder}/onnx/model.onnx", providers=["CPUExecutionProvider"])
-    return lambda ids, mask: session.run(
-        None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-    )[0]
+
+def onnx_encode(folder: str, file: str = "onnx/model.onnx") -> Callable:
+    session = import_onnxruntime().InferenceSession(
+        f"{folder}/{file}", providers=["CPUExecutionProvider"]
+    )
+    return lambda *inputs: session.run(None, _named(*inputs))[0]
+
+
+def onnx_quantize(folder: str, tunes: bool, target: Path) -> None:
+    """`tunes` fuses attention, GELU and the norms first, and gives each row its own scale."""
+    import_onnxruntime()
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    model = onnx.load(f"{folder}/onnx/model.onnx")
+    if tunes:
+        model = optimize_model(model, "bert", opt_level=0).model
+        model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}  # of the fused operators' results
+    quantize_dynamic(model, target, per_channel=tunes, extra_options=options)
+
+
+def openvino_encode(folder: str) -> Callable:
+    """In bfloat16, and compiled for each shape."""
+    core = import_openvino().Core()
+
+    @cache
+    def request(shape: tuple[int, int]):
+        model = core.read_model(f"{folder}/onnx/model.onnx")
+        model.reshape(dict.fromkeys(model.inputs, shape))
+        hints = {"INFERENCE_PRECISION_HINT": "bf16", "PERFORMANCE_HINT": "LATENCY"}
+        return core.compile_model(model, "CPU", hints).create_infer_request()
+
+    return lambda ids, mask: request(ids.shape).infer(_named(ids, mask), share_outputs=True)[0]
 
 
 def timm_classify(folder: str, folds_norms: bool = False) -> Callable:
-    import torch
+    torch = import_torch()
     from torch.fx.experimental.optimization import fuse
 
     from benchmarks.timm_import import import_timm
@@ -82,7 +126,9 @@ def timm_classify(folder: str, folds_norms: bool = False) -> Callable:
 if __name__ == "__main__":
     function, folder, *generation = sys.argv[1:]
     if generation:
-        output = globals()[function](folder, generation[0], int(generation[1]))(PROMPT)
+        dtype, count, *length = generation
+        prompt = np.resize(PROMPT, (1, int(*length))) if length else PROMPT
+        output = globals()[function](folder, dtype, int(count))(prompt)
     else:
         output = globals()[function](folder)(PROMPT, np.ones_like(PROMPT))
     print(output.shape, flush=True)

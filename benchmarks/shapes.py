@@ -6,11 +6,9 @@ cache on disk, and shows that the results agree. Each contender is then given it
 """
 
 import argparse
-import multiprocessing
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -21,7 +19,7 @@ from rich.table import Table
 from benchmarks import runtimes, streams
 from benchmarks.contenders import OURS, TORCH
 from benchmarks.inference import MINILM, MINILM_ONNX, folder
-from benchmarks.race import CHECKED_STEPS, memory
+from benchmarks.race import CHECKED_STEPS, in_new_process, memory
 
 
 class Row(NamedTuple):
@@ -35,11 +33,6 @@ class Run(NamedTuple):
     seconds: np.ndarray  # for each call
     results: np.ndarray  # each loss, or the last few values of each output
     traces: int | None
-
-
-def _in_new_process(function: Callable, *arguments: object):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as home:
-        return home.submit(function, *arguments).result()
 
 
 def _run(make_step: Callable, batches: list[tuple]) -> Run:
@@ -58,7 +51,7 @@ def _in_turns(
     """Raises `AssertionError`, before timing, unless the first `checked` results agree."""
 
     def one_round() -> dict[str, Run]:
-        return {name: _in_new_process(_run, make, batches) for name, make in makers.items()}
+        return {name: in_new_process(_run, make, batches) for name, make in makers.items()}
 
     results = {name: run.results[:checked] for name, run in one_round().items()}
     *ours, peer = makers
@@ -123,7 +116,7 @@ def flatness(rounds: int, count: int = 5000) -> Iterator[Row]:
     Memory needs no `rounds`, only a first run: compiling a kernel would import Numba.
     """
     for way, make_step in zip(["compiled", "uncompiled"], OURS.values(), strict=True):
-        _, sizes = (_in_new_process(_resident_megabytes, make_step, count) for _ in range(2))
+        _, sizes = (in_new_process(_resident_megabytes, make_step, count) for _ in range(2))
         seen = len(sizes)
         for n in sorted({1, seen // 10, seen // 2, seen} - {0}):
             yield Row(f"{way}, after shape {n:,}", f"{sizes[n - 1]:.0f} MB")

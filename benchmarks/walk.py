@@ -19,6 +19,7 @@ from rich.console import Console
 from rich.table import Table
 
 import nnkit as nn
+from benchmarks.peers import import_torch
 
 TENSORS, MANY_TENSORS, WIDTH, BLOCK = 10_000, 100_000, 8, 50
 LEAST_MEAN_SPEEDUP = 2.0
@@ -46,7 +47,7 @@ def ours() -> Library:
 
 
 def pytorch() -> Library:
-    import torch
+    torch = import_torch()
 
     def construct(blocks: int) -> torch.nn.Module:
         model = torch.nn.Module()
