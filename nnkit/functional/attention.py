@@ -98,6 +98,11 @@ def _attention(*operands: Tensor, scale: float, is_causal: bool, dropout_p: floa
         stack = broadcast_shapes(*(x.shape[:-2] for x in operands[:3]))
         return zeros((*stack, queries, value.shape[-1]), value.dtype, value.device)
     is_causal = is_causal and not identical(queries, 1)
+    if identical(queries, 1) and not dropout_p and _share_keys(query, key, value):
+        # As rows of one matrix, the heads read a long cache only once.
+        query, *masks = (x.swapaxes(-2, -3) if x.ndim > 2 else x for x in (query, *extras))
+        y = _attention(query, key, value, *masks, scale=scale, is_causal=False, dropout_p=0.0)
+        return y.swapaxes(-2, -3)
     if dropout_p:
         extras.append(cast(arange(queries, device=query.device), UINT64)[:, None] * keys)
     if is_causal:
@@ -115,6 +120,12 @@ def _attention(*operands: Tensor, scale: float, is_causal: bool, dropout_p: floa
         key, value = widen(key), widen(value)  # their gradients add up over the bands
         attend = recompute(attend) if queries > target.band else attend
     return each(attend, reach, query, key, value, *extras)
+
+
+def _share_keys(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether several heads of queries have the same keys and values."""
+    heads = [x.shape[-3] if x.ndim > 2 else 1 for x in (query, key, value)]
+    return [identical(n, 1) for n in heads] == [False, True, True]
 
 
 def _as_mask(given: TensorLike, query: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from nnkit.errors import ArgumentError, PrecisionError
 from nnkit.functional.arguments import require_counts
 from nnkit.graph.dtypes import promote
 from nnkit.graph.primitives import Shape
+from nnkit.graph.schedule.memory import round_up
 from nnkit.graph.sizes import equate
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 LEAST_CAPACITY = 256
 _STRETCH = 32  # a step attends over whole stretches of keys, so that most need no new binding
+_CHUNK = 256  # tokens of a prompt at a time on a CPU, so that their activations take little memory
 _MOST_KEPT = 8
 
 
@@ -79,9 +81,10 @@ class Decoder:
             cache.to(dtype, model.embedding.weight.device).build(0)
         self.step = nn.compile(_next_logits)
 
-    def make_room(self, batch_size: int, length: int, kept: int) -> None:
-        """For more than `length` tokens, of which the first `kept` are there already."""
-        self.capacity = min(max(LEAST_CAPACITY, 1 << length.bit_length()), self._longest)
+    def make_room(self, batch_size: int, length: int, kept: int, most: int) -> None:
+        """For more than `length` tokens, of `most` in the end. The first `kept` are there."""
+        doubled = max(LEAST_CAPACITY, 1 << length.bit_length())
+        self.capacity = min(doubled, round_up(most, _STRETCH), self._longest)
         for cache in self.caches:
             for buffer in (cache.keys, cache.values):
                 assert isinstance(buffer, _Resizable)
@@ -113,24 +116,32 @@ class Decoders:
 
 
 def decode(
-    model: LanguageModel[Any], prompt: NDArray[Any], is_real: NDArray[Any]
+    model: LanguageModel[Any], prompt: NDArray[Any], is_real: NDArray[Any], count: int
 ) -> Generator[nn.Tensor, NDArray[Any], None]:
-    """Yields the logits `(batch, vocabulary)` of the next tokens, and is sent those chosen."""
+    """Yields the logits `(batch, vocabulary)` of `count` next tokens, and is sent those chosen."""
     (batch_size, length), decoders = prompt.shape, model.decoders
     positions = np.maximum(is_real.cumsum(axis=1) - 1, 0)
     decoder = decoders.take(model)
     try:
-        decoder.make_room(batch_size, length, kept=0)
-        ids = prompt.astype(np.int64)
+        decoder.make_room(batch_size, length, 0, most := length + count)
+        chunks = -(-length // _CHUNK) if model.embedding.weight.device == "cpu" else 1
+        *first, (ids, positions) = zip(
+            *(np.array_split(x, chunks, axis=1) for x in (prompt.astype(np.int64), positions)),
+            strict=True,
+        )
+        seen = 0
+        for chunk in first:
+            seen += chunk[0].shape[1]
+            decoder.step(model, decoder.caches, *chunk, is_real[:, :seen])
         while True:
             if ids.shape[1] == 1:
-                seen = min(-(-length // _STRETCH) * _STRETCH, decoder.capacity)
+                seen = min(round_up(length, _STRETCH), decoder.capacity)
                 if seen > is_real.shape[1]:
                     is_real = np.pad(is_real, [(0, 0), (0, seen - is_real.shape[1])])
                 is_real[:, length - 1] = True
             ids = (yield decoder.step(model, decoder.caches, ids, positions, is_real))[:, None]
             if length == decoder.capacity:
-                decoder.make_room(batch_size, length, kept=length)
+                decoder.make_room(batch_size, length, length, most)
             length, positions = length + 1, positions[:, -1:] + 1
     finally:
         decoders.idle.append(decoder)

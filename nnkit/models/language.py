@@ -195,7 +195,7 @@ class LanguageModel(Pretrained[C]):
         rows, ended = np.arange(len(prompt)), np.zeros(len(prompt), bool)
         seen = None
         tokens: Any = None
-        with closing(decode(self, prompt, is_real)) as logits:
+        with closing(decode(self, prompt, is_real, count)) as logits:
             for _ in range(count):
                 # Step by step, so that the caller's own code, between two tokens, is in neither.
                 with nn.no_grad(), nn.visitors.eval_mode(self) if trains else nullcontext():

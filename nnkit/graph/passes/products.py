@@ -17,6 +17,7 @@ from nnkit.graph.dtypes import FLOAT32, DType, is_bfloat16, is_half
 from nnkit.graph.ir import Graph, Node, Target, marker
 from nnkit.graph.layouts import is_view, layout_of, views_on_base
 from nnkit.graph.primitives import BasicKey, Kind, NotAView
+from nnkit.graph.sizes import exceeds
 
 FEW = 3
 
@@ -79,6 +80,11 @@ def _lies_by_columns(node: Node) -> bool:
         return False
 
 
+def _is_slender(inner: int, columns: int) -> bool:
+    """As attention's values are. Tiles keep all its sums in registers, and a loop nest cannot."""
+    return exceeds(columns, 31) and not exceeds(columns, 128) and exceeds(inner, 256)
+
+
 def _unfolded(node: Node) -> Node:
     if node.primitive is not primitives.matmul:
         return node
@@ -92,6 +98,8 @@ def _unfolded(node: Node) -> Node:
     if inner in range(1, FEW + 1):
         terms = [times(_line(x, -1, n), _line(y, -2, n)) for n in range(inner)]
         return reduce(partial(Node, primitives.add), terms)
+    if not _lies_by_columns(y) and _is_slender(inner, columns):
+        return node
     fewest = next((n for n in range(FEW + 1) if n in (rows, columns)), 0)
     if fewest > 1 and is_view(x):
         axis = -1 if columns == fewest else -2
