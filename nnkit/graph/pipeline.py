@@ -3,6 +3,7 @@
 from nnkit.graph.ir import Graph, NamedOp, Node, Target
 from nnkit.graph.passes.copies import insert_copies
 from nnkit.graph.passes.decompose import inline
+from nnkit.graph.passes.epilogues import fuse_epilogues
 from nnkit.graph.passes.hoist_views import hoist_views
 from nnkit.graph.passes.memory_order import follow_memory_order
 from nnkit.graph.passes.products import fold_products, unfold_vector_products, widen_products
@@ -43,7 +44,7 @@ def optimize(graph: Graph, target: Target, is_adopted: bool = True) -> Graph:
     graph = widen_products(graph, target)
     for rewrite in _PASSES:
         graph = rewrite(graph)
-    return inline(fold_products(graph) if target.folds_products else graph, late)
+    return inline(fuse_epilogues(fold_products(graph)) if target.folds_products else graph, late)
 
 
 def lay_out(optimized: Graph, runs_past_checks: bool = False) -> tuple[Graph, Memory]:

@@ -33,10 +33,10 @@ LARGEST = {"float16": 65504.0, "bfloat16": 255 * 2.0**120, "float32": float(np.f
 
 
 def in_groups(x: Tensor, group: int) -> Tensor:
-    """A matrix as `(rows, groups, group)`. Zeros fill up the last group."""
-    rows, width = x.shape
-    x = pad(x, [(0, 0), (0, spare)]) if (spare := -fixed(width) % group) else x
-    return reshape_unchecked(x, (rows, x.shape[1] // group, group))
+    """The last axis as two, `(groups, group)`. Zeros fill up the last group."""
+    *leading, width = x.shape
+    x = pad(x, [*[(0, 0)] * len(leading), (0, spare)]) if (spare := -fixed(width) % group) else x
+    return reshape_unchecked(x, (*leading, x.shape[-1] // group, group))
 
 
 @composite

@@ -30,12 +30,10 @@ _TINY = float(np.finfo(FLOAT32).tiny)
 
 def quantized_product(x: Tensor, integers: Tensor, scales: Tensor, group: int | None) -> Tensor:
     """`x @ weight.T`, in the dtype of `x`. The gradient passes straight through the rounding."""
-    *leading, width = x.shape
+    width = x.shape[-1]
 
     def forward(x: Tensor) -> Tensor:
-        rows = cast(reshape_unchecked(x, (prod(leading), width)), FLOAT32)
-        y = _multiplied(rows, integers, scales, group)
-        return cast(reshape_unchecked(y, (*leading, y.shape[1])), x.dtype)
+        return cast(_multiplied(cast(x, FLOAT32), integers, scales, group), x.dtype)
 
     def vjp(node: TapeNode, g: Tensor, wanted: Sequence[int]) -> list[Tensor]:
         return [product(g, cast(dequantize(integers, scales, width, group), g.dtype))]
@@ -45,16 +43,18 @@ def quantized_product(x: Tensor, integers: Tensor, scales: Tensor, group: int | 
 
 @composite(name="quantized_product")
 def _multiplied(x: Tensor, integers: Tensor, scales: Tensor, group: int | None) -> Tensor:
-    width, group = fixed((x.shape[1], group))
+    width, group = fixed((x.shape[-1], group))
     runs = in_groups(x, RUN)
     steps = runs.abs().max(-1, keepdims=True) * (1 / 127)
     levels = (runs * (1 / steps.clip(_TINY))).round()
     if not target_for(x).folds_products:
-        rounded = (levels * steps).flatten(1)[:, :width]
+        rounded = (levels * steps).flatten(-2)[..., :width]
         return product(rounded, dequantize(integers, scales, width, group), transposed=True)
     if group not in (None, RUN):
         repeated = broadcast_to(scales[..., None], (*scales.shape, group // RUN))
-        scales = repeated.flatten(1)[:, : runs.shape[1]]
-    unsigned = cast(levels + 128, as_dtype("uint8")).flatten(1)
-    y: Tensor = results_of(QUANTIZED_MATMUL, [unsigned, steps[..., 0], integers, scales], {})
-    return y
+        scales = repeated.flatten(1)[:, : runs.shape[-2]]
+    rows, count = prod(x.shape[:-1]), runs.shape[-2]
+    unsigned = reshape_unchecked(cast(levels + 128, as_dtype("uint8")), (rows, count * RUN))
+    operands = unsigned, reshape_unchecked(steps, (rows, count)), integers, scales
+    y = results_of(QUANTIZED_MATMUL, operands, {})
+    return reshape_unchecked(y, (*x.shape[:-1], y.shape[1]))

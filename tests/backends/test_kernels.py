@@ -1,17 +1,15 @@
 """Generated kernels against NumPy, at the edges of each dtype and of each loop."""
 
 import os
-import subprocess
-import sys
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import nnkit as nn
-from nnkit.backends.cpu.lowering import products
-from nnkit.backends.cpu.runtime import loader
+from nnkit.backends.cpu.target import is_x86
 from nnkit.graph.dtypes import NAMES
+from tests.backends.processors import run_on
 from tests.helpers import assert_close, assert_equal
 
 
@@ -128,38 +126,6 @@ def test_nan_reaches_every_extreme(length):
     assert_equal(nn.compile(extremes)(x), extremes(x))
 
 
-@pytest.fixture(params=[1, 3])
-def threads(request):
-    before = nn.get_num_threads()
-    nn.set_num_threads(request.param)
-    yield
-    nn.set_num_threads(before)
-
-
-@pytest.mark.usefixtures("threads")
-@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
-def test_products_of_any_size_and_layout(dtype, monkeypatch):
-    monkeypatch.setattr(products, "_WORTH_A_THREAD", 1000)
-    monkeypatch.setattr(products, "_WIDE", 300)
-    layouts = [lambda x: x, lambda x: x.mT, lambda x: x[..., ::-1, ::2]]
-    rng = np.random.default_rng(0)
-    for turn in range(40):
-        rows, inner, columns = rng.choice([1, 2, 7, 16, 33, 70, 300, 600], 3)
-        stacks = [(), (), (2,), (5, 1)]
-        views = [layouts[n] for n in rng.integers(0, 3, 2)]
-        if turn == 0:  # a wide matrix, transposed, is copied piece by piece
-            rows, inner, columns, views = 1100, 300, 140, layouts[1::-1]
-        operands = []
-        for view, (m, n) in zip(views, [(rows, inner), (inner, columns)], strict=True):
-            shape = [(m, n), (n, m), (m, 2 * n)][layouts.index(view)]
-            operands.append(rng.integers(-5, 5, stacks[rng.integers(4)] + shape).astype(dtype))
-
-        def multiply(x, y, views=views):
-            return views[0](x) @ views[1](y)
-
-        assert_equal(nn.compile(multiply)(*operands), multiply(*operands))
-
-
 @pytest.mark.usefixtures("threads")
 def test_work_that_is_shared_among_threads():
     def large(table, picks):
@@ -178,14 +144,10 @@ def test_work_that_is_shared_among_threads():
     assert f"in {nn.get_num_threads()} task(s)" in compiled.explain()
 
 
-@pytest.mark.skipif(not loader.binding.get_process_triple().startswith("x86"), reason="needs x86")
+@pytest.mark.skipif(not is_x86(), reason="needs x86")
 def test_a_processor_without_wide_vectors_or_float16():
-    chosen = "16_bit or (accurate and float32) or (products and float32) or (nan and 17)"
-    subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen],
-        env={**os.environ, "NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""},
-        check=True,
-    )
+    chosen = "16_bit or (accurate and float32) or (layout and float32) or (nan and 17)"
+    run_on("x86-64", "", "tests/backends", chosen)
 
 
 @pytest.mark.usefixtures("threads")
@@ -200,3 +162,21 @@ def test_sums_down_long_columns(shape):
         results = columns(nn.tensor(array))
     for ours, expected in zip(nn.compile(columns)(nn.tensor(array)), results, strict=True):
         assert_equal(ours, expected)
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("shape", [(37, 32), (3, 19, 21), (35, 300), (5, 4100)])
+def test_a_row_gives_the_same_anywhere_in_its_block(shape):
+    def rows(x, shift):
+        centred = (x + shift).tanh() - (x + shift).tanh().mean(-1, keepdims=True)
+        return centred * centred.max(-1, keepdims=True), centred.square().sum(-1) + shift[..., 0]
+
+    rng = np.random.default_rng(0)
+    x, shift = (nn.tensor(rng.normal(size=n), "float32") for n in (shape, (shape[-2], 1)))
+    compiled, axis = nn.compile(rows), x.ndim - 2
+    with reference():
+        expected = rows(x.to("float64"), shift.to("float64"))
+    flipped = compiled(x.flip(axis), shift.flip(0))
+    for ours, exact, twin in zip(compiled(x, shift), expected, flipped, strict=True):
+        assert_close(ours, exact)
+        assert_equal(ours, twin.flip(axis))

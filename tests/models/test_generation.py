@@ -55,6 +55,18 @@ def test_one_trace_serves_all_prompts_and_one_all_tokens(kernels, monkeypatch):
 
 
 @each_model
+def test_a_long_prompt_goes_in_chunks(name, monkeypatch):
+    model, mask = tiny(name), np.arange(6) >= np.array([[0], [4]])
+    expected = model.generate(IDS, 4, attention_mask=mask).tolist()
+    monkeypatch.setattr(decoding, "_CHUNK", 2)
+    (decoder,), lengths = model.decoders.idle, []
+    decoder.step = lambda *x, step=decoder.step: lengths.append(x[2].shape[1]) or step(*x)
+    assert model.generate(IDS, 4, attention_mask=mask).tolist() == expected
+    assert lengths == [2, 2, 2, 1, 1, 1]
+    assert decoder.capacity == 32  # no more than the ten tokens need
+
+
+@each_model
 def test_a_padded_row_continues_as_it_would_alone(name):
     model, mask = tiny(name), np.arange(6) >= np.array([[0], [4]])
     batch = model.generate(IDS, 10, attention_mask=mask)

@@ -1,6 +1,9 @@
 """The processor that kernels are compiled for. Numba's own variables override it."""
 
+import ctypes
 import os
+import sys
+from collections.abc import Iterator
 from functools import cache
 
 from llvmlite import binding
@@ -9,6 +12,7 @@ LANES = 16  # on every processor, so that sums are added in the same order every
 PANEL_DEPTH = 256  # words of a product's right operand; a panel then fits the first-level cache
 PANEL_ROWS = 512  # that a panel serves; they and their results fit the second-level cache
 BAND = 1024  # columns whose running totals a kernel keeps at once
+_HWCAPS = {"dotprod": (16, 20), "bf16": (26, 14)}  # Linux's entry and bit for each
 _DOTS = {"bfloat16": ("avx512bf16", "bf16"), "int8": ("avx512vnni", "avxvnni", "avx2", "dotprod")}
 
 
@@ -16,8 +20,19 @@ _DOTS = {"bfloat16": ("avx512bf16", "bf16"), "int8": ("avx512vnni", "avxvnni", "
 def processor() -> tuple[str, str]:
     """LLVM's name for it, and its features."""
     name = os.environ.get("NUMBA_CPU_NAME")
-    features = "" if name else binding.get_host_cpu_features().flatten()
+    features = "" if name else ",".join(_host_features())
     return name or binding.get_host_cpu_name(), os.environ.get("NUMBA_CPU_FEATURES", features)
+
+
+def _host_features() -> Iterator[str]:
+    """LLVM's list for Arm lacks the dot products."""
+    yield from filter(None, binding.get_host_cpu_features().flatten().split(","))
+    if binding.get_process_triple().startswith(("aarch64", "arm64")):
+        if sys.platform == "darwin":
+            yield "+dotprod"  # which every Apple processor has
+        elif sys.platform == "linux":
+            read = ctypes.CDLL(None).getauxval
+            yield from (f"+{x}" for x, (entry, bit) in _HWCAPS.items() if read(entry) >> bit & 1)
 
 
 def has_feature(feature: str) -> bool:

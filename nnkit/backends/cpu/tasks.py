@@ -111,10 +111,14 @@ class MatmulArgs(NamedTuple):
     row_axes: list[Axis]  # those that make up the rows of `x`
     inner_axes: list[Axis]
     parts: int
-    copy: Scratch  # for pieces of `x`
+    scratch: Scratch  # each part's copy of a piece of `x`, and then the sums of a narrow result
     copy_bytes: int
     x_scales: Layout  # of a quantized product
     y_scales: Layout
+    bias: Layout
+    adds_bias: int  # the three steps of the epilogue
+    rectifies: int
+    narrows: int
 
 
 class MatvecArgs(NamedTuple):

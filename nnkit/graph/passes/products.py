@@ -125,12 +125,19 @@ MOST_FOLDED_AXES = 4
 
 # `matmul`, whose left operand has its axes from `rows` up to `inner` in place of its rows, and
 # those from `inner` on in place of its columns. Its right operand is widened as it is read.
-FOLDED_MATMUL = marker("folded_matmul", Kind.OPAQUE, lambda x, y, shape, dtype, **_: (shape, dtype))
+# It may have an epilogue, as the next one may: see `epilogues.py`.
+FOLDED_MATMUL = marker("folded_matmul", Kind.OPAQUE, lambda *_, shape, dtype, **__: (shape, dtype))
 # `x @ y.T` from `x` as unsigned bytes, its scales, and a quantized `y` and its scales. There is a
 # scale for each `RUN` of columns, or for `y` one for each row.
 QUANTIZED_MATMUL = marker(
-    "quantized_matmul", Kind.OPAQUE, lambda x, _, y, __: ((x.shape[0], y.shape[0]), FLOAT32)
+    "quantized_matmul", Kind.OPAQUE, lambda x, _, y, *__, **___: ((x.shape[0], y.shape[0]), FLOAT32)
 )
+PRODUCTS = primitives.matmul, FOLDED_MATMUL, QUANTIZED_MATMUL
+
+
+def is_matvec(node: Node) -> bool:
+    """Whether it is a quantized product with a few vectors, which has a kernel of its own."""
+    return node.primitive is QUANTIZED_MATMUL and node.shape[0] in range(FEW + 1)
 
 
 def fold_products(graph: Graph) -> Graph:

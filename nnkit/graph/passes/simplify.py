@@ -7,6 +7,7 @@ from operator import lt
 import numpy as np
 
 from nnkit.graph import primitives
+from nnkit.graph.dtypes import FLOAT32, is_half
 from nnkit.graph.ir import BOUND, CHECK, CONSTANT, INPUT, Graph, Node, constant, evaluate
 from nnkit.graph.primitives import BasicKey, Kind, Shape, slice_range, spelled_out
 from nnkit.graph.sizes import is_symbolic, symbols_in
@@ -91,6 +92,13 @@ def _reduced(node: Node) -> Node:
         return source if source.shape == node.shape else node.on([source])
     if node.primitive is primitives.basic_slice and _keeps_all(node):
         return node.operands[0]
+    if (
+        node.primitive is primitives.cast
+        and (wide := node.operands[0]).primitive is primitives.cast
+    ):
+        (original,) = wide.operands
+        if original.dtype == node.dtype and is_half(node.dtype) and wide.dtype == FLOAT32:
+            return original
     if node.primitive is primitives.multiply:
         for factor, other in (node.operands, node.operands[::-1]):
             if _is_constant(factor, 1) and other.shape == node.shape:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from nnkit.graph import primitives
 from nnkit.graph.ir import BOUND, CHECK, CONSTANT, Graph, Node
 from nnkit.graph.layouts import Layout, base_of, layout_of
+from nnkit.graph.passes.products import PRODUCTS
 from nnkit.graph.schedule.steps import IterationSpace, Step
 from nnkit.graph.sizes import applied, examples
 
@@ -60,7 +61,7 @@ def plan_memory(graph: Graph, fused: Sequence[Step], runs_past_checks: bool = Fa
     steps = list(fused)
     readers = _readers(steps)
     writers = {node: position for position, step in enumerate(steps) for node in step.stored}
-    checks, products = (_positions(steps, primitive) for primitive in (CHECK, primitives.matmul))
+    checks, products = _positions(steps, [CHECK]), _positions(steps, PRODUCTS)
     for target, value in graph.writes.items():
         at = writers[value]
         in_place = (
@@ -85,8 +86,8 @@ def plan_memory(graph: Graph, fused: Sequence[Step], runs_past_checks: bool = Fa
     return Memory(steps, places, constants, len(arrays), arena_bytes)
 
 
-def _positions(steps: Sequence[Step], op: primitives.Primitive) -> list[int]:
-    return [position for position, step in enumerate(steps) if step.nodes[0].primitive is op]
+def _positions(steps: Sequence[Step], ops: Sequence[primitives.Primitive]) -> list[int]:
+    return [position for position, step in enumerate(steps) if step.nodes[0].primitive in ops]
 
 
 def _readers(steps: Sequence[Step]) -> dict[Node, list[int]]:

@@ -84,7 +84,7 @@ def matmul(micro: MicroKernel, copies: bool = False) -> Callable[..., int]:
                 first_column, columns = start, size
         panel, downs, acrosses, copy = new_panel(), new_table(), new_table(), (0, 0, 0)
         if copies:
-            copy = args.copy + first * args.copy_bytes, new_table(), new_table()
+            copy = args.scratch + first * args.copy_bytes, new_table(), new_table()
             for n in range(min(rows, PANEL_ROWS)):
                 store_i64(
                     copy[1], n, (n // LANES * LANES * (PANEL_DEPTH + 1) + n % LANES) * per_word
@@ -95,14 +95,17 @@ def matmul(micro: MicroKernel, copies: bool = False) -> Callable[..., int]:
         for item in range(first_item, first_item + items):
             at_x, at_y, at_result = _item_positions(args.stack_axes, item)
             x, y = (args.x + at_x * x_bytes, downs, acrosses), args.y + at_y * y_bytes
-            result = args.result + at_result * result_bytes
+            result = partial = args.result + at_result * result_bytes
+            if args.narrows:
+                result = args.result + at_result * 2
+                partial = args.scratch + parts * args.copy_bytes + at_result * result_bytes
             for row in range(first_row, first_row + rows, PANEL_ROWS):
                 height = min(first_row + rows - row, PANEL_ROWS)
                 _list_positions(args.row_axes, row, height, downs)
                 for done in range(0, inner, panel_depth):
                     depth = min(inner - done, panel_depth)
                     _list_positions(args.inner_axes, done, depth, acrosses)
-                    given = y, result, row, height, done, depth
+                    given = y, result, partial, row, height, done, depth
                     if copies:
                         pack_left(Piece(*x + given + (0, 0, 0)), copy[0])
                     for column in range(first_column, end, TILE_COLUMNS):

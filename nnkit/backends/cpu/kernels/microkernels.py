@@ -21,6 +21,7 @@ from nnkit.backends.cpu.llvm.builder import (
 from nnkit.backends.cpu.llvm.casts import cast
 from nnkit.backends.cpu.llvm.dots import dot_pairs
 from nnkit.backends.cpu.llvm.memory import advance, load, load_i64, splat, store
+from nnkit.backends.cpu.llvm.ufuncs import BY_NAME
 from nnkit.backends.cpu.llvm.vectors import Vector, first_lanes, transposed
 from nnkit.backends.cpu.target import LANES, PANEL_DEPTH, PANEL_ROWS, tile_shape
 
@@ -39,8 +40,8 @@ Sums: TypeAlias = dict[tuple[int, int], Variable]  # by the row and the first co
 class Piece(NamedTuple):
     """The rows, the stretch of the summed axis, and the columns that one panel serves.
 
-    An element of `x` lies at its row's entry in `downs` plus its column's in `acrosses`. `y` and
-    `result` are the whole matrices.
+    An element of `x` lies at its row's entry in `downs` plus its column's in `acrosses`. The
+    others are whole matrices. `partial` has the sums so far, and is `result` unless that is narrow.
     """
 
     x: Any
@@ -48,6 +49,7 @@ class Piece(NamedTuple):
     acrosses: Any
     y: Any
     result: Any
+    partial: Any
     row: Any
     height: Any
     done: Any
@@ -182,26 +184,48 @@ class MicroKernel:
         return builder.and_(is_cheap, is_whole)
 
     def _strip(self, args: Args, piece: Piece, columns: int, panel: Scalar, down: Scalar) -> None:
-        """Tile by tile, down the rows. After the first panel, it adds to the result."""
+        """Tile by tile, down the rows. After the first panel, it adds to the sums so far."""
         dtype, resumes = self.dtype, piece.done != 0
         cells = [(row, at) for row in range(self.tile_rows) for at in range(0, columns, LANES)]
-        result = advance(dtype, piece.result, piece.row * args.columns + piece.column)
         stretches = self._prefetching(args, piece)
         for top in do_loop(0, piece.height, self.tile_rows):
             rows = [clamped(top + n, piece.height) for n in range(self.tile_rows)]
             sums = {cell: Variable(Vector.constant(dtype, 0)) for cell in cells}
-            places = {(row, at): rows[row] * args.columns + at for row, at in cells}
-            with builder.if_then(resumes):
-                for place in places.values():
-                    memory.prefetch(dtype, result, place)
+            places = [
+                (
+                    total,
+                    (piece.row + rows[row]) * args.columns + piece.column + at,
+                    piece.width - at,
+                )
+                for (row, at), total in sums.items()
+            ]
+            with builder.if_then(builder.or_(resumes, args.narrows == 0)):  # stores miss too
+                for _, place, _ in places:
+                    memory.prefetch(dtype, piece.partial, place)
             self._accumulate(args, Tile(piece, rows, panel, down, stretches), sums)
             with builder.if_then(resumes):
-                for cell, total in sums.items():
-                    total.set(
-                        load(dtype, result, places[cell], piece.width - cell[1]) + total.get()
-                    )
-            for cell, total in sums.items():
-                store(total.get(), result, places[cell], piece.width - cell[1])
+                for total, place, count in places:
+                    total.set(load(dtype, piece.partial, place, count) + total.get())
+            self._finish(args, piece, sums, places)
+
+    def _finish(self, args: Args, piece: Piece, sums: Sums, places: list[Any]) -> None:
+        """Stores a tile. After the last panel, the epilogue comes first."""
+        is_last = select(piece.done + piece.depth == args.inner, 1, 0)
+        with builder.if_then(is_last * args.adds_bias != 0):
+            for (_, at), total in sums.items():
+                bias = load(self.dtype, args.bias, piece.column + at, piece.width - at)
+                total.set(BY_NAME["add"](total.get(), bias))
+        with builder.if_then(is_last * args.rectifies != 0):
+            for total in sums.values():
+                total.set(BY_NAME["maximum"](total.get(), Vector.constant(self.dtype, 0)))
+        may_narrow = int(self.right == "bfloat16")  # other kernels are spared the code
+        with builder.if_else(is_last * args.narrows * may_narrow != 0) as (narrow, wide):
+            with narrow:
+                for total, place, count in places * may_narrow:
+                    store(cast(total.get(), "bfloat16"), piece.result, place, count)
+            with wide:
+                for total, place, count in places:
+                    store(total.get(), piece.partial, place, count)
 
     def _accumulate(self, args: Args, tile: Tile, sums: Sums) -> None:
         starts = self._starts(tile)

@@ -18,9 +18,9 @@ from nnkit.graph import primitives
 from nnkit.graph.dtypes import is_bfloat16
 from nnkit.graph.ir import Node, Target
 from nnkit.graph.layouts import Layout, layout_of
-from nnkit.graph.passes.products import FEW
+from nnkit.graph.passes.products import is_matvec
 from nnkit.graph.primitives import RUN
-from nnkit.graph.sizes import exceeds
+from nnkit.graph.sizes import applied, exceeds
 
 _WORTH_A_THREAD = 1 << 19  # multiply-adds
 _WORTH_STREAMING = 1 << 14  # bytes of weights
@@ -32,7 +32,7 @@ def native_target() -> Target:
 
 
 def product_task(node: Node, threads: int) -> Task:
-    (x, y), result = map(layout_of, node.operands), layout_of(node)
+    (x, y, *biases), result = map(layout_of, node.operands), layout_of(node)
     first_row = node.params.get("rows", len(x.shape) - 2)
     first_inner = node.params.get("inner", len(x.shape) - 1)
     if node.params["transposed"]:
@@ -48,8 +48,10 @@ def product_task(node: Node, threads: int) -> Task:
     row_axes = axes[first_row:first_inner][::-1] or [Axis(1, 0)]
     inner_axes = axes[first_inner:][::-1] or [Axis(1, 0)]
     micro, copies = _micro_kernel(node, row_axes, inner_axes, inner)
-    copy_bytes = copies * PANEL_ROWS * (PANEL_DEPTH + 1) * node.dtype.itemsize
+    word = node.params["accumulator"].itemsize
+    copy_bytes, narrows = copies * PANEL_ROWS * (PANEL_DEPTH + 1) * word, is_bfloat16(node.dtype)
     parts = parts_for(threads, node.size * inner // _WORTH_A_THREAD)
+    sums_bytes = applied(_share_of_sums, node.size, inner, parts) if narrows else 0
     args = MatmulArgs(
         x=x,
         y=y,
@@ -64,17 +66,26 @@ def product_task(node: Node, threads: int) -> Task:
         row_axes=row_axes,
         inner_axes=inner_axes,
         parts=parts,
-        copy=Scratch(copy_bytes),
+        scratch=Scratch(copy_bytes + sums_bytes),
         copy_bytes=copy_bytes,
         x_scales=x,
         y_scales=y,
+        bias=biases[0] if biases else y,
+        adds_bias=len(biases),
+        rectifies=int(node.params.get("rectifies", False)),
+        narrows=int(narrows),
     )
     return Task(f"kernel = matmul({micro}, {copies})\n", args, parts, parts)
 
 
+def _share_of_sums(size: int, inner: int, parts: int) -> int:
+    """In bytes. A product that is one panel deep keeps none."""
+    return 4 * -(-size // parts) if inner > PANEL_DEPTH else 0
+
+
 def _micro_kernel(node: Node, rows: list[Axis], inner: list[Axis], depth: int) -> tuple[str, bool]:
     """Its source, and whether `x` is copied for it. The axes are those of `x`, innermost first."""
-    left, right = (x.dtype for x in node.operands)
+    left, right, dtype = node.operands[0].dtype, node.operands[1].dtype, node.params["accumulator"]
     if is_bfloat16(left) and left == right and dot_instructions("bfloat16"):
         if inner[0].stride == 1 and (len(inner) == 1 or not inner[0].size % 2):
             return "Pairs()", False
@@ -83,14 +94,14 @@ def _micro_kernel(node: Node, rows: list[Axis], inner: list[Axis], depth: int) -
     # The columns of a wide matrix, transposed, would evict each other from cache.
     is_wide = len(rows) == len(inner) == 1 and rows[0].stride == 1 and inner[0].stride >= _WIDE
     copies = is_wide and all(exceeds(n, PANEL_DEPTH // 2 - 1) for n in (node.shape[-1], depth))
-    return f"MicroKernel('{node.dtype}', '{left}', '{right}')", copies
+    return f"MicroKernel('{dtype}', '{left}', '{right}')", copies
 
 
 def quantized_task(node: Node, threads: int) -> Task:
-    (x, x_scales, y, y_scales), result = map(layout_of, node.operands), layout_of(node)
+    (x, x_scales, y, y_scales, *biases), result = map(layout_of, node.operands), layout_of(node)
     (rows, inner), (columns, row_bytes) = x.shape, y.shape
     kind = f"'{y.base.dtype}', '{y_scales.base.dtype}', {y_scales.shape[1] != 1}"
-    if type(rows) is int and rows <= FEW:
+    if is_matvec(node):
         parts = parts_for(threads, columns * row_bytes // _WORTH_STREAMING)
         size = rows * -(-row_bytes // (4 * LANES)) * 16 * LANES
         given = columns, inner // RUN, row_bytes, parts, Scratch(size), size
@@ -111,9 +122,13 @@ def quantized_task(node: Node, threads: int) -> Task:
         row_axes=[Axis(rows, inner)],
         inner_axes=[Axis(inner, 1)],
         parts=parts,
-        copy=Scratch(0),
+        scratch=Scratch(0),
         copy_bytes=0,
         x_scales=x_scales,
         y_scales=y_scales,
+        bias=biases[0] if biases else y,
+        adds_bias=len(biases),
+        rectifies=int(node.params.get("rectifies", False)),
+        narrows=0,
     )
     return Task(f"kernel = matmul(Bytes({kind}))\n", tiled, parts, parts)
