@@ -146,26 +146,28 @@ def test_every_executor_rounds_the_activations_alike():
 
 
 LAYERS = {
-    "convolution": (lambda: nn.Conv2d(16, 24, 3, padding=1), (2, 16, 8, 8)),
-    "attention": (lambda: lambda x: F.scaled_dot_product_attention(x, x, x), (2, 70, 16)),
-    "recurrence": (lambda: nn.GRU(8, 16), (5, 6, 8)),
+    "convolution": (lambda: nn.Conv2d(16, 24, 3, padding=1), (2, 8, 8, 16)),
+    "attention": (lambda: lambda x: F.scaled_dot_product_attention(x, x, x), (4, 70, 16)),
+    "recurrence": (lambda: nn.GRU(8, 16), (9, 6, 8)),
 }
 
 
 @pytest.mark.skipif(not PAIRS, reason="needs a processor that multiplies bfloat16")
 @pytest.mark.parametrize("name", LAYERS)
-def test_layers_multiply_bfloat16_in_pairs_forward_and_backward(name, kernels):
+def test_layers_multiply_bfloat16_in_pairs_forward_and_backward(name, kernels, mode):
     make, shape = LAYERS[name]
     layer = make()
     layer = layer.build(0).to("bfloat16") if isinstance(layer, nn.Module) else layer
     x = nn.tensor(np.random.default_rng(0).normal(size=shape), "bfloat16", requires_grad=True)
 
     def gradients(layer, x):
-        y = layer(x)[0] if name == "recurrence" else layer(x)
+        y = layer(x.permute(0, 3, 1, 2) if name == "convolution" else x)
+        y = y[0] if name == "recurrence" else y
         fields = [x for _, x in nn.walk(layer)] if isinstance(layer, nn.Module) else []
         return nn.grad(y.square().sum(), [x, *fields])
 
-    ours = nn.compile(gradients)(layer, x)
+    with forcing("native"):
+        ours = mode(gradients)(layer, x)
     assert kernels == {"matmul(Pairs(), False)", "matmul(Pairs(), True)"}
     wide = layer.to("float64", copy=True) if isinstance(layer, nn.Module) else layer
     expected = gradients(wide, nn.tensor(exact(x), "float64", requires_grad=True))
@@ -199,3 +201,20 @@ def test_only_a_row_is_taken_for_a_bias(shape):
     rng = np.random.default_rng(0)
     operands = [rng.integers(-5, 5, n).astype("float32") for n in ((18, 7), (7, 9), shape)]
     assert_equal(nn.compile(biased)(*operands), biased(*operands))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_one_query_reads_a_long_cache_where_it_lies(dtype):
+    def attend(query, key, value, mask):
+        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+
+    rng, compiled = np.random.default_rng(0), nn.compile(attend)
+    shapes = (2, 6, 1, 32), (2, 2, 300, 32), (2, 2, 300, 32)
+    query, key, value = (nn.tensor(rng.normal(size=shape), dtype) for shape in shapes)
+    mask = nn.tensor(rng.random((2, 6, 1, 300)) < 0.7)
+    repeated = (x.to("float64").repeat(3, axis=1) for x in (key, value))
+    expected = F.scaled_dot_product_attention(query.to("float64"), *repeated, mask)
+    assert_close(compiled(query, key, value, mask), expected, 0, 1e-6 if "32" in dtype else 2e-3)
+    steps = compiled.explain().partition("step 0")[2]
+    assert "[2, 2, 1, 3, 32] = result(" in steps  # three heads as the rows of one matrix
+    assert "300" not in steps  # so no step makes a wide copy of the keys or the values

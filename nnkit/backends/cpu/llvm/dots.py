@@ -5,9 +5,9 @@ There is one emitter for each processor, and `target.py` says which to use.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
-from llvmlite import ir
+from llvmlite import binding, ir
 
 from nnkit.backends.cpu.llvm.builder import I32, Value, builder, call_llvm
 from nnkit.backends.cpu.llvm.vectors import Vector
@@ -15,7 +15,9 @@ from nnkit.backends.cpu.target import LANES, dot_instructions
 
 TOP_BITS = -0x7F7F7F80  # 0x80 in each byte of an int32
 
-_BYTE, _SHORT = ir.IntType(8), ir.IntType(16)
+_SHORT = ir.IntType(16)
+
+Emit: TypeAlias = Callable[..., Value]  # from the result's type and the operands
 
 
 class _Bfloat(ir.Type):  # type: ignore[misc]
@@ -29,8 +31,8 @@ def _indices(start: int, count: int) -> Value:
     return ir.Constant(ir.VectorType(I32, count), list(range(start, start + count)))
 
 
-def _by_register(name: str, bits: int, element: Any, like: Vector, *operands: Vector) -> Vector:
-    """Calls an intrinsic on each register of `bits`. Operands but `like` are seen as `element`s."""
+def _by_register(emit: Emit, bits: int, element: Any, like: Vector, *operands: Vector) -> Vector:
+    """Emits an instruction for each register. Operands but `like` are seen as `element`s."""
     lanes, results = bits // 32, []
     seen_as = ir.VectorType(element, bits // getattr(element, "width", 16))
     for start in range(0, LANES, lanes):
@@ -39,27 +41,40 @@ def _by_register(name: str, bits: int, element: Any, like: Vector, *operands: Ve
             part if x is like else builder.bitcast(part, seen_as)
             for x, part in zip(operands, parts, strict=True)
         ]
-        results.append(call_llvm(name, ir.VectorType(like.value.type.element, lanes), *given))
+        results.append(emit(ir.VectorType(like.value.type.element, lanes), *given))
     while len(results) > 1:
         pairs, lanes = zip(results[::2], results[1::2], strict=True), 2 * lanes
         results = [builder.shuffle_vector(x, y, _indices(0, lanes)) for x, y in pairs]
     return like.holding(results[0])
 
 
-def _fused(name: str, bits: int, element: Any, sums: Vector, x: Vector, y: Vector) -> Vector:
-    return _by_register(name, bits, element, sums, sums, x, y)
+def _x86(name: str, bits: int, element: Any, sums: Vector, x: Vector, y: Vector) -> Vector:
+    return _by_register(partial(call_llvm, f"llvm.x86.{name}"), bits, element, sums, sums, x, y)
+
+
+def _arm(extension: str, instruction: str, sums: Vector, x: Vector, y: Vector) -> Vector:
+    """As assembly: Numba also compiles each kernel, and aborts on a feature that LLVM missed."""
+
+    def emit(result: Any, *operands: Value) -> Value:
+        signature = ir.FunctionType(result, [each.type for each in operands])
+        text = f".arch_extension {extension}\n{instruction}"
+        return builder.asm(signature, text, "=w,0,w,w", operands, side_effect=False)
+
+    binding.initialize_native_asmparser()
+    return _by_register(emit, 128, I32, sums, sums, x, y)
 
 
 def _sdot(sums: Vector, unsigned: Vector, signed: Vector) -> Vector:
-    name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-    return _fused(name, 128, _BYTE, sums, unsigned ^ TOP_BITS, signed)
+    return _arm("dotprod", "sdot $0.4s, $2.16b, $3.16b", sums, unsigned ^ TOP_BITS, signed)
 
 
-def _pmaddwd(name: str, bits: int, sums: Vector, unsigned: Vector, signed: Vector) -> Vector:
+def _pmaddwd(sums: Vector, unsigned: Vector, signed: Vector) -> Vector:
     """On the even bytes and then the odd ones. `pmaddubsw` takes all at once, but saturates."""
     for shift in (8, 0):
         x, y = (_extended(each, shift, each is signed) for each in (unsigned, signed))
-        sums = sums + _by_register(name, bits, _SHORT, sums, x, y)
+        sums = sums + _by_register(
+            partial(call_llvm, "llvm.x86.avx2.pmadd.wd"), 256, _SHORT, sums, x, y
+        )
     return sums
 
 
@@ -78,11 +93,11 @@ def _portable(sums: Vector, unsigned: Vector, signed: Vector) -> Vector:
 
 
 _EMITTERS: dict[str, Callable[[Vector, Vector, Vector], Vector]] = {
-    "avx512bf16": partial(_fused, "llvm.x86.avx512bf16.dpbf16ps.512", 512, _Bfloat()),
-    "bf16": partial(_fused, "llvm.aarch64.neon.bfdot.v4f32.v8bf16", 128, _Bfloat()),
-    "avx512vnni": partial(_fused, "llvm.x86.avx512.vpdpbusd.512", 512, I32),
-    "avxvnni": partial(_fused, "llvm.x86.avx512.vpdpbusd.256", 256, I32),
-    "avx2": partial(_pmaddwd, "llvm.x86.avx2.pmadd.wd", 256),
+    "avx512bf16": partial(_x86, "avx512bf16.dpbf16ps.512", 512, _Bfloat()),
+    "avx512vnni": partial(_x86, "avx512.vpdpbusd.512", 512, I32),
+    "avxvnni": partial(_x86, "avx512.vpdpbusd.256", 256, I32),
+    "avx2": _pmaddwd,
+    "bf16": partial(_arm, "bf16", "bfdot $0.4s, $2.8h, $3.8h"),
     "dotprod": _sdot,
 }
 

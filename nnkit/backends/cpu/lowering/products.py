@@ -87,7 +87,7 @@ def _micro_kernel(node: Node, rows: list[Axis], inner: list[Axis], depth: int) -
     """Its source, and whether `x` is copied for it. The axes are those of `x`, innermost first."""
     left, right, dtype = node.operands[0].dtype, node.operands[1].dtype, node.params["accumulator"]
     if is_bfloat16(left) and left == right and dot_instructions("bfloat16"):
-        if inner[0].stride == 1 and (len(inner) == 1 or not inner[0].size % 2):
+        if inner[0].stride == 1 and (len(inner) == 1 or not exceeds(inner[0].size % 2, 0)):
             return "Pairs()", False
         if rows[0].stride == 1 and (len(rows) == 1 or exceeds(rows[0].size, LANES // 2 - 1)):
             return "Pairs()", True
