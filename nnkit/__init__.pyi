@@ -142,9 +142,11 @@ from .ops.elementary import arctan2 as arctan2
 from .ops.elementary import arctanh as arctanh
 from .ops.elementary import cos as cos
 from .ops.elementary import cosh as cosh
+from .ops.elementary import digamma as digamma
 from .ops.elementary import erf as erf
 from .ops.elementary import exp as exp
 from .ops.elementary import expm1 as expm1
+from .ops.elementary import lgamma as lgamma
 from .ops.elementary import log as log
 from .ops.elementary import log1p as log1p
 from .ops.elementary import log2 as log2
@@ -184,6 +186,7 @@ from .ops.ordering import cumsum as cumsum
 from .ops.ordering import sort as sort
 from .ops.ordering import topk as topk
 from .ops.products import matmul as matmul
+from .ops.products import outer as outer
 from .ops.reductions import all as all
 from .ops.reductions import any as any
 from .ops.reductions import argmax as argmax
@@ -197,7 +200,10 @@ from .ops.reductions import prod as prod
 from .ops.reductions import std as std
 from .ops.reductions import sum as sum
 from .ops.reductions import var as var
+from .ops.repeating import diag as diag
+from .ops.repeating import diagonal as diagonal
 from .ops.repeating import eye as eye
+from .ops.repeating import meshgrid as meshgrid
 from .ops.repeating import repeat as repeat
 from .ops.repeating import tile as tile
 from .ops.repeating import tril as tril

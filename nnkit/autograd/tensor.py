@@ -82,6 +82,7 @@ class Tensor(TensorBase):
     index_assign = indexing.index_assign
     take_along_axis = gathering.take_along_axis
     scatter_add = gathering.scatter_add
+    outer = products.outer
 
     abs = arithmetic.abs
     ceil = arithmetic.ceil
@@ -101,9 +102,11 @@ class Tensor(TensorBase):
     arctanh = elementary.arctanh
     cos = elementary.cos
     cosh = elementary.cosh
+    digamma = elementary.digamma
     erf = elementary.erf
     exp = elementary.exp
     expm1 = elementary.expm1
+    lgamma = elementary.lgamma
     log = elementary.log
     log1p = elementary.log1p
     log2 = elementary.log2
@@ -156,6 +159,8 @@ class Tensor(TensorBase):
     roll = joining.roll
     split = joining.split
 
+    diag = repeating.diag
+    diagonal = repeating.diagonal
     tile = repeating.tile
     tril = repeating.tril
     triu = repeating.triu

@@ -396,6 +396,7 @@ _METHODS: dict[str, Callable[..., Tensor]] = {
     **{name: _selection(name) for name in "max min argmax argmin any all".split()},
     **{name: _ordering(name) for name in ("sort", "argsort")},
     **{name: getattr(Tensor, name) for name in "clip round reshape squeeze swapaxes".split()},
+    "diagonal": Tensor.diagonal,
     "astype": lambda x, dtype, *, copy=True: x,
     "copy": lambda x: x,
     "dot": _dot,

@@ -1,4 +1,4 @@
-"""Roots, exponentials, logarithms, and circular and hyperbolic functions. Integers give float32."""
+"""Roots, exponentials, logs, circular, hyperbolic and gamma functions. Integers give float32."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from nnkit.core.promotion import TensorLike, as_floating, as_tensor, pair
 from nnkit.core.tape import Op, Rule
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import largest
-from nnkit.graph.primitives import Primitive
+from nnkit.graph.primitives import BERNOULLI, GAMMA_SHIFT, Primitive, horner
 from nnkit.ops.arithmetic import floating_pair, maximum
 from nnkit.ops.logic import isnan, where
 
@@ -54,6 +54,8 @@ arcsinh = _function(
 arccosh = _function(primitives.arccosh, lambda g, x: g / ((x - 1).sqrt() * (x + 1).sqrt()))
 arctanh = _function(primitives.arctanh, lambda g, x: g / ((1 - x) * (1 + x)))
 erf = _function(primitives.erf, lambda g, x: g * (2 / math.sqrt(math.pi)) * (-x * x).exp())
+lgamma = _function(primitives.lgamma, lambda g, x: g * x.digamma())
+digamma = _function(primitives.digamma, lambda g, x: g * _trigamma(x))
 sigmoid = _function(primitives.sigmoid, lambda g, out: g * out * (1 - out))
 log1p_exp = _function(primitives.softplus, lambda g, x: g * x.sigmoid())
 
@@ -71,6 +73,19 @@ def _over_radius_squared(x: Tensor, y: Tensor) -> Tensor:
     scale = where(at_origin, 1, scale)
     x, y = x / scale, y / scale
     return x / where(at_origin, 1, x * x + y * y) / scale
+
+
+@composite
+def _trigamma(x: Tensor) -> Tensor:
+    """By reflection, recurrence and its series, all in ops, so that every derivative follows."""
+    is_negative = x < 0
+    near = where(is_negative, 1 - x, x)
+    inverse = 1 / (near + GAMMA_SHIFT)
+    total = inverse * (1 + inverse / 2 + horner(inverse * inverse, BERNOULLI))
+    for step in reversed(range(GAMMA_SHIFT)):
+        total = total + (1 / (near + step)).square()
+    pole = math.pi / sin(math.pi * where(is_negative, x - x.detach().round(), 0.5))
+    return where(is_negative, pole.square() - total, total)
 
 
 @composite

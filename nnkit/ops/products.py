@@ -16,7 +16,7 @@ from nnkit.core.views import reshape_unchecked
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import BOOL, FLOAT32, DType, is_bfloat16, is_half
-from nnkit.ops.shapes import expand_dims, squeeze
+from nnkit.ops.shapes import expand_dims, flatten, squeeze
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -105,3 +105,10 @@ def _with_vector(x: Tensor, y: Tensor) -> Tensor:
     if y.ndim == 1:
         return squeeze(product(x, expand_dims(y, 1)), -1)
     return squeeze(product(expand_dims(x, 0), y), -2)
+
+
+@composite
+def outer(x: TensorLike, y: TensorLike) -> Tensor:
+    """Each element of `x` times each of `y`, as a matrix. Both are flattened first."""
+    x, y = unify(x, y)
+    return flatten(x)[:, None] * flatten(y)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,12 +14,12 @@ from nnkit.core.views import copied, reshape_unchecked
 from nnkit.errors import ArgumentError, ShapeError
 from nnkit.graph.dtypes import BOOL, INT64, DType, DTypeLike, as_dtype
 from nnkit.graph.primitives import Shape
-from nnkit.graph.sizes import minimum
+from nnkit.graph.sizes import maximum, minimum
 from nnkit.ops.creation import arange, blank, ones
-from nnkit.ops.gathering import add_rows
+from nnkit.ops.gathering import add_rows, take_rows
 from nnkit.ops.indexing import index
 from nnkit.ops.logic import where
-from nnkit.ops.shapes import Ints, as_axes, as_shape, broadcast_to, flatten
+from nnkit.ops.shapes import Ints, as_axes, as_int, as_shape, broadcast_to, flatten, moveaxis
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
@@ -88,6 +89,52 @@ def triu(x: TensorLike, k: int = 0) -> Tensor:
     """Zeroes what lies below the `k`-th diagonal of the last two axes."""
     x = as_tensor(x)
     return where(_diagonals(x) >= k, x, False)
+
+
+@composite
+def diagonal(x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """The elements `offset` above the diagonal of two axes, which give way to a new last axis."""
+    x, offset = moveaxis(x, (axis1, axis2), (-2, -1)), as_int(offset)
+    *stack, rows, columns = x.shape
+    top, left = (0, offset) if offset >= 0 else (-offset, 0)
+    count = maximum(minimum(rows - top, columns - left), 0)
+    positions = arange(count, device=x.device) * (columns + 1) + (top * columns + left)
+    picked = take_rows(reshape_unchecked(x, (prod(stack), rows * columns, 1)), positions)
+    return reshape_unchecked(picked, (*stack, count))
+
+
+@composite
+def diag(x: TensorLike, k: int = 0) -> Tensor:
+    """The square matrix with a vector on its `k`-th diagonal; or that diagonal of a matrix."""
+    x, k = as_tensor(x), as_int(k)
+    if x.ndim == 2:
+        return diagonal(x, k)
+    if x.ndim != 1:
+        raise ShapeError(
+            f"expected a vector or a matrix, got shape {x.shape}; for the diagonals of a stack, "
+            "write nn.diagonal(x, 0, -2, -1)"
+        )
+    row = x.pad([(k, 0) if k > 0 else (0, -k)]) if k else x
+    return where(_diagonals(blank(row.shape * 2, x.device)) == k, row, False)
+
+
+def meshgrid(*vectors: TensorLike, indexing: str | None = None) -> tuple[Tensor, ...]:
+    """Views that repeat each vector along the axes of the others.
+
+    With `indexing="ij"` the axes come in order, and with `"xy"` the first two are exchanged.
+    """
+    if indexing not in ("ij", "xy") and (indexing is not None or len(vectors) > 1):
+        raise ArgumentError(
+            f'expected indexing="ij", which is the default in PyTorch, or "xy", which is the '
+            f"default in NumPy; got {indexing!r}"
+        )
+    lines, axes = [flatten(x) for x in vectors], list(range(len(vectors)))
+    axes[:2] = axes[:2][::-1] if indexing == "xy" else axes[:2]
+    shape = tuple(lines[n].size for n in axes)
+    return tuple(
+        broadcast_to(reshape_unchecked(x, (x.size, *[1] * (len(axes) - 1 - axis))), shape)
+        for x, axis in zip(lines, axes, strict=True)
+    )
 
 
 def eye(

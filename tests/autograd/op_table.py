@@ -176,6 +176,7 @@ ARITHMETIC = [
     *(pointwise(x, "mn:positive") for x in "sqrt rsqrt reciprocal log log1p log2 log10".split()),
     *(pointwise(name, "mn:unit") for name in ("tan", "arcsin", "arccos", "arctanh")),
     pointwise("arccosh", "mn:above one"),
+    *map(pointwise, ("lgamma", "digamma")),
     same("clip", lambda x: x.clip(-0.5, 1), any_rank=True),
     Row("to", lambda x: x.to("float64"), lambda x: x.double(), any_rank=True),
 ]
@@ -190,6 +191,8 @@ LOGIC = [
     pointwise("where", "mn:mask, mn, mn"),
     same("tril", lambda x: x.tril(1)),
     same("triu", lambda x: x.triu()),
+    same("diagonal", lambda x: x.diagonal(1, 2, 0), "m2n"),
+    same("diag", lambda x: x.diag(-1), "m"),
 ]
 REDUCTIONS = [
     *(row for name in ("sum", "mean", "argmax", "argmin") for row in reductions(name)),
@@ -214,6 +217,7 @@ PRODUCTS = [
     same("matmul by a vector", lambda x, y: x @ y, ROW_WISE),
     same("matmul of a vector", lambda x, y: x @ y, "m, mn"),
     same("matmul batched", lambda x, y: x @ y, "2mk, 2kn"),
+    same("outer", lambda x, y: x.outer(y), "m, n"),
     *(
         Row(
             f"einsum {text}",
@@ -253,6 +257,12 @@ SHAPES = [
     Row("flip", lambda x: x.flip(1), lambda x: x.flip(1)),
     same("roll", lambda x: x.roll((1, -2), (0, 1))),
     same("tile", lambda x: x.tile((2, 2))),
+    Row(
+        "meshgrid",
+        lambda *xs: nn.stack(nn.meshgrid(*xs, indexing="xy")),
+        lambda *xs: T.stack(T.meshgrid(*xs, indexing="xy")),
+        "m, n, 2",
+    ),
     Row("repeat", lambda x: x.repeat(2, axis=0), lambda x: x.repeat_interleave(2, 0)),
     Row("repeat last", lambda x: x.repeat(2, axis=1), lambda x: x.repeat_interleave(2, 1)),
     Row("concatenate", lambda *xs: nn.concatenate(xs, 1), lambda *xs: T.cat(xs, 1), "mn, mk"),

@@ -36,6 +36,7 @@ NO_COMPOSITE = """
     arctanh, arccosh, clip, to, less, less_equal, greater, greater_equal, not_equal, equal,
     isfinite, isinf, isnan, logical_and, logical_or, logical_xor, logical_not, bits, shifts, where,
     matmul, matmul batched, concatenate, stack, index_assign slices, relu, sigmoid,
+    lgamma, digamma, meshgrid,
 """
 
 

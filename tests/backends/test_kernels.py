@@ -51,6 +51,17 @@ def test_functions_are_accurate_to_a_few_last_places(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("function", [nn.lgamma, nn.digamma])
+def test_gamma_functions_are_accurate_too(function, dtype):
+    x = samples(dtype)
+    x = nn.where(x == 1e-310, 2, x) if dtype == "float64" else x  # SciPy's lgamma overflows there
+    with reference():
+        expected = function(x.to("float64")).to(dtype)
+    # Beside their roots, float64 keeps only the absolute error small.
+    assert_close(nn.compile(function)(x), expected, 4 * np.finfo(dtype).eps, 1e-13)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("function", [nn.power, nn.arctan2, nn.remainder, nn.floor_divide])
 def test_functions_of_two_are_accurate_too(function, dtype):
     values = np.concatenate(

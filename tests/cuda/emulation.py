@@ -18,7 +18,7 @@ import pytest
 from nnkit.backends.cuda.prelude import PRELUDE
 
 _ONE = "sqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf"
-_ONE += " fabs floor ceil trunc rint"
+_ONE += " lgamma fabs floor ceil trunc rint"
 _MATH = "".join(
     f'{kind} {name}({", ".join([kind] * count)}) asm("{name}{suffix}");\n'
     for names, count in ((_ONE, 1), ("pow atan2 fmod copysign", 2))

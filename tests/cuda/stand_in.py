@@ -230,4 +230,6 @@ class StandIn(ModuleType):
         return _on_device(getattr(np, name), name)
 
 
-SPECIAL = SimpleNamespace(erf=_on_device(scipy.special.erf, "erf"))  # cupyx.scipy.special
+SPECIAL = SimpleNamespace(  # cupyx.scipy.special
+    **{x: _on_device(getattr(scipy.special, x), x) for x in ("erf", "gammaln", "digamma")}
+)

@@ -37,7 +37,6 @@ HINTS = {
     "nonzero": ("t.nonzero()", "np.argwhere(t.numpy())"),
     "clamp": ("t.clamp(min, max)", "t.clip(min, max)"),
     "amax": ("t.amax(axis)", "t.max(axis)"),
-    "outer": ("a.outer(b)", "a[:, None] * b"),
     "dot": ("a.dot(b)", "a @ b"),
     "pow": ("a.pow(b)", "a ** b"),
     "isclose": ("a.isclose(b)", "np.isclose(a.numpy(), b.numpy())"),

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import BOOL, FLOAT32, DType, is_floating, is_half
-from nnkit.graph.primitives import FORMULAS, Primitive, floor_divmod
+from nnkit.graph.dtypes import BOOL, FLOAT32, FLOAT64, DType, is_floating, is_half
+from nnkit.graph.primitives import FORMULAS, Primitive, digamma_by_reflection, floor_divmod
 
 _WRAPPING = {"add": "+", "subtract": "-", "multiply": "*", "left_shift": "<<"}
 _OPERATORS = {
@@ -95,8 +95,12 @@ class Value:
         return self.declare(f"bits_as<{dtype}>({self.name})", np.dtype(dtype))
 
 
+def _literal(number: float, dtype: DType) -> str:
+    return f"{computed_as(dtype)}({number}{'ULL' * isinstance(number, int)})"
+
+
 def apply(primitive: Primitive, *operands: Any, **params: Any) -> Value:
-    """Declares the primitive's result. Integer operands take the dtype of the last value."""
+    """Declares the primitive's result. Python's numbers take the dtype of the last value."""
     model = [x for x in operands if isinstance(x, Value)][-1]
     dtype, name = model.dtype, primitive.name
     typed = SimpleNamespace(shape=(), dtype=dtype)
@@ -108,7 +112,10 @@ def apply(primitive: Primitive, *operands: Any, **params: Any) -> Value:
         else:
             value = floor_divmod(_XP, wide[0], wide[1], is_floating(dtype))[primitive]
         return model.declare(converted(value.name, result), result)
-    names = [x.name if isinstance(x, Value) else f"{computed_as(dtype)}({x}ULL)" for x in operands]
+    if primitive is primitives.digamma:
+        value = digamma_by_reflection(_XP, apply(primitives.cast, model, dtype=FLOAT64))
+        return model.declare(converted(value.name, result), result)
+    names = [x.name if isinstance(x, Value) else _literal(x, dtype) for x in operands]
     special = _FOR_FLOATS if is_floating(dtype) else _FOR_BOOLS if dtype == BOOL else _FOR_INTEGERS
     call = f"{name.replace('arc', 'a')}({', '.join(names)})"
     template = special.get(name) or _TEMPLATES.get("copy" if name == "cast" else name, call)

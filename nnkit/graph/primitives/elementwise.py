@@ -1,6 +1,6 @@
 """Primitives that work element by element, with broadcasting."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,46 @@ cast = Primitive(
 )
 
 _SPECIAL_FUNCTIONS = {"numpy": "scipy.special", "cupy": "cupyx.scipy.special"}
-erf = _ufunc("erf", run=lambda xp, x: imported(_SPECIAL_FUNCTIONS[xp.__name__]).erf(x))
+
+
+def _special(name: str, in_scipy: str) -> Primitive:
+    return _ufunc(
+        name, run=lambda xp, x: getattr(imported(_SPECIAL_FUNCTIONS[xp.__name__]), in_scipy)(x)
+    )
+
+
+erf = _special("erf", "erf")
+lgamma = _special("lgamma", "gammaln")
+digamma = _special("digamma", "digamma")
+
+# From `GAMMA_SHIFT` on, the gamma functions' asymptotic series reach float64 with B2 to B14.
+GAMMA_SHIFT = 10
+BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6
+
+
+def horner(x: Array, coefficients: Sequence[float]) -> Array:
+    """A polynomial with no constant term."""
+    total = x * coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = (total + coefficient) * x
+    return total
+
+
+def digamma_from_zero(xp: Any, x: Array) -> Array:
+    """`digamma` of float64, for kernels: its recurrence leads to where its series holds."""
+    far = x + GAMMA_SHIFT
+    series = horner(1 / (far * far), [b / (2 * n) for n, b in enumerate(BERNOULLI, 1)])
+    total = xp.log(far) - 0.5 / far - series
+    for step in range(GAMMA_SHIFT - 1, 0, -1):
+        total = total - 1 / (x + step)
+    return total - 1 / x
+
+
+def digamma_by_reflection(xp: Any, x: Array) -> Array:
+    """Also below zero, where it is NaN at each integer."""
+    value, fraction = digamma_from_zero(xp, xp.where(x < 0, -x + 1, x)), x - xp.rint(x)
+    pole = xp.where(fraction == 0, fraction / fraction, np.pi / xp.tan(fraction * np.pi))
+    return xp.where(x < 0, value - pole, value)
 
 
 def _splitmix(xp: Any, key: Array, counter: Array) -> Array:

@@ -12,9 +12,10 @@ from nnkit.backends.cpu.llvm.builder import I32, builder, call_llvm
 from nnkit.backends.cpu.llvm.casts import cast
 from nnkit.backends.cpu.llvm.vectors import Vector, unless_any, where
 from nnkit.backends.cpu.target import LANES, has_feature
+from nnkit.graph.primitives import BERNOULLI
 
 __all__ = [
-    *("exp", "expm1", "log", "log1p", "power", "erf"),
+    *("exp", "expm1", "log", "log1p", "power", "erf", "lgamma"),
     *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2"),
     *("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
 ]
@@ -199,6 +200,22 @@ def erf(x: Vector) -> Vector:
     above, below = fitted_ratio(_erf_over_root, 16, 5, 5)
     ratio = x * polynomial(x * x, above) / polynomial(x * x, below)
     return where((abs(x) > 4) | (abs(ratio) > 1), x.like(1).call("copysign", x), ratio)
+
+
+def lgamma(x: Vector) -> Vector:
+    """Stirling's series at `x + 6`, in float64: it and the factors up to there nearly cancel."""
+    if x.bits == 64:
+        return from_c_library("lgamma", x)
+    factors = far = cast(x, "float64")
+    for _ in range(5):
+        far = far + 1
+        factors = factors * far
+    far = far + 1
+    terms = [b / (2 * n * (2 * n - 1)) for n, b in enumerate(BERNOULLI, 1)]
+    rest = polynomial(1 / (far * far), terms) / far + math.log(2 * math.pi) / 2
+    quick = cast((far - 0.5) * log(far) - far + rest - log(factors), x.dtype)
+    quick = where((x == 1) | (x == 2), 0, quick)
+    return unless_any((x <= 0) | (x == math.inf), quick, lambda: from_c_library("lgamma", x))
 
 
 # Pi in two parts. The first has few enough bits that its multiples are exact up to the limit.

@@ -13,7 +13,14 @@ from nnkit.backends.cpu.llvm.memory import load
 from nnkit.backends.cpu.llvm.transcendental import from_c_library
 from nnkit.backends.cpu.llvm.vectors import Vector, bits_of, first_lanes, unless_any, where
 from nnkit.backends.cpu.target import LANES
-from nnkit.graph.primitives.elementwise import FORMULAS, floor_divide, floor_divmod, remainder
+from nnkit.graph.primitives.elementwise import (
+    FORMULAS,
+    digamma_by_reflection,
+    digamma_from_zero,
+    floor_divide,
+    floor_divmod,
+    remainder,
+)
 
 
 def _divide(x: Vector, y: Vector) -> Vector:
@@ -33,6 +40,12 @@ def _fmod(x: Vector, y: Vector) -> Vector:
     quick = cast(wide_x - whole * wide_y, x.dtype)
     is_exact = (abs(whole) < 2.0**27) & (quick == quick)  # float64 then holds the whole product
     return unless_any(~is_exact, quick, lambda: from_c_library("fmod", x, y))
+
+
+def _digamma(x: Vector) -> Vector:
+    wide = cast(x, "float64")
+    quick = digamma_from_zero(_XP, wide)
+    return cast(unless_any(x < 0, quick, lambda: digamma_by_reflection(_XP, wide)), x.dtype)
 
 
 def _add(x: Vector, y: Vector) -> Vector:
@@ -73,6 +86,7 @@ _NUMPY: dict[str, Callable[..., Vector]] = {
     "rint": lambda x: x.call("rint"),
     "sqrt": lambda x: x.call("sqrt"),
     **{name: getattr(transcendental, name) for name in transcendental.__all__},
+    "digamma": _digamma,
     "bitwise_and": lambda x, y: x & y,
     "bitwise_or": lambda x, y: x | y,
     "bitwise_xor": lambda x, y: x ^ y,
