@@ -97,7 +97,9 @@ from .modules.recurrent import RNNCell as RNNCell
 from .modules.rotary import RotaryEmbedding as RotaryEmbedding
 from .modules.shapes import Flatten as Flatten
 from .modules.shapes import Identity as Identity
+from .modules.shapes import PixelShuffle as PixelShuffle
 from .modules.shapes import Unflatten as Unflatten
+from .modules.shapes import Unfold as Unfold
 from .modules.shapes import Upsample as Upsample
 from .modules.transformer import TransformerDecoder as TransformerDecoder
 from .modules.transformer import TransformerDecoderLayer as TransformerDecoderLayer
@@ -182,9 +184,12 @@ from .ops.logic import logical_xor as logical_xor
 from .ops.logic import not_equal as not_equal
 from .ops.logic import where as where
 from .ops.ordering import argsort as argsort
+from .ops.ordering import cumprod as cumprod
 from .ops.ordering import cumsum as cumsum
+from .ops.ordering import searchsorted as searchsorted
 from .ops.ordering import sort as sort
 from .ops.ordering import topk as topk
+from .ops.products import grouped_matmul as grouped_matmul
 from .ops.products import matmul as matmul
 from .ops.products import outer as outer
 from .ops.reductions import all as all
@@ -208,6 +213,13 @@ from .ops.repeating import repeat as repeat
 from .ops.repeating import tile as tile
 from .ops.repeating import tril as tril
 from .ops.repeating import triu as triu
+from .ops.segments import bincount as bincount
+from .ops.segments import index_add as index_add
+from .ops.segments import nonzero as nonzero
+from .ops.segments import segment_max as segment_max
+from .ops.segments import segment_mean as segment_mean
+from .ops.segments import segment_softmax as segment_softmax
+from .ops.segments import segment_sum as segment_sum
 from .ops.shapes import broadcast_to as broadcast_to
 from .ops.shapes import expand_dims as expand_dims
 from .ops.shapes import flatten as flatten

@@ -24,6 +24,7 @@ from nnkit.ops import (
     products,
     reductions,
     repeating,
+    segments,
     shapes,
 )
 
@@ -82,6 +83,8 @@ class Tensor(TensorBase):
     index_assign = indexing.index_assign
     take_along_axis = gathering.take_along_axis
     scatter_add = gathering.scatter_add
+    index_add = segments.index_add
+    bincount = segments.bincount
     outer = products.outer
 
     abs = arithmetic.abs
@@ -139,6 +142,7 @@ class Tensor(TensorBase):
     var = reductions.var
 
     argsort = ordering.argsort
+    cumprod = ordering.cumprod
     cumsum = ordering.cumsum
     sort = ordering.sort
     topk = ordering.topk

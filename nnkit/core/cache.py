@@ -51,7 +51,9 @@ _SLOW_IN_NUMPY = (
     primitives.matmul,  # which would also start a second pool of threads
     primitives.sparse_matmul,
     primitives.sparse_outer,
+    primitives.grouped_matmul,
     primitives.scatter_add,
+    primitives.scatter_max,
 )
 _SIMPLE_SETTINGS = frozenset({type(None), bool, int, str})
 _LONGEST_SETTING = 16

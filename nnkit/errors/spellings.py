@@ -77,7 +77,6 @@ _OPS = _table(
         "scatter": _SCATTER,
         "index_put": "write t.index_assign(key, values)",
         "masked_fill": "write nn.where(mask, value, t)",
-        "nonzero": "write nn.tensor(np.argwhere(t.numpy())), or t.numpy().nonzero() for a tuple",
         "clamp": "write t.clip(min, max)",
         **{f"clamp_{bound}": f"write t.clip({bound}={bound})" for bound in ("min", "max")},
         **{f"a{name}": f"write t.{name}(axis)" for name in ("min", "max")},
@@ -117,6 +116,7 @@ TENSOR = _OPS | _table(
         "add": "write a + b",
         "matmul": "write a @ b",
         "maximum minimum": "write nn.{}(a, b)",
+        "nonzero": "write nn.stack(nn.nonzero(t), axis=1), or nn.nonzero(t) for a tuple",
         "where": "write nn.where(mask, t, other)",
         "values indices": "max, min and sort give the values; argmax, argmin and argsort, indices",
         "new_zeros new_empty": "write nn.zeros(shape, t.dtype, t.device)",
@@ -133,7 +133,7 @@ TENSOR = _OPS | _table(
         "masked_fill_": "write t = nn.where(mask, value, t)",
         "scatter_": _SCATTER,
         "index_put_": "write t = t.index_assign(key, values)",
-        "index_add_": "write t = t.scatter_add(indices[:, None], values, axis=0), for rows",
+        "index_add_": "write t = t.index_add(axis, indices, values)",
         "scatter_add_": "write t = t.scatter_add(indices, values, axis, broadcast=False)",
         "copy_ fill_ zero_ normal_ uniform_ add_ sub_ mul_ div_ pow_ addcmul_ addcdiv_ lerp_ "
         "clamp_ clip_ abs_ neg_ exp_ log_ sqrt_ relu_ sigmoid_ tanh_ squeeze_ unsqueeze_": (
@@ -274,6 +274,8 @@ KEYWORDS = _table(
         "dim1 dim2": "write axis1= and axis2=",
         "unbiased correction": "write ddof=, which is 0 unless given",
         "diagonal": "write k=",
+        "right": 'write side="right", or for False drop it',
+        "as_tuple": "drop it: the result is a tuple, and nn.stack(it, axis=1) is the matrix",
         "p": "in a norm, write ord=",
         "device dtype": "call .to({}) on the model or the new tensor; for an op, on its input",
         "non_blocking": "drop it",

@@ -70,6 +70,7 @@ from nnkit.functional.pooling import (
     max_pool2d,
     max_pool3d,
 )
+from nnkit.functional.resampling import grid_sample, pixel_shuffle, unfold
 from nnkit.functional.rotary import rotary_embedding
 from nnkit.ops.creation import one_hot
 from nnkit.ops.elementary import sigmoid, tanh
@@ -103,6 +104,7 @@ __all__ = [
     "fake_quantize",
     "gelu",
     "glu",
+    "grid_sample",
     "group_norm",
     "hardsigmoid",
     "hardswish",
@@ -125,6 +127,7 @@ __all__ = [
     "normalize",
     "one_hot",
     "pad",
+    "pixel_shuffle",
     "prelu",
     "relu",
     "relu6",
@@ -139,6 +142,7 @@ __all__ = [
     "softplus",
     "squared_clipped_relu",
     "tanh",
+    "unfold",
 ]
 
 

@@ -18,12 +18,12 @@ from nnkit.errors import ArgumentError, ShapeError
 from nnkit.functional.arguments import require_choice
 from nnkit.graph.dtypes import INT64, DType, is_half
 from nnkit.ops.bounds import checked_indices
-from nnkit.ops.creation import blank, ones, positions_in, zeros
+from nnkit.ops.creation import arange, zeros
 from nnkit.ops.gathering import add_rows, put_rows, take_rows
-from nnkit.ops.joining import concatenate
 from nnkit.ops.logic import isnan, where
 from nnkit.ops.quantization import dequantize_to, parts_of
 from nnkit.ops.row_sparse import RowSparseGradient
+from nnkit.ops.segments import counts_of, maxima
 
 BagMode: TypeAlias = Literal["sum", "mean", "max"]
 BAG_MODES = get_args(BagMode)
@@ -57,7 +57,7 @@ def embedding(
         flat = reshape_unchecked(cast(indices, INT64), (indices.size,))
         values = reshape_unchecked(gradient, (flat.size, width))
         if scale_grad_by_freq:
-            values = values / _counts(flat, height)[flat]
+            values = values / counts_of(flat, height)[flat]
         rows = RowSparseGradient(flat, values, height)
         rows = rows if padding is None else rows.without(padding)
         return [rows if sparse else rows.dense()]
@@ -174,11 +174,6 @@ def _picked_quantized(
     return dequantize_to(dtype, integers, scales, width, group).reshape(*indices.shape, width)
 
 
-def _counts(indices: Tensor, size: int) -> Tensor:
-    """How often each number below `size` occurs, as a column."""
-    return add_rows(ones((1, indices.size, 1), INT64, indices.device), indices, size)[0]
-
-
 def _renormed(table: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
     """The gradient passes as if the table had held the shortened rows all along."""
     if not max_norm >= 0:
@@ -216,25 +211,15 @@ def _pooled_evenly(rows: Tensor, present: Tensor, mode: BagMode) -> Tensor:
 def _pooled_from(starts: Tensor, rows: Tensor, present: Tensor, mode: BagMode) -> Tensor:
     if not rows.size:
         return zeros((starts.shape[0], rows.shape[1]), rows.dtype, rows.device) + rows.sum()
-    bags, present = _counts(starts, rows.shape[0] + 1)[:-1, 0].cumsum(0) - 1, present[:, None]
+    bags, present = counts_of(starts, rows.shape[0] + 1)[:-1, 0].cumsum(0) - 1, present[:, None]
     counts = add_rows(cast(present, INT64)[None], bags, starts.shape[0])[0]
     if mode == "max":
-        winners = _winners(where(present, rows.detach(), -math.inf), bags[:, None])
-        first = winners[starts.clip(None, rows.shape[0] - 1)]
+        values = where(present, rows.detach(), -math.inf)
+        best = take_rows(maxima(values, bags, starts.shape[0])[None], bags)[0]
+        # The first of a tie takes the whole gradient.
+        places, wins = arange(rows.shape[0], device=rows.device), (values == best) | isnan(values)
+        earliness = where(wins & present, -places[:, None], 1 - rows.shape[0])
+        first = -maxima(earliness, bags, starts.shape[0])
         return where(counts > 0, rows.take_along_axis(first, 0), 0)
     total = add_rows(where(present, rows, 0)[None], bags, starts.shape[0])[0]
     return total / counts.clip(1) if mode == "mean" else total
-
-
-def _winners(values: Tensor, bags: Tensor) -> Tensor:
-    """For each element, the row of the first maximum from there to the end of its bag."""
-    places = positions_in(blank((values.shape[0], 1), values.device)).broadcast_to(values.shape)
-    reach = 1
-    while reach < values.shape[0]:  # each round doubles how far an element has looked
-        ahead, bags_ahead, places_ahead = (
-            concatenate([x[reach:], x[-reach:]]) for x in (values, bags, places)
-        )
-        beaten = (bags_ahead == bags) & ((ahead > values) | isnan(ahead))
-        values, places = where(beaten, ahead, values), where(beaten, places_ahead, places)
-        reach *= 2
-    return places

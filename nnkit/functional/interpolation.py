@@ -141,13 +141,14 @@ def _taps(length: int, size: int, step: float, aligned: bool, cubic: bool, offse
         return np.arange(size), np.full(size, 0.25 if cubic else 0.5)
     places = _places(length, size, step, aligned)
     distances = abs(places - (cells := np.floor(places) + offset))
-    return cells.clip(0, length - 1), _cubic(distances) if cubic else 1 - distances
+    return cells.clip(0, length - 1), cubic_weight(distances, offset) if cubic else 1 - distances
 
 
-def _cubic(d: NDArray[Any], a: float = -0.75) -> NDArray[Any]:
-    """Keys' convolution kernel, for distances up to 2."""
-    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
-    return np.asarray(np.where(d <= 1, near, far))
+def cubic_weight(d: Any, offset: int, a: float = -0.75) -> Any:
+    """Keys' convolution kernel, at the distance `d` of the neighbour at `offset`, from -1 to 2."""
+    if offset in (0, 1):
+        return ((a + 2) * d - (a + 3)) * d * d + 1
+    return (((d - 5) * d + 8) * d - 4) * a
 
 
 def _picked(

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from nnkit.autograd.tensor import Tensor
 from nnkit.core.promotion import TensorLike, as_tensor
 from nnkit.functional.interpolation import Factors, interpolate, require_resizing
+from nnkit.functional.resampling import pixel_shuffle, unfold
 from nnkit.modules.module import Module
 from nnkit.ops.shapes import Ints, as_axes, as_ints, flatten
 
@@ -41,6 +42,29 @@ class Unflatten(Module):
         x = as_tensor(x)
         (axis,) = as_axes(self.dim, x.ndim)
         return x.reshape(*x.shape[:axis], *self.unflattened_size, *x.shape[axis + 1 :])
+
+
+class Unfold(Module):
+    """The patches of images, as the columns of matrices; see `functional.unfold`."""
+
+    def __init__(
+        self, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1
+    ) -> None:
+        self.kernel_size, self.dilation = kernel_size, dilation
+        self.padding, self.stride = padding, stride
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return unfold(x, self.kernel_size, self.dilation, self.padding, self.stride)
+
+
+class PixelShuffle(Module):
+    """Enlarges images, with the new pixels from their channels; see `functional.pixel_shuffle`."""
+
+    def __init__(self, upscale_factor: int) -> None:
+        self.upscale_factor = upscale_factor
+
+    def forward(self, x: TensorLike) -> Tensor:
+        return pixel_shuffle(x, self.upscale_factor)
 
 
 class Upsample(Module):

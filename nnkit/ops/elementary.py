@@ -54,8 +54,6 @@ arcsinh = _function(
 arccosh = _function(primitives.arccosh, lambda g, x: g / ((x - 1).sqrt() * (x + 1).sqrt()))
 arctanh = _function(primitives.arctanh, lambda g, x: g / ((1 - x) * (1 + x)))
 erf = _function(primitives.erf, lambda g, x: g * (2 / math.sqrt(math.pi)) * (-x * x).exp())
-lgamma = _function(primitives.lgamma, lambda g, x: g * x.digamma())
-digamma = _function(primitives.digamma, lambda g, x: g * _trigamma(x))
 sigmoid = _function(primitives.sigmoid, lambda g, out: g * out * (1 - out))
 log1p_exp = _function(primitives.softplus, lambda g, x: g * x.sigmoid())
 
@@ -86,6 +84,10 @@ def _trigamma(x: Tensor) -> Tensor:
         total = total + (1 / (near + step)).square()
     pole = math.pi / sin(math.pi * where(is_negative, x - x.detach().round(), 0.5))
     return where(is_negative, pole.square() - total, total)
+
+
+digamma = _function(primitives.digamma, lambda g, x: g * _trigamma(x))
+lgamma = _function(primitives.lgamma, lambda g, x: g * digamma(x))
 
 
 @composite

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, widen
-from nnkit.core.dispatch import apply, custom_vjp
-from nnkit.core.promotion import TensorLike, unify
+from nnkit.core.dispatch import apply, check, custom_vjp
+from nnkit.core.promotion import TensorLike, as_tensor, unify
 from nnkit.core.tape import Op, TapeNode
 from nnkit.core.views import reshape_unchecked
 from nnkit.errors import DTypeError, ShapeError
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import BOOL, FLOAT32, DType, is_bfloat16, is_half
+from nnkit.graph.dtypes import BOOL, FLOAT32, INT64, DType, is_bfloat16, is_half
 from nnkit.ops.shapes import expand_dims, flatten, squeeze
 
 if TYPE_CHECKING:
@@ -112,3 +112,50 @@ def outer(x: TensorLike, y: TensorLike) -> Tensor:
     """Each element of `x` times each of `y`, as a matrix. Both are flattened first."""
     x, y = unify(x, y)
     return flatten(x)[:, None] * flatten(y)
+
+
+def _by_groups(x: Tensor, y: Tensor, ends: Tensor, cuts_rows: bool) -> Tensor:
+    return apply(_grouped, x, y, ends, cuts_rows=cuts_rows)
+
+
+def _of_grouped_left(g: Tensor, y: Tensor, z: Tensor, cuts_rows: bool) -> Tensor:
+    g = cast(g, y.dtype)
+    return _by_groups(g, y.mT, z, True) if cuts_rows else _by_groups(y, g.mT, z, True).mT
+
+
+_grouped = Op(
+    primitives.grouped_matmul,
+    _of_grouped_left,
+    lambda g, x, z, cuts_rows: _by_groups(x.mT, cast(g, x.dtype), z, not cuts_rows),
+    None,
+)
+
+
+@composite
+def grouped_matmul(x: TensorLike, weights: TensorLike, sizes: TensorLike) -> Tensor:
+    """Consecutive groups of the rows of `x` `(rows, in)`, each times its matrix `(in, out)`.
+
+    `weights` is the stack of those, and `sizes` has each group's count of rows, which may be 0.
+    Raises `ShapeError` unless they add up to `rows`. Other sizes need no other trace.
+    """
+    x, weights = unify(x, weights)
+    sizes = as_tensor(sizes, x)
+    if x.dtype == BOOL or sizes.dtype.kind not in "iu":
+        raise DTypeError(
+            f"expected numbers, and integers as sizes; got {x.dtype} and {sizes.dtype}"
+        )
+    if (x.ndim, sizes.ndim) != (2, 1) or weights.shape[:-1] != (*sizes.shape, x.shape[1]):
+        raise ShapeError(
+            "expected x (rows, in), weights (groups, in, out) and sizes (groups,); "
+            f"got {x.shape}, {weights.shape} and {sizes.shape}"
+        )
+    rows, counts = x.shape[0], cast(sizes, INT64)
+    check(
+        ((counts >= 0) & (counts <= rows)).all() & (counts.sum() == rows),
+        lambda found: ShapeError(
+            f"expected sizes from 0 that add up to the {rows} rows of x, got {found}"
+        ),
+        sizes,
+    )
+    left, right = (as_factor(each) if x.is_floating else each for each in (x, weights))
+    return cast(_by_groups(left, right, counts.cumsum(0), True), x.dtype)

@@ -439,6 +439,9 @@ LOSSES = [
     functional("binary_cross_entropy_with_logits", specs="mn, mn:share", any_rank=True),
     functional("kl_div", specs="mn, mn:share", any_rank=True, reduction="sum"),
 ]
+
+from tests.autograd.irregular_table import IRREGULAR  # noqa: E402 (it uses the names above)
+
 ROWS = [
     *ARITHMETIC,
     *LOGIC,
@@ -446,6 +449,7 @@ ROWS = [
     *PRODUCTS,
     *SHAPES,
     *INDEXING,
+    *IRREGULAR,
     *CREATION,
     *FUNCTIONAL,
     *WINDOWED,

@@ -163,6 +163,9 @@ class Array:
         else:
             self._values[...] = values
 
+    def tolist(self):
+        return self.get().tolist()
+
     def get(self, out=None):
         STREAM.synchronize()
         if out is None:
@@ -175,7 +178,7 @@ class Array:
 
 
 _OPERATORS = "add radd sub mul rtruediv neg abs and ior xor rsub rshift ilshift lt gt"
-_OPERATORS += " truediv eq ne"
+_OPERATORS += " truediv eq ne or invert"
 _METHODS = "astype copy cumsum max min partition prod reshape sort sum swapaxes transpose"
 for _name in (*_METHODS.split(), *(f"__{name}__" for name in _OPERATORS.split())):
     setattr(Array, _name, _on_device(getattr(np.ndarray, _name), _name))

@@ -113,3 +113,9 @@ def test_dlpack_stays_on_the_device(cuda):
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_floor_division_has_numpys_bits(dtype, mode, cuda):
     assert_divides_like_numpy(mode(lambda x, y: (x // y, x % y)), dtype, cuda)
+
+
+def test_segment_maxima_keep_nan_and_all_of_int64(cuda):
+    for values in ([-(2**62) - 1, -(2**63), 2**62 + 1, -1], [-2.0, -3.0, np.nan, 1.0]):
+        top = nn.segment_max(nn.tensor(values, device=cuda), [0, 0, 2, 2], 3)
+        np.testing.assert_array_equal(top.numpy(), [values[0], 0, values[2]])

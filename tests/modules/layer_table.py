@@ -108,6 +108,8 @@ SHAPES = [
     layer("Flatten")(IMAGES, compiles=True),
     layer("Flatten", 0, 2)(IMAGES),
     layer("Unflatten", 1, (2, -1))(IMAGES, compiles=True),
+    layer("Unfold", (2, 3), dilation=(2, 1), padding=1, stride=(1, 2))(IMAGES),
+    layer("PixelShuffle", 2)((2, 8, 3, 5)),
     layer("Upsample", scale_factor=2)(IMAGES, compiles=True),
     layer("Upsample", size=(4, 11))(IMAGES, compiles=True),
     layer("Upsample", scale_factor=1.7, mode="nearest-exact")(VOLUMES),

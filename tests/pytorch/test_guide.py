@@ -34,7 +34,7 @@ HINTS = {
     "take_along_dim": ("t.take_along_dim(indices, 1)", "t.take_along_axis(indices, axis=axis)"),
     "masked_select": ("t.masked_select(mask)", "t[mask.broadcast_to(t.shape)]"),
     "masked_fill": ("t.masked_fill(mask, value)", "nn.where(mask, value, t)"),
-    "nonzero": ("t.nonzero()", "np.argwhere(t.numpy())"),
+    "nonzero": ("t.nonzero()", "nn.stack(nn.nonzero(t), axis=1)"),
     "clamp": ("t.clamp(min, max)", "t.clip(min, max)"),
     "amax": ("t.amax(axis)", "t.max(axis)"),
     "dot": ("a.dot(b)", "a @ b"),
@@ -117,10 +117,10 @@ def test_hints(name):
 
 
 def test_the_hint_for_adding_rows():
-    ours = "t.scatter_add(indices[:, None], values, axis=0)"
+    ours = "t.index_add(axis, indices, values)"
     assert ours in spellings.TENSOR["index_add_"]
     tensors = {"t": samples(3, 4), "indices": indices(5), "values": samples(5, 4)}
-    assert_same_result("t.index_add_(0, indices, values)", ours, tensors)
+    assert_same_result("t.index_add_(axis, indices, values)", ours, tensors, axis=0)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -115,6 +115,7 @@ class MatmulArgs(NamedTuple):
     copy_bytes: int
     x_scales: Layout  # of a quantized product
     y_scales: Layout
+    ends: Layout  # of a grouped product, in which each item is a group
 
 
 class MatvecArgs(NamedTuple):
@@ -148,6 +149,23 @@ class LineArgs(NamedTuple):
     result: Layout
     length: int  # of the axis of `x` that the kernel walks
     width: int  # of the result's last axis
+
+
+class PairArgs(NamedTuple):
+    x: Layout
+    y: Layout
+    result: Layout
+    length: int  # of the axis of `x` that the kernel walks
+    width: int  # of the result's last axis
+
+
+class SortArgs(NamedTuple):
+    x: Layout
+    result: Layout
+    spare: Scratch  # for one line of positions
+    lines: int
+    length: int
+    parts: int
 
 
 class SparseArgs(NamedTuple):

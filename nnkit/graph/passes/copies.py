@@ -8,7 +8,7 @@ from nnkit.graph.primitives import Kind
 
 # The other opaque ops walk whole rows.
 _TAKE_ANY_STRIDES = {
-    *(primitives.matmul, FOLDED_MATMUL, primitives.assemble, primitives.argsort),
+    *(primitives.matmul, FOLDED_MATMUL, primitives.assemble),
     *(EACH, SCAN, CHECK),
 }
 _SPARSE = primitives.sparse_matmul, primitives.sparse_outer  # only their dense operand does
@@ -53,6 +53,8 @@ def _is_readable(operand: Node, op: Node) -> bool:
     if base_of(operand).primitive is primitives.arange:  # exists only inside fused loops
         return False
     if op.primitive in _SPARSE and operand is not op.operands[-1]:
+        return True
+    if op.primitive is primitives.grouped_matmul and operand is not op.operands[-1]:
         return True
     return op.primitive in _TAKE_ANY_STRIDES or layout_of(operand).is_contiguous()
 

@@ -1,9 +1,22 @@
 """Primitives that fusion cannot find a loop for. Every index that reaches one has been checked."""
 
 from collections.abc import Callable
+from itertools import pairwise
+from math import prod
 from typing import Any
 
-from nnkit.graph.dtypes import FLOAT64, INT64, UINT64, DType, is_floating, sum_dtype
+import numpy as np
+
+from nnkit.graph.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    UINT64,
+    DType,
+    is_floating,
+    is_half,
+    sum_dtype,
+)
 from nnkit.graph.primitives.base import (
     Array,
     BasicKey,
@@ -40,6 +53,28 @@ def _infer_matmul(x: Shaped, y: Shaped, transposed: bool, dtype: DType, **_: DTy
     return (*broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], columns), dtype
 
 
+def _grouped_matmul(xp: Any, x: Array, y: Array, ends: Array, cuts_rows: bool) -> Array:
+    """A product for each group, summed and given in 32 bits or more. `ends` says where each ends.
+
+    If it `cuts_rows`, groups of rows of `x` each meet their own matrix in the stack `y`. Otherwise
+    the groups cut the summed axis of two matrices, and their products are stacked.
+    """
+    result = xp.zeros(*_infer_grouped(x, y, ends, cuts_rows))
+    x, y = x.astype(result.dtype, copy=False), y.astype(result.dtype, copy=False)
+    for at in np.ndindex(ends.shape[:-1]):
+        for group, (start, stop) in enumerate(pairwise([0, *ends[at].tolist()])):
+            if cuts_rows:
+                result[at][start:stop] = xp.matmul(x[at][start:stop], y[at][group])
+            else:
+                result[at][group] = xp.matmul(x[at][:, start:stop], y[at][start:stop])
+    return result
+
+
+def _infer_grouped(x: Shaped, y: Shaped, ends: Shaped, cuts_rows: bool) -> Inferred:
+    stack = ends.shape[:-1] if cuts_rows else ends.shape
+    return (*stack, x.shape[-2], y.shape[-1]), FLOAT32 if is_half(x.dtype) else x.dtype
+
+
 def _assemble(
     xp: Any, *pieces: Array, shape: Shape, keys: tuple[BasicKey, ...], adding: bool
 ) -> Array:
@@ -70,6 +105,22 @@ def _scatter_add(xp: Any, x: Array, indices: Array, size: int) -> Array:
     return result.astype(x.dtype, copy=False)
 
 
+def _scatter_max(xp: Any, x: Array, indices: Array, size: int) -> Array:
+    """For each index below `size`, the maximum of the rows of `x` that have it, or else zeros."""
+    *stack, count, width = x.shape
+    lines = prod(stack)
+    rows, key = x.reshape((lines, count, width)), _lines(xp, indices.reshape((lines, count)))
+    # CuPy's atomic maximum takes no int64, and passes over NaN.
+    bias = 2**63 * (x.dtype.kind == "i")
+    rows = rows if is_floating(x.dtype) else rows.astype(UINT64) + bias
+    result = xp.full((lines, size, width), bias, rows.dtype)
+    result[key] = rows
+    xp.maximum.at(result, key, rows)
+    if is_floating(x.dtype):
+        xp.add.at(result, key, xp.where(rows != rows, rows, 0))
+    return (result - bias).astype(x.dtype, copy=False).reshape((*stack, size, width))
+
+
 def _put(xp: Any, x: Array, indices: Array, values: Array) -> Array:
     """`x` with `[:, indices]` replaced. It may have any shape that reshapes to fit the values."""
     result = x.copy().reshape((values.shape[0], -1, values.shape[2]))
@@ -87,6 +138,34 @@ def last_of_repeats(xp: Any, indices: Array, values: Array, size: int) -> Array:
 def _cumsum(xp: Any, x: Array) -> Array:
     dtype = sum_dtype(x.dtype)
     return x.astype(FLOAT64 if is_floating(dtype) else dtype).cumsum(1).astype(dtype, copy=False)
+
+
+def _recurrence(xp: Any, factors: Array, terms: Array) -> Array:
+    """Down the rows, `y[i] = factors[i] * y[i - 1] + terms[i]`, from `y[0] = terms[0]`."""
+    wide = FLOAT64 if is_floating(terms.dtype) else terms.dtype
+    factors, result = factors.astype(wide, copy=False), terms.astype(wide)
+    for row in range(1, terms.shape[-2]):
+        result[..., row, :] = factors[..., row, :] * result[..., row - 1, :] + result[..., row, :]
+    return result.astype(terms.dtype, copy=False)
+
+
+def _searchsorted(xp: Any, lines: Array, values: Array, right: bool) -> Array:
+    """Along the last axis of both. NumPy's own takes no stacks."""
+    if lines.ndim == 1:
+        return xp.searchsorted(lines, values, "right" if right else "left")
+    length, found = lines.shape[-1], xp.zeros(values.shape, INT64)
+    for bit in reversed(range(length.bit_length())):
+        further = xp.minimum(found + (1 << bit), length)
+        last = xp.take_along_axis(lines, further - 1, -1)
+        found = xp.where(goes_after(values, last, right), further, found)
+    return found
+
+
+def goes_after(value: Array, element: Array, right: bool) -> Array:
+    """In a sorted line, where NaN is the largest. If the two are equal, `right` decides."""
+    low, high = (value, element) if right else (element, value)
+    is_less = (low < high) | ((high != high) & (low == low))
+    return ~is_less if right else is_less
 
 
 def _argsort(xp: Any, x: Array) -> Array:
@@ -113,13 +192,19 @@ def _sparse_outer(xp: Any, indices: Array, values: Array, rows: Array, size: int
 
 
 matmul = _opaque(_matmul, _infer_matmul)
+grouped_matmul = _opaque(_grouped_matmul, _infer_grouped)
 assemble = _opaque(_assemble, lambda *pieces, shape, keys, adding: (shape, pieces[0].dtype))
 take = _opaque(_take, lambda x, indices: ((x.shape[0], indices.shape[-1], x.shape[2]), x.dtype))
 scatter_add = _opaque(
     _scatter_add, lambda x, indices, size: ((x.shape[0], size, x.shape[2]), x.dtype)
 )
+scatter_max = _opaque(
+    _scatter_max, lambda x, indices, size: ((*x.shape[:-2], size, x.shape[-1]), x.dtype)
+)
 put = _opaque(_put, lambda x, indices, values: (x.shape, x.dtype))
 cumsum = _opaque(_cumsum, lambda x: (x.shape, sum_dtype(x.dtype)))
+recurrence = _opaque(_recurrence, lambda factors, terms: (terms.shape, terms.dtype))
+searchsorted = _opaque(_searchsorted, lambda lines, values, right: (values.shape, INT64))
 argsort = _opaque(_argsort, lambda x: (x.shape, INT64))
 smallest = _opaque(_smallest, lambda x, count: ((*x.shape[:-1], count), INT64))
 sparse_matmul = _opaque(

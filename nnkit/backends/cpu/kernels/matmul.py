@@ -9,7 +9,7 @@ from collections.abc import Callable
 from nnkit.backends.cpu.kernels.microkernels import TILE_COLUMNS, MicroKernel, Piece
 from nnkit.backends.cpu.llvm import memory
 from nnkit.backends.cpu.llvm.intrinsics import inlined, intrinsic
-from nnkit.backends.cpu.llvm.memory import store, store_i64, unpack
+from nnkit.backends.cpu.llvm.memory import load_i64, store, store_i64, unpack
 from nnkit.backends.cpu.target import LANES, PANEL_DEPTH, PANEL_ROWS
 from nnkit.backends.cpu.tasks import Axis, MatmulArgs, StackAxis
 
@@ -57,12 +57,25 @@ def _item_positions(axes: int, item: int) -> tuple[int, int, int]:
     return x, y, result
 
 
-def matmul(micro: MicroKernel, copies: bool = False) -> Callable[..., int]:
-    """The kernel, whose unit of work is a part. If it `copies`, it packs pieces of `x` too."""
+@inlined
+def _group(args: MatmulArgs, item: int, length: int) -> tuple[int, int]:
+    """Where an item's group starts and ends. It is clamped, as an index is."""
+    is_first = item % unpack(StackAxis, args.stack_axes, 0).size == 0
+    start = 0 if is_first else min(max(load_i64(args.ends, item - 1), 0), length)
+    return start, min(max(load_i64(args.ends, item), start), length)
+
+
+def matmul(micro: MicroKernel, copies: bool = False, cut: str = "") -> Callable[..., int]:
+    """The kernel, whose unit of work is a part. If it `copies`, it packs pieces of `x` too.
+
+    In a grouped product, each item takes only its own stretch of the axis `cut`.
+    """
+    cuts_rows, cuts_inner, is_whole = cut == "rows", cut == "inner", not cut
     panel_depth, tile_rows, per_word = micro.depth, micro.tile_rows, micro.per_word
     x_bytes, y_bytes, result_bytes = map(memory.size_of, (micro.left, micro.right, micro.dtype))
     y_bits = micro.right_bits
     multiply, pack_left = intrinsic(micro.multiply), intrinsic(micro.pack_left)
+    clear = intrinsic(lambda start, count: memory.zeros(micro.dtype, start, count))
     new_panel = intrinsic(lambda: memory.on_stack(micro.word, micro.panel_rows * TILE_COLUMNS))
     new_table = intrinsic(lambda: memory.on_stack("int64", max(PANEL_ROWS, panel_depth) + LANES))
 
@@ -74,9 +87,10 @@ def matmul(micro: MicroKernel, copies: bool = False) -> Callable[..., int]:
             # A thread that takes rows must pack all of `y`. That matters when the rows are few.
             by_rows = rows >= min(columns, PANEL_ROWS // 2 * parts) or columns <= TILE_COLUMNS
             size, tile = (rows, tile_rows) if by_rows else (columns, TILE_COLUMNS)
-            size, tile = (items, 1) if items >= parts else (size, tile)
+            by_items = is_whole and items >= parts  # groups may be of any size
+            size, tile = (items, 1) if by_items else (size, tile)
             start, size = _share(size, tile, first, last, parts)
-            if items >= parts:
+            if by_items:
                 first_item, items = start, size
             elif by_rows:
                 first_row, rows = start, size
@@ -94,10 +108,21 @@ def matmul(micro: MicroKernel, copies: bool = False) -> Callable[..., int]:
         end = first_column + columns
         for item in range(first_item, first_item + items):
             at_x, at_y, at_result = _item_positions(args.stack_axes, item)
+            top, bottom = first_row, first_row + rows
+            if cuts_rows:
+                start, stop = _group(args, item, args.rows)
+                top, bottom = max(top, start), min(bottom, stop)
+            if cuts_inner:
+                start, stop = _group(args, item, args.inner)
+                at_x += start * unpack(Axis, args.inner_axes, 0).stride
+                at_y, inner = at_y + start * args.y_down, stop - start
+                for row in range(top, top if inner else bottom):
+                    cell = at_result + row * args.columns + first_column
+                    clear(args.result + cell * result_bytes, columns)
             x, y = (args.x + at_x * x_bytes, downs, acrosses), args.y + at_y * y_bytes
             result = args.result + at_result * result_bytes
-            for row in range(first_row, first_row + rows, PANEL_ROWS):
-                height = min(first_row + rows - row, PANEL_ROWS)
+            for row in range(top, bottom, PANEL_ROWS):
+                height = min(bottom - row, PANEL_ROWS)
                 _list_positions(args.row_axes, row, height, downs)
                 for done in range(0, inner, panel_depth):
                     depth = min(inner - done, panel_depth)

@@ -1,4 +1,4 @@
-"""Gather, scatter, prefix sum and top-k selection, on the rows of contiguous arrays."""
+"""Gather, scatter, prefix scans, sorting and searching, on the rows of contiguous arrays."""
 
 from nnkit.backends.cpu.llvm import memory
 from nnkit.backends.cpu.llvm.builder import Int, Scalar, builder
@@ -8,11 +8,22 @@ from nnkit.backends.cpu.llvm.memory import load, load_i64, splat, store, store_i
 from nnkit.backends.cpu.llvm.ufuncs import BY_NAME
 from nnkit.backends.cpu.llvm.vectors import Vector, first_lanes, where
 from nnkit.backends.cpu.target import LANES
-from nnkit.backends.cpu.tasks import IndexArgs, LineArgs
+from nnkit.backends.cpu.tasks import IndexArgs, LineArgs, PairArgs, SortArgs
+from nnkit.graph.primitives import goes_after
 
-__all__ = ["cumsum", "scatter", "smallest", "take"]
+__all__ = [
+    "argsort",
+    "cumsum",
+    "recurrence",
+    "scatter",
+    "scatter_max",
+    "searchsorted",
+    "smallest",
+    "take",
+]
 
 _LARGEST = 2**63 - 1
+_RADIX_BITS = 10
 _INT64 = NumbaVector("int64")
 
 _wide_zeros = intrinsic(
@@ -20,6 +31,10 @@ _wide_zeros = intrinsic(
 )
 _as_sum = intrinsic(lambda total, dtype: cast(total, dtype) if total.is_floating else total)
 _plus = intrinsic(lambda total, x: BY_NAME["add"](total, cast(x, total.dtype)))
+_times = intrinsic(lambda total, x: total * cast(x, total.dtype))
+_larger = intrinsic(lambda x, y: BY_NAME["maximum"](x, y))
+_advance = intrinsic(lambda dtype, start, count: memory.advance(dtype, start, count))
+_new_counts = intrinsic(lambda: memory.on_stack("int64", 1 << _RADIX_BITS))
 _wrapped = intrinsic(lambda indices, size: where(indices < 0, indices + Vector.of(size), indices))
 
 
@@ -37,6 +52,23 @@ def _add_each(values: Vector, indices: Vector, result: Int, offset: Int) -> None
         position = Scalar(indices.lane(lane)) + offset
         total = _plus(splat(values.dtype, result, position), values.shuffle([lane] * LANES))
         store_one(total, result, position)
+
+
+@intrinsic
+def _key(dtype: str, keys: Int, position: Int) -> Scalar:
+    """An integer with its sign bit flipped, so that its digits rise as it does."""
+    return Scalar((cast(splat(dtype, keys, position), "int64") ^ -_LARGEST - 1).lane(0))
+
+
+@intrinsic
+def _bisected(
+    found: Vector, values: Vector, line: Int, length: Int, step: Int, right: Int
+) -> Vector:
+    """Moves each position on by `step` if its value belongs that far along the line."""
+    further = BY_NAME["minimum"](found + Vector.of(step), Vector.of(length))
+    last = memory.pick(values.dtype, line, further - 1, LANES)
+    sides = (where(goes_after(values, last, side), further, found) for side in (True, False))
+    return where(Vector.of(right) != 0, *sides)
 
 
 @inlined
@@ -105,6 +137,21 @@ def scatter(dtype: str, adding: bool, packed: int, arrays: int, first: int, last
 
 
 @inlined
+def scatter_max(dtype: str, packed: int, arrays: int, first: int, last: int) -> int:
+    """Raises the rows of the result, each of which starts as one of those that it competes with."""
+    args = memory.unpack(IndexArgs, packed, arrays)
+    size, count, width = args.size, args.picks, args.width
+    for outer in range(first // size, (last - 1) // size + 1):
+        for origin in range(outer * count, (outer + 1) * count):
+            row = outer * size + _index(args.indices, origin, size)
+            for column in range(0, width if first <= row < last else 0, LANES):
+                best = load(dtype, args.result, row * width + column, width - column)
+                best = _larger(best, load(dtype, args.x, origin * width + column, width - column))
+                store(best, args.result, row * width + column, width - column)
+    return 0
+
+
+@inlined
 def cumsum(dtype: str, packed: int, arrays: int, first: int, last: int) -> int:
     """A unit of work is one vector's width of columns, under one index of the first axis.
 
@@ -124,6 +171,84 @@ def cumsum(dtype: str, packed: int, arrays: int, first: int, last: int) -> int:
             else:
                 total = _plus(total, load(dtype, values, start + row * width, width - column))
                 store(_as_sum(total, dtype), result, start + row * width, width - column)
+    return 0
+
+
+@inlined
+def recurrence(dtype: str, packed: int, arrays: int, first: int, last: int) -> int:
+    """A first-order linear recurrence, with the units of work and the precision of `cumsum`."""
+    args = memory.unpack(PairArgs, packed, arrays)
+    length, width = args.length, args.width
+    strips = (width + LANES - 1) // LANES
+    for unit in range(first, last):
+        column = unit % strips * LANES
+        start, count = unit // strips * length * width + column, width - column
+        total = _wide_zeros(dtype)
+        for row in range(length):
+            at = start + row * width
+            if row:
+                total = _times(total, load(dtype, args.x, at, count))
+            total = _plus(total, load(dtype, args.y, at, count))
+            store(_as_sum(total, dtype), args.result, at, count)
+    return 0
+
+
+@inlined
+def searchsorted(dtype: str, right: int, packed: int, arrays: int, first: int, last: int) -> int:
+    """Branchless binary search. A unit of work is a vector of values."""
+    args = memory.unpack(PairArgs, packed, arrays)
+    length, width, longest_step = args.length, args.width, 1
+    strips = (width + LANES - 1) // LANES
+    while 2 * longest_step <= length:
+        longest_step *= 2
+    for unit in range(first, last):
+        line, column = unit // strips, unit % strips * LANES
+        values = load(dtype, args.y, line * width + column, width - column)
+        found, step = _wide_zeros(_INT64), longest_step
+        while step:
+            found = _bisected(
+                found, values, _advance(dtype, args.x, line * length), length, step, right
+            )
+            step //= 2
+        store(found, args.result, line * width + column, width - column)
+    return 0
+
+
+@inlined
+def argsort(dtype: str, packed: int, arrays: int, first: int, last: int) -> int:
+    """LSD radix sort of integers, by the digits in which they differ. A unit is a part."""
+    args = memory.unpack(SortArgs, packed, arrays)
+    length, counts, bits = args.length, _new_counts(), 2
+    while bits < _RADIX_BITS and 1 << bits < length:
+        bits += 1
+    mask = (1 << bits) - 1
+    for line in range(args.lines * first // args.parts, args.lines * last // args.parts):
+        keys, result = _advance(dtype, args.x, line * length), args.result + 8 * line * length
+        order, spare = result, args.spare + 8 * first * length
+        differing = 0
+        for n in range(length):
+            differing |= _key(dtype, keys, n) ^ _key(dtype, keys, 0)
+            store_i64(order, n, n)
+        for place in range((63 + bits) // bits):
+            shift = place * bits
+            if not differing >> shift & mask:
+                continue
+            memory.zeros(_INT64, counts, mask + 1)
+            for n in range(length):
+                digit = _key(dtype, keys, n) >> shift & mask
+                store_i64(counts, digit, load_i64(counts, digit) + 1)
+            for digit in range(1, mask + 1):
+                store_i64(counts, digit, load_i64(counts, digit) + load_i64(counts, digit - 1))
+            for n in range(length - 1, -1, -1):
+                # Clamped, since another thread may be changing the keys.
+                position = _index(order, n, length)
+                digit = _key(dtype, keys, position) >> shift & mask
+                slot = max(load_i64(counts, digit) - 1, 0)
+                store_i64(counts, digit, slot)
+                store_i64(spare, slot, position)
+            order, spare = spare, order
+        for n in range(length):
+            store_i64(result, n, load_i64(order, n))
     return 0
 
 

@@ -33,12 +33,29 @@ def native_target() -> Target:
 
 def product_task(node: Node, threads: int) -> Task:
     (x, y), result = map(layout_of, node.operands), layout_of(node)
-    first_row = node.params.get("rows", len(x.shape) - 2)
-    first_inner = node.params.get("inner", len(x.shape) - 1)
     if node.params["transposed"]:
         *leading, down, across = range(len(y.shape))
         y = y.viewed(primitives.transpose, axes=(*leading, across, down))
-    (*stack, rows, columns), inner = node.shape, y.shape[-2]
+    return _tiled(node, x, y, result, threads)
+
+
+def grouped_task(node: Node, threads: int) -> Task:
+    """The groups are the innermost axis of a stack, along which two of the matrices stay put."""
+    x, y, ends, result = map(layout_of, (*node.operands, node))
+
+    def shared(matrix: Layout) -> Layout:
+        spaced = matrix.viewed(primitives.basic_slice, key=(..., None, slice(None), slice(None)))
+        return spaced.over((*ends.shape, *matrix.shape[-2:]))
+
+    if node.params["cuts_rows"]:
+        return _tiled(node, shared(x), y, shared(result), threads, "rows")
+    return _tiled(node, shared(x), shared(y), result, threads, "inner")
+
+
+def _tiled(node: Node, x: Layout, y: Layout, result: Layout, threads: int, cut: str = "") -> Task:
+    first_row = node.params.get("rows", len(x.shape) - 2)
+    first_inner = node.params.get("inner", len(x.shape) - 1)
+    (*stack, rows, columns), inner = result.shape, y.shape[-2]
 
     def along_stack(matrix: Layout, own: int) -> tuple[int, ...]:
         return matrix.over((*stack, *matrix.shape[own:])).strides[: len(stack)]
@@ -49,7 +66,8 @@ def product_task(node: Node, threads: int) -> Task:
     inner_axes = axes[first_inner:][::-1] or [Axis(1, 0)]
     micro, copies = _micro_kernel(node, row_axes, inner_axes, inner)
     copy_bytes = copies * PANEL_ROWS * (PANEL_DEPTH + 1) * node.dtype.itemsize
-    parts = parts_for(threads, node.size * inner // _WORTH_A_THREAD)
+    work = prod(stack[:-1] if cut else stack) * rows * columns * inner
+    parts = parts_for(threads, work // _WORTH_A_THREAD)
     args = MatmulArgs(
         x=x,
         y=y,
@@ -68,13 +86,14 @@ def product_task(node: Node, threads: int) -> Task:
         copy_bytes=copy_bytes,
         x_scales=x,
         y_scales=y,
+        ends=layout_of(node.operands[-1]),
     )
-    return Task(f"kernel = matmul({micro}, {copies})\n", args, parts, parts)
+    return Task(f"kernel = matmul({micro}, {copies}, {cut!r})\n", args, parts, parts)
 
 
 def _micro_kernel(node: Node, rows: list[Axis], inner: list[Axis], depth: int) -> tuple[str, bool]:
     """Its source, and whether `x` is copied for it. The axes are those of `x`, innermost first."""
-    left, right = (x.dtype for x in node.operands)
+    left, right = (x.dtype for x in node.operands[:2])
     if is_bfloat16(left) and left == right and dot_instructions("bfloat16"):
         if inner[0].stride == 1 and (len(inner) == 1 or not inner[0].size % 2):
             return "Pairs()", False
@@ -115,5 +134,6 @@ def quantized_task(node: Node, threads: int) -> Task:
         copy_bytes=0,
         x_scales=x_scales,
         y_scales=y_scales,
+        ends=y,
     )
     return Task(f"kernel = matmul(Bytes({kind}))\n", tiled, parts, parts)

@@ -2,16 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from itertools import compress
+from math import prod
 
 from nnkit.backends.cpu.lowering.codegen import loop_task
 from nnkit.backends.cpu.lowering.loops import each_task, scan_task
-from nnkit.backends.cpu.lowering.products import native_target, product_task, quantized_task
+from nnkit.backends.cpu.lowering.products import (
+    grouped_task,
+    native_target,
+    product_task,
+    quantized_task,
+)
 from nnkit.backends.cpu.target import LANES, sparse_stretch
 from nnkit.backends.cpu.tasks import (
     IndexArgs,
     LineArgs,
     Nested,
+    PairArgs,
     Scratch,
+    SortArgs,
     SparseArgs,
     Task,
     calling,
@@ -108,7 +116,7 @@ def _worth(moved: int) -> int:
 def _indexed(node: Node, x: Node, threads: int) -> Task:
     """A gather from the rows of `x`, or a scatter of them."""
     indices, picked = node.operands[1], node if node.primitive is primitives.take else x
-    outer, picks, width = picked.shape
+    outer, (picks, width) = prod(picked.shape[:-2]), picked.shape[-2:]
     size = x.shape[1] if picked is node else node.size // (outer * width)
     args = IndexArgs(
         x=layout_of(x),
@@ -117,11 +125,36 @@ def _indexed(node: Node, x: Node, threads: int) -> Task:
         size=size,
         picks=picks,
         width=width,
-        index_down=picks if len(indices.shape) == 2 else 0,
+        index_down=picks if len(indices.shape) > 1 else 0,
     )
     adding = node.primitive is primitives.scatter_add
     source = calling("take", x.dtype) if picked is node else calling("scatter", x.dtype, adding)
     return shared_out(source, args, node.size // width, threads, _worth(picked.size))
+
+
+def _scatter_max(node: Node, threads: int) -> list[Task]:
+    """Each row that is reached starts as one of its own, so the rest can stay zero."""
+    put = _indexed(node, node.operands[0], threads)
+    return [_zeroed(node, threads), put, put._replace(source=calling("scatter_max", node.dtype))]
+
+
+def _paired(node: Node, threads: int) -> list[Task]:
+    """A recurrence down the rows, or a search of each line of `x`."""
+    x, y, result = map(layout_of, (*node.operands, node))
+    own = 2 if node.primitive is primitives.recurrence else 1
+    args = PairArgs(x, y, result, length=x.shape[-own], width=y.shape[-1])
+    source = calling(node.primitive.name, x.base.dtype, *map(int, node.params.values()))
+    units = prod(y.shape[:-own]) * -(-y.shape[-1] // LANES)
+    return [shared_out(source, args, units, threads, _worth(8 * node.size))]
+
+
+def _argsort(node: Node, threads: int) -> list[Task]:
+    (x,), lines, length = node.operands, prod(node.shape[:-1]), node.shape[-1]
+    if x.dtype.kind not in "biu" or x.dtype.name == "uint64":
+        return [PAUSE]
+    parts = parts_for(lines, threads, _worth(8 * x.size))
+    args = SortArgs(layout_of(x), layout_of(node), Scratch(8 * length), lines, length, parts)
+    return [Task(calling("argsort", x.dtype), args, parts, parts)]
 
 
 def _cumsum(node: Node, threads: int) -> list[Task]:
@@ -158,17 +191,22 @@ _KERNELS: dict[Primitive, Callable[[Node, int], list[Task]]] = {
     primitives.matmul: lambda node, threads: [product_task(node, threads)],
     FOLDED_MATMUL: lambda node, threads: [product_task(node, threads)],
     QUANTIZED_MATMUL: lambda node, threads: [quantized_task(node, threads)],
+    primitives.grouped_matmul: lambda node, threads: [grouped_task(node, threads)],
     primitives.assemble: _assemble,
     primitives.take: lambda node, threads: [_indexed(node, node.operands[0], threads)],
     primitives.scatter_add: lambda node, threads: [
         _zeroed(node, threads),
         _indexed(node, node.operands[0], threads),
     ],
+    primitives.scatter_max: _scatter_max,
     primitives.put: lambda node, threads: [
         loop_task(Nest.laying(node.operands[0], node, (...,)), threads),
         _indexed(node, node.operands[2], threads),
     ],
     primitives.cumsum: _cumsum,
+    primitives.recurrence: _paired,
+    primitives.searchsorted: _paired,
+    primitives.argsort: _argsort,
     primitives.smallest: _smallest,
     primitives.sparse_matmul: _sparse,
     primitives.sparse_outer: _sparse,
