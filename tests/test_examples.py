@@ -124,3 +124,13 @@ def test_sparse_input(tmp_path):
     arrays = nn.checkpoint.read(tmp_path / "int16.safetensors")
     assert arrays["features.weight"].dtype == np.int16
     assert abs(arrays["features.weight"]).max() <= 125
+
+
+def test_routed_experts():
+    output, _ = finish(start("routed_experts", "--steps", 200))
+    first, last, traces = re.search(
+        r"([\d.]+) at first, ([\d.]+) at last, in (\d+)", output
+    ).groups()
+    assert float(last) < float(first) / 3
+    assert traces == "1"
+    assert sum(int(share) > 5 for share in re.findall(r"(\d+)%", output)) >= 6
