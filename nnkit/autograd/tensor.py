@@ -24,6 +24,7 @@ from nnkit.ops import (
     products,
     reductions,
     repeating,
+    segments,
     shapes,
 )
 
@@ -82,6 +83,9 @@ class Tensor(TensorBase):
     index_assign = indexing.index_assign
     take_along_axis = gathering.take_along_axis
     scatter_add = gathering.scatter_add
+    index_add = segments.index_add
+    bincount = segments.bincount
+    outer = products.outer
 
     abs = arithmetic.abs
     ceil = arithmetic.ceil
@@ -101,9 +105,11 @@ class Tensor(TensorBase):
     arctanh = elementary.arctanh
     cos = elementary.cos
     cosh = elementary.cosh
+    digamma = elementary.digamma
     erf = elementary.erf
     exp = elementary.exp
     expm1 = elementary.expm1
+    lgamma = elementary.lgamma
     log = elementary.log
     log1p = elementary.log1p
     log2 = elementary.log2
@@ -136,6 +142,7 @@ class Tensor(TensorBase):
     var = reductions.var
 
     argsort = ordering.argsort
+    cumprod = ordering.cumprod
     cumsum = ordering.cumsum
     sort = ordering.sort
     topk = ordering.topk
@@ -156,6 +163,8 @@ class Tensor(TensorBase):
     roll = joining.roll
     split = joining.split
 
+    diag = repeating.diag
+    diagonal = repeating.diagonal
     tile = repeating.tile
     tril = repeating.tril
     triu = repeating.triu

@@ -49,6 +49,18 @@ def test_functions_are_accurate_to_a_few_last_places(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("function", [nn.lgamma, nn.digamma])
+def test_gamma_functions_are_accurate_too(function, dtype):
+    x = samples(dtype)
+    # SciPy's own lgamma is wrong for float64's subnormals and -inf, and digamma beside its poles.
+    x = x[x != -np.inf] if dtype == "float32" else x[(x > 1e-300) | (x % 1 == 0.5)]
+    with reference():
+        expected = function(x.to("float64")).to(dtype)
+    # Beside their roots, float64 keeps only the absolute error small.
+    assert_close(nn.compile(function)(x), expected, 4 * np.finfo(dtype).eps, 1e-13)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("function", [nn.power, nn.arctan2, nn.remainder, nn.floor_divide])
 def test_functions_of_two_are_accurate_too(function, dtype):
     values = np.concatenate(

@@ -163,6 +163,9 @@ class Array:
         else:
             self._values[...] = values
 
+    def tolist(self):
+        return self.get().tolist()
+
     def get(self, out=None):
         STREAM.synchronize()
         if out is None:
@@ -175,7 +178,7 @@ class Array:
 
 
 _OPERATORS = "add radd sub mul rtruediv neg abs and ior xor rsub rshift ilshift lt gt"
-_OPERATORS += " truediv eq ne"
+_OPERATORS += " truediv eq ne or invert"
 _METHODS = "astype copy cumsum max min partition prod reshape sort sum swapaxes transpose"
 for _name in (*_METHODS.split(), *(f"__{name}__" for name in _OPERATORS.split())):
     setattr(Array, _name, _on_device(getattr(np.ndarray, _name), _name))
@@ -230,4 +233,6 @@ class StandIn(ModuleType):
         return _on_device(getattr(np, name), name)
 
 
-SPECIAL = SimpleNamespace(erf=_on_device(scipy.special.erf, "erf"))  # cupyx.scipy.special
+SPECIAL = SimpleNamespace(  # cupyx.scipy.special
+    **{x: _on_device(getattr(scipy.special, x), x) for x in ("erf", "gammaln", "digamma")}
+)

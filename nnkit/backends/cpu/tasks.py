@@ -119,6 +119,7 @@ class MatmulArgs(NamedTuple):
     adds_bias: int  # the three steps of the epilogue
     rectifies: int
     narrows: int
+    ends: Layout  # of a grouped product, in which each item is a group
 
 
 class MatvecArgs(NamedTuple):
@@ -152,6 +153,23 @@ class LineArgs(NamedTuple):
     result: Layout
     length: int  # of the axis of `x` that the kernel walks
     width: int  # of the result's last axis
+
+
+class PairArgs(NamedTuple):
+    x: Layout
+    y: Layout
+    result: Layout
+    length: int  # of the axis of `x` that the kernel walks
+    width: int  # of the result's last axis
+
+
+class SortArgs(NamedTuple):
+    x: Layout
+    result: Layout
+    spare: Scratch  # for one line of positions
+    lines: int
+    length: int
+    parts: int
 
 
 class SparseArgs(NamedTuple):

@@ -15,7 +15,7 @@ from nnkit.backends.cpu.tasks import (
 )
 from nnkit.backends.plans import CPU_TARGET
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import is_bfloat16
+from nnkit.graph.dtypes import FLOAT32, DType, is_bfloat16
 from nnkit.graph.ir import Node, Target
 from nnkit.graph.layouts import Layout, layout_of
 from nnkit.graph.passes.products import is_matvec
@@ -32,13 +32,30 @@ def native_target() -> Target:
 
 
 def product_task(node: Node, threads: int) -> Task:
-    (x, y, *biases), result = map(layout_of, node.operands), layout_of(node)
-    first_row = node.params.get("rows", len(x.shape) - 2)
-    first_inner = node.params.get("inner", len(x.shape) - 1)
+    (x, y), result = map(layout_of, node.operands[:2]), layout_of(node)
     if node.params["transposed"]:
         *leading, down, across = range(len(y.shape))
         y = y.viewed(primitives.transpose, axes=(*leading, across, down))
-    (*stack, rows, columns), inner = node.shape, y.shape[-2]
+    return _tiled(node, x, y, result, threads)
+
+
+def grouped_task(node: Node, threads: int) -> Task:
+    """The groups are the innermost axis of a stack, along which two of the matrices stay put."""
+    x, y, ends, result = map(layout_of, (*node.operands, node))
+
+    def shared(matrix: Layout) -> Layout:
+        spaced = matrix.viewed(primitives.basic_slice, key=(..., None, slice(None), slice(None)))
+        return spaced.over((*ends.shape, *matrix.shape[-2:]))
+
+    if node.params["cuts_rows"]:
+        return _tiled(node, shared(x), y, shared(result), threads, "rows")
+    return _tiled(node, shared(x), shared(y), result, threads, "inner")
+
+
+def _tiled(node: Node, x: Layout, y: Layout, result: Layout, threads: int, cut: str = "") -> Task:
+    first_row = node.params.get("rows", len(x.shape) - 2)
+    first_inner = node.params.get("inner", len(x.shape) - 1)
+    (*stack, rows, columns), inner = result.shape, y.shape[-2]
 
     def along_stack(matrix: Layout, own: int) -> tuple[int, ...]:
         return matrix.over((*stack, *matrix.shape[own:])).strides[: len(stack)]
@@ -48,9 +65,11 @@ def product_task(node: Node, threads: int) -> Task:
     row_axes = axes[first_row:first_inner][::-1] or [Axis(1, 0)]
     inner_axes = axes[first_inner:][::-1] or [Axis(1, 0)]
     micro, copies = _micro_kernel(node, row_axes, inner_axes, inner)
-    word = node.params["accumulator"].itemsize
-    copy_bytes, narrows = copies * PANEL_ROWS * (PANEL_DEPTH + 1) * word, is_bfloat16(node.dtype)
-    parts = parts_for(threads, node.size * inner // _WORTH_A_THREAD)
+    biases = [] if cut else [*map(layout_of, node.operands[2:])]
+    copy_bytes = copies * PANEL_ROWS * (PANEL_DEPTH + 1) * _accumulator(node).itemsize
+    work = prod(stack[:-1] if cut else stack) * rows * columns * inner
+    parts = parts_for(threads, work // _WORTH_A_THREAD)
+    narrows = is_bfloat16(node.dtype)
     sums_bytes = applied(_share_of_sums, node.size, inner, parts) if narrows else 0
     args = MatmulArgs(
         x=x,
@@ -74,8 +93,14 @@ def product_task(node: Node, threads: int) -> Task:
         adds_bias=len(biases),
         rectifies=int(node.params.get("rectifies", False)),
         narrows=int(narrows),
+        ends=layout_of(node.operands[-1]),
     )
-    return Task(f"kernel = matmul({micro}, {copies})\n", args, parts, parts)
+    options = f"{copies}, {cut!r}" if cut else copies
+    return Task(f"kernel = matmul({micro}, {options})\n", args, parts, parts)
+
+
+def _accumulator(node: Node) -> DType:
+    return FLOAT32 if is_bfloat16(node.dtype) else node.dtype
 
 
 def _share_of_sums(size: int, inner: int, parts: int) -> int:
@@ -85,7 +110,7 @@ def _share_of_sums(size: int, inner: int, parts: int) -> int:
 
 def _micro_kernel(node: Node, rows: list[Axis], inner: list[Axis], depth: int) -> tuple[str, bool]:
     """Its source, and whether `x` is copied for it. The axes are those of `x`, innermost first."""
-    left, right, dtype = node.operands[0].dtype, node.operands[1].dtype, node.params["accumulator"]
+    left, right, dtype = node.operands[0].dtype, node.operands[1].dtype, _accumulator(node)
     if is_bfloat16(left) and left == right and dot_instructions("bfloat16"):
         if inner[0].stride == 1 and (len(inner) == 1 or not exceeds(inner[0].size % 2, 0)):
             return "Pairs()", False
@@ -130,5 +155,6 @@ def quantized_task(node: Node, threads: int) -> Task:
         adds_bias=len(biases),
         rectifies=int(node.params.get("rectifies", False)),
         narrows=0,
+        ends=y,
     )
     return Task(f"kernel = matmul(Bytes({kind}))\n", tiled, parts, parts)
