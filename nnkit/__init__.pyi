@@ -103,6 +103,8 @@ from .modules.transformer import TransformerDecoder as TransformerDecoder
 from .modules.transformer import TransformerDecoderLayer as TransformerDecoderLayer
 from .modules.transformer import TransformerEncoder as TransformerEncoder
 from .modules.transformer import TransformerEncoderLayer as TransformerEncoderLayer
+from .ops import fft as fft
+from .ops import linalg as linalg
 from .ops.arithmetic import abs as abs
 from .ops.arithmetic import add as add
 from .ops.arithmetic import ceil as ceil

@@ -51,7 +51,7 @@ _QUICK = {
     "max": np.maximum.reduce,
     "min": np.minimum.reduce,
 }
-_XP = SimpleNamespace(**{**vars(np), **_QUICK, "broadcast_to": _broadcast_to})
+_XP = SimpleNamespace(**{**vars(np), **_QUICK, "broadcast_to": _broadcast_to, "fft": np.fft})
 
 
 @cache

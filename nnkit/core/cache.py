@@ -52,6 +52,11 @@ _SLOW_IN_NUMPY = (
     primitives.sparse_matmul,
     primitives.sparse_outer,
     primitives.scatter_add,
+    primitives.solve_triangular,
+)
+_WITHOUT_KERNELS = (
+    *(primitives.argsort, primitives.cholesky, primitives.solve, primitives.det),
+    *(primitives.cofactors, *primitives.PARTS, primitives.rfft, primitives.irfft),
 )
 _SIMPLE_SETTINGS = frozenset({type(None), bool, int, str})
 _LONGEST_SETTING = 16
@@ -88,7 +93,7 @@ _forced: tuple[Executor | None, list[tuple[str, Executor]]] | None = None
 
 def threshold_of(primitive: Primitive) -> float:
     """The size of an operand from which the primitive's kernel is used."""
-    if primitive.kind is Kind.VIEW or primitive is primitives.argsort:
+    if primitive.kind is Kind.VIEW or primitive in _WITHOUT_KERNELS:
         return inf
     return LARGE_COMPOSITE if primitive in _SLOW_IN_NUMPY else LARGE_PRIMITIVE
 

@@ -42,6 +42,10 @@ class PrecisionError(Error, OverflowError, ValueError):
     """A value does not fit the dtype that it must be stored in."""
 
 
+class LinAlgError(Error, RuntimeError, ValueError):
+    """A matrix is singular, or not positive definite, where an op needs it to be otherwise."""
+
+
 class GradientError(Error, RuntimeError, ValueError):
     """A gradient cannot be computed or used."""
 

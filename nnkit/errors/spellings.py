@@ -216,6 +216,16 @@ FUNCTIONAL = _table(
     }
 )
 
+LINALG = _table(
+    {
+        "norm vector_norm": "write nn.norm(t)",
+        "eigvalsh": "write nn.linalg.eigh(a).eigenvalues",
+        "svdvals": "write nn.linalg.svd(a, full_matrices=False).S",
+    }
+)
+
+FFT = _table({"rfftfreq": "write nn.arange(n // 2 + 1) / n"})
+
 PACKAGE = _OPS | _table(
     {
         **{name: f'write the string "{dtype}"' for name, dtype in _DTYPES.items()},
@@ -262,7 +272,15 @@ PACKAGE = _OPS | _table(
         "vstack": "write nn.concatenate(tensors), or nn.stack(tensors) for vectors",
         "sigmoid": "write t.sigmoid()",
         "is_tensor": "write isinstance(t, nn.Tensor)",
-        "linalg": "nn.norm, nn.einsum and @ are at the top; there are no solvers",
+        "cholesky det slogdet qr": "write nn.linalg.{}(a)",
+        "inverse": "write nn.linalg.inv(a)",
+        "logdet": "write nn.linalg.slogdet(a).logabsdet, if the determinant is positive",
+        "cholesky_solve": (
+            "write nn.linalg.solve_triangular(L.mT, nn.linalg.solve_triangular(L, b, upper=False), "
+            "upper=True)"
+        ),
+        "stft istft": "write nn.fft.{}, where a complex value is a last axis of (real, imaginary)",
+        "hann_window": 'write nn.tensor(np.hanning(n + 1)[:-1], "float32")',
     }
 )
 

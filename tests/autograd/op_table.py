@@ -6,6 +6,7 @@ kind, as in `"mn:positive"`: a letter is a size that the caller chooses, and a d
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ KINDS = {
     "share": lambda x, sizes: abs(x) / 2,
     "above one": lambda x, sizes: abs(x) + 1.25,
     "near one": lambda x, sizes: 1 + x / 8,
+    "dominant": lambda x, sizes: x / x.shape[-1] ** 0.5 / 4 + np.eye(x.shape[-1]),
+    "graded": lambda x, sizes: x / 8 + np.eye(*x.shape[-2:]) * np.arange(1, x.shape[-1] + 1),
     "mask": lambda x, sizes: x > 0,
     "integer": lambda x, sizes: (x * 64).astype("int64") | 1,
     "row": lambda x, sizes: ((x + 2) / 4 * sizes["m"]).astype("int64"),
@@ -143,6 +146,11 @@ def made(name, ours, theirs, random=False):
     )
 
 
+def matrices(name, function, specs):
+    """`function` takes either library's `linalg` first."""
+    return Row(name, partial(function, nn.linalg), lambda *xs: function(T.linalg, *xs), specs)
+
+
 def sparse_product(indices, values, weight):
     return nn.SparseBatch(indices, weight.shape[0], values) @ weight
 
@@ -238,6 +246,38 @@ PRODUCTS = [
         lambda i, v: nn.SparseBatch(i % 64, 64, v).to_dense(),
         torch_dense,
         "mn:column, mn",
+    ),
+]
+LINALG = [
+    matrices("cholesky", lambda L, a: L.cholesky(a + a.mT), "nn:dominant"),
+    matrices("cholesky upper", lambda L, a: L.cholesky(a + a.mT, upper=True), "m33:dominant"),
+    matrices("solve", lambda L, a, b: L.solve(a, b), "nn:dominant, nm"),
+    matrices("solve stack", lambda L, a, b: L.solve(a, b, left=False), "m33:dominant, 23"),
+    matrices(
+        "solve_triangular", lambda L, a, b: L.solve_triangular(a, b, upper=True), "nn:dominant, mn2"
+    ),
+    matrices("inv", lambda L, a: L.inv(a), "m33:dominant"),
+    matrices("det", lambda L, a: L.det(a), "m33:dominant"),
+    matrices("slogdet", lambda L, a: L.slogdet(a)[1], "m33:dominant"),
+    # Each is blind to the signs of the vectors, which are arbitrary.
+    matrices("eigh", lambda L, a: (x := L.eigh(a + a.mT))[1] ** 2 + x[0][:, None], "m33:graded"),
+    matrices("qr", lambda L, a: (x := L.qr(a))[0] ** 2 @ x[1] ** 2, "m43:graded"),
+    matrices("svd", lambda L, a: (x := L.svd(a, False))[0] / x[1][:, None] @ x[2], "m43:graded"),
+]
+FOURIER = [
+    Row("rfft", nn.fft.rfft, lambda x: T.view_as_real(T.fft.rfft(x))),
+    Row("irfft", nn.fft.irfft, lambda x: T.fft.irfft(T.view_as_complex(x)), "mn2"),
+    Row(
+        "stft",
+        lambda x, w: nn.fft.stft(x, 4, 3, window=w),
+        lambda x, w: T.view_as_real(T.stft(x, 4, 3, window=w, return_complex=True)),
+        "mn, 4",
+    ),
+    Row(
+        "istft",
+        lambda x, w: nn.fft.istft(x, 4, 2, window=w),
+        lambda x, w: T.istft(T.view_as_complex(x), 4, 2, window=w),
+        "m3n2, 4:near one",
     ),
 ]
 SHAPES = [
@@ -434,6 +474,8 @@ ROWS = [
     *LOGIC,
     *REDUCTIONS,
     *PRODUCTS,
+    *LINALG,
+    *FOURIER,
     *SHAPES,
     *INDEXING,
     *CREATION,

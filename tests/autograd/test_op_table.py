@@ -27,7 +27,7 @@ def for_rows(rows):
 NO_KERNEL = """
     reshape, flatten, squeeze, expand_dims, transpose, swapaxes, permute, moveaxis, broadcast_to,
     flip, split, chunks, index slices, tensor, zeros, ones, full, zeros_like, ones_like, full_like,
-    arange,
+    arange, det, slogdet,
 """
 NO_COMPOSITE = """
     add, subtract, multiply, divide, remainder, floor_divide, add broadcast, multiply by a column,
@@ -67,7 +67,7 @@ def test_no_public_op_lacks_a_row():
     }
     public = {
         name
-        for home in (nn, nn.functional, nn.random, nn.Tensor)
+        for home in (nn, nn.functional, nn.linalg, nn.fft, nn.random, nn.Tensor)
         for name in getattr(home, "__all__", vars(home))
         if inspect.isfunction(getattr(home, name, None)) and not name.startswith("_")
     }

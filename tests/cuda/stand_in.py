@@ -10,6 +10,7 @@ import weakref
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
+import scipy.linalg
 import scipy.special
 
 from tests.cuda import emulation
@@ -51,6 +52,8 @@ def _on_device(function, name):
             result = function(*arguments, **options)
         if result is None:
             return None
+        if isinstance(result, tuple):
+            return tuple(Array(np.asarray(x)) for x in result)
         if not isinstance(source, Array) or name == "as_strided":  # which sets no `base`
             return Array(np.asarray(result))
         if result is source._values:
@@ -138,6 +141,9 @@ class Array:
         weakref.finalize(exported, id, self)  # the capsule holds this array
         return exported.__dlpack__(**options)
 
+    def __bool__(self):
+        return bool(self.get())
+
     def __dlpack_device__(self):
         return 2, self.device.id
 
@@ -175,12 +181,32 @@ class Array:
 
 
 _OPERATORS = "add radd sub mul rtruediv neg abs and ior xor rsub rshift ilshift lt gt"
-_OPERATORS += " truediv eq ne"
+_OPERATORS += " truediv eq ne or invert"
 _METHODS = "astype copy cumsum max min partition prod reshape sort sum swapaxes transpose"
 for _name in (*_METHODS.split(), *(f"__{name}__" for name in _OPERATORS.split())):
     setattr(Array, _name, _on_device(getattr(np.ndarray, _name), _name))
 for _name in ("__getitem__", "__setitem__"):
     setattr(Array, _name, _on_device(_wrapping(getattr(np.ndarray, _name)), _name))
+
+
+def _cholesky(x):
+    """CuPy does not raise. It gives what LAPACK has left."""
+    factors = [scipy.linalg.lapack.dpotrf(a, lower=True)[0] for a in x.reshape(-1, *x.shape[-2:])]
+    return np.array(factors, x.dtype).reshape(x.shape)
+
+
+def _solve(a, b):
+    """CuPy does not raise. It divides by a pivot of zero."""
+    assert a.shape[:-1] == b.shape[:-1]
+    lapack, x = scipy.linalg.lapack, np.empty(b.shape, b.dtype)
+    for at in np.ndindex(a.shape[:-2]):
+        x[at] = lapack.dgetrs(*lapack.dgetrf(a[at])[:2], b[at])[0]
+    return x
+
+
+def _namespace(module, names, **own):
+    functions = {name: getattr(module, name) for name in names.split()} | own
+    return SimpleNamespace(**{name: _on_device(x, name) for name, x in functions.items()})
 
 
 class StandIn(ModuleType):
@@ -192,6 +218,10 @@ class StandIn(ModuleType):
         )
         as_strided = _on_device(np.lib.stride_tricks.as_strided, "as_strided")
         self.lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=as_strided))
+        self.linalg = _namespace(
+            np.linalg, "det slogdet eigh qr svd", cholesky=_cholesky, solve=_solve
+        )
+        self.fft = _namespace(np.fft, "rfft irfft")
         for ufunc in (np.add, np.maximum):
             setattr(self, ufunc.__name__, _on_device(ufunc, ufunc.__name__))
             getattr(self, ufunc.__name__).at = _on_device(_wrapping(ufunc.at), "at")

@@ -7,6 +7,7 @@ elementwise primitive is a NumPy function's name.
 
 from nnkit.graph.primitives.base import *  # noqa: F403
 from nnkit.graph.primitives.elementwise import *  # noqa: F403
+from nnkit.graph.primitives.linalg import *  # noqa: F403
 from nnkit.graph.primitives.opaque import *  # noqa: F403
 from nnkit.graph.primitives.reductions import *  # noqa: F403
 from nnkit.graph.primitives.views import *  # noqa: F403
