@@ -10,6 +10,7 @@ from . import visitors as visitors
 from .autograd.anomaly import detect_anomaly as detect_anomaly
 from .autograd.backward import grad as grad
 from .autograd.backward import jacobian as jacobian
+from .autograd.callback import callback as callback
 from .autograd.custom import custom_op as custom_op
 from .autograd.custom import gradcheck as gradcheck
 from .autograd.dlpack import from_dlpack as from_dlpack
@@ -68,6 +69,7 @@ from .modules.kv_cache import KVCache as KVCache
 from .modules.linear import Linear as Linear
 from .modules.linear import SparseLinear as SparseLinear
 from .modules.lora import LoRA as LoRA
+from .modules.losses import CTCLoss as CTCLoss
 from .modules.module import Module as Module
 from .modules.normalization import BatchNorm1d as BatchNorm1d
 from .modules.normalization import BatchNorm2d as BatchNorm2d

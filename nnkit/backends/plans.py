@@ -1,13 +1,14 @@
 """What a plan is on every device: a scheduled graph, its bindings, and whoever holds its inputs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnkit.backends.numpy_executor import CPU
+from nnkit.graph.dtypes import DType
 from nnkit.graph.ir import BOUND, Graph, Node, Target, describe
-from nnkit.graph.layouts import base_of
-from nnkit.graph.primitives import Array, Kind
-from nnkit.graph.schedule.memory import Memory
+from nnkit.graph.layouts import base_of, layout_of
+from nnkit.graph.primitives import Array, Kind, Shape
+from nnkit.graph.schedule.memory import Memory, Place
 from nnkit.graph.schedule.steps import Step
 from nnkit.graph.sizes import Symbols
 from nnkit.interrupts import collector_paused
@@ -17,6 +18,21 @@ CPU_TARGET = Target(has_loops=True, band=64, folds_products=True)
 CUDA_TARGET = Target(has_loops=False, band=512)  # a GPU wants few, large launches
 
 _MOST_PLANS = 64
+
+
+class View(NamedTuple):
+    """Where a value lies among a run's arrays."""
+
+    place: Place
+    shape: Shape
+    dtype: DType
+    strides: tuple[int, ...]  # in bytes
+
+    @classmethod
+    def of(cls, node: Node, memory: Memory) -> "View":
+        layout = layout_of(node)
+        strides = tuple(stride * node.dtype.itemsize for stride in layout.strides)
+        return cls(memory.locate(layout), node.shape, node.dtype, strides)
 
 
 class Owner:
@@ -34,6 +50,11 @@ class Owner:
     def complete(self, position: int, value: Array) -> None:
         """Makes a write to an input that the plan could not make in place."""
         raise NotImplementedError
+
+    def call_back(self, number: int, symbols: Symbols, *arrays: Array) -> None:
+        """Runs a callback on its two results, which it fills, and then its operands."""
+        with symbols.bound():  # the function may have captured sizes
+            self.failures[number].compute(*arrays)  # type: ignore[attr-defined]
 
     def fail(self, check: Node, values: Sequence[Array]) -> Exception:
         """Makes the writes that came before a failed check, given its operands; gives its error."""

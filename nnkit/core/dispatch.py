@@ -157,8 +157,9 @@ def from_host(compute: Callable[[Any], float], argument: Tensor) -> Tensor:
 def require_current(field: TensorBase) -> None:
     if (is_stale := is_pending.get()) and is_stale(field):
         raise CompileError(
-            "a schedule is called before its compiled function runs, so it cannot read a field "
-            "that the function has changed by then; use the count that the schedule is passed"
+            "a schedule or a callback cannot read a field that its compiled function has changed "
+            "by then; use the count that the schedule is passed, or pass the field as an argument "
+            "of nn.callback"
         )
 
 

@@ -184,7 +184,8 @@ class TensorBase:
         if modes.trace is not None and (self.is_mutable or type(self._data) is Node):
             raise CompileError(
                 "a tensor's value cannot be read inside a compiled function, because later calls "
-                "run no Python; return the tensor and read it outside, or branch with nn.where"
+                "run no Python; return the tensor and read it outside, branch with nn.where, or "
+                "give it to a NumPy function with nn.callback(fn, like, t)"
             )
 
     def _host(self) -> NDArray[Any]:

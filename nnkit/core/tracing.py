@@ -45,7 +45,7 @@ class HostInput(NamedTuple):
     writes: int  # how many fields the function has assigned by then
 
 
-# While a `HostInput` is computed: whether a field has yet to get the value that it should see.
+# While a schedule or a callback runs: whether a field has yet to get the value that it should see.
 is_pending: ContextVar[Callable[[TensorBase], bool] | None] = ContextVar("is_pending", default=None)
 
 
@@ -82,6 +82,7 @@ class Trace:
         self.hosts: dict[Node, HostInput] = {}
         self.writes: dict[Node, Node] = {}
         self.failures: list[Callable[..., Error]] = []  # by the number of the check
+        self.endings: list[Callable[[], None]] = []  # called once, as the trace ends
         self.afterwards: list[Callable[[], object]] = []
         self.modules: list[object] = []
 
@@ -178,14 +179,14 @@ class Trace:
         known = dict(zip([*self.arguments, *self.fields], inputs, strict=True))
         try:
             for node, (compute, argument, writes) in self.hosts.items():
-                is_pending.set(partial(self._is_among_writes, writes))
+                is_pending.set(partial(self.is_among_writes, writes))
                 known[node] = np.array(compute(evaluate(argument, known).item()), FLOAT64)
                 inputs.append(known[node])
         finally:
             is_pending.set(None)
         return inputs
 
-    def _is_among_writes(self, count: int, field: TensorBase) -> bool:
+    def is_among_writes(self, count: int, field: TensorBase) -> bool:
         return any(self.fields[target] is field for target in islice(self.writes, count))
 
     def check(
@@ -197,5 +198,7 @@ class Trace:
 
     def graph(self, outputs: Sequence[Node]) -> Graph:
         """Its inputs are the arguments, then the fields, then what the host computes."""
+        for ending in self.endings:
+            ending()
         inputs = [*self.arguments, *self.fields, *self.hosts]
         return Graph(list(self._nodes), inputs, outputs, self.writes).pruned()

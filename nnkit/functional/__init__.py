@@ -35,6 +35,7 @@ from nnkit.functional.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from nnkit.functional.ctc import ctc_loss
 from nnkit.functional.embedding import embedding, embedding_bag
 from nnkit.functional.interpolation import interpolate
 from nnkit.functional.layers import (
@@ -96,6 +97,7 @@ __all__ = [
     "conv_transpose3d",
     "cosine_similarity",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "elu",
     "embedding",

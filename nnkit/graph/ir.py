@@ -46,6 +46,19 @@ CHECK = marker("check", Kind.OPAQUE, lambda *operands, number, pending: ((), BOO
 RESULT = marker("result", Kind.OPAQUE, lambda node, index: node.results[index])
 
 
+def _infer_callback(
+    *operands: "Node", number: int, shape: Shape, dtype: DType, stack: int
+) -> list[Inferred]:
+    leading = operands[0].shape[:stack] if stack else ()
+    return [((*leading, *shape), dtype), (leading, BOOL)]
+
+
+# Calls a Python function on each item of its operands' first `stack` axes. It gives the results,
+# each of this `shape`, and whether each call returned. The function is kept outside the graph, as
+# the failure of the check that follows, whose `number` it has.
+CALLBACK = marker("callback", Kind.OPAQUE, _infer_callback)
+
+
 def _infer_each(*operands: "Node", body: "Graph", heights: Shape, **_: object) -> list[Inferred]:
     stack, pairs = operands[0].shape[:-2], zip(heights, body.outputs, strict=True)
     return [((*stack, height, x.shape[1]), x.dtype) for height, x in pairs]

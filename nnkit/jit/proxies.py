@@ -173,7 +173,8 @@ def _is_probing(frame: FrameType) -> bool:
 
 def _refuse(what: str) -> NoReturn:
     raise CompileError(
-        f"{what} cannot be compiled; compute it outside the function, and pass in the result"
+        f"{what} cannot be compiled; compute it outside the function, and pass in the result, or "
+        "call it through nn.callback(fn, like, *args)"
     )
 
 

@@ -30,6 +30,8 @@ KINDS = {
     "integer": lambda x, sizes: (x * 64).astype("int64") | 1,
     "row": lambda x, sizes: ((x + 2) / 4 * sizes["m"]).astype("int64"),
     "column": lambda x, sizes: ((x + 2) / 4 * sizes["n"]).astype("int64"),
+    "label": lambda x, sizes: ((x + 2) / 4 * (sizes["n"] - 1)).astype("int64") + 1,
+    "few": lambda x, sizes: abs(x * 1.5).astype("int64"),
     "each row": lambda x, sizes: np.argsort(x) % max(sizes["m"], 1),
 }
 
@@ -149,6 +151,12 @@ def made(name, ours, theirs, random=False):
 def matrices(name, function, specs):
     """`function` takes either library's `linalg` first."""
     return Row(name, partial(function, nn.linalg), lambda *xs: function(T.linalg, *xs), specs)
+
+
+def ctc(library, x, targets, lengths):
+    """In float32 or wider, and through a softmax, as PyTorch's gradient assumes."""
+    x = x.to("float32") if x.dtype.itemsize == 2 else x
+    return library.ctc_loss(library.log_softmax(x, 2), targets, lengths + 3, lengths)
 
 
 def sparse_product(indices, values, weight):
@@ -280,6 +288,15 @@ FOURIER = [
         "m3n2, 4:near one",
     ),
 ]
+CALLBACK = Row(
+    "callback",
+    nn.custom_op(
+        lambda x, y: nn.callback(np.add, x, x.sin(), y.broadcast_to(x.shape)),
+        lambda g, out, x, y: (g * x.cos(), g),
+    ),
+    lambda x, y: x.sin() + y,
+    ROW_WISE,
+)
 SHAPES = [
     same("reshape", lambda x: x.reshape(x.shape[1], x.shape[0])),
     same("flatten", lambda x: x.flatten(), any_rank=True),
@@ -464,6 +481,7 @@ LOSSES = [
     functional("cross_entropy", specs="mn, m:column"),
     functional("cross_entropy", specs="mn, m:column", variant="smoothed", label_smoothing=0.25),
     functional("cross_entropy", specs="mn, mn:share", variant="probabilities"),
+    Row("ctc_loss", partial(ctc, F), partial(ctc, TF), "5mn, m2:label, m:few"),
     functional("nll_loss", specs="mn, m:column"),
     functional("binary_cross_entropy", specs="mn:share, mn:share", any_rank=True),
     functional("binary_cross_entropy_with_logits", specs="mn, mn:share", any_rank=True),
@@ -476,6 +494,7 @@ ROWS = [
     *PRODUCTS,
     *LINALG,
     *FOURIER,
+    CALLBACK,
     *SHAPES,
     *INDEXING,
     *CREATION,

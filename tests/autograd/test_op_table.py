@@ -35,7 +35,7 @@ NO_COMPOSITE = """
     cos, arctan, sinh, cosh, tanh, arcsinh, erf, sqrt, reciprocal, log, log1p, tan, arcsin, arccos,
     arctanh, arccosh, clip, to, less, less_equal, greater, greater_equal, not_equal, equal,
     isfinite, isinf, isnan, logical_and, logical_or, logical_xor, logical_not, bits, shifts, where,
-    matmul, matmul batched, concatenate, stack, index_assign slices, relu, sigmoid,
+    matmul, matmul batched, concatenate, stack, index_assign slices, relu, sigmoid, callback,
 """
 
 

@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
 from nnkit.backends.plans import NUMPY_TARGET
-from nnkit.graph.ir import CHECK, evaluate
+from nnkit.graph.ir import CALLBACK, CHECK, RESULT, evaluate
 from nnkit.graph.passes.decompose import decompose
 from nnkit.jit import program
 
@@ -23,7 +24,13 @@ class NumPyPlan:
     def run(self, inputs):
         known = dict(zip(self.graph.inputs, inputs, strict=True))
         for node in self.graph.nodes:
-            if node.primitive is CHECK and not evaluate(node.operands[0], known):
+            if node.primitive is CALLBACK:
+                known[node] = [np.empty(*x) for x in node.results]
+                arrays = [*known[node], *(evaluate(x, known) for x in node.operands)]
+                self.owner.call_back(node.params["number"], self.symbols, *arrays)
+            elif node.primitive is RESULT:
+                known[node] = known[node.operands[0]][node.params["index"]]
+            elif node.primitive is CHECK and not evaluate(node.operands[0], known):
                 with self.symbols.bound():
                     raise self.owner.fail(node, [evaluate(x, known) for x in node.operands])
         outputs = [evaluate(node, known).copy() for node in self.graph.outputs]

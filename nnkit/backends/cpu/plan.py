@@ -18,12 +18,12 @@ from nnkit.backends.cpu.runtime.pool import pool
 from nnkit.backends.cpu.runtime.task_list import REQUIRE_UNSHARED, TAKE_GIL, BoundTasks, TaskList
 from nnkit.backends.cpu.tasks import TASK_BYTES, calling
 from nnkit.backends.numpy_executor import CPU
-from nnkit.backends.plans import Owner, constant_arrays, in_words, symbolic_constants
-from nnkit.graph.ir import CHECK, Graph, Node
-from nnkit.graph.layouts import layout_of
+from nnkit.backends.plans import Owner, View, constant_arrays, in_words, symbolic_constants
+from nnkit.graph.ir import CALLBACK, CHECK, Graph
 from nnkit.graph.passes.memory_order import outputs_as_they_lie
 from nnkit.graph.pipeline import lay_out, optimize
 from nnkit.graph.primitives import Array
+from nnkit.graph.schedule.steps import Step
 from nnkit.graph.sizes import Symbols
 from nnkit.interrupts import atomic
 
@@ -49,12 +49,13 @@ class Plan:
             self.graph, self.memory = graph, memory = lay_out(graph)
             numbers = [*(n for x in self.outputs for n in x.shape), *symbolic_constants(memory)]
             self.tasks = TaskList(graph, memory, thread_count, is_guarded, numbers)
-            stops = [x.nodes[0] for x in memory.steps if x in self.tasks.stopping]
-            self.layouts = {  # of what Python may have to read or write
-                x: (memory.locate(layout_of(x)), x.shape, layout_of(x).strides)
-                for node in stops
-                for x in (node, *node.operands)
-                if x.size and x.primitive is not CHECK
+            self.views = {  # of what Python may have to write, and then of what it reads
+                step: [
+                    View.of(x, memory)
+                    for x in (*step.stored, *step.nodes[0].operands)
+                    if x.primitive is not CHECK
+                ]
+                for step in self.tasks.stopping
             }
         self.tasks.finish(symbols)
         if threads.count > 1:  # a larger batch would need these, and should have nothing to compile
@@ -89,6 +90,7 @@ class Binding:
                 (allocator_for(prod(shape) * node.dtype.itemsize), shape, node.dtype)
             )
         self._constants = constant_arrays(plan.memory, numbers)
+        self._stops: dict[Step, tuple[list[View], dict[str, Any]]] = {}  # evaluated at first need
         self._others: dict[int, Any] = {}  # by the count of threads
 
     def run(self, arrays: list[Array]) -> list[Array]:
@@ -147,32 +149,43 @@ class Binding:
                 plan.owner.unshare(arrays)
                 following = stopped  # another thread may have taken the new ones already
             else:
-                (node,) = step.nodes
-                values = [self._view(operand, arrays) for operand in node.operands]
-                if node.primitive is CHECK:
-                    with self._symbols.bound():
-                        raise plan.owner.fail(node, [value.copy() for value in values])
-                params = self._symbols.evaluated(node.params)
-                self._view(node, arrays)[...] = CPU.run(node.primitive, values, params)
+                self._run_in_python(step, arrays)
             arrays[-1] = pool.run_args(following, tasks.end, tasks.parts)
             stopped = run(arrays)
+
+    def _run_in_python(self, step: Step, arrays: list[Array]) -> None:
+        """Its views are gone before the plan resumes, which would take a field for shared."""
+        (node,), owner = step.nodes, self._plan.owner
+        if (stop := self._stops.get(step)) is None:
+            stop = self._symbols.evaluated((self._plan.views[step], node.params))
+            self._stops[step] = stop
+        values, params = [_array(view, arrays) for view in stop[0]], stop[1]
+        if node.primitive is CHECK:
+            with self._symbols.bound():
+                raise owner.fail(node, [value.copy() for value in values])
+        if node.primitive is CALLBACK:
+            with self._workspace.reserved():
+                owner.call_back(params["number"], self._symbols, *values)
+        else:
+            values[0][...] = CPU.run(node.primitive, values[1:], params)
 
     @cached_property
     def _symbols(self) -> Symbols:
         return self._plan.symbols.at((*self._inputs, self._threads))
 
-    def _view(self, node: Node, arrays: Sequence[Array]) -> Array:
-        """The node's value where it lies. Valid only while `arrays` is."""
-        if (layout := self._plan.layouts.get(node)) is None:
-            return np.empty(self._symbols.evaluated(node.shape), node.dtype)
-        (array, offset), shape, strides = self._symbols.evaluated(layout)
-        itemsize = node.dtype.itemsize
-        first = (ctypes.c_char * itemsize).from_address(arrays[array].ctypes.data + offset)
-        strides = tuple([stride * itemsize for stride in strides])
-        bits = as_strided(np.frombuffer(first, f"u{itemsize}"), shape, strides)  # type: ignore[call-overload]
-        return bits.view(node.dtype)
-
     def __str__(self) -> str:
         plan = self._plan
         with self._symbols.bound():
             return in_words(plan.graph, plan.memory, plan.tasks.parts_of)
+
+
+def _array(view: View, arrays: Sequence[Array]) -> Array:
+    """A value where it lies. Valid only while `arrays` is."""
+    (position, offset), shape, dtype, strides = view
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    if arrays[position].flags.c_contiguous:
+        return np.ndarray(shape, dtype, arrays[position], offset, strides)
+    first = (ctypes.c_char * dtype.itemsize).from_address(arrays[position].ctypes.data + offset)
+    bits: Array = np.frombuffer(first, f"u{dtype.itemsize}")
+    return as_strided(bits, shape, strides).view(dtype)

@@ -167,6 +167,19 @@ class SparseArgs(NamedTuple):
     value_across: int
 
 
+class TriangularArgs(NamedTuple):
+    """An upper triangle is walked from its end, with negative strides, and so is a lower one."""
+
+    a: Layout
+    b: Layout
+    result: Layout
+    size: int
+    width: int
+    a_down: int
+    a_across: int
+    down: int  # of `b` and the result
+
+
 class RecastArgs(NamedTuple):
     pairs: int  # the list of arrays has this many inputs, and then their results
     ends: int  # the address of the inputs' cumulative sizes

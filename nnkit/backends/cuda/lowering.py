@@ -2,7 +2,7 @@
 
 After a failed check the kernels do nothing, while CuPy's calls go on. Those write only to the arena
 and to outputs, and an index that is out of range wraps around there, so they do no harm. Only
-a sum over ranks would leave this process, so it waits to see that the checks have held.
+a sum over ranks and a callback reach further, so they wait to see that the checks have held.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ from nnkit.backends.cuda.codegen import Launch, launch_of
 from nnkit.backends.cuda.prelude import CHECK_SOURCE
 from nnkit.backends.nests import Nest, assembling
 from nnkit.graph import primitives
-from nnkit.graph.ir import CHECK, Node
+from nnkit.graph.ir import CALLBACK, CHECK, Node
 from nnkit.graph.layouts import layout_of
 from nnkit.graph.primitives import Array, Primitive, last_of_repeats
 from nnkit.graph.schedule.memory import Memory
@@ -40,6 +40,8 @@ def actions_of(step: Step, memory: Memory) -> list[Action]:
     (node,) = step.nodes
     if node.primitive is CHECK:
         return [Launch(CHECK_SOURCE, [layout_of(node.operands[0]), node.params["number"] + 1])]
+    if node.primitive is CALLBACK:
+        return [Call(call_back, [*step.stored, *node.operands], node.params)]
     actions: list[Action]
     if node.primitive is primitives.assemble:
         zeroes, nests = assembling(node)
@@ -70,6 +72,14 @@ def _by_definition(op: Primitive, gpu: Cuda, failure: Array, *arrays: Array, **p
 def _send(op: Primitive, gpu: Cuda, failure: Array, *arrays: Array, **params: Any) -> None:
     if not failure.get():
         _by_definition(op, gpu, failure, *arrays, **params)
+
+
+def call_back(gpu: Cuda, failure: Array, *arrays: Array, run: Callable[..., None]) -> None:
+    if not failure.get():
+        results = [np.empty(x.shape, x.dtype) for x in arrays[:2]]
+        run(*results, *map(gpu.download, arrays[2:]))
+        for target, result in zip(arrays, results, strict=False):
+            target.set(result)
 
 
 def _put(gpu: Cuda, failure: Array, result: Array, indices: Array, rows: Array) -> None:

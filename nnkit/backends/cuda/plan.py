@@ -10,33 +10,33 @@ from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate, chain
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from nnkit.backends.cuda.arrays import Cuda
-from nnkit.backends.cuda.lowering import Action, Call, actions_of
-from nnkit.backends.plans import CUDA_TARGET, Owner, constant_arrays, in_words, symbolic_constants
-from nnkit.graph.dtypes import INT64, DType
-from nnkit.graph.ir import CHECK, CONSTANT, Graph, Node
-from nnkit.graph.layouts import Layout, layout_of
+from nnkit.backends.cuda.lowering import Action, Call, actions_of, call_back
+from nnkit.backends.plans import (
+    CUDA_TARGET,
+    Owner,
+    View,
+    constant_arrays,
+    in_words,
+    symbolic_constants,
+)
+from nnkit.graph.dtypes import INT64
+from nnkit.graph.ir import CHECK, CONSTANT, Graph
+from nnkit.graph.layouts import Layout
 from nnkit.graph.passes.memory_order import outputs_as_they_lie
 from nnkit.graph.pipeline import lay_out, optimize
-from nnkit.graph.primitives import Array, Shape
-from nnkit.graph.schedule.memory import Place, round_up
+from nnkit.graph.primitives import Array
+from nnkit.graph.schedule.memory import round_up
 from nnkit.graph.sizes import Symbols
 from nnkit.interrupts import atomic
 
 
 class _Arenas(threading.local):
     arena: Array = None
-
-
-class _View(NamedTuple):
-    place: Place
-    shape: Shape
-    dtype: DType
-    strides: tuple[int, ...]  # in bytes
 
 
 class CudaPlan:
@@ -50,7 +50,7 @@ class CudaPlan:
             self.actions = {step: actions_of(step, memory) for step in memory.steps}
             self.work = [self._located(x) for actions in self.actions.values() for x in actions]
             self.checks = {
-                x.params["number"]: (x, [*map(self._view, x.operands)])
+                x.params["number"]: (x, [View.of(y, memory) for y in x.operands])
                 for x in graph.nodes
                 if x.primitive is CHECK
             }
@@ -68,14 +68,9 @@ class CudaPlan:
 
     def _located(self, action: Action) -> Any:
         if isinstance(action, Call):
-            return action._replace(nodes=[*map(self._view, action.nodes)])  # type: ignore[list-item]
+            return action._replace(nodes=[View.of(x, self.memory) for x in action.nodes])  # type: ignore[misc]
         words = [self.memory.locate(x) if isinstance(x, Layout) else [x] for x in action.args]
         return action._replace(args=[*chain(*words)])
-
-    def _view(self, node: Node) -> _View:
-        layout = layout_of(node)
-        strides = tuple(stride * node.dtype.itemsize for stride in layout.strides)
-        return _View(self.memory.locate(layout), node.shape, node.dtype, strides)
 
     def bind(self, inputs: Sequence[Any]) -> "CudaBinding | None":
         """None if these sizes call for another plan."""
@@ -103,6 +98,9 @@ class CudaBinding:
     def _prepared(self, action: Any) -> Callable[[Array, Sequence[Any]], None]:
         """The action as a function of the staging buffer and the arrays' pointers."""
         if isinstance(action, Call):
+            if action.function is call_back:
+                run = partial(self._plan.owner.call_back, action.params["number"], self._symbols)
+                action = action._replace(params={"run": run})
             return partial(self._call, action)
         args = self._gpu.upload(np.array(action.args, INT64))
         kernel, shape = self._gpu.kernel(action.source), ((action.grid,), (action.threads,))
@@ -113,7 +111,7 @@ class CudaBinding:
         arrays = [self._array(x, pointers) for x in call.nodes]
         call.function(self._gpu, failure, *arrays, **call.params)
 
-    def _array(self, view: _View, pointers: Sequence[Any]) -> Array:
+    def _array(self, view: View, pointers: Sequence[Any]) -> Array:
         (array, offset), shape, dtype, strides = view
         return self._gpu.cupy.ndarray(shape, dtype, pointers[array] + offset, strides)
 

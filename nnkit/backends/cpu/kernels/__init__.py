@@ -15,13 +15,14 @@ from nnkit.backends.cpu.kernels import (
     rows,
     scheduler,
     sparse,
+    triangular,
 )
 from nnkit.backends.cpu.llvm import memory, nests
 from nnkit.backends.cpu.llvm.intrinsics import OPTIONS, NumbaVector, intrinsic
 from nnkit.graph.dtypes import NAMES
 
 _SIGNATURE = numba.int64(*[numba.int64] * 4)
-_MODULES = matmul, memory, microkernels, quantized, recast, rows, scheduler, sparse
+_MODULES = matmul, memory, microkernels, quantized, recast, rows, scheduler, sparse, triangular
 _VOCABULARY = {name: getattr(module, name) for module in _MODULES for name in module.__all__}
 _VOCABULARY |= {name: NumbaVector(name) for name in NAMES}
 

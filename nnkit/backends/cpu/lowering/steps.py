@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import compress
+from math import prod
 
 from nnkit.backends.cpu.lowering.codegen import loop_task
 from nnkit.backends.cpu.lowering.loops import each_task, scan_task
@@ -14,13 +15,14 @@ from nnkit.backends.cpu.tasks import (
     Scratch,
     SparseArgs,
     Task,
+    TriangularArgs,
     calling,
     parts_for,
     shared_out,
 )
 from nnkit.backends.nests import Nest, assembling
 from nnkit.graph import primitives
-from nnkit.graph.ir import CHECK, EACH, Graph, Node
+from nnkit.graph.ir import CHECK, EACH, SCAN, Graph, Node
 from nnkit.graph.layouts import Layout, layout_of
 from nnkit.graph.passes.products import FOLDED_MATMUL, QUANTIZED_MATMUL
 from nnkit.graph.pipeline import schedule
@@ -52,7 +54,7 @@ class Lowering:
         if step.space is not None:
             return [self._fused(Nest.of(step))]
         (node,) = step.nodes
-        if node.results:
+        if node.primitive in (EACH, SCAN):
             return self._loop(node, step.stored)
         if node.primitive not in _KERNELS:
             return [PAUSE]  # the plan runs this node in NumPy, and then resumes
@@ -140,6 +142,25 @@ def _smallest(node: Node, threads: int) -> list[Task]:
     return [shared_out(calling("smallest", x.dtype), args, units, threads, _worth(x.size))]
 
 
+def _triangular(node: Node, threads: int) -> list[Task]:
+    (size, width), transposed = node.shape[-2:], node.params["transposed"]
+    sign, layouts = 1, [*map(layout_of, (*node.operands, node))]
+    if node.params["upper"] != transposed:
+        ends = size * size - 1, (size - 1) * width, (size - 1) * width
+        sign, layouts = (
+            -1,
+            [x._replace(offset=x.offset + n) for x, n in zip(layouts, ends, strict=True)],
+        )
+    down, across = (sign, sign * size) if transposed else (sign * size, sign)
+    a, b, result = layouts
+    args = TriangularArgs(a, b, result, size, width, down, across, sign * width)
+    units, source = (
+        prod(node.shape[:-2]) * -(-width // LANES),
+        calling("solve_triangular", node.dtype),
+    )
+    return [shared_out(source, args, units, threads, _worth(units * size * size))]
+
+
 def _sparse(node: Node, threads: int) -> list[Task]:
     indices, values, dense, result = map(layout_of, (*node.operands, node))
     (samples, entries), width, stretch = indices.shape, dense.shape[1], sparse_stretch()
@@ -170,6 +191,7 @@ _KERNELS: dict[Primitive, Callable[[Node, int], list[Task]]] = {
     ],
     primitives.cumsum: _cumsum,
     primitives.smallest: _smallest,
+    primitives.solve_triangular: _triangular,
     primitives.sparse_matmul: _sparse,
     primitives.sparse_outer: _sparse,
 }

@@ -1,0 +1,146 @@
+"""`callback`: any function of NumPy arrays as an op, which a compiled function calls at each run."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from nnkit.autograd.tensor import Tensor
+from nnkit.backends.devices import device_named
+from nnkit.backends.narrowing import narrowed
+from nnkit.core.dispatch import custom_vjp
+from nnkit.core.modes import modes, set_grad_enabled
+from nnkit.core.promotion import TensorLike, as_array_like, from_data, is_tensor
+from nnkit.core.storage import TensorBase
+from nnkit.core.tracing import Trace, is_pending
+from nnkit.errors import CompileError, DTypeError, GradientError, ShapeError
+from nnkit.graph.dtypes import DType, as_dtype, is_floating, is_supported
+from nnkit.graph.ir import CALLBACK, RESULT, digest
+from nnkit.graph.primitives import Array, Shape
+
+_DEPTH = 8  # to which a function's captured values are compared
+
+
+def callback(fn: Callable[..., Any], like: TensorLike, *args: TensorLike) -> Tensor:
+    """`fn(*arrays)` as a tensor with the shape, dtype and device of `like`.
+
+    `fn` gets a NumPy copy of each argument. A compiled function calls it at each run, in program
+    order, and an exception from it stops the run as a failed check does. Raises `ShapeError` or
+    `DTypeError` if the result does not fit `like`; floats may round. For a gradient, call this in
+    the two functions of a `custom_op`.
+    """
+    if not callable(fn):
+        raise DTypeError(f"callback expects a function first, got {type(fn).__name__}")
+    like, *tensors = map(_in_own_dtype, (like, *args))
+    name = getattr(fn, "__name__", type(fn).__name__)
+    if modes.trace is None:
+        array = _called(fn, name, [x._host() for x in tensors], like.shape, like.dtype)
+        result = Tensor.wrap(device_named(like.device).upload(array))
+    else:
+        result = _traced(modes.trace, _Callback(fn, name, modes.trace), like, tensors)
+
+    def vjp(*_: object) -> NoReturn:
+        raise GradientError(
+            f"the callback {name} has no gradient; give it one with nn.custom_op, or pass "
+            "x.detach() if it needs none"
+        )
+
+    return custom_vjp(name, None, vjp, tensors, result)
+
+
+def _in_own_dtype(value: TensorLike) -> Tensor:
+    if is_tensor(value):
+        return value
+    array = as_array_like(value)
+    return from_data(array, as_dtype(array.dtype), "cpu")
+
+
+def _called(
+    fn: Callable[..., Any], name: str, arrays: Sequence[Array], shape: Shape, dtype: DType
+) -> Array:
+    """It copies both ways, so `fn` may keep or change what it takes and what it gives."""
+    returned = fn(*[x.copy() for x in arrays])
+    result = np.asarray(None if type(returned) is tuple else returned)
+    if not is_supported(result.dtype) or (is_floating(result.dtype) and not is_floating(dtype)):
+        found = type(returned).__name__ if result.dtype == object else result.dtype
+        raise DTypeError(
+            f"expected the callback {name} to return one array of {dtype}, as like has; got {found}"
+        )
+    if result.shape != shape:
+        raise ShapeError(
+            f"expected the callback {name} to return shape {shape}, as like has; got {result.shape}"
+        )
+    return narrowed(result, dtype, f"the result of the callback {name}")
+
+
+def _traced(trace: Trace, function: "_Callback", like: Tensor, args: Sequence[Tensor]) -> Tensor:
+    """The check that follows has the node's number, and gives an exception its place among writes."""
+    params = {"number": len(trace.failures), "shape": like.shape, "dtype": like.dtype, "stack": 0}
+    node = trace.add_on(like.device, CALLBACK, *map(trace.read, args), **params)
+    result, returned = (Tensor.wrap(trace.add(RESULT, node, index=n)) for n in range(2))
+    trace.check(returned, function, ())
+    trace.endings.append(function.require_unchanged)
+    return result
+
+
+class _Callback:
+    """What a trace keeps outside its graph. As the failure of a check, it gives what `fn` raised."""
+
+    def __init__(self, fn: Callable[..., Any], name: str, trace: Trace) -> None:
+        self._fn, self._name, self._raised = fn, name, threading.local()
+        self._is_pending = partial(trace.is_among_writes, len(trace.writes))
+        self._grad_enabled, self._captured = modes.grad_enabled, list(_captured(fn))
+
+    def require_unchanged(self) -> None:
+        """`fn` runs only after the trace, so it would see the last value of a loop's variable."""
+        for (name, _, old), (_, _, new) in zip(self._captured, _captured(self._fn), strict=False):
+            if old != new:
+                raise CompileError(
+                    f"the callback {self._name} uses {name}, which the function changes afterwards, "
+                    "but it is only called later; pass the value as an argument of nn.callback"
+                )
+        self._captured = []
+
+    def compute(self, result: Array, returned: Array, *arrays: Array) -> None:
+        """Fills the node's two results, item by item over the axes of the second."""
+        token, shape = is_pending.set(self._is_pending), result.shape[returned.ndim :]
+        try:
+            with set_grad_enabled(self._grad_enabled):
+                for at in np.ndindex(returned.shape):
+                    items = [x[*at, ...] for x in arrays]
+                    result[*at, ...] = _called(self._fn, self._name, items, shape, result.dtype)
+            returned[...] = True
+        except BaseException as error:
+            self._raised.error, returned[...] = error, False
+        finally:
+            is_pending.reset(token)
+
+    def __call__(self) -> Any:
+        return vars(self._raised).pop("error")
+
+
+def _captured(value: Any, name: str = "a value", depth: int = _DEPTH) -> Iterator[tuple[Any, ...]]:
+    """Each object that `value` holds: a variable that leads to it, itself, and a mark of its state."""
+    parts: list[tuple[str, object]] = []
+    if type(value) is FunctionType:
+        parts += zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        parts.append((name, value.__defaults__))
+    elif type(value) is CellType:
+        with suppress(ValueError):  # it may be empty
+            parts.append((name, value.cell_contents))
+    elif type(value) is MethodType:
+        parts += [(name, value.__func__), (name, value.__self__)]
+    elif type(value) is partial:
+        parts += [(name, value.func), (name, value.args), (name, value.keywords)]
+    elif type(value) in (list, tuple, dict):
+        parts += [(name, x) for x in (value.values() if type(value) is dict else value)]
+    elif not isinstance(value, TensorBase | type | ModuleType):
+        parts += [(name, x) for x in getattr(value, "__dict__", {}).values()]
+    is_array = type(value) is np.ndarray and is_supported(value.dtype)
+    yield name, value, (id(value), digest(value) if is_array else len(parts))
+    for label, part in parts if depth else ():
+        yield from _captured(part, label, depth - 1)
