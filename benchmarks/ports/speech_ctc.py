@@ -20,7 +20,9 @@ def batches(count, small):
         letters = samples // hop // 8
         waves = rng.normal(0, 0.1, (len(samples), samples.max())).astype("float32")
         waves *= np.arange(samples.max()) < samples[:, None]
-        made.append((waves, samples, rng.integers(1, classes, (len(samples), max(letters))), letters))
+        made.append(
+            (waves, samples, rng.integers(1, classes, (len(samples), max(letters))), letters)
+        )
     return made
 
 

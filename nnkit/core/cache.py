@@ -52,11 +52,11 @@ _SLOW_IN_NUMPY = (
     primitives.sparse_matmul,
     primitives.sparse_outer,
     primitives.scatter_add,
-    primitives.solve_triangular,
+    *(primitives.solve_triangular, primitives.cholesky, primitives.cholesky_vjp),
 )
 _WITHOUT_KERNELS = (
-    *(primitives.argsort, primitives.cholesky, primitives.solve, primitives.det),
-    *(primitives.cofactors, *primitives.PARTS, primitives.rfft, primitives.irfft),
+    *(primitives.argsort, primitives.rfft, primitives.irfft),
+    *(primitives.solve, primitives.det, primitives.cofactors, *primitives.PARTS),
 )
 _SIMPLE_SETTINGS = frozenset({type(None), bool, int, str})
 _LONGEST_SETTING = 16

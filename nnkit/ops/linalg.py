@@ -144,7 +144,7 @@ def _solved(a: Tensor, b: Tensor, upper: bool | None, transposed: bool = False) 
     return custom_vjp("solve", None, vjp, [a, b], x)
 
 
-@composite
+@composite(size=lambda left, right: left.size * right.shape[-2])
 def _of_coefficients(left: Tensor, right: Tensor, upper: bool | None) -> Tensor:
     whole = -left @ right.mT
     return whole if upper is None else triu(whole) if upper else tril(whole)
@@ -275,20 +275,20 @@ def _is_factor(lower: Tensor, a: Tensor) -> Tensor:
     return ((lower > 0) | ~_on_diagonal(a)).all((-2, -1)) | ~tril(a).isfinite().all((-2, -1))
 
 
-def _mirrored(a: Tensor) -> Tensor:
-    """The symmetric matrix that has the lower triangle of `a`."""
-    positions = arange(a.shape[-1], device=a.device)
-    return where(positions[:, None] >= positions, a, a.mT)
-
-
 def _of_cholesky(g: Tensor, a: Tensor, lower: Tensor) -> Tensor:
-    return _cholesky_vjp(g, lower)
+    return apply(_cholesky_vjp, lower, g)
 
 
-@composite
-def _cholesky_vjp(g: Tensor, lower: Tensor) -> Tensor:
-    half = _solved(lower, _mirrored(lower.mT @ tril(g)) / 2, False, transposed=True)
-    return _solved(lower, half.mT, False, transposed=True)
+def _cholesky_jvp(tangent: Tensor, lower: Tensor) -> Tensor:
+    inner = _solved(lower, _solved(lower, (tangent + tangent.mT) / 2, False).mT, False)
+    return lower @ where(_on_diagonal(inner), inner / 2, tril(inner))
+
+
+_cholesky_vjp = Op(
+    primitives.cholesky_vjp,
+    lambda g, x, out: tril(-2 * out @ _cholesky_jvp(g, x)),
+    lambda g, x: _cholesky_jvp(g, x),
+)
 
 
 def eigh(a: TensorLike, UPLO: Literal["L", "U"] = "L") -> Eigh:
@@ -348,6 +348,12 @@ def qr(a: TensorLike, mode: Literal["reduced", "complete"] = "reduced") -> QR:
     elif mode == "complete":
         r = pad(r, [*[(0, 0)] * (r.ndim - 2), (0, rows - columns), (0, 0)])
     return QR(cast(q, a.dtype), cast(r, a.dtype))
+
+
+def _mirrored(a: Tensor) -> Tensor:
+    """The symmetric matrix that has the lower triangle of `a`."""
+    positions = arange(a.shape[-1], device=a.device)
+    return where(positions[:, None] >= positions, a, a.mT)
 
 
 def _of_q(g: Tensor, a: Tensor, q: Tensor, r: Tensor) -> Tensor:

@@ -168,16 +168,11 @@ class SparseArgs(NamedTuple):
 
 
 class TriangularArgs(NamedTuple):
-    """An upper triangle is walked from its end, with negative strides, and so is a lower one."""
-
-    a: Layout
-    b: Layout
+    a: Layout  # square
+    b: Layout  # like the result
     result: Layout
     size: int
     width: int
-    a_down: int
-    a_across: int
-    down: int  # of `b` and the result
 
 
 class RecastArgs(NamedTuple):

@@ -80,6 +80,14 @@ def _cholesky(xp: Any, x: Array) -> Array:
     return xp.linalg.cholesky(x)
 
 
+def _cholesky_vjp(xp: Any, lower: Array, g: Array) -> Array:
+    """The symmetric `s` for which `2 * s @ lower` has the lower triangle of `g`."""
+    upper = lower.swapaxes(-1, -2)
+    inner = xp.matmul(upper, xp.tril(g)) / 2
+    half = _substituted(xp, upper, xp.tril(inner) + xp.tril(inner, -1).swapaxes(-1, -2), True)
+    return _substituted(xp, upper, half.swapaxes(-1, -2), True)
+
+
 def _solve(xp: Any, a: Array, b: Array) -> Array:
     return xp.linalg.solve(a, b)
 
@@ -139,6 +147,7 @@ def _svd(xp: Any, x: Array, full: bool) -> Any:
 PARTS: dict[Primitive, Callable[..., list[Shape]]] = {}  # the shapes of a factorization's results
 
 cholesky = _routine(_cholesky, lambda m, n: (m, n))
+cholesky_vjp = _routine(_cholesky_vjp, lambda m, n: (m, n))
 solve = _routine(_solve, lambda m, n: (m, n))
 solve_triangular = _routine(_solve_triangular, lambda m, n, upper, transposed: (m, n))
 det = _routine(_det, lambda m, n: ())

@@ -66,14 +66,19 @@ def intrinsic(emit: Callable[..., Any]) -> Any:
         # The result's type is found by emitting into a module that is thrown away.
         scratch = ir.Function(ir.Module(), ir.FunctionType(I64, []), "scratch")
         builder.position_at_end(scratch.append_basic_block())
-        blanks = [vector_type(x.dtype_name) if type(x) is NumbaVector else I64 for x in kinds]
-        result = run(kinds, [kind(None) for kind in blanks])
+        result = run(kinds, [_llvm_type(kind)(None) for kind in kinds])
         if isinstance(result, tuple):
             return types.NamedUniTuple(types.int64, len(result), type(result))(*kinds)
         return (NumbaVector(result.dtype) if isinstance(result, Vector) else types.int64)(*kinds)
 
     type_callable(emit)(lambda context: infer)
     return emit
+
+
+def _llvm_type(kind: Any) -> Any:
+    if isinstance(kind, types.NamedUniTuple):
+        return ir.ArrayType(I64, len(kind))
+    return vector_type(kind.dtype_name) if type(kind) is NumbaVector else I64
 
 
 def _wrapped(kind: Any, value: Value) -> object:

@@ -40,6 +40,7 @@ _ZEROS = """def kernel(args, arrays, first, last):
     return 0
 """
 _WORTH_A_THREAD = 1 << 16  # elements moved
+_LARGEST_TRIANGLE = 1024  # rows; a larger one leaves the cache, and LAPACK works in blocks
 _MOST_INSERTED = 64  # from here on, NumPy's vector sort beats insertion
 
 
@@ -143,21 +144,13 @@ def _smallest(node: Node, threads: int) -> list[Task]:
 
 
 def _triangular(node: Node, threads: int) -> list[Task]:
-    (size, width), transposed = node.shape[-2:], node.params["transposed"]
-    sign, layouts = 1, [*map(layout_of, (*node.operands, node))]
-    if node.params["upper"] != transposed:
-        ends = size * size - 1, (size - 1) * width, (size - 1) * width
-        sign, layouts = (
-            -1,
-            [x._replace(offset=x.offset + n) for x, n in zip(layouts, ends, strict=True)],
-        )
-    down, across = (sign, sign * size) if transposed else (sign * size, sign)
-    a, b, result = layouts
-    args = TriangularArgs(a, b, result, size, width, down, across, sign * width)
-    units, source = (
-        prod(node.shape[:-2]) * -(-width // LANES),
-        calling("solve_triangular", node.dtype),
-    )
+    *stack, size, width = node.shape
+    if size > _LARGEST_TRIANGLE:
+        return [PAUSE]
+    a, b, result = map(layout_of, (node.operands[0], node.operands[-1], node))
+    units = prod(stack) * (-(-width // LANES) if node.params else 1)
+    source = calling(node.primitive.name, node.dtype, *node.params.values())
+    args = TriangularArgs(a, b, result, size, width)
     return [shared_out(source, args, units, threads, _worth(units * size * size))]
 
 
@@ -192,6 +185,8 @@ _KERNELS: dict[Primitive, Callable[[Node, int], list[Task]]] = {
     primitives.cumsum: _cumsum,
     primitives.smallest: _smallest,
     primitives.solve_triangular: _triangular,
+    primitives.cholesky: _triangular,
+    primitives.cholesky_vjp: _triangular,
     primitives.sparse_matmul: _sparse,
     primitives.sparse_outer: _sparse,
 }
