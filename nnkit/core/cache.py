@@ -54,6 +54,11 @@ _SLOW_IN_NUMPY = (
     primitives.grouped_matmul,
     primitives.scatter_add,
     primitives.scatter_max,
+    *(primitives.solve_triangular, primitives.cholesky, primitives.cholesky_vjp),
+)
+_WITHOUT_KERNELS = (
+    *(primitives.argsort, primitives.rfft, primitives.irfft),
+    *(primitives.solve, primitives.det, primitives.cofactors, *primitives.PARTS),
 )
 _SIMPLE_SETTINGS = frozenset({type(None), bool, int, str})
 _LONGEST_SETTING = 16
@@ -90,7 +95,7 @@ _forced: tuple[Executor | None, list[tuple[str, Executor]]] | None = None
 
 def threshold_of(primitive: Primitive) -> float:
     """The size of an operand from which the primitive's kernel is used."""
-    if primitive.kind is Kind.VIEW or primitive is primitives.argsort:
+    if primitive.kind is Kind.VIEW or primitive in _WITHOUT_KERNELS:
         return inf
     return LARGE_COMPOSITE if primitive in _SLOW_IN_NUMPY else LARGE_PRIMITIVE
 

@@ -6,6 +6,7 @@ kind, as in `"mn:positive"`: a letter is a size that the caller chooses, and a d
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +24,14 @@ KINDS = {
     "share": lambda x, sizes: abs(x) / 2,
     "above one": lambda x, sizes: abs(x) + 1.25,
     "near one": lambda x, sizes: 1 + x / 8,
+    "dominant": lambda x, sizes: x / x.shape[-1] ** 0.5 / 4 + np.eye(x.shape[-1]),
+    "graded": lambda x, sizes: x / 8 + np.eye(*x.shape[-2:]) * np.arange(1, x.shape[-1] + 1),
     "mask": lambda x, sizes: x > 0,
     "integer": lambda x, sizes: (x * 64).astype("int64") | 1,
     "row": lambda x, sizes: ((x + 2) / 4 * sizes["m"]).astype("int64"),
     "column": lambda x, sizes: ((x + 2) / 4 * sizes["n"]).astype("int64"),
+    "label": lambda x, sizes: ((x + 2) / 4 * (sizes["n"] - 1)).astype("int64") + 1,
+    "few": lambda x, sizes: abs(x * 1.5).astype("int64"),
     "each row": lambda x, sizes: np.argsort(x) % max(sizes["m"], 1),
 }
 
@@ -143,6 +148,17 @@ def made(name, ours, theirs, random=False):
     )
 
 
+def matrices(name, function, specs):
+    """`function` takes either library's `linalg` first."""
+    return Row(name, partial(function, nn.linalg), lambda *xs: function(T.linalg, *xs), specs)
+
+
+def ctc(library, x, targets, lengths):
+    """In float32 or wider, and through a softmax, as PyTorch's gradient assumes."""
+    x = x.to("float32") if x.dtype.itemsize == 2 else x
+    return library.ctc_loss(library.log_softmax(x, 2), targets, lengths + 3, lengths)
+
+
 def sparse_product(indices, values, weight):
     return nn.SparseBatch(indices, weight.shape[0], values) @ weight
 
@@ -244,6 +260,47 @@ PRODUCTS = [
         "mn:column, mn",
     ),
 ]
+LINALG = [
+    matrices("cholesky", lambda L, a: L.cholesky(a + a.mT), "nn:dominant"),
+    matrices("cholesky upper", lambda L, a: L.cholesky(a + a.mT, upper=True), "m33:dominant"),
+    matrices("solve", lambda L, a, b: L.solve(a, b), "nn:dominant, nm"),
+    matrices("solve stack", lambda L, a, b: L.solve(a, b, left=False), "m33:dominant, 23"),
+    matrices(
+        "solve_triangular", lambda L, a, b: L.solve_triangular(a, b, upper=True), "nn:dominant, mn2"
+    ),
+    matrices("inv", lambda L, a: L.inv(a), "m33:dominant"),
+    matrices("det", lambda L, a: L.det(a), "m33:dominant"),
+    matrices("slogdet", lambda L, a: L.slogdet(a)[1], "m33:dominant"),
+    # Each is blind to the signs of the vectors, which are arbitrary.
+    matrices("eigh", lambda L, a: (x := L.eigh(a + a.mT))[1] ** 2 + x[0][:, None], "m33:graded"),
+    matrices("qr", lambda L, a: (x := L.qr(a))[0] ** 2 @ x[1] ** 2, "m43:graded"),
+    matrices("svd", lambda L, a: (x := L.svd(a, False))[0] / x[1][:, None] @ x[2], "m43:graded"),
+]
+FOURIER = [
+    Row("rfft", nn.fft.rfft, lambda x: T.view_as_real(T.fft.rfft(x))),
+    Row("irfft", nn.fft.irfft, lambda x: T.fft.irfft(T.view_as_complex(x)), "mn2"),
+    Row(
+        "stft",
+        lambda x, w: nn.fft.stft(x, 4, 3, window=w),
+        lambda x, w: T.view_as_real(T.stft(x, 4, 3, window=w, return_complex=True)),
+        "mn, 4",
+    ),
+    Row(
+        "istft",
+        lambda x, w: nn.fft.istft(x, 4, 2, window=w),
+        lambda x, w: T.istft(T.view_as_complex(x), 4, 2, window=w),
+        "m3n2, 4:near one",
+    ),
+]
+CALLBACK = Row(
+    "callback",
+    nn.custom_op(
+        lambda x, y: nn.callback(np.add, x, x.sin(), y.broadcast_to(x.shape)),
+        lambda g, out, x, y: (g * x.cos(), g),
+    ),
+    lambda x, y: x.sin() + y,
+    ROW_WISE,
+)
 SHAPES = [
     same("reshape", lambda x: x.reshape(x.shape[1], x.shape[0])),
     same("flatten", lambda x: x.flatten(), any_rank=True),
@@ -434,6 +491,7 @@ LOSSES = [
     functional("cross_entropy", specs="mn, m:column"),
     functional("cross_entropy", specs="mn, m:column", variant="smoothed", label_smoothing=0.25),
     functional("cross_entropy", specs="mn, mn:share", variant="probabilities"),
+    Row("ctc_loss", partial(ctc, F), partial(ctc, TF), "5mn, m2:label, m:few"),
     functional("nll_loss", specs="mn, m:column"),
     functional("binary_cross_entropy", specs="mn:share, mn:share", any_rank=True),
     functional("binary_cross_entropy_with_logits", specs="mn, mn:share", any_rank=True),
@@ -447,6 +505,9 @@ ROWS = [
     *LOGIC,
     *REDUCTIONS,
     *PRODUCTS,
+    *LINALG,
+    *FOURIER,
+    CALLBACK,
     *SHAPES,
     *INDEXING,
     *IRREGULAR,

@@ -189,6 +189,14 @@ class SparseArgs(NamedTuple):
     value_across: int
 
 
+class TriangularArgs(NamedTuple):
+    a: Layout  # square
+    b: Layout  # like the result
+    result: Layout
+    size: int
+    width: int
+
+
 class RecastArgs(NamedTuple):
     pairs: int  # the list of arrays has this many inputs, and then their results
     ends: int  # the address of the inputs' cumulative sizes

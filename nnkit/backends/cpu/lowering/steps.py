@@ -22,13 +22,14 @@ from nnkit.backends.cpu.tasks import (
     SortArgs,
     SparseArgs,
     Task,
+    TriangularArgs,
     calling,
     parts_for,
     shared_out,
 )
 from nnkit.backends.nests import Nest, assembling
 from nnkit.graph import primitives
-from nnkit.graph.ir import CHECK, EACH, Graph, Node
+from nnkit.graph.ir import CHECK, EACH, SCAN, Graph, Node
 from nnkit.graph.layouts import Layout, layout_of
 from nnkit.graph.passes.products import FOLDED_MATMUL, QUANTIZED_MATMUL
 from nnkit.graph.pipeline import schedule
@@ -46,6 +47,7 @@ _ZEROS = """def kernel(args, arrays, first, last):
     return 0
 """
 _WORTH_A_THREAD = 1 << 16  # elements moved
+_LARGEST_TRIANGLE = 1024  # rows; a larger one leaves the cache, and LAPACK works in blocks
 _MOST_INSERTED = 64  # from here on, NumPy's vector sort beats insertion
 
 
@@ -60,7 +62,7 @@ class Lowering:
         if step.space is not None:
             return [self._fused(Nest.of(step))]
         (node,) = step.nodes
-        if node.results:
+        if node.primitive in (EACH, SCAN):
             return self._loop(node, step.stored)
         if node.primitive not in _KERNELS:
             return [PAUSE]  # the plan runs this node in NumPy, and then resumes
@@ -173,6 +175,17 @@ def _smallest(node: Node, threads: int) -> list[Task]:
     return [shared_out(calling("smallest", x.dtype), args, units, threads, _worth(x.size))]
 
 
+def _triangular(node: Node, threads: int) -> list[Task]:
+    *stack, size, width = node.shape
+    if size > _LARGEST_TRIANGLE:
+        return [PAUSE]
+    a, b, result = map(layout_of, (node.operands[0], node.operands[-1], node))
+    units = prod(stack) * (-(-width // LANES) if node.params else 1)
+    source = calling(node.primitive.name, node.dtype, *node.params.values())
+    args = TriangularArgs(a, b, result, size, width)
+    return [shared_out(source, args, units, threads, _worth(units * size * size))]
+
+
 def _sparse(node: Node, threads: int) -> list[Task]:
     indices, values, dense, result = map(layout_of, (*node.operands, node))
     (samples, entries), width, stretch = indices.shape, dense.shape[1], sparse_stretch()
@@ -208,6 +221,9 @@ _KERNELS: dict[Primitive, Callable[[Node, int], list[Task]]] = {
     primitives.searchsorted: _paired,
     primitives.argsort: _argsort,
     primitives.smallest: _smallest,
+    primitives.solve_triangular: _triangular,
+    primitives.cholesky: _triangular,
+    primitives.cholesky_vjp: _triangular,
     primitives.sparse_matmul: _sparse,
     primitives.sparse_outer: _sparse,
 }
