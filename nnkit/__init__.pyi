@@ -64,6 +64,7 @@ from .modules.dropout import Dropout as Dropout
 from .modules.dropout import Dropout2d as Dropout2d
 from .modules.embedding import Embedding as Embedding
 from .modules.embedding import EmbeddingBag as EmbeddingBag
+from .modules.functional_call import call as call
 from .modules.kv_cache import KVCache as KVCache
 from .modules.linear import Linear as Linear
 from .modules.linear import SparseLinear as SparseLinear

@@ -9,7 +9,7 @@ from nnkit.backends.devices import device_named
 from nnkit.core.dispatch import apply, custom_vjp, read
 from nnkit.core.modes import modes
 from nnkit.core.storage import TensorBase
-from nnkit.core.tape import Op
+from nnkit.core.tape import Op, source_of
 from nnkit.errors import DTypeError
 from nnkit.graph import primitives
 from nnkit.graph.dtypes import (
@@ -59,7 +59,7 @@ def snapshot(x: Tensor) -> Tensor:
     """`x` as a value: what a field holds now, still passing gradients to that field."""
     if not x.is_mutable:
         return x
-    return TensorBase.wrap(read(x), x if x._tracked and modes.grad_enabled else None)
+    return TensorBase.wrap(read(x), source_of(x) if x._tracked and modes.grad_enabled else None)
 
 
 def parse_targets(targets: Sequence[DTypeLike | None]) -> tuple[DType | None, str | None]:

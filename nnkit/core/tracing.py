@@ -130,7 +130,10 @@ class Trace:
         return self._constants[id(array)][1]
 
     def write(self, field: Variable, value: Node) -> None:
-        self.writes[self._input_for(field)] = value
+        if type(field._data) is Node:  # a stand-in of `nn.call`, which does not outlive the trace
+            field._data = value
+        else:
+            self.writes[self._input_for(field)] = value
 
     def _input_for(self, field: Any) -> Node:
         if id(field) not in self._field_inputs:

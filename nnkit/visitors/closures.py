@@ -33,6 +33,10 @@ def holds(tree: Tree) -> list[Hold]:
     return [hold for hold in found if id(hold.part) in inside]
 
 
+def reaches_state(function: object) -> bool:
+    return any(isinstance(x, STATE) for x in reachable([function], _inside))
+
+
 def refuse_closures(tree: Tree) -> None:
     """Python copies a function by reference, so a copy's closure would still use the original."""
     for hold in holds(tree):
