@@ -76,6 +76,8 @@ from .modules.normalization import BatchNorm3d as BatchNorm3d
 from .modules.normalization import GroupNorm as GroupNorm
 from .modules.normalization import LayerNorm as LayerNorm
 from .modules.normalization import RMSNorm as RMSNorm
+from .modules.parametrizations import SpectralNorm as SpectralNorm
+from .modules.parametrizations import WeightNorm as WeightNorm
 from .modules.pooling import AdaptiveAvgPool1d as AdaptiveAvgPool1d
 from .modules.pooling import AdaptiveAvgPool2d as AdaptiveAvgPool2d
 from .modules.pooling import AdaptiveAvgPool3d as AdaptiveAvgPool3d

@@ -238,7 +238,8 @@ PACKAGE = _OPS | _table(
         "DataParallel parallel distributed": "run the program under mpiexec, with nn.train",
         "utils": (
             "for clip_grad_norm_, give the optimizer clip_norm=; for a DataLoader, use "
-            "nn.train.Batches; for checkpoint, nn.recompute; for a packed sequence, lengths="
+            "nn.train.Batches; for checkpoint, nn.recompute; for a packed sequence, lengths=; "
+            "for weight_norm and spectral_norm, nn.visitors.parametrize"
         ),
         "amp autocast": 'write model.to("bfloat16"); the optimizer keeps float32 masters',
         "inference_mode": "write `with nn.no_grad():`",

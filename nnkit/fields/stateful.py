@@ -148,7 +148,8 @@ def _how_to_assign(field: Variable, name: str, value: object) -> str:
     if not getattr(value, "requires_grad", False):
         return f"write .{name}.assign(value)"
     use = (
-        "compute with the tensor itself, as in F.linear(x, weight * 2, bias)"
+        f'write nn.call(layer, {{"{name}": value}}, x), or have every call compute it with '
+        "nn.visitors.parametrize"
         if getattr(field, "trains", False)
         else "return the tensor from forward"
     )

@@ -207,6 +207,7 @@ class Parameter(Field):
     """A floating tensor that optimizers train. `full_precision` keeps it at float32 or wider."""
 
     trains = True
+    output_axis = 0  # `parametrize` copies it from the layer, for `make` to read
 
     @property
     def frozen(self) -> bool:

@@ -99,6 +99,8 @@ class _Conv(_Kernels):
 
 
 class _ConvTranspose(_Kernels):
+    _output_axis = 1  # of the weight
+
     def __init__(
         self,
         in_channels: int,

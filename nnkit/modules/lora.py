@@ -81,6 +81,11 @@ class LoRA(Module):
                 f"{type(base).__name__} has a forward of its own, so a merged weight might compute "
                 "something else; keep the adapter"
             )
+        if "weight" not in vars(base):
+            raise StructureError(
+                "the base's weight is computed from other fields, which cannot hold the sum; call "
+                "nn.visitors.unparametrize(model) first"
+            )
         weight = copy.copy(base.weight)
         weight._write(weight._fit_values(self._wide_weight(), "the merged weight"))
         merged = copy.copy(base)

@@ -10,6 +10,7 @@ from nnkit.visitors.freeze import freeze, unfreeze
 from nnkit.visitors.gradients import named_gradients
 from nnkit.visitors.loading.load import load, load_state_dict
 from nnkit.visitors.names import names, select
+from nnkit.visitors.parametrize import parametrize, unparametrize
 from nnkit.visitors.quantize import dequantize, quantize
 from nnkit.visitors.replace import replace
 from nnkit.visitors.save import save, state_dict
@@ -34,6 +35,7 @@ __all__ = [
     "named_gradients",
     "names",
     "num_parameters",
+    "parametrize",
     "quantize",
     "replace",
     "reset",
@@ -45,5 +47,6 @@ __all__ = [
     "train",
     "train_mode",
     "unfreeze",
+    "unparametrize",
     "watch",
 ]

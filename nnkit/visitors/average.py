@@ -26,6 +26,8 @@ class Average(Visitor):
     def visit_tensor(self, name: str, tensor: Field, *others: Field) -> Tensor | None:
         if not tensor.persistent or id(tensor) in self.sparse:
             return None
+        if tensor.is_floating and not tensor.averages:
+            return None
         values = [field.current(name) for field in (tensor, *others)]
         versions = [from_device(x._data, name) for x in values]
         if tensor.scheme and all(are_equal(versions[0], x) for x in versions):

@@ -58,8 +58,7 @@ FIELDS = [
     ("e = nn.Linear(3, 2, False) | e.weight = X", "value = X; e$; e.build()(x)", "X @ X.T"),
     (
         "fast.weight = model.weight * 2",
-        "weight, bias = model.weight, model.bias; y = `F.linear(x, weight * 2, bias)`"
-        "; y, d(y, model.weight)",
+        "layer, value = fast, model.weight * 2; y = $; y, d(y, model.weight)",
         "X @ W.T * 2 + B, DW * 2",
     ),
     (

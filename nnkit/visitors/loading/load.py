@@ -79,6 +79,7 @@ def load_state_dict(
     if not isinstance(arrays, Mapping):
         raise DTypeError(f"expected a mapping of names to arrays, got {type(arrays).__name__}")
     source, everything = LoadSource(arrays, rename), stored_members(tree)
+    source.accept_older_names(everything)
     only = only if only is None else as_patterns(only)
     skip, allow_unexpected = as_patterns(skip), as_patterns(allow_unexpected)
     if allow_unexpected:

@@ -1,6 +1,6 @@
 """The source of a load: a file or a state dict, under the names that the tree will look for."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from nnkit.core.promotion import as_array_like
 from nnkit.core.storage import TensorBase
 from nnkit.errors import CheckpointError
 from nnkit.graph.primitives import Shape
+from nnkit.visitors.members import Member
 
 
 class LoadSource:
@@ -41,6 +42,15 @@ class LoadSource:
             for old, new in renaming(rename, original).items():
                 if self.names.setdefault(new, original[old]) != original[old]:
                     raise collision(self.names[new], old, new)
+
+    def accept_older_names(self, members: Sequence[Member]) -> None:
+        """PyTorch's hooks store `parametrizations.weight.original0` as `weight_g`, and so on."""
+        for item, names in [x for x in members if ".parametrizations." in f".{x.names[0]}"]:
+            for key, suffix in getattr(item, "_older_names", {}).items():
+                for name in names:
+                    old = "".join(name.rsplit("parametrizations.", 1)) + suffix
+                    if old in self.names and f"{name}.{key}" not in self.names:
+                        self.names[f"{name}.{key}"] = self.names.pop(old)
 
     def _note_layout(self, name: str) -> None:
         """Finds a quantized field as `state_dict` gives it."""
