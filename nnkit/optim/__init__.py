@@ -7,6 +7,7 @@ from nnkit.errors import hints, spellings
 from nnkit.optim import schedules
 from nnkit.optim.adagrad import Adagrad
 from nnkit.optim.adam import Adam, AdamW, RAdam
+from nnkit.optim.lbfgs import LBFGS
 from nnkit.optim.lookahead import Lookahead
 from nnkit.optim.muon import Muon
 from nnkit.optim.optimizer import Optimizer
@@ -15,6 +16,7 @@ from nnkit.optim.rule import Rule
 from nnkit.optim.sgd import SGD
 
 __all__ = [
+    "LBFGS",
     "SGD",
     "Adagrad",
     "Adam",
