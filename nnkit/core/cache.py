@@ -51,7 +51,9 @@ _SLOW_IN_NUMPY = (
     primitives.matmul,  # which would also start a second pool of threads
     primitives.sparse_matmul,
     primitives.sparse_outer,
+    primitives.grouped_matmul,
     primitives.scatter_add,
+    primitives.scatter_max,
     primitives.solve_triangular,
 )
 _WITHOUT_KERNELS = (

@@ -169,6 +169,9 @@ class Array:
         else:
             self._values[...] = values
 
+    def tolist(self):
+        return self.get().tolist()
+
     def get(self, out=None):
         STREAM.synchronize()
         if out is None:
