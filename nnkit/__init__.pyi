@@ -65,6 +65,7 @@ from .modules.dropout import Dropout as Dropout
 from .modules.dropout import Dropout2d as Dropout2d
 from .modules.embedding import Embedding as Embedding
 from .modules.embedding import EmbeddingBag as EmbeddingBag
+from .modules.functional_call import call as call
 from .modules.kv_cache import KVCache as KVCache
 from .modules.linear import Linear as Linear
 from .modules.linear import SparseLinear as SparseLinear
@@ -77,6 +78,8 @@ from .modules.normalization import BatchNorm3d as BatchNorm3d
 from .modules.normalization import GroupNorm as GroupNorm
 from .modules.normalization import LayerNorm as LayerNorm
 from .modules.normalization import RMSNorm as RMSNorm
+from .modules.parametrizations import SpectralNorm as SpectralNorm
+from .modules.parametrizations import WeightNorm as WeightNorm
 from .modules.pooling import AdaptiveAvgPool1d as AdaptiveAvgPool1d
 from .modules.pooling import AdaptiveAvgPool2d as AdaptiveAvgPool2d
 from .modules.pooling import AdaptiveAvgPool3d as AdaptiveAvgPool3d
