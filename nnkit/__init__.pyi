@@ -21,6 +21,9 @@ from .autograd.streams import RandomStream as RandomStream
 from .autograd.streams import rng as rng
 from .autograd.streams import seed as seed
 from .autograd.tensor import Tensor as Tensor
+from .autograd.transforms.jvp import jvp as jvp
+from .autograd.transforms.scan import scan as scan
+from .autograd.transforms.vmap import vmap as vmap
 from .backends.threads import get_num_threads as get_num_threads
 from .backends.threads import set_num_threads as set_num_threads
 from .core.modes import no_grad as no_grad

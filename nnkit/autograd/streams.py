@@ -13,7 +13,7 @@ from nnkit.autograd.variable import Variable
 from nnkit.core import edits
 from nnkit.core.conversion import cast, move
 from nnkit.core.dispatch import apply
-from nnkit.core.modes import untraced
+from nnkit.core.modes import modes, untraced
 from nnkit.core.storage import Empty
 from nnkit.core.tape import Op
 from nnkit.core.views import basic_slice
@@ -51,6 +51,8 @@ class RandomStream(Variable):
         self.ensure_started()
         state = self.detach()
         self._write(state + _ONE_DRAW)
+        for example in modes.trace.examples if modes.trace else ():
+            state = bits_at(state, example)
         return move(state, device)
 
 

@@ -26,15 +26,18 @@ _MOST_SYMBOLIC_SLICES = 32  # a guard on their sizes would cost a trace
 _WHOLE_OR_SLICE = (TensorBase, SliceGradient)
 
 
-def history(y: Tensor) -> tuple[list[TapeNode], list[Any]]:
-    """The tape nodes that led to `y`, oldest first, and the tensors that they start from."""
+def history(y: Tensor, since: int = 0) -> tuple[list[TapeNode], list[Any]]:
+    """The tape nodes that led to `y`, oldest first, and the tensors that they start from.
+
+    A node from before that time counts among the latter.
+    """
     nodes, leaves, reached = [], [], set()
     pending: list[Source] = [source_of(y)]
     while pending:
         source = pending.pop()
         if id(source) not in reached:
             reached.add(id(source))
-            if isinstance(source, TapeNode):
+            if isinstance(source, TapeNode) and source.time >= since:
                 nodes.append(source)
                 for edge in source.edges[::-1]:
                     pending.append(edge[1])

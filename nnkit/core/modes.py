@@ -100,7 +100,12 @@ def tracing(trace: Trace) -> _Scope:
 
 def untraced() -> _Scope:
     """A scope that runs for real even inside a traced function: for one-time set-up."""
-    return _Scope("trace", None)
+    return within(None)
+
+
+def within(trace: Trace | None) -> _Scope:
+    """A brief return to an enclosing trace."""
+    return _Scope("trace", trace)
 
 
 def watched_by(*watchers: Watcher) -> _Scope:

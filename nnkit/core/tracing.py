@@ -85,6 +85,7 @@ class Trace:
         self.endings: list[Callable[[], None]] = []  # called once, as the trace ends
         self.afterwards: list[Callable[[], object]] = []
         self.modules: list[object] = []
+        self.examples: tuple[Any, ...] = ()  # the example's index in each `vmap` that is under way
 
     def add(self, primitive: Primitive, *operands: Node, **params: Any) -> Node:
         device = "cpu" if self.gpu is None else common_device(x.device for x in operands)

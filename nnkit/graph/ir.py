@@ -64,21 +64,61 @@ def _infer_each(*operands: "Node", body: "Graph", heights: Shape, **_: object) -
     return [((*stack, height, x.shape[1]), x.dtype) for height, x in pairs]
 
 
-def _infer_scan(*operands: "Node", body: "Graph", states: int, **_: int) -> list[Inferred]:
-    length = operands[states].shape[0]
-    return [((length + (n < states), *x.shape), x.dtype) for n, x in enumerate(body.outputs)]
+def _infer_scan(*operands: Any, body: "Graph", states: int, sums: int, **_: int) -> list[Inferred]:
+    length, stacks = operands[states].shape[0], len(body.outputs) - sums
+    return [
+        ((length + (n < states), *x.shape) if n < stacks else x.shape, x.dtype)
+        for n, x in enumerate(body.outputs)
+    ]
 
 
-# Loops. Each turn of the `body`, which has no checks, works in cache, and threads share the turns.
+def _scan(
+    xp: Any, *arrays: Array, body: "Graph", sequences: int, reverse: bool, **params: Any
+) -> Any:
+    """It ends at a failed check. The results then show its operands, for a check after the loop."""
+    states, stacks = params["states"], len(body.outputs) - params["sums"]
+    inferred = _infer_scan(*arrays, body=body, **params)
+    results = [xp.full(shape, n < stacks, dtype) for n, (shape, dtype) in enumerate(inferred)]
+    order = slice(None, None, -1 if reverse else 1)
+    stacked, items = (
+        [x[order] for x in results[:stacks]],
+        [x[order] for x in arrays[states:][:sequences]],
+    )
+    for history, first in zip(stacked[:states], arrays, strict=False):
+        history[0] = first
+    for time in range(len(items[0])):
+        given = [x[time, ...] for x in (*stacked[:states], *items)]
+        known = dict(zip(body.inputs, [*given, *arrays[len(given) :]], strict=True))
+        holds = all(evaluate(x.operands[0], known) for x in body.nodes if x.primitive is CHECK)
+        for n, output in enumerate(body.outputs):
+            if n >= stacks and holds:
+                results[n] += evaluate(output, known)
+            elif n < stacks and (holds or _is_safe(output, known)):
+                stacked[n][time + (n < states)] = evaluate(output, known)
+        if not holds:
+            break
+    return results
+
+
+def _is_safe(node: "Node", known: Container["Node"]) -> bool:
+    """Whether it can be computed without the checks that guard opaque ops."""
+    return node in known or (
+        node.kind is not Kind.OPAQUE and all(_is_safe(x, known) for x in node.operands)
+    )
+
+
+# Loops. Each turn of the `body` works in cache.
 # This one runs on each matrix of its operands, which are stacked alike, and on each of its `bands`.
+# Threads share the turns, and the body has no checks.
 # The body sees the rows of the operands and results from their `starts` on, which may depend on the
 # band. The results have these `heights`, and those that are `summed` add up over the bands.
 EACH = marker("each", Kind.OPAQUE, _infer_each)
 # The operands are `states` first states, `sequences` with time as their first axis, and constants.
 # The body turns states, items and constants into the next states and further results. A state's
-# result includes its first value. The rows of states and items are independent samples, and the
-# body serves any number of them.
-SCAN = marker("scan", Kind.OPAQUE, _infer_scan)
+# result includes its first value, and the last `sums` results add up over time. If it
+# `has_samples`, the rows of states and items are independent, the body serves any number of them,
+# and threads share them.
+SCAN = Primitive("scan", Kind.OPAQUE, _scan, _infer_scan)
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ Reach: TypeAlias = Callable[[int, int], Sequence[tuple[int, int]]]
 def target_for(x: Tensor) -> Target:
     """What the backend that will compute on `x` asks of a decomposition."""
     target = modes.trace and modes.trace.target
-    return target or (NUMPY_TARGET if x.device == "cpu" else CUDA_TARGET)
+    return (target or NUMPY_TARGET) if x.device == "cpu" else CUDA_TARGET
 
 
 def each(function: Callable[..., Tensor], reach: Reach, *operands: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ def _each(
         return [widen(x) if s else x for x, s in zip(function(*matrices), summed, strict=True)]
 
     params = {
-        "body": _body(terms, stacks, shapes),
+        "body": body_of(terms, stacks, shapes),
         "bands": bands,
         "starts": tuple(starts[n] for n in (*cuts, *results)),
         "heights": tuple(heights[n] for n in results),
@@ -131,11 +131,11 @@ def scan(
     if target_for(states[0]).has_loops and states[0].size and not is_recorded:
         shapes = [*(x.shape for x in states), *(x.shape[1:] for x in sequences)]
         shapes += [x.shape for x in constants]
-        body = _body(step, operands, shapes)
+        body = body_of(step, operands, shapes)
         distinct = list(dict.fromkeys(body.outputs[count:]))  # one that comes twice is stored once
-        params = {"states": count, "sequences": len(sequences), "reverse": reverse}
+        params = {"states": count, "sequences": len(sequences), "sums": 0, "reverse": reverse}
         stored = replace(body, outputs=[*body.outputs[:count], *distinct])
-        results = results_of(SCAN, operands, {"body": stored, **params})
+        results = results_of(SCAN, operands, {"body": stored, "has_samples": True, **params})
         return [
             *results[:count],
             *(results[count + distinct.index(x)] for x in body.outputs[count:]),
@@ -146,7 +146,7 @@ def scan(
     return [stack([turn[n] for turn in turns[n >= count :]][order]) for n in range(len(turns[-1]))]
 
 
-def _body(function: Function, operands: Sequence[Tensor], shapes: Sequence[Shape]) -> Graph:
+def body_of(function: Function, operands: Sequence[Tensor], shapes: Sequence[Shape]) -> Graph:
     """`shapes` are those of its inputs. It has no symbolic numbers, only sizes."""
     assert modes.trace is not None
     trace = Trace(modes.trace.symbols)

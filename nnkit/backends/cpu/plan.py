@@ -17,9 +17,9 @@ from nnkit.backends.cpu.runtime.loader import address_of, function_of
 from nnkit.backends.cpu.runtime.pool import pool
 from nnkit.backends.cpu.runtime.task_list import REQUIRE_UNSHARED, TAKE_GIL, BoundTasks, TaskList
 from nnkit.backends.cpu.tasks import TASK_BYTES, calling
-from nnkit.backends.numpy_executor import CPU
+from nnkit.backends.numpy_executor import CPU, fresh_quiet
 from nnkit.backends.plans import Owner, View, constant_arrays, in_words, symbolic_constants
-from nnkit.graph.ir import CALLBACK, CHECK, Graph
+from nnkit.graph.ir import CALLBACK, CHECK, SCAN, Graph
 from nnkit.graph.passes.memory_order import outputs_as_they_lie
 from nnkit.graph.pipeline import lay_out, optimize
 from nnkit.graph.primitives import Array
@@ -166,6 +166,11 @@ class Binding:
         if node.primitive is CALLBACK:
             with self._workspace.reserved():
                 owner.call_back(params["number"], self._symbols, *values)
+        elif node.primitive is SCAN:
+            params = params | {"body": params["body"].with_sizes(self._symbols.evaluated)}
+            results = fresh_quiet().run(SCAN.run, np, *values[len(node.results) :], **params)
+            for value, result in zip(values, results, strict=False):
+                value[...] = result
         else:
             values[0][...] = CPU.run(node.primitive, values[1:], params)
 

@@ -35,6 +35,8 @@ def _few(node: Node) -> Shape:
     """The sizes that make a product one with a few vectors."""
     if node.primitive is primitives.matmul:
         return *node.shape[-2:], node.operands[0].shape[-1]
+    if node.primitive is SCAN and not node.params["has_samples"]:
+        return tuple(chain(*map(_few, node.params["body"].nodes)))
     return node.operands[0].shape[:1] if node.primitive in (SCAN, QUANTIZED_MATMUL) else ()
 
 

@@ -134,7 +134,7 @@ def run_tasks(array_list: int, _1: int, _2: int, _3: int) -> int:
 def run_turns(packed: int, arrays: int, first: int, last: int) -> int:
     """Runs a loop body's tasks, turn after turn, on fake arrays that have only a data pointer.
 
-    A unit of work is a part.
+    A unit of work is a part. A failed check stops the run, and NumPy then repeats the loop.
     """
     args, addresses, fakes = unpack(tasks.TurnArgs, packed, arrays), _new_table(), _new_table()
     count = args.array_count
@@ -161,7 +161,8 @@ def run_turns(packed: int, arrays: int, first: int, last: int) -> int:
                     shift = index * load_i64(args.axes, axis + 1 + slot)
                     store_i64(addresses, slot, load_i64(addresses, slot) + shift)
             for task in range(args.tasks):
-                _run_whole(words + 8 * (2 + count) + task * TASK_BYTES, fakes)
+                if _run_whole(words + 8 * (2 + count) + task * TASK_BYTES, fakes):
+                    return 1
     return 0
 
 

@@ -24,10 +24,7 @@ def each_task(node: Node, results: list[Layout], threads: int, lower: Lower) -> 
     shapes = [x.shape for x in (*body.inputs, *body.outputs)]
     matrices = [*map(_input, stacks, shapes)]
     body = _inlined(body, matrices[: len(node.operands)])
-    ends = list(zip(matrices[len(node.operands) :], body.outputs, summed, strict=True))
-    sums = {total: Node(primitives.add, total, x) for total, x, is_summed in ends if is_summed}
-    outputs = [x for _, x, is_summed in ends if not is_summed]
-    body = Graph([*body.nodes, *sums, *sums.values()], [*body.inputs, *sums], outputs, sums)
+    body = _adding(body, matrices[len(node.operands) :], summed)
 
     is_output = [False] * len(node.operands) + [not x for x in summed]
     order = sorted(range(len(stacks)), key=is_output.__getitem__)
@@ -37,16 +34,30 @@ def each_task(node: Node, results: list[Layout], threads: int, lower: Lower) -> 
     return _task(lower(body, shifts, node.params["bands"], parts), stacks, stack, False)
 
 
-def scan_task(node: Node, histories: list[Layout], threads: int, lower: Lower) -> Task:
-    """The first states must be in their results already. Each thread takes a band of samples."""
-    states, reverse = node.params["states"], node.params["reverse"]
+def _adding(body: Graph, totals: Sequence[Node], summed: Sequence[bool]) -> Graph:
+    """The outputs that are `summed` are added to their totals instead, which become inputs."""
+    ends = list(zip(totals, body.outputs, summed, strict=True))
+    sums = {total: Node(primitives.add, total, x) for total, x, is_summed in ends if is_summed}
+    outputs = [x for _, x, is_summed in ends if not is_summed]
+    return Graph([*body.nodes, *sums, *sums.values()], [*body.inputs, *sums], outputs, sums)
+
+
+def scan_task(node: Node, results: list[Layout], threads: int, lower: Lower) -> Task:
+    """The first states must be in their results already, and the sums zero.
+
+    If there are samples, each thread takes a band of them.
+    """
+    states, reverse, stacks = (
+        node.params["states"],
+        node.params["reverse"],
+        len(results) - node.params["sums"],
+    )
     given, end = [*map(layout_of, node.operands)], states + node.params["sequences"]
-    length, samples, _ = given[states].shape
-    elements = sum(prod(x.shape) for x in histories)
-    parts = parts_for(samples // _FEWEST_SAMPLES, threads, elements // _WORTH_A_THREAD)
-    band = 0 if identical(parts, 1) else loop_turn()
-    first = samples * band // parts
-    rows = in_loop(samples * (band + 1) // parts - first, samples)
+    length, histories, fixed = (
+        given[states].shape[0],
+        results[:stacks],
+        [*given[end:], *results[stacks:]],
+    )
 
     def from_time(x: Layout, time: int) -> Layout:
         return x._replace(offset=x.offset + time * x.strides[0])
@@ -62,13 +73,25 @@ def scan_task(node: Node, histories: list[Layout], threads: int, lower: Lower) -
             from_time(x, length - 1)._replace(strides=(-x.strides[0], *x.strides[1:]))
             for x in moving
         ]
-    inputs = [_input(x, (rows, x.shape[2])) for x in moving[:end]]
-    body = _inlined(node.params["body"], [*inputs, *(_input(x, x.shape) for x in given[end:])])
-    for output, history in zip(body.outputs, histories, strict=True):
-        assert same_shape(output.shape, (rows, history.shape[2]))
-    shifts = [first * _bytes(x, 1) for x in moving]
-    shifts[end:end] = [0] * len(given[end:])
-    moving[end:end] = [x._replace(strides=(0,)) for x in given[end:]]
+    shapes, shifts, parts = [x.shape[1:] for x in moving], [0] * len(moving), 1
+    if node.params["has_samples"]:
+        samples, elements = given[states].shape[1], sum(prod(x.shape) for x in histories)
+        parts = parts_for(samples // _FEWEST_SAMPLES, threads, elements // _WORTH_A_THREAD)
+        band = 0 if identical(parts, 1) else loop_turn()
+        first = samples * band // parts
+        rows = in_loop(samples * (band + 1) // parts - first, samples)
+        shapes, shifts = (
+            [(rows, x.shape[2]) for x in moving],
+            [first * _bytes(x, 1) for x in moving],
+        )
+    inputs = [*map(_input, moving[:end], shapes), *(_input(x, x.shape) for x in given[end:])]
+    body = _inlined(node.params["body"], inputs)
+    assert all(map(same_shape, [x.shape for x in body.outputs], shapes[end:]))
+    body = _adding(
+        body, [_input(x, x.shape) for x in results], [n >= stacks for n in range(len(results))]
+    )
+    shifts[end:end] = [0] * len(fixed)
+    moving[end:end] = [x._replace(strides=(0,)) for x in fixed]
     return _task(lower(body, shifts, parts, parts), moving, (length,), True)
 
 

@@ -36,7 +36,7 @@ from nnkit.graph.pipeline import schedule
 from nnkit.graph.primitives import Primitive
 from nnkit.graph.schedule.memory import Memory
 from nnkit.graph.schedule.steps import IterationSpace, Step
-from nnkit.graph.sizes import minimum, spelled
+from nnkit.graph.sizes import identical, minimum, spelled
 
 CHECK_SOURCE = """def kernel(args, arrays, first, last):
     return is_false(address(arrays, args, 0))
@@ -90,14 +90,18 @@ class Lowering:
             tasks.append(
                 loop_task(Nest(IterationSpace(first.shape), [value], {value: place}), threads)
             )
-        return [*tasks, scan_task(node, layouts, threads, self._nested)]
+        tasks += [_zeroed(x, threads) for x in results[len(results) - node.params["sums"] :]]
+        loop = scan_task(node, layouts, threads, self._nested)
+        return [PAUSE] if any(x is PAUSE for x in loop.args[0].tasks) else [*tasks, loop]
 
     def _nested(self, body: Graph, shifts: Sequence[int], bands: int, parts: int) -> Nested:
         key = spelled((body, shifts, bands, parts))
         if key not in self._bodies:
             graph, memory = schedule(body, native_target())
             tasks = [x for step in memory.steps for x in Lowering(1).tasks_of(step, memory)]
-            assert all(x is not PAUSE for x in tasks), f"an op in a loop needs a kernel:\n{graph}"
+            assert identical(parts, 1) or all(x is not PAUSE for x in tasks), (
+                f"threads cannot pause:\n{graph}"
+            )
             self._bodies[key] = Nested(tasks, memory, shifts, bands, parts)
         return self._bodies[key]
 

@@ -51,7 +51,7 @@ class TaskList:
         written = [memory.places[target].array for target in graph.writes if is_guarded]
         self.pauses = any(x is PAUSE for _, x in tasks)
         self.pauses_between_writes = False
-        self.stopping = {step for step, x in tasks if x is PAUSE or x.source is CHECK_SOURCE}
+        self.stopping = {step for step, x in tasks if _may_stop(x)}
         fields = set(written)
         for position, (step, _) in enumerate(tasks):
             if any(memory.places[node].array in fields for node in step.stored):
@@ -83,6 +83,11 @@ class TaskList:
         start, count = words[0].ctypes.data, len(self.steps)
         end, arena_bytes = start + count * TASK_BYTES, arena_bytes + scratch_bytes
         return BoundTasks(words, start, end, parts, not is_long, arena_bytes, numbers)
+
+
+def _may_stop(task: Task) -> bool:
+    inner = [x for loop in task.args if type(loop) is Nested for x in loop.tasks]
+    return task is PAUSE or any(x.source is CHECK_SOURCE for x in (task, *inner))
 
 
 def _distinct(numbers: Sequence[Any]) -> list[Any]:
