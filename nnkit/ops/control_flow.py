@@ -20,6 +20,8 @@ from nnkit.core.storage import TensorBase
 from nnkit.core.tape import TapeNode
 from nnkit.core.tracing import Trace
 from nnkit.core.views import broadcast_unchecked
+from nnkit.graph import primitives
+from nnkit.graph.dtypes import is_half
 from nnkit.graph.ir import EACH, INPUT, SCAN, Graph, Node, Target
 from nnkit.graph.primitives import Shape, broadcast_shapes
 from nnkit.graph.sizes import identical, in_loop, loop_turn, minimum
@@ -85,7 +87,7 @@ def _each(
     summed = [not (is_banded[n] or is_whole[n]) for n in results]
 
     def terms(*matrices: Tensor) -> list[Tensor]:
-        return [widen(x) if s else x for x, s in zip(function(*matrices), summed, strict=True)]
+        return [_unrounded(x) if s else x for x, s in zip(function(*matrices), summed, strict=True)]
 
     params = {
         "body": _body(terms, stacks, shapes),
@@ -96,6 +98,12 @@ def _each(
     }
     loop: list[Tensor] = results_of(EACH, stacks, params)
     return loop
+
+
+def _unrounded(term: Tensor) -> Tensor:
+    """In float32 or wider, as it was before any cast to its operand's dtype."""
+    is_cast = term._data.primitive is primitives.cast and is_half(term.dtype)
+    return widen(TensorBase.wrap(term._data.operands[0]) if is_cast else term)
 
 
 def _band_by_band(function: Callable[..., Tensor], reach: Reach, *operands: Tensor) -> Tensor:

@@ -147,14 +147,15 @@ def fold_products(graph: Graph) -> Graph:
         if node.primitive is primitives.matmul:
             x, y = node.operands
             left, axes = _before_reshape(x) if uses[x] == 1 else (x, {})
-            right = _before_widening(y)
+            right = before_widening(y)
             if left is not x or right is not y:
                 params = {"shape": node.shape, **axes, **node.params}
                 replacements[node] = Node(FOLDED_MATMUL, left, right, **params)
     return graph.replaced(replacements)
 
 
-def _before_widening(y: Node) -> Node:
+def before_widening(y: Node) -> Node:
+    """The same view of the 16-bit values that `y` was widened from, if it was."""
     base, views = views_on_base(y)
     is_widened = base.primitive is primitives.cast and base.dtype == FLOAT32
     if not (is_widened and is_half(base.operands[0].dtype)):

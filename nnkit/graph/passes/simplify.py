@@ -7,8 +7,9 @@ from operator import lt
 import numpy as np
 
 from nnkit.graph import primitives
-from nnkit.graph.dtypes import FLOAT32, is_half
+from nnkit.graph.dtypes import is_half
 from nnkit.graph.ir import BOUND, CHECK, CONSTANT, INPUT, Graph, Node, constant, evaluate
+from nnkit.graph.passes.products import before_widening
 from nnkit.graph.primitives import BasicKey, Kind, Shape, slice_range, spelled_out
 from nnkit.graph.sizes import is_symbolic, symbols_in
 
@@ -92,13 +93,8 @@ def _reduced(node: Node) -> Node:
         return source if source.shape == node.shape else node.on([source])
     if node.primitive is primitives.basic_slice and _keeps_all(node):
         return node.operands[0]
-    if (
-        node.primitive is primitives.cast
-        and (wide := node.operands[0]).primitive is primitives.cast
-    ):
-        (original,) = wide.operands
-        if original.dtype == node.dtype and is_half(node.dtype) and wide.dtype == FLOAT32:
-            return original
+    if node.primitive is primitives.cast and is_half(node.dtype):  # back from float32
+        return node if (narrow := before_widening(node.operands[0])).dtype != node.dtype else narrow
     if node.primitive is primitives.multiply:
         for factor, other in (node.operands, node.operands[::-1]):
             if _is_constant(factor, 1) and other.shape == node.shape:
