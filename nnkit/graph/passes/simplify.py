@@ -93,13 +93,22 @@ def _reduced(node: Node) -> Node:
         return source if source.shape == node.shape else node.on([source])
     if node.primitive is primitives.basic_slice and _keeps_all(node):
         return node.operands[0]
-    if node.primitive is primitives.cast and is_half(node.dtype):  # back from float32
-        return node if (narrow := before_widening(node.operands[0])).dtype != node.dtype else narrow
+    if node.primitive is primitives.cast and is_half(node.dtype):
+        return _narrowed(node)
     if node.primitive is primitives.multiply:
         for factor, other in (node.operands, node.operands[::-1]):
             if _is_constant(factor, 1) and other.shape == node.shape:
                 return other
     return node
+
+
+def _narrowed(cast: Node) -> Node:
+    """A cast to 16 bits undoes a widening, and goes into the pieces of a concatenation."""
+    (wide,) = cast.operands
+    if wide.primitive is primitives.assemble and not wide.params["adding"]:
+        return wide.on(_narrowed(cast.on([piece])) for piece in wide.operands)
+    original = before_widening(wide)
+    return original if original.dtype == cast.dtype else cast
 
 
 def _is_fixed(node: Node, limit: int) -> bool:
