@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 LEAST_CAPACITY = 256
 _STRETCH = 32  # a step attends over whole stretches of keys, so that most need no new binding
-_CHUNK = 256  # tokens of a prompt at a time on a CPU, so that their activations take little memory
+_CHUNK = 192  # tokens of a prompt at a time on a CPU, so that their activations take little memory
 _MOST_KEPT = 8
 
 
