@@ -13,6 +13,7 @@ nav:
       - pytorch.md
       - tensors.md
       - gradients.md
+      - linalg.md
       - modules.md
       - layers.md
       - visitors.md
@@ -31,6 +32,8 @@ nav:
       - reference/modules.md
       - reference/layers.md
       - reference/functional.md
+      - reference/linalg.md
+      - reference/fft.md
       - reference/init.md
       - reference/random.md
       - reference/optim.md

@@ -1,4 +1,4 @@
-"""The examples that train with `fit`, at a small size."""
+"""The examples that train, at a small size."""
 
 import gzip
 import os
@@ -124,3 +124,12 @@ def test_sparse_input(tmp_path):
     arrays = nn.checkpoint.read(tmp_path / "int16.safetensors")
     assert arrays["features.weight"].dtype == np.int16
     assert abs(arrays["features.weight"]).max() <= 125
+
+
+def test_gaussian_process():
+    output, _ = finish(start("gaussian_process", "--steps", 100))
+    used, *unused, noise, error, _, covered = map(float, re.findall(r"\d[\d.]*", output))
+    assert min(unused) > 5 * used
+    assert noise == pytest.approx(0.1, rel=0.2)
+    assert error < 0.15
+    assert 90 < covered < 99

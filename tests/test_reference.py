@@ -13,7 +13,9 @@ import nnkit as nn
 
 pytest.importorskip("mkdocstrings")
 
-PACKAGES = "functional init random optim optim.schedules visitors checkpoint train models errors"
+PACKAGES = """
+    functional linalg fft init random optim optim.schedules visitors checkpoint train models errors
+"""
 
 
 def public_members(package):

@@ -1,9 +1,11 @@
-"""`callback`: any function of NumPy arrays as an op, which a compiled function calls at each run."""
+"""`callback`: any function of NumPy arrays as an op, also inside a compiled function."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
@@ -12,10 +14,10 @@ import numpy as np
 from nnkit.autograd.tensor import Tensor
 from nnkit.backends.devices import device_named
 from nnkit.backends.narrowing import narrowed
-from nnkit.core.dispatch import custom_vjp
-from nnkit.core.modes import modes, set_grad_enabled
+from nnkit.core.dispatch import custom_vjp, require_current
+from nnkit.core.modes import Watcher, modes, set_grad_enabled, watched_by
 from nnkit.core.promotion import TensorLike, as_array_like, from_data, is_tensor
-from nnkit.core.storage import TensorBase
+from nnkit.core.storage import Storage
 from nnkit.core.tracing import Trace, is_pending
 from nnkit.errors import CompileError, DTypeError, GradientError, ShapeError
 from nnkit.graph.dtypes import DType, as_dtype, is_floating, is_supported
@@ -78,7 +80,7 @@ def _called(
 
 
 def _traced(trace: Trace, function: "_Callback", like: Tensor, args: Sequence[Tensor]) -> Tensor:
-    """The check that follows has the node's number, and gives an exception its place among writes."""
+    """The check that follows gives an exception its place among the writes."""
     params = {"number": len(trace.failures), "shape": like.shape, "dtype": like.dtype, "stack": 0}
     node = trace.add_on(like.device, CALLBACK, *map(trace.read, args), **params)
     result, returned = (Tensor.wrap(trace.add(RESULT, node, index=n)) for n in range(2))
@@ -87,21 +89,26 @@ def _traced(trace: Trace, function: "_Callback", like: Tensor, args: Sequence[Te
     return result
 
 
-class _Callback:
-    """What a trace keeps outside its graph. As the failure of a check, it gives what `fn` raised."""
+class _Callback(Watcher):
+    """What a trace keeps outside its graph. As a check's failure, it gives what `fn` raised.
+
+    A paused plan holds its fields, so this watches what `fn` does to them. Compiled functions then
+    run uncompiled, and so cannot enter that plan's arena.
+    """
 
     def __init__(self, fn: Callable[..., Any], name: str, trace: Trace) -> None:
-        self._fn, self._name, self._raised = fn, name, threading.local()
+        self._fn, self._name, self._raised, self._fields = fn, name, threading.local(), trace.fields
+        self._pending = [trace.fields[target] for target in trace.writes]
         self._is_pending = partial(trace.is_among_writes, len(trace.writes))
-        self._grad_enabled, self._captured = modes.grad_enabled, list(_captured(fn))
+        self._grad_enabled, self._captured = modes.grad_enabled, _captured(fn)
 
     def require_unchanged(self) -> None:
         """`fn` runs only after the trace, so it would see the last value of a loop's variable."""
         for (name, _, old), (_, _, new) in zip(self._captured, _captured(self._fn), strict=False):
             if old != new:
                 raise CompileError(
-                    f"the callback {self._name} uses {name}, which the function changes afterwards, "
-                    "but it is only called later; pass the value as an argument of nn.callback"
+                    f"the callback {self._name} uses {name}, which the function changes before "
+                    "it is called; pass the value as an argument of nn.callback"
                 )
         self._captured = []
 
@@ -109,8 +116,8 @@ class _Callback:
         """Fills the node's two results, item by item over the axes of the second."""
         token, shape = is_pending.set(self._is_pending), result.shape[returned.ndim :]
         try:
-            with set_grad_enabled(self._grad_enabled):
-                for at in np.ndindex(returned.shape):
+            with set_grad_enabled(self._grad_enabled), watched_by(self):
+                for at in product(*map(range, returned.shape)):
                     items = [x[*at, ...] for x in arrays]
                     result[*at, ...] = _called(self._fn, self._name, items, shape, result.dtype)
             returned[...] = True
@@ -122,25 +129,49 @@ class _Callback:
     def __call__(self) -> Any:
         return vars(self._raised).pop("error")
 
+    def computed(self, name: str, operands: Sequence[Storage], result: Tensor) -> None:
+        for field in self._pending:
+            if any(x is field._data for x in operands):
+                require_current(field)
 
-def _captured(value: Any, name: str = "a value", depth: int = _DEPTH) -> Iterator[tuple[Any, ...]]:
-    """Each object that `value` holds: a variable that leads to it, itself, and a mark of its state."""
-    parts: list[tuple[str, object]] = []
-    if type(value) is FunctionType:
-        parts += zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        parts.append((name, value.__defaults__))
-    elif type(value) is CellType:
+    def assigning(self, field: Tensor) -> None:
+        if any(x is field for x in self._fields.values()):
+            raise CompileError(
+                f"the callback {self._name} assigns a field that its compiled function uses; "
+                "return the value, and write field.assign(nn.callback(fn, field))"
+            )
+
+
+def _captured(fn: object) -> list[tuple[str, object, object]]:
+    """What `fn` holds: for each object a variable that leads to it, itself, and its state."""
+    found, seen = [], set()
+    pending = deque([("a value", fn, 0)])
+    if type(fn) is FunctionType:
+        pending += [(x, fn.__globals__.get(x), 1) for x in fn.__code__.co_names]
+    while pending:
+        name, value, depth = pending.popleft()
+        parts = [] if id(value) in seen or depth == _DEPTH else _parts(name, value)
+        is_array = type(value) is np.ndarray and is_supported(value.dtype)
+        found.append((name, value, (id(value), digest(value) if is_array else len(parts))))
+        seen.add(id(value))
+        pending += [(label, part, depth + 1) for label, part in parts]
+    return found
+
+
+def _parts(name: str, value: Any) -> list[tuple[str, object]]:
+    kind, parts = type(value), []
+    if kind is FunctionType:
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        return [*cells, (name, value.__defaults__)]
+    if kind is CellType:
         with suppress(ValueError):  # it may be empty
-            parts.append((name, value.cell_contents))
-    elif type(value) is MethodType:
-        parts += [(name, value.__func__), (name, value.__self__)]
-    elif type(value) is partial:
-        parts += [(name, value.func), (name, value.args), (name, value.keywords)]
-    elif type(value) in (list, tuple, dict):
-        parts += [(name, x) for x in (value.values() if type(value) is dict else value)]
-    elif not isinstance(value, TensorBase | type | ModuleType):
-        parts += [(name, x) for x in getattr(value, "__dict__", {}).values()]
-    is_array = type(value) is np.ndarray and is_supported(value.dtype)
-    yield name, value, (id(value), digest(value) if is_array else len(parts))
-    for label, part in parts if depth else ():
-        yield from _captured(part, label, depth - 1)
+            parts = [value.cell_contents]
+    elif kind is MethodType:
+        parts = [value.__func__, value.__self__]
+    elif kind is partial:
+        parts = [value.func, value.args, value.keywords]
+    elif kind in (list, tuple, dict):
+        parts = list(value.values() if kind is dict else value)
+    elif not (isinstance(value, type | ModuleType) or kind.__module__.startswith("nnkit.")):
+        parts = list(getattr(value, "__dict__", {}).values())
+    return [(name, x) for x in parts]

@@ -26,7 +26,8 @@ def custom_op(
 
     Inputs are tensors; keyword settings are passed on to both. `backward` returns a gradient for
     each input, as a tuple if there are several, with None for none. Written in tensor ops, the two
-    compile, run on any device, and differentiate to any order.
+    compile, run on any device, and differentiate to any order. They may call NumPy through
+    `callback`.
     """
     name = getattr(forward, "__name__", "custom_op")
 

@@ -79,6 +79,8 @@ class Variable(Tensor):
         if modes.trace is not None:
             modes.trace.write(self, data)
             return
+        for watcher in modes.watchers:
+            watcher.assigning(self)
         self._data = standalone(data)
         if retyped:
             edits.note()
@@ -96,9 +98,9 @@ class Variable(Tensor):
         arrays = [self._data.view(bits), indices._data, rows._data.view(bits)]
         device_of(self._data).run(_OVERWRITE, arrays, {})
 
-    def _host(self) -> Any:
+    def _array(self) -> Any:
         require_current(self)
-        return super()._host()
+        return self._data if type(self._data) is np.ndarray else super()._array()
 
     def _unshare(self) -> None:
         """Leaves its storage to whatever else holds it, so that its own can be overwritten."""

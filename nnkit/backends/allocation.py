@@ -3,8 +3,8 @@
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from math import prod
 from typing import Any
@@ -78,15 +78,6 @@ class Workspace(threading.local):
 
     def __init__(self) -> None:
         self.arena: Array = np.empty(0, np.uint8)
-
-    @contextmanager
-    def reserved(self) -> Iterator[None]:
-        """For a plan that pauses: one that starts meanwhile gets another arena."""
-        arena, self.arena = self.arena, self.arena[:0]
-        try:
-            yield
-        finally:
-            self.arena = arena
 
     def grow(self, size: int) -> Array:
         self.arena = aligned_empty((_size_class(max(size, PAGE)),), self.arena.dtype)

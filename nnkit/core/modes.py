@@ -21,12 +21,15 @@ if TYPE_CHECKING:
 
 
 class Watcher:
-    """Sees each operation, step of a backward pass and module's output."""
+    """Sees each operation, step of a backward pass, assignment and module's output."""
 
     def computed(self, name: str, operands: Sequence[Storage], result: Tensor) -> None:
         pass
 
     def differentiated(self, node: TapeNode, upstream: Tensor, gradients: Sequence[Tensor]) -> None:
+        pass
+
+    def assigning(self, field: Tensor) -> None:
         pass
 
     def returned(self, caller: Caller, output: object) -> None:

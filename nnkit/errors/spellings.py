@@ -272,7 +272,7 @@ PACKAGE = _OPS | _table(
         "vstack": "write nn.concatenate(tensors), or nn.stack(tensors) for vectors",
         "sigmoid": "write t.sigmoid()",
         "is_tensor": "write isinstance(t, nn.Tensor)",
-        "cholesky det slogdet qr": "write nn.linalg.{}(a)",
+        "det slogdet": "write nn.linalg.{}(a)",
         "inverse": "write nn.linalg.inv(a)",
         "logdet": "write nn.linalg.slogdet(a).logabsdet, if the determinant is positive",
         "cholesky_solve": (

@@ -117,14 +117,15 @@ def _padded(labels: Tensor, steps: Tensor, counts: Tensor, shape: Sequence[int])
 def _states(labels: Tensor, counts: Tensor, classes: int, blank: int) -> list[Tensor]:
     """The class of each state, and whether an alignment can skip to it."""
 
-    def failure(values: NDArray[Any]) -> OutOfRangeError:
+    def failure(values: NDArray[Any], mask: NDArray[Any]) -> OutOfRangeError:
         return OutOfRangeError(
-            f"expected labels from 0 to {classes - 1} other than the blank {blank}, got {values[0]}"
+            f"expected labels from 0 to {classes - 1} other than the blank {blank}, "
+            f"got {values[mask][0]}"
         )
 
     counted = arange(labels.shape[1], device=labels.device) < counts[:, None]
     wrong = counted & ((labels < 0) | (labels >= classes) | (labels == blank))
-    check(~wrong.any(), lambda x, mask: failure(x[mask]), labels, wrong)
+    check(~wrong.any(), failure, labels, wrong)
     pairs = pad(where(counted, labels, blank)[..., None], [(0, 0), (1, 1), (1, 0)], value=blank)
     states = pairs.flatten(1)[:, :-1]
     return [states[:, 2:], states[:, 2:] != states[:, :-2]]

@@ -7,9 +7,11 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING
 
+from nnkit.core.cache import LARGE_PRIMITIVE
 from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, widen
 from nnkit.core.dispatch import apply, custom_vjp
+from nnkit.core.modes import modes
 from nnkit.core.promotion import TensorLike, unify
 from nnkit.core.tape import Op, TapeNode
 from nnkit.core.views import reshape_unchecked
@@ -37,6 +39,9 @@ _matmul = Op(
     lambda g, y, transposed: _of_left(product, g, y, transposed),
     lambda g, x, transposed: _of_right(product, g, x, transposed),
 )
+# For a large result of small operands. BLAS would start its own threads, which then fight ours.
+_wide_matmul = Op(primitives.matmul, *_matmul.rules)
+_wide_matmul.threshold = 1
 
 
 def product(x: Tensor, y: Tensor, transposed: bool = False, dtype: DType | None = None) -> Tensor:
@@ -49,7 +54,18 @@ def product(x: Tensor, y: Tensor, transposed: bool = False, dtype: DType | None 
     own = x._data.dtype
     accumulator = FLOAT32 if own.itemsize == 2 and is_half(own) else own
     dtype = own if dtype is None else dtype
-    return apply(_matmul, x, y, transposed=transposed, accumulator=accumulator, dtype=dtype)
+    is_wide = (
+        modes.trace is None
+        and x._data.shape[-2] * y._data.shape[-1 - transposed] >= LARGE_PRIMITIVE
+    )
+    return apply(
+        _wide_matmul if is_wide else _matmul,
+        x,
+        y,
+        transposed=transposed,
+        accumulator=accumulator,
+        dtype=dtype,
+    )
 
 
 def _as_one_matrix(multiply: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -103,7 +103,21 @@ OPS = {
     "tensors = [t[0], t[1]] | torch.vstack(tensors)": "`nn.stack(tensors)`",
     "torch.sigmoid(t)": "$",
     "torch.is_tensor(t)": "$",
-    "torch.linalg.norm(t)": "`nn.norm`(t)",
+    **rows("norm vector_norm", "torch.linalg.{}(t)"),
+    **rows(
+        "det inverse logdet linalg.eigvalsh linalg.svdvals",
+        "a = t @ t.T + torch.eye(3) | torch.{}(a)",
+    ),
+    "L, b = (t @ t.T).tril() + torch.eye(3), other | torch.cholesky_solve(b, L)": "$",
+    "a = t @ t.T | torch.slogdet(a)[1]": "$[1]",
+    "n = 6 | torch.hann_window(n)": "$",
+    "n = 6 | torch.fft.rfftfreq(n)": "$",
+    "z = torch.stft(t, 4, window=t[0], return_complex=True); torch.view_as_real(z)": (
+        "$(t, 4, window=t[0])"
+    ),
+    "torch.istft(torch.stft(t, 4, window=t[0], return_complex=True), 4, window=t[0])": (
+        "$(nn.fft.stft(t, 4, window=t[0]), 4, window=t[0])"
+    ),
     "array = np.arange(3.0) | torch.from_numpy(array)": "$",
     "array = np.ones(3) | t = torch.from_numpy(array); array += 1; t": (
         "t = `nn.from_dlpack(array)`; array += 1; t"

@@ -164,8 +164,7 @@ class Binding:
             with self._symbols.bound():
                 raise owner.fail(node, [value.copy() for value in values])
         if node.primitive is CALLBACK:
-            with self._workspace.reserved():
-                owner.call_back(params["number"], self._symbols, *values)
+            owner.call_back(params["number"], self._symbols, *values)
         else:
             values[0][...] = CPU.run(node.primitive, values[1:], params)
 

@@ -36,7 +36,10 @@ from nnkit.jit.guards.reads import ANY_NAME, CONTENTS, LENGTH, Access, attribute
 from nnkit.jit.guards.trust import Trust, is_impure, is_trusted, trust_in
 from nnkit.jit.structure import attributes_of, is_literal, slots_of, summary
 
-_PASS = "do that outside the function, and pass the result as a tensor argument"
+_PASS = (
+    "do that outside the function, and pass the result as a tensor argument, or do it at each "
+    "call with nn.callback(lambda: ..., like)"
+)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 _READING_A_GENERATOR = {"getstate", "get_state", "state", "copy", "deepcopy"}
 _LOCKS = type(threading.Lock()), type(threading.RLock())
