@@ -142,7 +142,7 @@ class _Callback(Watcher):
             )
 
 
-def _captured(fn: object) -> list[tuple[str, object, object]]:
+def _captured(fn: object) -> Sequence[tuple[str, object, object]]:
     """What `fn` holds: for each object a variable that leads to it, itself, and its state."""
     found, seen = [], set()
     pending = deque([("a value", fn, 0)])

@@ -327,7 +327,11 @@ def _reduced(g: Tensor, basis: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 def _completed(basis: Tensor, a: Tensor) -> Tensor:
     """A matrix with no columns leaves the choice free."""
-    return basis if a.shape[-1] > 0 else basis + eye(*basis.shape[-2:], a.dtype, a.device)
+    return (
+        basis
+        if a.shape[-1] > 0
+        else basis + eye(basis.shape[-2], basis.shape[-1], a.dtype, a.device)
+    )
 
 
 def qr(a: TensorLike, mode: Literal["reduced", "complete"] = "reduced") -> QR:

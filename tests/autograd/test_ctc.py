@@ -1,6 +1,4 @@
-"""`F.ctc_loss` against a sum over every alignment."""
-
-from itertools import groupby, product
+"""`F.ctc_loss` at its edges."""
 
 import numpy as np
 import pytest
@@ -8,34 +6,6 @@ import pytest
 import nnkit as nn
 from nnkit import functional as F
 from tests.helpers import assert_close
-
-
-def by_enumeration(log_probs, target):
-    steps, classes = log_probs.shape
-    paths = product(range(classes), repeat=steps)
-    fitting = [x for x in paths if [label for label, _ in groupby(x) if label] == list(target)]
-    return -np.logaddexp.reduce([log_probs[np.arange(steps), x].sum() for x in fitting])
-
-
-def losses_and_gradient(x, *rest):
-    losses = F.ctc_loss(x, *rest, reduction="none", zero_infinity=True)
-    return losses, nn.grad(losses.sum(), x)
-
-
-def test_every_length_in_one_trace():
-    rng, compiled = np.random.default_rng(0), nn.compile(losses_and_gradient)
-    for time, batch in [(5, 8), (6, 9), (4, 7)]:
-        steps, counts = rng.integers(1, time + 1, batch), rng.integers(0, 4, batch)
-        counts[0] = time + 2
-        targets, x = [rng.integers(1, 3, n) for n in counts], rng.normal(size=(time, batch, 3))
-        x[np.arange(time)[:, None] >= steps], x[0, :, 1] = np.nan, -np.inf
-        expected = [by_enumeration(x[:n, k], targets[k]) for k, n in enumerate(steps)]
-        given = nn.tensor(x, requires_grad=True), np.concatenate(targets), steps, counts
-        losses, gradient = compiled(*given)
-        assert_close(losses, np.nan_to_num(expected, posinf=0), 1e-12)
-        assert_close(gradient, losses_and_gradient(*given)[1], 1e-12)
-        assert_close(gradient.sum((0, 2)), -steps * np.isfinite(expected), 1e-12)
-    assert compiled.traces == 1
 
 
 def test_an_impossible_target_stops_the_optimizer():

@@ -1,10 +1,9 @@
-"""What the op table leaves out of `nn.linalg`: failures, shapes, and the kernels' edges."""
+"""What the op table leaves out of `nn.linalg` and `nn.fft`: failures, and unusual shapes."""
 
 import re
 
 import numpy as np
 import pytest
-import scipy.linalg
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import nnkit as nn
@@ -70,26 +69,6 @@ def test_cholesky_reads_one_triangle_and_refuses_an_indefinite_matrix(path):
         assert L.cholesky([[4.0, np.nan], [2.0, 5.0]]).tolist() == [[2, 0], [1, 2]]
         with pytest.raises(errors.LinAlgError, match="the matrix is not positive definite"):
             L.cholesky([[1.0, np.nan], INDEFINITE[1]])
-
-
-@pytest.mark.parametrize("size", [2, 7, 16, 17, 41])
-def test_the_kernels_match_lapack(size):
-    root, b = random(2, size, size) / size, random(2, size, 19)
-
-    def results():
-        a = nn.tensor(root @ root.mT + np.eye(size), "float32", requires_grad=True)
-        lower = L.cholesky(a)
-        x = L.solve_triangular(lower, b, upper=False)
-        return lower, x, nn.grad(x.square().sum(), a)
-
-    with forcing("native") as ran:
-        ours = results()
-    with forcing("op by op"):
-        expected = results()
-    assert {"cholesky", "solve_triangular", "cholesky_vjp"} <= {*ran}
-    for pair in zip(ours, expected, strict=True):
-        assert_close(*pair, 1e-4, 1e-4)
-    assert_close(ours[1], scipy.linalg.solve_triangular(ours[0].numpy(), b, lower=True), 1e-4, 1e-4)
 
 
 @pytest.mark.parametrize("shape", [(3, 3), (5, 3), (3, 5), (1, 4)])

@@ -186,5 +186,5 @@ def _array(view: View, arrays: Sequence[Array]) -> Array:
     if arrays[position].flags.c_contiguous:
         return np.ndarray(shape, dtype, arrays[position], offset, strides)
     first = (ctypes.c_char * dtype.itemsize).from_address(arrays[position].ctypes.data + offset)
-    bits: Array = np.frombuffer(first, f"u{dtype.itemsize}")
+    bits: Array = np.frombuffer(first, f"u{dtype.itemsize}")  # type: ignore[call-overload]
     return as_strided(bits, shape, strides).view(dtype)

@@ -103,7 +103,7 @@ def _substituted(xp: Any, a: Array, b: Array, upper: bool) -> Array:
         order = slice(None, None, 1 if upper else -1)
         return xp.linalg.solve(xp.triu(a[..., order, order]), b[..., order, :])[..., order, :]
     half, order = a.shape[-1] // 2, slice(None, None, -1 if upper else 1)
-    first, then = (slice(half), slice(half, None))[order]
+    first, then = [slice(half), slice(half, None)][order]
     known = _substituted(xp, a[..., first, first], b[..., first, :], upper)
     rest = b[..., then, :] - xp.matmul(a[..., then, first], known)
     return xp.concatenate((known, _substituted(xp, a[..., then, then], rest, upper))[order], -2)
