@@ -1,4 +1,4 @@
-"""The examples that train with `fit`, at a small size."""
+"""The examples that train, at a small size."""
 
 import gzip
 import os
@@ -134,3 +134,12 @@ def test_routed_experts():
     assert float(last) < float(first) / 3
     assert traces == "1"
     assert sum(int(share) > 5 for share in re.findall(r"(\d+)%", output)) >= 6
+
+
+def test_gaussian_process():
+    output, _ = finish(start("gaussian_process", "--steps", 100))
+    used, *unused, noise, error, _, covered = map(float, re.findall(r"\d[\d.]*", output))
+    assert min(unused) > 5 * used
+    assert noise == pytest.approx(0.1, rel=0.2)
+    assert error < 0.15
+    assert 90 < covered < 99

@@ -164,8 +164,7 @@ class Binding:
             with self._symbols.bound():
                 raise owner.fail(node, [value.copy() for value in values])
         if node.primitive is CALLBACK:
-            with self._workspace.reserved():
-                owner.call_back(params["number"], self._symbols, *values)
+            owner.call_back(params["number"], self._symbols, *values)
         elif node.primitive is SCAN:
             params = params | {"body": params["body"].with_sizes(self._symbols.evaluated)}
             results = fresh_quiet().run(SCAN.run, np, *values[len(node.results) :], **params)
@@ -192,5 +191,5 @@ def _array(view: View, arrays: Sequence[Array]) -> Array:
     if arrays[position].flags.c_contiguous:
         return np.ndarray(shape, dtype, arrays[position], offset, strides)
     first = (ctypes.c_char * dtype.itemsize).from_address(arrays[position].ctypes.data + offset)
-    bits: Array = np.frombuffer(first, f"u{dtype.itemsize}")
+    bits: Array = np.frombuffer(first, f"u{dtype.itemsize}")  # type: ignore[call-overload]
     return as_strided(bits, shape, strides).view(dtype)
