@@ -49,6 +49,7 @@ _MOST_ENTRIES = 4096
 _MOST_TRACES = 32  # of one family, for sizes that its function tells apart
 _SLOW_IN_NUMPY = (
     primitives.matmul,  # which would also start a second pool of threads
+    primitives.where,  # which branches on each element
     primitives.sparse_matmul,
     primitives.sparse_outer,
     primitives.grouped_matmul,

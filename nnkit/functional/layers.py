@@ -24,7 +24,15 @@ from nnkit.ops.reductions import axes_of, count_along
 from nnkit.ops.shapes import broadcast_to
 
 
-@composite
+def _with_result(*operands: Tensor) -> int:
+    """The result counts too: BLAS would share a wide product among threads that rival the pool."""
+    sizes = [x.size for x in operands]
+    if len(operands) > 1 and operands[1].ndim == 2:
+        sizes.append(math.prod(operands[0].shape[:-1]) * operands[1].shape[0])
+    return max(sizes, default=0)
+
+
+@composite(size=_with_result)
 def linear(x: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
     """`x @ weight.T + bias`, for `x` of shape `(..., in)` and `weight` of shape `(out, in)`."""
     if is_tensor(weight) and type(weight._data) is Quantized:

@@ -170,3 +170,10 @@ def test_several_results_keep_their_gradients(path, mode):
     x = nn.tensor([1.0, 2.0], requires_grad=True)
     with forcing(path):
         assert mode(lambda x: nn.grad(sum(both(x)).sum(), x))(x).tolist() == [5, 5]
+
+
+def test_a_narrow_layer_with_a_large_result_and_its_relu_take_kernels():
+    layer = nn.Linear(4, 130).build(seed=0)
+    with forced(None) as log:
+        nn.functional.relu(layer(nn.ones((131, 4)))).sum().backward()
+    assert {("linear", Executor.NATIVE), ("where", Executor.NATIVE)} <= set(log)
