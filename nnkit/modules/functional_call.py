@@ -40,8 +40,8 @@ def call(module: Module, values: Mapping[str, TensorLike], /, *args: Any, **kwar
         )
     names, items = paths(module)
     given = _by_field(dict(zip(names, items, strict=True)), values)
-    twins = {id(x): _stand_in(x, given.get(id(x), x)) for x in items if isinstance(x, Field)}
-    twins |= {id(x): x for x in items if isinstance(x, RandomStream)}
+    twins: dict[int, Any] = {id(x): x for x in items if isinstance(x, RandomStream)}
+    twins |= {id(x): _stand_in(x, given.get(id(x), x)) for x in items if isinstance(x, Field)}
     twins |= {key: x for key, x in given.items() if isinstance(x, Buffer)}
     modules = [x for x in items if isinstance(x, Stateful)]
     twins |= {id(x): object.__new__(type(x)) for x in modules}

@@ -21,6 +21,7 @@ from nnkit.functional.arguments import require_counts
 from nnkit.graph.dtypes import working_dtype
 from nnkit.graph.primitives import Shape
 from nnkit.modules.module import Module
+from nnkit.ops.creation import ones
 from nnkit.ops.logic import where
 
 
@@ -114,7 +115,9 @@ class _SingularVector(_Derived, Buffer):
     def _start(self, weight: Tensor) -> Tensor:
         matrix = _as_matrix(weight, self._dim)
         v = as_tensor(np.random.default_rng(0).normal(size=matrix.shape[1]), like=matrix)
-        u, v = _power_iteration(matrix, matrix @ v, normalize(v, axis=0), 15, 1e-12)
+        u = ones(matrix.shape[0], matrix.dtype, matrix.device)
+        for _ in range(50):  # after an unlucky start, PyTorch's 15 can be off by a tenth
+            u, v = _power_iteration(matrix, u, v, 1e-12)
         return u if self._keys[0] == "0._u" else v
 
 
@@ -155,19 +158,19 @@ class SpectralNorm(Module):
         if self.training and not self.statistics_frozen:
             with no_grad():
                 matrix = _as_matrix(self.original, self.dim)
-                new = _power_iteration(matrix, u, v, self.n_power_iterations, self.eps)
+                new = [u, v]
+                for _ in range(self.n_power_iterations):
+                    new = _power_iteration(matrix, new[0], new[1], self.eps)
             u.assign(new[0])
             v.assign(new[1])
         return _over_singular_value(self.original, u, v, self.dim)
 
 
 @composite
-def _power_iteration(matrix: Tensor, u: Tensor, v: Tensor, count: int, eps: float) -> list[Tensor]:
+def _power_iteration(matrix: Tensor, u: Tensor, v: Tensor, eps: float) -> list[Tensor]:
     """A matrix that is zero or not finite moves nothing, since no later one could undo that."""
-    left, right = u, v
-    for _ in range(count):
-        left = normalize(matrix @ right, axis=0, eps=eps)
-        right = normalize(left @ matrix, axis=0, eps=eps)
+    left = normalize(matrix @ v, axis=0, eps=eps)
+    right = normalize(left @ matrix, axis=0, eps=eps)
     is_sound = right.square().sum() > 0
     return [where(is_sound, left, u), where(is_sound, right, v)]
 

@@ -130,9 +130,10 @@ class LBFGS(Snapshotted):
             if is_stuck or objective.evaluations >= self.max_eval:
                 break
         _finite(0.0, x)
+        pairs = [last or (), *((s, y) for s, y, _ in history)]
         with atomic():
-            for buffers, vectors in zip([self._last, *self._history], [last, *history]):  # noqa: B905
-                for buffer, vector in zip(buffers.values(), vectors or ()):  # noqa: B905
+            for buffers, vectors in zip([self._last, *self._history], pairs):  # noqa: B905
+                for buffer, vector in zip(buffers.values(), vectors):  # noqa: B905
                     buffer.assign(vector)
             self._clock.steps.assign(self._clock.steps + 1)
         return first
