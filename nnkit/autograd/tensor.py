@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, Never, NoReturn
 
-from nnkit.autograd import backward, dlpack
+from nnkit.autograd import backward, dlpack, einops_backend
 from nnkit.backends.sharing import is_foreign
 from nnkit.core import conversion
 from nnkit.core.dispatch import read
@@ -13,6 +13,7 @@ from nnkit.core.promotion import TensorLike
 from nnkit.core.storage import TensorBase
 from nnkit.core.views import copied
 from nnkit.errors import DTypeError, hints, spellings
+from nnkit.interrupts import imported
 from nnkit.ops import (
     arithmetic,
     elementary,
@@ -184,6 +185,14 @@ class Tensor(TensorBase):
         """The current values, with no gradient flowing back."""
         return Tensor.wrap(read(self))
 
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        """nnkit's ops under the names of the Python array API standard."""
+        return imported("nnkit.autograd.array_api").namespace(api_version)
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
+        """`to(device)`, as the array API standard spells it."""
+        return self.to(device=device)
+
     def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
         return NotImplemented if _is_incomparable(other) else logic.equal(self, other)
 
@@ -217,3 +226,4 @@ class Tensor(TensorBase):
 
 
 TensorBase.wrap = Tensor._holding
+einops_backend.install()

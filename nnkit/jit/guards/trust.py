@@ -20,7 +20,7 @@ _PURE = """
     importlib inspect itertools json keyword math numbers operator pprint random re reprlib sre
     statistics string struct textwrap types typing typing_extensions unicodedata weakref weakrefset
     zlib
-    cupy lazy_loader ml_dtypes nnkit numpy scipy xxhash
+    cupy einops lazy_loader ml_dtypes nnkit numpy scipy xxhash
 """
 _OUTPUT = """
     absl.logging bdb icecream importlib._bootstrap importlib._bootstrap_external linecache logging
