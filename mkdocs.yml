@@ -15,6 +15,7 @@ nav:
       - gradients.md
       - modules.md
       - layers.md
+      - distributions.md
       - visitors.md
       - dtypes.md
       - optimizers.md
@@ -25,6 +26,7 @@ nav:
       - training.md
       - parallel.md
       - models.md
+      - ecosystem.md
       - performance.md
   - Reference:
       - reference/tensors.md
@@ -33,6 +35,7 @@ nav:
       - reference/functional.md
       - reference/init.md
       - reference/random.md
+      - reference/distributions.md
       - reference/optim.md
       - reference/optim.schedules.md
       - reference/visitors.md

@@ -1,6 +1,7 @@
 # The public names. `__init__.py` reads this file, and imports each at its first use.
 
 from . import checkpoint as checkpoint
+from . import distributions as distributions
 from . import errors as errors
 from . import functional as functional
 from . import models as models

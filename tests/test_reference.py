@@ -13,7 +13,10 @@ import nnkit as nn
 
 pytest.importorskip("mkdocstrings")
 
-PACKAGES = "functional init random optim optim.schedules visitors checkpoint train models errors"
+PACKAGES = """
+    functional init random distributions optim optim.schedules visitors checkpoint train models
+    errors
+"""
 
 
 def public_members(package):

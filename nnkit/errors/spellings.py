@@ -264,7 +264,7 @@ PACKAGE = _OPS | _table(
         "rand": "write nn.random.uniform(shape), with the shape as a tuple",
         "randn_like": "write nn.random.normal(t.shape, dtype=t.dtype, device=t.device)",
         "rand_like": "write nn.random.uniform(t.shape, dtype=t.dtype, device=t.device)",
-        "normal": "write mean + std * nn.random.normal(shape)",
+        "normal": "write nn.random.normal(shape, mean, std), with a shape of () for tensors",
         "randint": "write nn.random.integers(low, high, shape)",
         "randperm": "write nn.random.permutation(count)",
         "cat concat": "write nn.concatenate(tensors, axis=axis)",

@@ -7,7 +7,7 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, widen
 from nnkit.core.dispatch import check
-from nnkit.core.promotion import TensorLike, as_floating, require_fit
+from nnkit.core.promotion import TensorLike, as_floating, require_fit, unify
 from nnkit.errors import ArgumentError, DTypeError
 from nnkit.graph.dtypes import (
     FLOAT64,
@@ -18,7 +18,9 @@ from nnkit.graph.dtypes import (
     is_floating,
     largest,
     values_within,
+    working_dtype,
 )
+from nnkit.graph.primitives import broadcast_shapes
 from nnkit.ops.creation import blank, positions_in
 from nnkit.ops.ordering import by_packed_keys
 from nnkit.ops.shapes import Ints, as_ints, as_shape, broadcast_to
@@ -70,13 +72,24 @@ def _uniform(
 
 def normal(
     shape: Ints = (),
-    mean: float = 0.0,
-    std: float = 1.0,
-    dtype: DTypeLike = "float32",
+    mean: TensorLike = 0.0,
+    std: TensorLike = 1.0,
+    dtype: DTypeLike | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """Draws from a normal distribution."""
-    dtype = _floating(dtype)
+    """Draws from a normal distribution, by default in float32.
+
+    Tensors as `mean` and `std` broadcast with `shape`, give their dtype and device unless those are
+    named, and get gradients.
+    """
+    if not (isinstance(mean, int | float) and isinstance(std, int | float)):
+        mean, std = (as_floating(x).to(device=device) for x in unify(mean, std))
+        shape = broadcast_shapes(as_shape(shape), mean.shape, std.shape)
+        dtype = mean.dtype if dtype is None else _floating(dtype)
+        check((std >= 0).all(), lambda: ArgumentError("expected standard deviations from 0"))
+        noise = normal(shape, dtype=working_dtype(dtype), device=mean.device)
+        return cast(mean + std * noise, dtype)
+    dtype = _floating("float32" if dtype is None else dtype)
     if not std >= 0:
         raise ArgumentError(f"expected a standard deviation from 0, got {std}")
     return _normal(*_draw(shape, device), mean, std, dtype)

@@ -134,6 +134,11 @@ def _refuse_unwalkable(value: object, name: str) -> None:
             f"{name or 'the tree'!r} is a bare {type(value).__name__}, which would never be saved, "
             f"moved or trained; {_remedy_for_bare(value)}"
         )
+    if hasattr(type(value), "_is_distribution"):
+        raise StructureError(
+            f"{name!r} is a distribution, whose tensors would never be saved, moved or trained; "
+            "keep those in fields, and make the distribution in forward"
+        )
     if hasattr(type(value), "named_parameters"):
         raise StructureError(
             f"{name!r} is PyTorch's {type(value).__name__}, which would never be saved, moved or "
