@@ -16,6 +16,7 @@ nav:
       - linalg.md
       - modules.md
       - layers.md
+      - distributions.md
       - visitors.md
       - dtypes.md
       - optimizers.md
@@ -26,6 +27,7 @@ nav:
       - training.md
       - parallel.md
       - models.md
+      - ecosystem.md
       - performance.md
   - Reference:
       - reference/tensors.md
@@ -36,6 +38,7 @@ nav:
       - reference/fft.md
       - reference/init.md
       - reference/random.md
+      - reference/distributions.md
       - reference/optim.md
       - reference/optim.schedules.md
       - reference/visitors.md

@@ -14,7 +14,8 @@ import nnkit as nn
 pytest.importorskip("mkdocstrings")
 
 PACKAGES = """
-    functional linalg fft init random optim optim.schedules visitors checkpoint train models errors
+    functional linalg fft init random distributions optim optim.schedules visitors checkpoint train
+    models errors
 """
 
 
