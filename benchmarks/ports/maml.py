@@ -48,7 +48,7 @@ def nnkit_step(weights, small):
         return F.mse_loss(nn.call(model, fast, test_x), test_y)
 
     def step(*batch):
-        loss = nn.stack([adapted_loss(*task) for task in zip(*batch, strict=True)]).mean()
+        loss = nn.vmap(adapted_loss)(*batch).mean()
         optimizer.step(loss.backward())
         return loss
 

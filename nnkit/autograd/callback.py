@@ -97,6 +97,8 @@ class _Callback(Watcher):
     """
 
     def __init__(self, fn: Callable[..., Any], name: str, trace: Trace) -> None:
+        while trace.outer:
+            trace = trace.outer
         self._fn, self._name, self._raised, self._fields = fn, name, threading.local(), trace.fields
         self._pending = [trace.fields[target] for target in trace.writes]
         self._is_pending = partial(trace.is_among_writes, len(trace.writes))

@@ -31,9 +31,11 @@ class Region(Trace):
     """Whatever it reads from outside becomes an input, and is kept in `captured`."""
 
     def __init__(self, name: str, target: Target) -> None:
-        outer = self._outer = modes.trace
-        super().__init__(outer.symbols if outer else Symbols(), target, outer and outer.proxy)
-        self.name, self.since = name, TapeNode().time
+        outer = modes.trace
+        super().__init__(
+            outer.symbols if outer else Symbols(), target, outer.proxy if outer else None
+        )
+        self.name, self.outer, self.since = name, outer, TapeNode().time
         self.captured: dict[Node, Tensor] = {}
         self.checks: list[Node] = []  # since it was last entered
         if outer:
@@ -46,17 +48,17 @@ class Region(Trace):
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        self._outer, self.checks, self.writes = modes.trace, [], {}
+        self.outer, self.checks, self.writes = modes.trace, [], {}
         with tracing(self), watched_by():
             yield
-        if self._outer:
-            self._outer.has_unsure_views |= self.has_unsure_views
+        if self.outer:
+            self.outer.has_unsure_views |= self.has_unsure_views
 
     def finish(self) -> None:
         """Does what a compiled function would at its end, unless there is one around."""
-        for action in () if self._outer else [*self.endings, *self.afterwards]:
+        for action in () if self.outer else [*self.endings, *self.afterwards]:
             action()
-        if not self._outer:
+        if not self.outer:
             self.endings, self.afterwards = [], []
 
     def stand_in(self, shape: Shape, like: Tensor, tracked: bool = False) -> Tensor:
@@ -84,7 +86,7 @@ class Region(Trace):
         return self._capture(key, tensor, lambda: read(tensor))
 
     def read_part(self, field: Any, part: str) -> Node:
-        outer = self._outer
+        outer = self.outer
 
         def storage() -> Any:
             return outer.read_part(field, part) if outer else getattr(field._data, part)
@@ -93,7 +95,7 @@ class Region(Trace):
 
     def _capture(self, key: object, tensor: Any, storage: Callable[[], Any]) -> Node:
         if key not in self._field_inputs:
-            with within(self._outer):
+            with within(self.outer):
                 value = TensorBase.wrap(storage())
             node = self._field_inputs[key] = self.stand_in(value.shape, value)._data
             self.captured[node], self.fields[node] = value, tensor  # which keeps its id unique
@@ -106,8 +108,8 @@ class Region(Trace):
             self.writes[self._input_for(field)] = value
 
     def add_on(self, device: str, primitive: Primitive, *operands: Node, **params: Any) -> Node:
-        if primitive is BOUND and self._outer:  # a loop's body has no symbolic numbers
-            return self.read(TensorBase.wrap(self._outer.add_on(device, BOUND, **params)))
+        if primitive is BOUND and self.outer:  # a loop's body has no symbolic numbers
+            return self.read(TensorBase.wrap(self.outer.add_on(device, BOUND, **params)))
         return super().add_on(device, primitive, *operands, **params)
 
     def placed(self, node: Node, device: str) -> Node:

@@ -68,6 +68,7 @@ class Trace:
         proxy: Callable[[Node, type], Any] | None = None,
     ) -> None:
         self.symbols, self.target, self.proxy = symbols, target, proxy
+        self.outer: Trace | None = None  # of a region
         self.has_large_ops = False  # composites that would take kernels by themselves
         self.has_unsure_views = False  # of NumPy arrays, which other sizes would make copies
         self.late: Node | None = None

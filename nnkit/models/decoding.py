@@ -130,9 +130,9 @@ def decode(
             strict=True,
         )
         seen = 0
-        for chunk in first:
-            seen += chunk[0].shape[1]
-            decoder.step(model, decoder.caches, *chunk, is_real[:, :seen])
+        for chunk, places in first:
+            seen += chunk.shape[1]
+            decoder.step(model, decoder.caches, chunk, places, is_real[:, :seen])
         while True:
             if ids.shape[1] == 1:
                 seen = min(round_up(length, _STRETCH), decoder.capacity)

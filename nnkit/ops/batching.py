@@ -115,15 +115,27 @@ class Batcher:
         self._failures[params["number"]].compute(*results, *(x._host() for x in tensors))
         return [move(TensorBase.wrap(x), node.device) for x in results]
 
-    def total(self, node: Node) -> Tensor:
-        """The sum over the examples. It goes into products and scatters, so that the gradient of
-        a shared weight is never made for each example."""
+    def total(self, end: Node) -> Tensor:
+        """The sum over the examples. It moves back through linear ops, into products and scatters,
+        so that the gradient of a shared weight is never made for each example."""
+        totals: dict[Node, Tensor] = {}
+        pending = [end]
+        while pending:
+            node = pending.pop()
+            if node in totals:
+                continue
+            if node in self.values or not _is_linear(node):
+                totals[node] = self._summed(node)
+            elif missing := [x for x in node.operands if x not in totals]:
+                pending += node, *missing
+            else:
+                totals[node] = self._as_it_is(
+                    node, [*map(totals.__getitem__, node.operands)], node.params
+                )
+        return totals[end]
+
+    def _summed(self, node: Node) -> Tensor:
         operands, params = node.operands, node.params
-        if node not in self.values and node.primitive in _LINEAR and len(node.shape) > 1:
-            if node.primitive is not p.add or all(
-                same_shape(x.shape, node.shape) for x in operands
-            ):
-                return self._as_it_is(node, [*map(self.total, operands)], params)  # type: ignore[no-any-return]
         if node not in self.values and node.primitive in (p.matmul, p.scatter_add):
             x, y = map(self.value, operands)
             if (
@@ -256,7 +268,13 @@ class Batcher:
         return [moveaxis(x, 1, 0) if n < stacks else x for n, x in enumerate(results)]
 
 
-_LINEAR = p.add, p.cast, p.reshape, p.transpose, p.assemble
+def _is_linear(node: Node) -> bool:
+    """Vectors do not count: their sums cost little, and so stay unrounded to the end."""
+    is_floating = all(x.dtype.kind not in "biu" for x in node.operands)
+    return node.primitive in _LINEAR and len(node.shape) > 1 and is_floating
+
+
+_LINEAR = p.add, p.cast, p.reshape, p.transpose, p.basic_slice, p.assemble
 _RULES: dict[Kind | Primitive, Callable[..., Any]] = {
     Kind.ELEMENTWISE: Batcher._elementwise,
     Kind.REDUCTION: Batcher._reduction,

@@ -94,8 +94,8 @@ def _traced(
     for target, value in written.items():
         loop.states.append(_State(Tensor.wrap(target), region.captured[target], Tensor.wrap(value)))
     last, ys, _ = loop.run()
-    for target, value in zip(written, last[len(first) :], strict=True):
-        region.fields[target]._write(value)
+    for target, final in zip(written, last[len(first) :], strict=True):
+        region.fields[target]._write(final)
     return last[: len(first)], ys
 
 
@@ -135,7 +135,8 @@ class _Loop:
 
     def _reach(self, output: Tensor, own: object) -> Reach:
         """What reaches a state reaches all that is computed from it in the next step."""
-        pending, edges, obstacle = [output], {}, None
+        edges: dict[int, Edge] = {}
+        pending, obstacle = [output], None
         pending += [own.stand_in] if isinstance(own, _State) else []
         following = {id(x.stand_in): x.following for x in self.states}
         while pending:

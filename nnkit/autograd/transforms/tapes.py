@@ -63,7 +63,7 @@ class _Bundle(Tensor):
         bundle.parts = parts
         return bundle
 
-    def __add__(self, other: Any) -> "_Bundle":  # type: ignore[override]
+    def __add__(self, other: Any) -> "_Bundle":
         return _Bundle.of(self.parts | other.parts)
 
 

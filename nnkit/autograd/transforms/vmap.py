@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import wraps
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from nnkit.core.conversion import cast, snapshot
 from nnkit.core.modes import modes, no_grad
 from nnkit.core.promotion import as_tensor
 from nnkit.core.regions import Region
-from nnkit.core.storage import TensorBase
 from nnkit.core.tape import Edge
 from nnkit.errors import ArgumentError, ShapeError, StructureError
 from nnkit.graph.dtypes import UINT64
@@ -75,7 +73,7 @@ class _Mapping:
         self._values: dict[Any, Value] = {}
 
     def example_of(self, given: Any, axis: Any) -> Tensor:
-        if not isinstance(given, TensorBase | np.ndarray) or not isinstance(axis, Integral):
+        if not hasattr(given, "shape") or not isinstance(axis, int | np.integer):
             raise ArgumentError(
                 f"expected a tensor or an array and an integer axis, got {type(given).__name__} "
                 f"and {axis!r}; for an argument that all examples share, give None in in_axes"
