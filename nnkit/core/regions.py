@@ -19,7 +19,7 @@ from nnkit.core.tape import TapeNode
 from nnkit.core.tracing import Trace
 from nnkit.errors import CompileError, Error
 from nnkit.graph.ir import BOUND, CHECK, INPUT, Node, Target
-from nnkit.graph.primitives import Primitive, Shape
+from nnkit.graph.primitives import Primitive, Shape, reshape
 from nnkit.graph.sizes import Symbols
 
 if TYPE_CHECKING:
@@ -72,8 +72,8 @@ class Region(Trace):
 
     def read(self, tensor: TensorBase) -> Node:
         data = tensor._data
-        if self.holds(tensor):
-            return data  # type: ignore[no-any-return]
+        if type(data) is Node and data in self._nodes:
+            return data
         if type(data) is Quantized:
             return self.read(dense(tensor))
         if type(data) is np.ndarray and not (tensor.is_mutable or data.shape):
@@ -106,6 +106,15 @@ class Region(Trace):
             field._data = value
         else:
             self.writes[self._input_for(field)] = value
+
+    def add(self, primitive: Primitive, *operands: Node, **params: Any) -> Node:
+        """With short cuts, since an uncompiled call traces its region each time."""
+        if primitive is reshape and operands[0].shape is params["shape"]:
+            return operands[0]  # it is there only to have a tape node of its own
+        if self.gpu or self.outer:
+            return super().add(primitive, *operands, **params)
+        self._nodes[node := Node(primitive, *operands, **params)] = None
+        return node
 
     def add_on(self, device: str, primitive: Primitive, *operands: Node, **params: Any) -> Node:
         if primitive is BOUND and self.outer:  # a loop's body has no symbolic numbers

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from math import prod
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ from nnkit.graph.ir import CALLBACK, CHECK, CONSTANT, RESULT, SCAN, Node, postor
 from nnkit.graph.passes.decompose import decompose
 from nnkit.graph.passes.products import QUANTIZED_MATMUL
 from nnkit.graph.primitives import Kind, Primitive
-from nnkit.graph.sizes import same_shape
+from nnkit.graph.sizes import identical, same_shape
 from nnkit.ops.control_flow import body_of
 from nnkit.ops.creation import arange, zeros
 from nnkit.ops.logic import where
@@ -41,6 +42,9 @@ _op = cache(Op)
 class Value(NamedTuple):
     tensor: Any  # or a list of them, for a node with several results
     is_batched: bool = False
+
+
+_is_batched = attrgetter("is_batched")
 
 
 def _run(primitive: Primitive, *operands: Tensor, **params: Any) -> Tensor:
@@ -60,9 +64,9 @@ class Batcher:
         self.size, self.values, self._failures = size, dict(values), failures
 
     def value(self, node: Node) -> Value:
-        for each in postorder(node, self.values):
-            operands = [self.values[x] for x in each.operands]
-            self.values[each] = self._computed(each, operands)
+        known = self.values
+        for each in postorder(node, known):
+            known[each] = self._computed(each, [*map(known.__getitem__, each.operands)])
         return self.values[node]
 
     def batched(self, node: Node) -> Tensor:
@@ -73,7 +77,7 @@ class Batcher:
         return x if value.is_batched else broadcast_unchecked(x, (self.size, *x.shape))
 
     def _computed(self, node: Node, operands: list[Value]) -> Value:
-        primitive, is_batched = node.primitive, any(x.is_batched for x in operands)
+        primitive, is_batched = node.primitive, any(map(_is_batched, operands))
         if primitive is RESULT:
             return Value(operands[0].tensor[node.params["index"]], is_batched)
         if primitive is CHECK:
@@ -84,13 +88,16 @@ class Batcher:
         if not is_batched:
             return Value(self._as_it_is(node, [x.tensor for x in operands], node.params))
         shape = self.size, *node.shape
-        if not node.results and any(type(n) is int and not n for n in shape):
+        if node.kind is Kind.OPAQUE and not node.results and identical(self.size * node.size, 0):
             return Value(zeros(shape, node.dtype, node.device), True)
         rule = _RULES.get(primitive) or _RULES[node.kind]
         result = rule(self, node, *operands)
-        if not node.results:
-            result = result if same_shape(result.shape, shape) else reshape_unchecked(result, shape)
-            result = move(result, node.device) if primitive is p.reshape else result
+        if node.results or node.kind is Kind.ELEMENTWISE:
+            return Value(result, True)
+        if not same_shape(result.shape, shape):
+            result = reshape_unchecked(result, shape)
+        if primitive is p.reshape and node.device != node.operands[0].device:
+            result = move(result, node.device)
         return Value(result, True)
 
     def _as_it_is(self, node: Node, tensors: Sequence[Tensor], params: dict[str, Any]) -> Any:
@@ -157,7 +164,7 @@ class Batcher:
     def _aligned(self, x: Value, ndim: int) -> Tensor:
         """So that it broadcasts as one example's operand did, in a result of `ndim` axes."""
         tensor: Tensor = x.tensor
-        if not x.is_batched or tensor.ndim > ndim:
+        if not x.is_batched or len(tensor._data.shape) > ndim:
             return tensor
         spare = (1,) * (ndim + 1 - tensor.ndim)
         return reshape_unchecked(tensor, (self.size, *spare, *tensor.shape[1:]))
@@ -193,6 +200,11 @@ class Batcher:
         return _run(p.assemble, *map(self._lifted, pieces), **params)
 
     def _matmul(self, node: Node, x: Value, y: Value) -> Tensor:
+        if identical(node.operands[0].shape[-1], 1) and modes.trace is None:  # NumPy is slow at it
+            left, right = (
+                cast(self._aligned(z, len(node.shape)), node.params["accumulator"]) for z in (x, y)
+            )
+            return cast(left * (right.mT if node.params["transposed"] else right), node.dtype)
         if y.is_batched or y.tensor.ndim > 2:
             return self._elementwise(node, x, y)
         *leading, inner = x.tensor.shape  # one large product is faster than a stack of small ones

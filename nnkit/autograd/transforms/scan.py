@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.transforms import trees
 from nnkit.autograd.transforms.tapes import Cotangents, Reach, joined, pull_back
+from nnkit.backends.devices import kernels_allowed
 from nnkit.backends.plans import NUMPY_TARGET
+from nnkit.core import cache
 from nnkit.core.conversion import cast, snapshot, widen
 from nnkit.core.dispatch import results_of
 from nnkit.core.modes import modes, no_grad
@@ -16,6 +18,7 @@ from nnkit.core.regions import Region, check_each
 from nnkit.core.tape import Edge
 from nnkit.errors import ArgumentError, DTypeError, ShapeError
 from nnkit.graph.ir import CALLBACK, INPUT, SCAN, Graph, Node, postorder
+from nnkit.graph.sizes import equate, fixed
 from nnkit.ops.batching import Batcher, Value
 from nnkit.ops.creation import zeros, zeros_like
 from nnkit.ops.joining import concatenate, stack
@@ -31,7 +34,8 @@ def scan(
     """Runs `carry, y = step(carry, x)` for each `x` along the first axis of `xs`.
 
     Returns the last carry, and the `y`s stacked. All three may be tensors, containers of them, or
-    None; with no `xs`, give the `length`. The carry keeps its shapes and dtypes.
+    None; with no `xs`, give the `length`. The carry keeps its shapes and dtypes. `step` runs once,
+    to be traced, so it may read no tensor's value.
     """
     first, sequences = trees.leaves(carry), trees.leaves(xs)
     lengths = [*([] if length is None else [length]), *(x.shape[0] for x in sequences if x.shape)]
@@ -51,11 +55,9 @@ def scan(
         following, result[0] = trees.matching(returned[0], carry, "the next carry"), returned[1]
         return [*map(_carried, following, states)], trees.leaves(returned[1])
 
-    trace, on_cpu = modes.trace, all(x.device == "cpu" for x in (*first, *sequences))
-    has_loops = trace and (trace.target is None or trace.target.has_loops) and on_cpu
-    if has_loops or not lengths[0]:
+    if (kernels_allowed() and not modes.watchers) or not lengths[0]:
         last, ys = _traced(flat, first, sequences, lengths[0], reverse)
-    else:
+    else:  # step by step, for whoever wants to see the values
         last, rows, order = first, [], slice(None, None, -1 if reverse else 1)
         for time in range(lengths[0])[order]:
             last, row = flat(last, [x[time] for x in sequences])
@@ -97,6 +99,20 @@ def _traced(
     for target, final in zip(written, last[len(first) :], strict=True):
         region.fields[target]._write(final)
     return last[: len(first)], ys
+
+
+def _planned(operands: Sequence[Tensor], params: dict[str, Any]) -> list[Tensor]:
+    """Runs a loop by itself, through the trace cache. One plan serves all lengths."""
+    states, moving = params["states"], params["states"] + params["sequences"]
+
+    def scan(*tensors: Tensor) -> Any:
+        equate(*(x.shape[0] for x in tensors[states:moving]))
+        fixed([x.shape[states <= n < moving :] for n, x in enumerate(tensors)])
+        return results_of(SCAN, tensors, params)
+
+    call = cache.describe(operands, [family := (SCAN, repr(params))])
+    entry = call and cache.native(call[0], scan, operands, family)
+    return [*map(Tensor.wrap, entry.run(call[2]))] if call and entry else []
 
 
 class _State(NamedTuple):
@@ -167,16 +183,19 @@ class _Loop:
         body = Graph(
             [*{**dict.fromkeys(given), **nodes}], [*given], [*stacked, *evidence, *sums], {}
         )
-        params = {
+        params: dict[str, Any] = {
             "states": count,
             "sequences": len(moving) - count,
             "sums": len(sums),
             "reverse": self.reverse,
         }
         operands = [x.detach() for x in given.values()]
-        if not (modes.trace and self.length and self._is_native(body)):
+        params |= {"body": body, "has_samples": False}
+        results = self._is_native(body) and (
+            results_of(SCAN, operands, params) if modes.trace else _planned(operands, params)
+        )
+        if not results:
             return self._unrolled(body, operands, len(stacked), len(sums), len(moving))
-        results = results_of(SCAN, operands, {"body": body, "has_samples": False, **params})
         shown = iter(results[len(stacked) :])
         for check in checks:
             held, *others = (next(shown) for _ in check.operands)
@@ -186,7 +205,11 @@ class _Loop:
     def _is_native(self, body: Graph) -> bool:
         calls_back = any(x.primitive is CALLBACK for x in body.nodes)
         is_small = len(body.inputs) + len(body.outputs) <= _MOST_VALUES
-        return is_small and not (calls_back or self.region.gpu)
+        if trace := modes.trace:
+            has_loops = trace.target is None or trace.target.has_loops
+        else:
+            has_loops = self.length * max(x.size for x in body.nodes) >= cache.LARGE_COMPOSITE
+        return has_loops and is_small and self.length > 0 and not (calls_back or self.region.gpu)
 
     def _unrolled(
         self, body: Graph, operands: list[Tensor], stacked: int, sums: int, moving: int

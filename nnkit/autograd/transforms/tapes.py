@@ -45,6 +45,8 @@ class Reach(NamedTuple):
 
     @classmethod
     def of(cls, output: Tensor, since: int) -> "Reach":
+        if not output._tracked:
+            return cls({}, None)
         nodes, ends = history(_root([output]), since)
         keys = set(map(id, ends))
         edges = {id(edge[1]): edge for node in nodes for edge in node.edges if id(edge[1]) in keys}

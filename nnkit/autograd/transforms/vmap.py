@@ -118,7 +118,7 @@ class _Mapping:
         def vjp(cotangents: Cotangents, edges: list[Edge]) -> list[Tensor]:
             return self._backward(outputs, stacked, cotangents, edges)
 
-        reaches = [Reach.of(x, region.since) for x in outputs]
+        reaches = [Reach.of(x, region.since) for x in outputs if modes.grad_enabled]
         return joined(region, results, reaches, self.fed, vjp)
 
     def _backward(
