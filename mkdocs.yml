@@ -13,6 +13,7 @@ nav:
       - pytorch.md
       - tensors.md
       - gradients.md
+      - transforms.md
       - linalg.md
       - modules.md
       - layers.md

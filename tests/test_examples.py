@@ -126,6 +126,12 @@ def test_sparse_input(tmp_path):
     assert abs(arrays["features.weight"]).max() <= 125
 
 
+def test_meta_learning():
+    output, _ = finish(start("meta_learning", "--steps", 3000))
+    before, after = map(float, re.findall(r"\d\.\d+", output))
+    assert after < before / 3
+
+
 def test_routed_experts():
     output, _ = finish(start("routed_experts", "--steps", 200))
     first, last, traces = re.search(
