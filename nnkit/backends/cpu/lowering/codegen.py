@@ -18,7 +18,7 @@ from nnkit.graph.primitives import LONGEST_FLOAT32_CHAIN, Kind
 from nnkit.graph.schedule.memory import round_up
 from nnkit.graph.sizes import applied, exceeds
 
-_WORTH_A_THREAD = 1 << 14  # vector instructions, roughly
+_WORTH_A_THREAD = 1 << 13  # vector instructions, roughly
 _SHORT = 8  # operations; the loop around so few is worth peeling
 
 

@@ -22,7 +22,7 @@ from nnkit.graph.passes.products import is_matvec
 from nnkit.graph.primitives import RUN
 from nnkit.graph.sizes import applied, exceeds
 
-_WORTH_A_THREAD = 1 << 19  # multiply-adds
+_WORTH_A_THREAD = 1 << 18  # multiply-adds
 _WORTH_STREAMING = 1 << 14  # bytes of weights
 _WIDE = 1024
 
