@@ -196,6 +196,17 @@ def test_a_shared_operand_is_moved_once_however_many_paths_lead_to_it():
     assert len(hoist_views(graph).nodes) == len(graph.nodes)
 
 
+def test_a_cast_to_16_bits_follows_any_number_of_concatenations():
+    def grown(x):
+        y = x
+        for _ in range(400):
+            y = nn.concatenate([y, x])
+        return y.to("bfloat16")
+
+    (result,) = simplify(graph_of(grown, (2,))).results
+    assert (result.primitive.name, result.dtype.name) == ("assemble", "bfloat16")
+
+
 def test_a_product_reads_through_any_number_of_views():
     def shortened(x, y):
         for _ in range(1200):

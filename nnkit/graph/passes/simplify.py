@@ -102,11 +102,14 @@ def _reduced(node: Node) -> Node:
     return node
 
 
-def _narrowed(cast: Node) -> Node:
-    """A cast to 16 bits undoes a widening, and goes into the pieces of a concatenation."""
+def _narrowed(cast: Node, depth: int = 3) -> Node:
+    """A cast to 16 bits undoes a widening, and goes into the pieces of a concatenation.
+
+    It goes only so deep, since an unrolled loop nests those without limit.
+    """
     (wide,) = cast.operands
-    if wide.primitive is primitives.assemble and not wide.params["adding"]:
-        return wide.on(_narrowed(cast.on([piece])) for piece in wide.operands)
+    if depth and wide.primitive is primitives.assemble and not wide.params["adding"]:
+        return wide.on(_narrowed(cast.on([piece]), depth - 1) for piece in wide.operands)
     original = before_widening(wide)
     return original if original.dtype == cast.dtype else cast
 
