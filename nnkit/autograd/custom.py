@@ -9,11 +9,12 @@ import numpy as np
 
 from nnkit.autograd.backward import jacobian
 from nnkit.autograd.tensor import Tensor
+from nnkit.core.backpropagation import history
 from nnkit.core.conversion import snapshot
 from nnkit.core.dispatch import custom_vjp
 from nnkit.core.modes import modes, set_grad_enabled
 from nnkit.core.promotion import TensorLike, as_tensor, is_tensor
-from nnkit.core.tape import TapeNode
+from nnkit.core.tape import TapeNode, source_of
 from nnkit.errors import ArgumentError, GradientError, ShapeError
 from nnkit.graph.primitives import broadcast_shapes
 from nnkit.ops.creation import tensor, zeros_like
@@ -45,7 +46,7 @@ def custom_op(
             )
 
         def vjp(node: TapeNode, gradient: Tensor, positions: Sequence[int]) -> list[Tensor]:
-            operands = node.all_operands()
+            operands, since = node.all_operands(), TapeNode().time
             cotangents = backward(gradient, Tensor.wrap(node.result, node), *operands, **settings)
             cotangents = cotangents if isinstance(cotangents, tuple) else (cotangents,)
             if len(cotangents) != len(operands):
@@ -53,7 +54,8 @@ def custom_op(
                     f"expected a tuple of {len(operands)} gradients for {name}, "
                     f"got {len(cotangents)}"
                 )
-            return [_checked(cotangents[n], operands[n], name) for n in positions]
+            checked = [_checked(cotangents[n], operands[n], name) for n in positions]
+            return [_unless_cut(x, gradient, since, name) for x in checked]
 
         return custom_vjp(name, None, vjp, tensors, result)
 
@@ -74,6 +76,19 @@ def _checked(cotangent: TensorLike | None, operand: Tensor, name: str) -> Tensor
             f"expected a gradient of shape {operand.shape} for {name}, got {gradient.shape}"
         )
     return gradient
+
+
+def _unless_cut(cotangent: Tensor, upstream: Tensor, since: int, name: str) -> Tensor:
+    """One that was made from the values of `upstream` would have a derivative of zero."""
+    if not (modes.grad_enabled and upstream._tracked) or modes.trace is not None:
+        return cotangent
+    if any(x is source_of(upstream) for x in history(cotangent, since)[1]) or not cotangent.any():
+        return cotangent
+    obstacle = (
+        f"the backward function of {name} takes its gradient off the tape, as g.numpy() does, so "
+        "it cannot be differentiated; apply tensor ops to g"
+    )
+    return Tensor.wrap(cotangent._data, TapeNode(obstacle=obstacle))
 
 
 def gradcheck(

@@ -172,8 +172,8 @@ class TensorBase:
             raise error
         if type(self._data) is Node:
             raise CompileError(
-                "this tensor was made while nn.compile traced a function, and has no value; "
-                "return it from the function instead of keeping it"
+                "this tensor was made while nn.compile or nn.vmap traced a function, and has no "
+                "value; return it from the function instead of keeping it"
             )
         if type(self._data) is Quantized:
             with untraced():
@@ -183,9 +183,9 @@ class TensorBase:
     def _forbid_while_tracing(self) -> None:
         if modes.trace is not None and (self.is_mutable or type(self._data) is Node):
             raise CompileError(
-                "a tensor's value cannot be read inside a compiled function or nn.vmap, whose Python "
-                "runs only once; return the tensor and read it outside, branch with nn.where, or "
-                "give it to a NumPy function with nn.callback(fn, like, t)"
+                "a tensor's value cannot be read inside a compiled function or nn.vmap, whose "
+                "Python runs only once; return the tensor and read it outside, branch with "
+                "nn.where, or give it to a NumPy function with nn.callback(fn, like, t)"
             )
 
     def _host(self) -> NDArray[Any]:

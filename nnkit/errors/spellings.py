@@ -251,6 +251,7 @@ PACKAGE = _OPS | _table(
             "for weight_norm and spectral_norm, nn.visitors.parametrize"
         ),
         "amp autocast": 'write model.to("bfloat16"); the optimizer keeps float32 masters',
+        "func": "write nn.vmap and nn.jvp; for functional_call, nn.call(model, values, x)",
         "inference_mode": "write `with nn.no_grad():`",
         "set_grad_enabled": "write `with contextlib.nullcontext() if mode else nn.no_grad():`",
         "manual_seed": "write nn.seed(n)",

@@ -39,7 +39,7 @@ _op = cache(Op)
 
 
 class Value(NamedTuple):
-    tensor: Any  # or a list of them, for a node with several results
+    tensor: Any  # or, for a node with several results, a list of tensors or of values
     is_batched: bool = False
 
 
@@ -75,7 +75,8 @@ class Batcher:
     def _computed(self, node: Node, operands: list[Value]) -> Value:
         primitive, is_batched = node.primitive, any(x.is_batched for x in operands)
         if primitive is RESULT:
-            return Value(operands[0].tensor[node.params["index"]], is_batched)
+            result = operands[0].tensor[node.params["index"]]
+            return result if type(result) is Value else Value(result, is_batched)
         if primitive is CHECK:
             condition, *evidence = (self._lifted(x) if is_batched else x.tensor for x in operands)
             failure = self._failures[node.params["number"]]
@@ -245,27 +246,41 @@ class Batcher:
             params = params and {"size": self.size * size}
         return _run(node.primitive, _merged(picks), _merged(self._lifted(values)), table, **params)
 
-    def _scan(self, node: Node, *operands: Value) -> list[Tensor]:
-        """One loop, whose body is batched. Time stays the first axis of its sequences."""
+    def _scan(self, node: Node, *operands: Value) -> list[Value]:
+        """One loop, whose body is batched. Time stays the first axis of its sequences.
+
+        A state that is the same for all examples, such as a random stream, stays unbatched.
+        """
         params, body = node.params, decompose(node.params["body"], CPU_TARGET)
         states, end = params["states"], params["states"] + params["sequences"]
-        given = [Value(self._lifted(x), True) for x in operands[:states]] + [*operands[states:]]
-        tensors, shapes = [x.tensor for x in given], [x.tensor.shape for x in given]
+        tensors, shapes = [x.tensor for x in operands], [x.tensor.shape for x in operands]
         for n in range(states, end):
-            tensors[n] = moveaxis(tensors[n], 0, 1) if given[n].is_batched else tensors[n]
+            tensors[n] = moveaxis(tensors[n], 0, 1) if operands[n].is_batched else tensors[n]
             shapes[n] = tensors[n].shape[1:]
+        outputs: list[Value] = []
 
         def step(*inputs: Tensor) -> list[Tensor]:
-            values = [Value(x, each.is_batched) for x, each in zip(inputs, given, strict=True)]
+            values = [Value(x, each.is_batched) for x, each in zip(inputs, operands, strict=True)]
             inner = Batcher(self.size, dict(zip(body.inputs, values, strict=True)), self._failures)
             for each in body.nodes:
                 inner.value(each)
-            return [*map(inner.batched, body.outputs)]
+            outputs[:] = map(inner.value, body.outputs)
+            outputs[:states] = map(inner._as_wide, outputs[:states], operands)
+            return [x.tensor for x in outputs]
 
         changed = {"body": body_of(step, tensors, shapes), "has_samples": False}
+        if any(outputs[n].is_batched != operands[n].is_batched for n in range(states)):
+            firsts = map(self._as_wide, operands[:states], outputs)
+            return self._scan(node, *firsts, *operands[states:])
         results = results_of(SCAN, tensors, params | changed)
         stacks = len(results) - params["sums"]
-        return [moveaxis(x, 1, 0) if n < stacks else x for n, x in enumerate(results)]
+        return [
+            Value(moveaxis(x, 1, 0) if n < stacks and y.is_batched else x, y.is_batched)
+            for n, (x, y) in enumerate(zip(results, outputs, strict=True))
+        ]
+
+    def _as_wide(self, value: Value, other: Value) -> Value:
+        return Value(self._lifted(value), True) if other.is_batched else value
 
 
 def _is_linear(node: Node) -> bool:

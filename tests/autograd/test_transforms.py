@@ -256,6 +256,48 @@ def test_a_scan_with_no_sequence(length, mode):
     assert_equal(ys, 2.0 ** np.arange(length)[:, None] * np.ones(2))
 
 
+def test_a_gradient_that_a_step_takes_is_of_that_step_alone(mode):
+    weight = nn.Parameter.of(2.0)
+
+    def step(carry, x):
+        q, p = carry
+        force, own = nn.grad(q * p * x * weight, [q, weight], create_graph=True)
+        return (q := q + p, p - force * q), own
+
+    def run(q):
+        _, ys = nn.scan(step, (q, q), nn.ones(2) * weight)
+        return ys, nn.grad(ys[0], q)
+
+    ys, gradient = mode(run)(nn.tensor(1.0, requires_grad=True))
+    assert (ys.tolist(), gradient.item()) == ([2, -28], 4)
+
+
+def test_a_scan_under_vmap_draws_for_each_example_and_step(mode):
+    dropout = nn.Dropout().build(0)
+    run = mode(nn.vmap(lambda xs: nn.scan(lambda _, x: (None, dropout(x)), None, xs)[1]))
+    drawn = nn.stack([run(nn.ones((3, 2, 64))) for _ in range(2)])
+    assert len({tuple(row) for row in drawn.reshape(-1, 64).tolist()}) == 12
+
+
+def test_arrays_take_the_dtype_of_the_carry():
+    total, _ = nn.scan(lambda c, x: (c + x, None), nn.zeros((), "float64"), np.array([0.1]))
+    assert total.item() == 0.1
+
+
+def test_a_shared_argument_arrives_as_it_is():
+    shared, seen = nn.Gradients(), []
+    nn.vmap(lambda store, x: seen.append(store) or x, (None, 0))(shared, nn.ones(2))
+    assert seen[0] is shared
+
+
+def test_jvp_sees_into_compiled_functions_and_custom_ops():
+    doubled = nn.custom_op(lambda x: x.numpy() * 2, lambda g, out, x: g * 2)
+    cut = nn.custom_op(lambda x: x, lambda g, out, x: nn.zeros_like(x))
+    for function, slope in [(nn.compile(nn.square), 2), (doubled, 2), (cut, 0)]:
+        assert_equal(nn.jvp(function, (ONES,), (ONES,))[1], ONES * slope)
+
+
+IN_NUMPY = nn.custom_op(nn.square, lambda g, out, x: 2 * x * g.numpy())
 ONES = nn.ones((3, 2))
 MISTAKES = {
     "expected 3 examples": lambda: nn.vmap(nn.add)(ONES, ONES[:2]),
@@ -270,6 +312,8 @@ MISTAKES = {
     "a tangent of shape": lambda: nn.jvp(nn.exp, (ONES,), (ONES[0],)),
     "the tangents to be like": lambda: nn.jvp(nn.exp, (ONES,), (ONES, ONES)),
     "floating primals": lambda: nn.jvp(nn.exp, (nn.arange(2),), (ONES[0],)),
+    "create_graph=True": lambda: nn.jvp(lambda x: nn.grad((x**3).sum(), x), (ONES,), (ONES,)),
+    "apply tensor ops to g": lambda: nn.jvp(IN_NUMPY, (ONES,), (ONES,)),
     "one length": lambda: nn.scan(lambda c, x: (c, x), 0, (ONES, ONES[:2])),
     r"return \(carry, y\)": lambda: nn.scan(lambda c, x: c, 0, ONES),
     "keep shape": lambda: nn.scan(lambda c, x: (c + x, x), 0.0, ONES),

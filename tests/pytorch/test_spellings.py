@@ -215,6 +215,13 @@ GRADIENTS = {
     "y, x, gradient = t * t, t, other | grads(y, x, grad_outputs=gradient)[0]": "$  # `drop [0]`",
     "y, gradient = t * t, t | y.backward(gradient=gradient); t.grad": "$[t]",
     "loss, tensors = (t**3).sum(), [t] | loss.backward(create_graph=True); t.grad": "$[0]",
+    "torch.func.vmap(torch.exp)(t)": "`nn.vmap`(nn.exp)(t)",
+    "torch.func; torch.autograd.functional.jvp(torch.exp, t, t, create_graph=True)": (
+        "`nn.jvp`(nn.exp, (t,), (t,))"
+    ),
+    "model, x, values = model[0], t, {} | torch.func.functional_call(model, values, x)": (
+        "`nn.call(model, values, x)`"
+    ),
     "with torch.inference_mode(): y = t * 2\ny": "`with nn.no_grad():` y = t * 2\ny",
     **rows(
         "True False",

@@ -7,12 +7,23 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.transforms import trees
 from nnkit.autograd.transforms.tapes import Reach, pull_back
 from nnkit.core.conversion import cast, snapshot
-from nnkit.core.modes import modes, set_grad_enabled
+from nnkit.core.modes import Watcher, modes, set_grad_enabled, watched_by
 from nnkit.core.promotion import as_tensor
 from nnkit.core.tape import TapeNode, source_of
 from nnkit.core.views import reshape_unchecked
-from nnkit.errors import DTypeError, ShapeError
-from nnkit.ops.creation import zeros_like
+from nnkit.errors import DTypeError, GradientError, ShapeError
+from nnkit.ops.creation import full_like, zeros_like
+
+_PROBE = 2.0**-10  # any value serves, but zero would hide a gradient rule that reads it
+
+
+class _Passes(Watcher):
+    """Under any watcher, a compiled function runs op by op, and so leaves a tape."""
+
+    saw_backward = False
+
+    def differentiated(self, *_: object) -> None:  # type: ignore[override]
+        self.saw_backward = True
 
 
 def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
@@ -27,10 +38,19 @@ def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any])
     was_enabled, since = modes.grad_enabled, TapeNode().time
     with set_grad_enabled(True):
         inputs = [_followed(x, was_enabled) for x in points]
-        returned = fn(*trees.filled(primals, inputs))
+        with watched_by(*modes.watchers, passes := _Passes()):
+            returned = fn(*trees.filled(primals, inputs))
         outputs = trees.leaves(returned)
+        if passes.saw_backward and any(y.is_floating and not y._tracked for y in outputs):
+            raise GradientError(
+                "expected results that can be differentiated, but fn takes a gradient and returns "
+                "a constant; write nn.grad(y, x, create_graph=True)"
+            )
         # The backward pass is linear in these, so its gradient for them is the forward derivative.
-        probes = [Tensor.wrap(zeros_like(y)._data, TapeNode()) for y in outputs]
+        probes = [
+            Tensor.wrap(full_like(y, _PROBE if y.is_floating else 0)._data, TapeNode())
+            for y in outputs
+        ]
         gradients = pull_back(outputs, probes, [*map(source_of, inputs)], since)
     pairs = [(g, v) for g, v in zip(gradients, directions, strict=True) if g is not None]
     found = pull_back(

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.transforms import trees
-from nnkit.autograd.transforms.tapes import Cotangents, Reach, joined, pull_back
+from nnkit.autograd.transforms.tapes import Cotangents, Reach, apart, joined, pull_back
 from nnkit.backends.plans import NUMPY_TARGET
 from nnkit.core.conversion import cast, snapshot, widen
 from nnkit.core.dispatch import results_of
 from nnkit.core.modes import modes, no_grad
-from nnkit.core.promotion import as_tensor
+from nnkit.core.promotion import as_tensor, is_tensor
 from nnkit.core.regions import Region, check_each
 from nnkit.core.tape import Edge
 from nnkit.errors import ArgumentError, DTypeError, ShapeError
@@ -31,9 +31,12 @@ def scan(
     """Runs `carry, y = step(carry, x)` for each `x` along the first axis of `xs`.
 
     Returns the last carry, and the `y`s stacked. All three may be tensors, containers of them, or
-    None; with no `xs`, give the `length`. The carry keeps its shapes and dtypes.
+    None; with no `xs`, give the `length`. The carry keeps its shapes and dtypes. A gradient that
+    `step` takes stops at its two arguments.
     """
-    first, sequences = trees.leaves(carry), trees.leaves(xs)
+    given = trees.beside((carry, xs), (carry, xs), "")
+    like = next((x for x in given if is_tensor(x) and x.is_floating), None)
+    first, sequences = trees.leaves(carry, like), trees.leaves(xs, like)
     lengths = [*([] if length is None else [length]), *(x.shape[0] for x in sequences if x.shape)]
     if not lengths or not all(x.shape for x in sequences) or any(n != lengths[0] for n in lengths):
         shapes = [x.shape for x in sequences]
@@ -45,7 +48,11 @@ def scan(
     def flat(
         states: Sequence[Tensor], items: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        returned = step(trees.filled(carry, states), trees.filled(xs, items))
+        # A gradient that the step takes is of that step alone, compiled or not.
+        own, links = apart([*states, *items])
+        returned = step(*trees.filled((carry, xs), own))
+        for node, edges in links:
+            node.edges = edges
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise DTypeError("expected the step to return (carry, y), with None for no y")
         following, result[0] = trees.matching(returned[0], carry, "the next carry"), returned[1]

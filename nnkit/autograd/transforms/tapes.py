@@ -37,6 +37,21 @@ def pull_back(
     return [*map(found.get, keys)]
 
 
+def apart(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[tuple[TapeNode, list[Edge]]]]:
+    """The same values, at which a backward pass stops until each node is given its edges."""
+    twins, links = list(tensors), []
+    for n, x in enumerate(tensors):
+        if x._tracked and modes.grad_enabled:
+            node: TapeNode = CustomTapeNode("an argument", None, _unchanged, (), (), None)
+            twins[n] = Tensor.wrap(x._data, node)
+            links.append((node, edges_of([x])))
+    return twins, links
+
+
+def _unchanged(_: TapeNode, gradient: Tensor, __: object) -> list[Tensor]:
+    return [gradient]
+
+
 class Reach(NamedTuple):
     """Where an output's gradient leaves the tape nodes from some time on."""
 

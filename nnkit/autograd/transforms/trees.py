@@ -39,9 +39,9 @@ def _outline(tree: Any) -> str:
     )
 
 
-def leaves(tree: Any) -> list[Tensor]:
+def leaves(tree: Any, like: Tensor | None = None) -> list[Tensor]:
     """As tensors."""
-    return [snapshot(as_tensor(x)) for x in beside(tree, tree, "")]
+    return [snapshot(as_tensor(x, like)) for x in beside(tree, tree, "")]
 
 
 def beside(tree: Any, prefix: Any, name: str) -> list[Any]:
@@ -63,9 +63,11 @@ def matching(tree: Any, like: Any, name: str) -> list[Any]:
     return found
 
 
-def filled(tree: Any, values: Iterable[Any]) -> Any:
-    """The tree with these leaves."""
+def filled(tree: Any, values: Iterable[Any], shares: bool = False) -> Any:
+    """The tree with these leaves. If it `shares`, a part in which none is new is not copied."""
     remaining = iter(values)
     if (children := _children(tree)) is None:
         return None if tree is None else next(remaining)
-    return _rebuilt(tree, {key: filled(child, remaining) for key, child in children.items()})
+    new = {key: filled(child, remaining, shares) for key, child in children.items()}
+    is_same = shares and all(new[key] is child for key, child in children.items())
+    return tree if is_same else _rebuilt(tree, new)

@@ -43,7 +43,7 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
             x if axis is None else mapping.example_of(x, axis)
             for x, axis in zip(trees.beside(given, given, ""), axes, strict=True)
         ]
-        args, kwargs = trees.filled(given, examples)
+        args, kwargs = trees.filled(given, examples, shares=True)
         if not mapping.fed:
             raise ArgumentError("expected an argument to map over, but in_axes leaves none")
         region.examples = (
