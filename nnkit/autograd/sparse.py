@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NoReturn
 
@@ -80,7 +80,7 @@ class SparseBatch:
     """
 
     indices: Tensor
-    size: int
+    size: int = field(metadata={"static": True})  # no leaf for `vmap` or `scan`
     values: Tensor | None
 
     __array_priority__ = Tensor.__array_priority__

@@ -284,6 +284,12 @@ def test_arrays_take_the_dtype_of_the_carry():
     assert total.item() == 0.1
 
 
+def test_a_sparse_batch_goes_by_its_samples():
+    layer, batch = nn.SparseLinear(9, 3).build(0), nn.SparseBatch([[1, 2, -1], [0, 8, 8]], 9)
+    assert_close(nn.vmap(layer)(batch), layer(batch))
+    assert_close(nn.scan(lambda _, x: (None, layer(x)), None, batch)[1], layer(batch))
+
+
 def test_a_shared_argument_arrives_as_it_is():
     shared, seen = nn.Gradients(), []
     nn.vmap(lambda store, x: seen.append(store) or x, (None, 0))(shared, nn.ones(2))
@@ -295,6 +301,15 @@ def test_jvp_sees_into_compiled_functions_and_custom_ops():
     cut = nn.custom_op(lambda x: x, lambda g, out, x: nn.zeros_like(x))
     for function, slope in [(nn.compile(nn.square), 2), (doubled, 2), (cut, 0)]:
         assert_equal(nn.jvp(function, (ONES,), (ONES,))[1], ONES * slope)
+
+
+def test_jvp_takes_a_constant_beside_a_gradient(mode):
+    def function(x):
+        return nn.grad((x**3).sum(), x, create_graph=True), nn.ones(1)
+
+    _, (slope, constant) = mode(lambda x: nn.jvp(function, (x,), (x,)))(ONES)
+    assert_equal(slope, ONES * 6)
+    assert_equal(constant, [0])
 
 
 IN_NUMPY = nn.custom_op(nn.square, lambda g, out, x: 2 * x * g.numpy())

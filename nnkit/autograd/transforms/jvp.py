@@ -20,10 +20,11 @@ _PROBE = 2.0**-10  # any value serves, but zero would hide a gradient rule that 
 class _Passes(Watcher):
     """Under any watcher, a compiled function runs op by op, and so leaves a tape."""
 
-    saw_backward = False
+    saw_backward = saw_graph = False
 
-    def differentiated(self, *_: object) -> None:  # type: ignore[override]
+    def differentiated(self, node: TapeNode, upstream: Tensor, gradients: Sequence[Tensor]) -> None:
         self.saw_backward = True
+        self.saw_graph |= any(x._tracked for x in gradients)
 
 
 def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
@@ -41,7 +42,8 @@ def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any])
         with watched_by(*modes.watchers, passes := _Passes()):
             returned = fn(*trees.filled(primals, inputs))
         outputs = trees.leaves(returned)
-        if passes.saw_backward and any(y.is_floating and not y._tracked for y in outputs):
+        is_cut = passes.saw_backward and not passes.saw_graph
+        if is_cut and any(y.is_floating and not y._tracked for y in outputs):
             raise GradientError(
                 "expected results that can be differentiated, but fn takes a gradient and returns "
                 "a constant; write nn.grad(y, x, create_graph=True)"

@@ -15,7 +15,7 @@ def _children(tree: Any) -> dict[Any, Any] | None:
     if isinstance(tree, Mapping):
         return dict(tree.items())
     if is_dataclass(tree) and not isinstance(tree, type):
-        return {field.name: getattr(tree, field.name) for field in fields(tree)}
+        return {x.name: getattr(tree, x.name) for x in fields(tree) if not x.metadata.get("static")}
     return dict(enumerate(tree)) if isinstance(tree, list | tuple) else None
 
 

@@ -29,7 +29,8 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
     `in_axes` is that axis, or a tuple with one for each argument: an integer, None for what all
     examples share, or a container of those. Keyword arguments go along axis 0. `out_axes` places
     the new axis in the results likewise. Each example gets its own random draws. `fn` runs once, so
-    it may read no tensor's value, and may assign to a field only what is the same for all.
+    it may read no tensor's value, and may assign to a field only what is the same for all. A
+    gradient that it takes stops at the mapped arguments.
     """
 
     @wraps(fn, updated=())
