@@ -172,8 +172,8 @@ class TensorBase:
             raise error
         if type(self._data) is Node:
             raise CompileError(
-                "this tensor was made while nn.compile traced a function, and has no value; "
-                "return it from the function instead of keeping it"
+                "this tensor was made while nn.compile or nn.vmap traced a function, and has no "
+                "value; return it from the function instead of keeping it"
             )
         if type(self._data) is Quantized:
             with untraced():
