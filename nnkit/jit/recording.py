@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnkit.autograd.proxies import is_mirrored, proxy
 from nnkit.autograd.tensor import Tensor
 from nnkit.backends.plans import CPU_TARGET
 from nnkit.core.modes import tracing
@@ -18,7 +19,6 @@ from nnkit.graph.passes.decompose import decompose
 from nnkit.graph.passes.simplify import simplify
 from nnkit.graph.primitives import Array
 from nnkit.graph.sizes import Symbols, spelled
-from nnkit.jit.proxies import is_mirrored, proxy
 from nnkit.jit.structure import (
     ARRAY,
     INTERIOR,

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from nnkit.autograd.proxies import ArrayProxy
 from nnkit.autograd.tensor import Tensor
 from nnkit.core.conversion import widen
 from nnkit.core.modes import no_grad
 from nnkit.fields.tensors import Buffer, Parameter
 from nnkit.graph.primitives import Array
-from nnkit.jit.proxies import ArrayProxy
 from nnkit.jit.structure import flatten, unflatten
 from nnkit.ops.creation import tensor
 from nnkit.optim.optimizer import Optimizer

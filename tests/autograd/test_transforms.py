@@ -279,9 +279,16 @@ def test_a_scan_under_vmap_draws_for_each_example_and_step(mode):
     assert len({tuple(row) for row in drawn.reshape(-1, 64).tolist()}) == 12
 
 
-def test_arrays_take_the_dtype_of_the_carry():
-    total, _ = nn.scan(lambda c, x: (c + x, None), nn.zeros((), "float64"), np.array([0.1]))
-    assert total.item() == 0.1
+@pytest.mark.parametrize("wrap", [lambda function: function, nn.compile])
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_arrays_adapt_to_the_tensors_that_they_meet(wrap, dtype):
+    model, x = nn.Linear(4, 3).build(0).to(dtype), np.random.default_rng(0).normal(size=(5, 4))
+    mapped = wrap(nn.vmap(lambda row: model(row * 3)))(x)
+    _, scanned = wrap(lambda x: nn.scan(lambda _, row: (None, model(row * 3)), None, x))(x)
+    total, _ = wrap(lambda x: nn.scan(lambda c, x: (c + x, None), nn.zeros((), dtype), x))(x[:1, 0])
+    assert mapped.dtype == scanned.dtype == dtype
+    assert total.item() == x[0, 0].astype(dtype)
+    assert_all_close([mapped, scanned], [model(x * 3)] * 2, 10 * np.finfo(dtype).eps)
 
 
 def test_a_sparse_batch_goes_by_its_samples():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nnkit.autograd.proxies import in_own_dtype, standing_for
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.transforms import trees
 from nnkit.autograd.transforms.tapes import Cotangents, Reach, apart, joined, pull_back
@@ -37,9 +38,10 @@ def scan(
     None; with no `xs`, give the `length`. The carry keeps its shapes and dtypes. `step` runs once,
     to be traced, so it may read no tensor's value. A gradient that it takes stops at its arguments.
     """
-    given = trees.beside((carry, xs), (carry, xs), "")
-    like = next((x for x in given if is_tensor(x) and x.is_floating), None)
-    first, sequences = trees.leaves(carry, like), trees.leaves(xs, like)
+    given = trees.beside(xs, xs, "")
+    tensors = [x for x in (*trees.beside(carry, carry, ""), *given) if is_tensor(x)]
+    first = trees.leaves(carry, next((x for x in tensors if x.is_floating), None))
+    sequences = [*map(in_own_dtype, given)]
     lengths = [*([] if length is None else [length]), *(x.shape[0] for x in sequences if x.shape)]
     if not lengths or not all(x.shape for x in sequences) or any(n != lengths[0] for n in lengths):
         shapes = [x.shape for x in sequences]
@@ -53,6 +55,7 @@ def scan(
     ) -> tuple[list[Tensor], list[Tensor]]:
         # A gradient that the step takes is of that step alone, compiled or not.
         own, links = apart([*states, *items])
+        own[len(states) :] = map(standing_for, given, own[len(states) :])
         returned = step(*trees.filled((carry, xs), own))
         for node, edges in links:
             node.edges = edges

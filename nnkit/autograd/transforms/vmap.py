@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from nnkit.autograd.proxies import in_own_dtype, standing_for
 from nnkit.autograd.tensor import Tensor
 from nnkit.autograd.transforms import trees
 from nnkit.autograd.transforms.tapes import Cotangents, Reach, joined, pull_back
 from nnkit.backends.plans import CPU_TARGET, NUMPY_TARGET
-from nnkit.core.conversion import cast, snapshot
+from nnkit.core.conversion import cast
 from nnkit.core.modes import modes, no_grad
-from nnkit.core.promotion import as_tensor
 from nnkit.core.regions import Region
 from nnkit.core.tape import Edge
 from nnkit.errors import ArgumentError, ShapeError, StructureError
@@ -41,7 +41,7 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
         given = args, kwargs
         axes = trees.beside(given, (in_axes, 0), "in_axes")
         examples = [
-            x if axis is None else mapping.example_of(x, axis)
+            x if axis is None else standing_for(x, mapping.example_of(x, axis))
             for x, axis in zip(trees.beside(given, given, ""), axes, strict=True)
         ]
         args, kwargs = trees.filled(given, examples, shares=True)
@@ -79,7 +79,7 @@ class _Mapping:
                 f"expected a tensor or an array and an integer axis, got {type(given).__name__} "
                 f"and {axis!r}; for an argument that all examples share, give None in in_axes"
             )
-        whole = snapshot(as_tensor(given))
+        whole = in_own_dtype(given)
         if not -whole.ndim <= axis < whole.ndim:
             raise ShapeError(f"cannot map over axis {axis} of an argument of shape {whole.shape}")
         whole = moveaxis(whole, int(axis), 0) if axis else whole

@@ -1,4 +1,4 @@
-"""Proxies for NumPy arrays and for numbers, inside a compiled function.
+"""Proxies for NumPy arrays and for numbers, inside a traced function.
 
 Each operation on a proxy is first made by NumPy itself, on a sample of zeros. That dry run gives
 the result's type, shape and dtype, and tells whether it is a view. Tensor ops then compute the
@@ -22,7 +22,7 @@ from nnkit.autograd.tensor import Tensor
 from nnkit.core.conversion import cast, snapshot
 from nnkit.core.dispatch import check, read
 from nnkit.core.modes import modes
-from nnkit.core.promotion import from_data, is_tensor
+from nnkit.core.promotion import as_tensor, from_data, is_tensor
 from nnkit.core.storage import Storage, TensorBase
 from nnkit.errors import CompileError, Error, hints
 from nnkit.graph.dtypes import BOOL, FLOAT64, INT64, UINT64, as_dtype
@@ -136,6 +136,18 @@ def proxy(data: Storage, kind: type, sample: Any = None) -> ArrayProxy:
     made._data, made._source, made._tracked = data, None, False
     made._sample, made._base, made._views = sample, None, []
     return made
+
+
+def in_own_dtype(value: Any) -> Tensor:
+    """As a tensor, without the rounding of a float64 array. `standing_for` undoes it."""
+    if isinstance(value, np.ndarray):
+        return from_data(value, as_dtype(value.dtype), "cpu")
+    return snapshot(as_tensor(value))
+
+
+def standing_for(given: Any, part: Tensor) -> Any:
+    """A part of an array is an array, which adapts to the tensors that it meets."""
+    return proxy(part._data, np.ndarray) if isinstance(given, np.ndarray) else part
 
 
 def is_mirrored(kind: type) -> bool:
