@@ -39,7 +39,7 @@ def nnkit_step(weights, small):
 
     def step(x, labels):
         losses, each = nn.vmap(of_sample)(x, labels)
-        norms = sum(g.flatten(1).square().sum(1) for g in each.values()).sqrt()
+        norms = nn.stack([g.flatten(1).norm(axis=1) for g in each.values()]).norm(axis=0)
         shares = LIMIT / norms.clip(LIMIT) / x.shape[0]
         means = [(w, (shares @ g.flatten(1)).reshape(w.shape)) for w, g in each.items()]
         optimizer.step(nn.Gradients(means))

@@ -243,10 +243,13 @@ def postorder(node: Node, known: Container[Node]) -> Iterator[Node]:
     """What `node` needs and is not `known`, operands first. The caller adds each one to `known`."""
     pending = [node]
     while pending:  # a graph may be deeper than Python's stack
-        if missing := [x for x in pending[-1].operands if x not in known]:
-            pending += missing[::-1]
-        elif (ready := pending.pop()) not in known:
-            yield ready
+        for operand in pending[-1].operands:
+            if operand not in known:
+                pending += [x for x in pending[-1].operands[::-1] if x not in known]
+                break
+        else:
+            if (ready := pending.pop()) not in known:
+                yield ready
 
 
 def evaluate(node: Node, known: dict[Node, Array]) -> Array:

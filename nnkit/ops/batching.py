@@ -95,7 +95,8 @@ class Batcher:
         result = rule(self, node, *operands)
         if node.results or node.kind is Kind.ELEMENTWISE:
             return Value(result, True)
-        if not same_shape(result.shape, shape):
+        own = result._data.shape
+        if own != shape if modes.trace is None else not same_shape(own, shape):
             result = reshape_unchecked(result, shape)
         if primitive is p.reshape and node.device != node.operands[0].device:
             result = move(result, node.device)
@@ -171,8 +172,11 @@ class Batcher:
         return reshape_unchecked(tensor, (self.size, *spare, *tensor.shape[1:]))
 
     def _elementwise(self, node: Node, *operands: Value) -> Tensor:
-        aligned = [self._aligned(x, len(node.shape)) for x in operands]
-        return _run(node.primitive, *aligned, **node.params)
+        ndim, aligned = len(node.shape), []
+        for x in operands:  # most of a graph's nodes pass here, and need no reshape
+            is_short = x.is_batched and len(x.tensor._data.shape) <= ndim
+            aligned.append(self._aligned(x, ndim) if is_short else x.tensor)
+        return apply(_op(node.primitive), *aligned, **node.params)
 
     def _reduction(self, node: Node, x: Value) -> Tensor:
         return _run(node.primitive, x.tensor, axes=tuple(n + 1 for n in node.params["axes"]))
@@ -205,8 +209,11 @@ class Batcher:
             left, right = (
                 cast(self._aligned(z, len(node.shape)), node.params["accumulator"]) for z in (x, y)
             )
-            return cast(left * (right.mT if node.params["transposed"] else right), node.dtype)
-        if y.is_batched or y.tensor.ndim > 2:
+            right = right.mT if node.params["transposed"] else right
+            shape = self.size, *node.shape  # the result's size decides if a kernel is used
+            return cast(broadcast_unchecked(left, shape) * right, node.dtype)
+        # Merging the axes of a transpose would copy it.
+        if y.is_batched or y.tensor.ndim > 2 or node.operands[0].primitive is p.transpose:
             return self._elementwise(node, x, y)
         *leading, inner = x.tensor.shape  # one large product is faster than a stack of small ones
         rows = reshape_unchecked(x.tensor, (prod(leading), inner))

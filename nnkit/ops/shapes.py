@@ -142,10 +142,15 @@ def transpose(x: TensorLike, *axes: Ints) -> Tensor:
 def swapaxes(x: TensorLike, first: int, second: int) -> Tensor:
     """A view with two axes exchanged."""
     x = as_tensor(x)
-    (first,), (second,) = as_axes(first, x.ndim), as_axes(second, x.ndim)
-    order = list(range(x.ndim))
-    order[first], order[second] = second, first
-    return apply(_transpose, x, axes=tuple(order))
+    return apply(_transpose, x, axes=_swapped(len(x._data.shape), first, second))
+
+
+def _swapped(ndim: int, first: int, second: int) -> tuple[int, ...]:
+    order = list(range(ndim))
+    if not (type(first) is type(second) is int and -ndim <= first < ndim > second >= -ndim):
+        (first,), (second,) = as_axes(first, ndim), as_axes(second, ndim)
+    order[first], order[second] = order[second], order[first]
+    return tuple(order)
 
 
 def broadcast_to(x: TensorLike, shape: Ints) -> Tensor:

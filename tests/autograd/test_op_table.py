@@ -64,7 +64,17 @@ def test_no_public_op_lacks_a_row():
     not_ops = {
         *("compile", "load", "save", "walk", "seed", "get_num_threads", "set_num_threads"),
         *("grad", "jacobian", "gradcheck", "custom_op", "recompute", "no_grad", "detect_anomaly"),
-        *("from_dlpack", "backward", "detach", "astype", "vmap", "jvp", "scan"),
+        *(
+            "from_dlpack",
+            "backward",
+            "detach",
+            "astype",
+            "to_device",
+            "vmap",
+            "jvp",
+            "scan",
+            "call",
+        ),
     }
     public = {
         name

@@ -35,7 +35,7 @@ def examples(structure: T) -> T:
 
 
 def same_shape(first: Sequence[int], second: Sequence[int]) -> bool:
-    return len(first) == len(second) and all(map(identical, first, second))
+    return first is second or (len(first) == len(second) and all(map(identical, first, second)))
 
 
 def exceeds(size: int, threshold: int) -> bool:
