@@ -201,8 +201,8 @@ def _recurrence_gradient(*operands: Tensor, cell: str, wanted: Sequence[int]) ->
     cotangents = [
         *[of_input] * len(steps),  # a mask is never wanted
         *(x[0] for x in of_states),
-        flatten(of_input, 0, 1).sum(0),
-        rows.sum(0),
+        widen(flatten(of_input, 0, 1)).sum(0),
+        widen(rows).sum(0),
         mixed_product(rows.mT, cast(flatten(states[0], 0, 1), constants[-1].dtype)),
     ]
     if cell == _PROJECTED:
@@ -247,4 +247,7 @@ def _step_gradient(*operands: Tensor, cell: str) -> list[Tensor]:
     one = ones((), later[0].dtype, weight.device)
     of_hidden, *of_states, of_input = gradients_of(weighted, range(count + 2), one, *given)
     of_states[0] = of_states[0] + mixed_product(of_hidden, weight)
-    return [*map(add, of_states, own), of_hidden, of_input]
+    # Products would round these two anyway, and so they take half the memory.
+    narrow = cast(of_hidden, weight.dtype)
+    of_input = narrow if of_input._data is of_hidden._data else cast(of_input, weight.dtype)
+    return [*map(add, of_states, own), narrow, of_input]

@@ -92,12 +92,39 @@ class MicroKernel:
 
     def _joined(self, line: Line, first: Scalar, depth: Scalar, count: Int) -> Vector:
         """A word in each of `count` lanes, from the lines from `first` on, short of `depth`."""
-        return cast(line(first, count), self.word)
+        later = (first + n for n in range(1, self.per_word))
+        return self._words(
+            line(first, count), *(line(n, select(n < depth, count, 0)) for n in later)
+        )
+
+    def _words(self, *lines: Vector) -> Vector:
+        return cast(lines[0], self.word)
 
     # Packing
 
     def pack(self, args: Args, piece: Piece, panel: Scalar) -> None:
         """Lays the piece of `y` down as rows of words."""
+        is_whole = builder.and_(
+            piece.width == TILE_COLUMNS, piece.depth // self.per_word * self.per_word == piece.depth
+        )
+        with builder.if_else(builder.and_(args.y_across == 1, is_whole)) as (whole, general):
+            with whole:
+                self._pack_whole_rows(args, piece, panel)
+            with general:
+                self._pack_any(args, piece, panel)
+
+    def _pack_whole_rows(self, args: Args, piece: Piece, panel: Scalar) -> None:
+        """The usual case needs no masks, and reads each cache line once."""
+        down = args.y_down
+        for row in do_loop(0, piece.depth, self.per_word):
+            start = advance(self.right, piece.y, (piece.done + row) * down + piece.column)
+            for at in range(0, TILE_COLUMNS, LANES):
+                lines = [
+                    load(self.right, start, n * down + at, LANES) for n in range(self.per_word)
+                ]
+                store(self._words(*lines), panel, row // self.per_word * TILE_COLUMNS + at, LANES)
+
+    def _pack_any(self, args: Args, piece: Piece, panel: Scalar) -> None:
         down, across = args.y_down, args.y_across
         for column in do_loop(0, piece.width, LANES):
             origin = advance(
@@ -201,12 +228,21 @@ class MicroKernel:
             ]
             with builder.if_then(builder.or_(resumes, args.narrows == 0)):  # stores miss too
                 for _, place, _ in places:
-                    memory.prefetch(dtype, piece.partial, place)
+                    memory.prefetch(dtype, piece.partial, place, to_write=True)
+            with builder.if_then(self._narrows(args, piece)):
+                for (_, at), (_, place, _) in zip(sums, places, strict=True):
+                    if at == 0:
+                        memory.prefetch("bfloat16", piece.result, place, to_write=True)
             self._accumulate(args, Tile(piece, rows, panel, down, stretches), sums)
             with builder.if_then(resumes):
                 for total, place, count in places:
                     total.set(load(dtype, piece.partial, place, count) + total.get())
             self._finish(args, piece, sums, places)
+
+    def _narrows(self, args: Args, piece: Piece) -> Any:
+        """Whether these sums are stored as bfloat16. Kernels that never do are spared the code."""
+        narrows = args.narrows * int(self.right == "bfloat16") != 0
+        return builder.and_(narrows, piece.done + piece.depth == args.inner)
 
     def _finish(self, args: Args, piece: Piece, sums: Sums, places: list[Any]) -> None:
         """Stores a tile. After the last panel, the epilogue comes first."""
@@ -218,10 +254,9 @@ class MicroKernel:
         with builder.if_then(is_last * args.rectifies != 0):
             for total in sums.values():
                 total.set(BY_NAME["maximum"](total.get(), Vector.constant(self.dtype, 0)))
-        may_narrow = int(self.right == "bfloat16")  # other kernels are spared the code
-        with builder.if_else(is_last * args.narrows * may_narrow != 0) as (narrow, wide):
+        with builder.if_else(self._narrows(args, piece)) as (narrow, wide):
             with narrow:
-                for total, place, count in places * may_narrow:
+                for total, place, count in places if self.right == "bfloat16" else ():
                     store(cast(total.get(), "bfloat16"), piece.result, place, count)
             with wide:
                 for total, place, count in places:
@@ -290,8 +325,8 @@ class Pairs(MicroKernel):
     def _along(self, origin: Scalar, position: Int, count: Int) -> Vector:
         return memory.load_words(self.right, origin, position, count)
 
-    def _joined(self, line: Line, first: Scalar, depth: Scalar, count: Int) -> Vector:
-        low, high = line(first, count), line(first + 1, select(first + 1 < depth, count, 0))
+    def _words(self, *lines: Vector) -> Vector:
+        low, high = lines
         return low.convert("zext", self.word) | high.convert("zext", self.word) << 16
 
     def _accumulate(self, args: Args, tile: Tile, sums: Sums) -> None:

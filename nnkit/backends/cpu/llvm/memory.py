@@ -229,9 +229,9 @@ def scatter(x: Vector, address: Int, position: Int, stride: Int, count: Int) -> 
     _masked_store("scatter", cast(x, _stored_as(x.dtype)).value, pointers, count)
 
 
-def prefetch(dtype: str, address: Int, position: Int) -> None:
-    pointer, to_read_data_and_keep = _pointer(dtype, address, position), map(I32, (0, 2, 1))
-    call_llvm("llvm.prefetch.p0", ir.VoidType(), pointer, *to_read_data_and_keep)
+def prefetch(dtype: str, address: Int, position: Int, to_write: bool = False) -> None:
+    pointer, data_to_keep = _pointer(dtype, address, position), map(I32, (2, 1))
+    call_llvm("llvm.prefetch.p0", ir.VoidType(), pointer, I32(int(to_write)), *data_to_keep)
 
 
 def prefetch_ahead(dtype: str, address: Int, position: Int) -> None:
