@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 LEAST_CAPACITY = 256
 _STRETCH = 32  # a step attends over whole stretches of keys, so that most need no new binding
-_CHUNK = 192  # tokens of a prompt at a time on a CPU, so that their activations take little memory
+# On a CPU a prompt goes in chunks, so that its activations take little memory.
+_CHUNK_ELEMENTS, _SHORTEST_CHUNK = 1 << 17, 128
 _MOST_KEPT = 8
 
 
@@ -124,7 +125,9 @@ def decode(
     decoder = decoders.take(model)
     try:
         decoder.make_room(batch_size, length, 0, most := length + count)
-        chunks = -(-length // _CHUNK) if model.embedding.weight.device == "cpu" else 1
+        table = model.embedding.weight
+        longest = max(_CHUNK_ELEMENTS // table.shape[1], _SHORTEST_CHUNK)
+        chunks = -(-length // longest) if table.device == "cpu" else 1
         *first, (ids, positions) = zip(
             *(np.array_split(x, chunks, axis=1) for x in (prompt.astype(np.int64), positions)),
             strict=True,

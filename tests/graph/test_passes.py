@@ -115,6 +115,23 @@ def test_a_write_goes_straight_to_its_field_when_that_is_safe(update, steps):
     assert steps_of(lambda x: update(field, x), (4, 4)) == steps
 
 
+def test_a_slot_that_threads_share_waits_for_a_value_of_its_size():
+    def funnel(x, down, up):
+        return x @ down @ up @ down @ down.T @ down @ up @ down
+
+    _, memory = schedule(graph_of(funnel, (1024, 64), (64, 48), (48, 64)))
+    slots = {(at, x.nbytes) for x, (array, at) in memory.places.items() if array == memory.arena}
+    assert memory.arena_bytes == sum(size for _, size in slots) == 4 * 1024 * (64 + 48)
+
+    def narrowing(x):
+        for width in range(64, 8, -8):
+            x = x @ nn.ones((x.shape[1], width)).cumsum(0)
+        return x
+
+    all_apart = 4 * sum(range(24, 72, 8)) << 16
+    assert schedule(graph_of(narrowing, (1 << 16, 64)))[1].arena_bytes < all_apart
+
+
 def test_arena_slots_are_reused():
     def chain(x):
         for _ in range(50):

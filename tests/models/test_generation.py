@@ -58,7 +58,8 @@ def test_one_trace_serves_all_prompts_and_one_all_tokens(kernels, monkeypatch):
 def test_a_long_prompt_goes_in_chunks(name, monkeypatch):
     model, mask = tiny(name), np.arange(6) >= np.array([[0], [4]])
     expected = model.generate(IDS, 4, attention_mask=mask).tolist()
-    monkeypatch.setattr(decoding, "_CHUNK", 2)
+    monkeypatch.setattr(decoding, "_CHUNK_ELEMENTS", 0)
+    monkeypatch.setattr(decoding, "_SHORTEST_CHUNK", 2)
     (decoder,), lengths = model.decoders.idle, []
     decoder.step = lambda *x, step=decoder.step: lengths.append(x[2].shape[1]) or step(*x)
     assert model.generate(IDS, 4, attention_mask=mask).tolist() == expected

@@ -14,10 +14,11 @@ from nnkit.graph.ir import BOUND, CHECK, CONSTANT, Graph, Node
 from nnkit.graph.layouts import Layout, base_of, layout_of
 from nnkit.graph.passes.products import PRODUCTS
 from nnkit.graph.schedule.steps import IterationSpace, Step
-from nnkit.graph.sizes import applied, examples
+from nnkit.graph.sizes import applied, examples, identical
 
 ALIGNMENT = 64
 _SMALL = 4096  # elements
+_SHARED, _MOST_IDLE = 1 << 17, 1 << 24  # bytes
 _start = attrgetter("start")
 
 
@@ -132,6 +133,9 @@ def _pack(steps: Sequence[Step], placed: Mapping[Node, Place]) -> tuple[dict[Nod
     A loop writes over an operand that it is the last to read, since that is already in cache.
     For other sizes the slots keep their order, and each lies right above those below it. Single
     values lie under them all, where no size moves them.
+
+    A slot that threads share is kept for a value of its own size. Each then writes the part that it
+    had before, and takes no cache lines from another core.
     """
     readers = _readers(steps)
     singles = [x for step in steps for x in step.written if x.size == 1 and x not in placed]
@@ -140,6 +144,7 @@ def _pack(steps: Sequence[Step], placed: Mapping[Node, Place]) -> tuple[dict[Nod
     live = [top := _Slot(maxsize, maxsize, 0, [])]  # in order
     expiring: dict[int, dict[int, _Slot]] = defaultdict(dict)  # by their last step and their start
     slots: dict[Node, _Slot] = {}
+    idle: list[_Slot] = []
     for position, step in enumerate(steps):
         dying = dict.fromkeys(x for x in map(base_of, step.loaded) if readers[x][-1] == position)
         spent = [x for x in dying if x in slots and step.space and _may_overwrite(step, x)]
@@ -150,6 +155,8 @@ def _pack(steps: Sequence[Step], placed: Mapping[Node, Place]) -> tuple[dict[Nod
             if heir_to and node in step.stored:
                 spent.remove(heir_to[0])
                 slot = expiring[position].pop(slots[heir_to[0]].start)
+            elif alike := [n for n, x in enumerate(idle) if identical(x.nbytes, node.nbytes)]:
+                slot = idle.pop(alike[-1])
             else:
                 start = _take(gaps, size := round_up(max(examples(node.nbytes), 1)))
                 at = bisect(live, start, key=_start)
@@ -157,7 +164,12 @@ def _pack(steps: Sequence[Step], placed: Mapping[Node, Place]) -> tuple[dict[Nod
                 live[at].below.append(slot)
                 live.insert(at, slot)
             slots[node] = expiring[max(readers[node], default=position)][slot.start] = slot
+        freed: list[_Slot] = []
         for slot in expiring.pop(position, {}).values():
+            (idle if _SHARED <= slot.end - slot.start <= _MOST_IDLE else freed).append(slot)
+        while sum(x.end - x.start for x in idle) > _MOST_IDLE:
+            freed.append(idle.pop(0))
+        for slot in freed:
             _release(gaps, slot.start, slot.end)
             del live[bisect(live, slot.start, key=_start) - 1]
     offsets: dict[int, int] = {}
