@@ -44,6 +44,7 @@ Run: TypeAlias = Callable[[list[Array]], list[Any]]
 LARGE_PRIMITIVE = 1 << 17
 LARGE_COMPOSITE = 1 << 14  # also for a primitive that takes NumPy long for each element
 LARGE_WINDOWED = 1 << 10  # for a composite that works on windows, on channels or in a loop
+LARGE_PRODUCT = 1 << 18  # multiply-adds, for one matrix
 CALLS_BEFORE_SCRIPTING = 16
 _MOST_ENTRIES = 4096
 _MOST_TRACES = 32  # of one family, for sizes that its function tells apart
@@ -99,6 +100,11 @@ def threshold_of(primitive: Primitive) -> float:
     if primitive.kind is Kind.VIEW or primitive in _WITHOUT_KERNELS:
         return inf
     return LARGE_COMPOSITE if primitive in _SLOW_IN_NUMPY else LARGE_PRIMITIVE
+
+
+def is_large_product(x: Array | Node, y: Array | Node, transposed: bool) -> bool:
+    """Whatever its operands' sizes, since BLAS would start threads for it, which fight ours."""
+    return bool(x.shape[-2] * x.shape[-1] * y.shape[-1 - transposed] >= LARGE_PRODUCT)
 
 
 def choose(key: object, is_large: bool) -> Executor:
@@ -313,11 +319,15 @@ def _computes(graph: Graph) -> bool:
 
 def _is_small(graph: Graph) -> bool:
     """Whether each of its operations would run on NumPy by itself too."""
-    return all(
-        x.size < threshold_of(node.primitive)
-        for node in graph.nodes
-        for x in (node, *node.operands)
-    )
+
+    def is_large(node: Node) -> bool:
+        if node.primitive is primitives.matmul and is_large_product(
+            node.operands[0], node.operands[1], node.params["transposed"]
+        ):
+            return True
+        return any(x.size >= threshold_of(node.primitive) for x in (node, *node.operands))
+
+    return not any(map(is_large, graph.nodes))
 
 
 def _plans(graph: Graph, trace: Trace, is_guarded: bool = True) -> Plans:

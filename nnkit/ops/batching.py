@@ -7,10 +7,10 @@ of primitive; an opaque one that has none of its own takes any leading axes.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
-from math import prod
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -31,15 +31,17 @@ from nnkit.graph.sizes import identical, same_shape
 from nnkit.ops.control_flow import body_of
 from nnkit.ops.creation import arange, zeros
 from nnkit.ops.logic import where
+from nnkit.ops.products import product, stacked_product
 from nnkit.ops.shapes import moveaxis
 
 if TYPE_CHECKING:
     from nnkit.autograd.tensor import Tensor
 
-_op = cache(Op)
+_op, _ELEMENTWISE = cache(Op), Kind.ELEMENTWISE
 
 
-class Value(NamedTuple):
+@dataclass(slots=True)
+class Value:
     tensor: Any  # or, for a node with several results, a list of tensors or of values
     is_batched: bool = False
 
@@ -66,8 +68,20 @@ class Batcher:
     def value(self, node: Node) -> Value:
         known = self.values
         for each in postorder(node, known):
-            known[each] = self._computed(each, [*map(known.__getitem__, each.operands)])
-        return self.values[node]
+            if each.kind is _ELEMENTWISE:  # as most are
+                known[each] = self._elementwise(each)
+            else:
+                known[each] = self._computed(each, [*map(known.__getitem__, each.operands)])
+        return known[node]
+
+    def _elementwise(self, node: Node) -> Value:
+        ndim, tensors, is_batched = len(node.shape), [], False
+        for operand in node.operands:
+            x = self.values[operand]
+            is_batched |= x.is_batched
+            is_short = x.is_batched and len(operand.shape) < ndim
+            tensors.append(self._aligned(x, ndim) if is_short else x.tensor)
+        return Value(apply(_op(node.primitive), *tensors, **node.params), is_batched)
 
     def batched(self, node: Node) -> Tensor:
         return self._lifted(self.value(node))
@@ -93,7 +107,7 @@ class Batcher:
             return Value(zeros(shape, node.dtype, node.device), True)
         rule = _RULES.get(primitive) or _RULES[node.kind]
         result = rule(self, node, *operands)
-        if node.results or node.kind is Kind.ELEMENTWISE:
+        if node.results:
             return Value(result, True)
         own = result._data.shape
         if own != shape if modes.trace is None else not same_shape(own, shape):
@@ -109,6 +123,8 @@ class Batcher:
             return self._called_back(node, tensors, params)
         if node.results:
             return results_of(node.primitive, tensors, params)
+        if node.primitive is p.matmul:
+            return stacked_product(tensors[0], tensors[1], params["transposed"], node.dtype)
         if not tensors:
             return create(node.primitive, node.device, **params)
         result = _run(node.primitive, *tensors, **params)
@@ -155,7 +171,7 @@ class Batcher:
             ):
                 right = y.tensor.mT if params["transposed"] else y.tensor
                 left = _merged(x.tensor.mT).mT
-                return _run(p.matmul, left, _merged(right), **params | {"transposed": False})
+                return product(left, _merged(right), dtype=node.dtype)
             if node.primitive is p.scatter_add and len(operands[1].shape) == 1:
                 rows = _merged(moveaxis(self._lifted(x), 0, 1), 1)
                 return _run(p.scatter_add, rows, _merged(self._lifted(y)), **params)
@@ -170,13 +186,6 @@ class Batcher:
             return tensor
         spare = (1,) * (ndim + 1 - tensor.ndim)
         return reshape_unchecked(tensor, (self.size, *spare, *tensor.shape[1:]))
-
-    def _elementwise(self, node: Node, *operands: Value) -> Tensor:
-        ndim, aligned = len(node.shape), []
-        for x in operands:  # most of a graph's nodes pass here, and need no reshape
-            is_short = x.is_batched and len(x.tensor._data.shape) <= ndim
-            aligned.append(self._aligned(x, ndim) if is_short else x.tensor)
-        return apply(_op(node.primitive), *aligned, **node.params)
 
     def _reduction(self, node: Node, x: Value) -> Tensor:
         return _run(node.primitive, x.tensor, axes=tuple(n + 1 for n in node.params["axes"]))
@@ -205,19 +214,14 @@ class Batcher:
         return _run(p.assemble, *map(self._lifted, pieces), **params)
 
     def _matmul(self, node: Node, x: Value, y: Value) -> Tensor:
+        left, right = self._aligned(x, len(node.shape)), self._aligned(y, len(node.shape))
+        transposed, wide = node.params["transposed"], node.params["accumulator"]
         if identical(node.operands[0].shape[-1], 1) and modes.trace is None:  # NumPy is slow at it
-            left, right = (
-                cast(self._aligned(z, len(node.shape)), node.params["accumulator"]) for z in (x, y)
-            )
-            right = right.mT if node.params["transposed"] else right
-            shape = self.size, *node.shape  # the result's size decides if a kernel is used
-            return cast(broadcast_unchecked(left, shape) * right, node.dtype)
-        # Merging the axes of a transpose would copy it.
-        if y.is_batched or y.tensor.ndim > 2 or node.operands[0].primitive is p.transpose:
-            return self._elementwise(node, x, y)
-        *leading, inner = x.tensor.shape  # one large product is faster than a stack of small ones
-        rows = reshape_unchecked(x.tensor, (prod(leading), inner))
-        return _run(p.matmul, rows, y.tensor, **node.params)
+            # The result's size decides if a kernel is used.
+            left = broadcast_unchecked(cast(left, wide), (self.size, *node.shape))
+            return cast(left * cast(right.mT if transposed else right, wide), node.dtype)
+        copies = node.operands[0].primitive is p.transpose  # if its axes were merged
+        return (stacked_product if copies else product)(left, right, transposed, node.dtype)
 
     def _by_rows(self, node: Node, *operands: Value) -> Tensor:
         """For a primitive whose batched operands all have its rows."""
@@ -310,7 +314,6 @@ def _is_linear(node: Node) -> bool:
 
 _LINEAR = p.add, p.cast, p.reshape, p.transpose, p.basic_slice, p.assemble
 _RULES: dict[Kind | Primitive, Callable[..., Any]] = {
-    Kind.ELEMENTWISE: Batcher._elementwise,
     Kind.REDUCTION: Batcher._reduction,
     Kind.VIEW: Batcher._view,
     Kind.OPAQUE: Batcher._stacked,

@@ -7,7 +7,7 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING
 
-from nnkit.core.cache import LARGE_PRIMITIVE
+from nnkit.core.cache import is_large_product
 from nnkit.core.composite import composite
 from nnkit.core.conversion import cast, widen
 from nnkit.core.dispatch import apply, check, custom_vjp
@@ -39,9 +39,8 @@ _matmul = Op(
     lambda g, y, transposed: _of_left(product, g, y, transposed),
     lambda g, x, transposed: _of_right(product, g, x, transposed),
 )
-# For a large result of small operands. BLAS would start its own threads, which then fight ours.
-_wide_matmul = Op(primitives.matmul, *_matmul.rules)
-_wide_matmul.threshold = 1
+_large_matmul = Op(primitives.matmul, *_matmul.rules)
+_large_matmul.threshold = 1
 
 
 def product(x: Tensor, y: Tensor, transposed: bool = False, dtype: DType | None = None) -> Tensor:
@@ -51,21 +50,16 @@ def product(x: Tensor, y: Tensor, transposed: bool = False, dtype: DType | None 
     """
     if y.ndim == 2 and x.ndim != 2:
         return _as_one_matrix(partial(product, y=y, transposed=transposed, dtype=dtype), x)
+    return stacked_product(x, y, transposed, dtype)
+
+
+def stacked_product(x: Tensor, y: Tensor, transposed: bool, dtype: DType | None) -> Tensor:
     own = x._data.dtype
     accumulator = FLOAT32 if own.itemsize == 2 and is_half(own) else own
     dtype = own if dtype is None else dtype
-    is_wide = (
-        modes.trace is None
-        and x._data.shape[-2] * y._data.shape[-1 - transposed] >= LARGE_PRIMITIVE
-    )
-    return apply(
-        _wide_matmul if is_wide else _matmul,
-        x,
-        y,
-        transposed=transposed,
-        accumulator=accumulator,
-        dtype=dtype,
-    )
+    is_large = modes.trace is None and is_large_product(x._data, y._data, transposed)
+    op = _large_matmul if is_large else _matmul
+    return apply(op, x, y, transposed=transposed, accumulator=accumulator, dtype=dtype)
 
 
 def _as_one_matrix(multiply: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

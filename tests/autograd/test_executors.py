@@ -177,3 +177,12 @@ def test_a_narrow_layer_with_a_large_result_and_its_relu_take_kernels():
     with forced(None) as log:
         nn.functional.relu(layer(nn.ones((131, 4)))).sum().backward()
     assert {("linear", Executor.NATIVE), ("where", Executor.NATIVE)} <= set(log)
+
+
+@pytest.mark.parametrize(("rows", "taken"), [(63, Executor.NUMPY), (64, Executor.NATIVE)])
+def test_no_product_that_blas_would_share_among_threads_reaches_it(rows, taken):
+    x, weight = nn.ones((rows, 64)), nn.ones((64, 64))
+    with forced(None) as log:
+        for _ in range(CALLS_BEFORE_SCRIPTING + 1):
+            assert_close(F.linear(x, weight), np.full((rows, 64), 64))
+    assert {executor for _, executor in log} == {taken}

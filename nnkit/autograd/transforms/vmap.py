@@ -18,6 +18,7 @@ from nnkit.core.regions import Region
 from nnkit.core.tape import Edge
 from nnkit.errors import ArgumentError, ShapeError, StructureError
 from nnkit.graph.dtypes import UINT64
+from nnkit.interrupts import collector_paused
 from nnkit.ops.batching import Batcher, Value
 from nnkit.ops.creation import arange
 from nnkit.ops.shapes import moveaxis
@@ -34,6 +35,7 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
     """
 
     @wraps(fn, updated=())
+    @collector_paused  # it would scan the growing graph again and again
     def vmapped(*args: Any, **kwargs: Any) -> Any:
         outer = modes.trace
         region = Region("nn.vmap", (outer.target or CPU_TARGET) if outer else NUMPY_TARGET)
@@ -122,6 +124,7 @@ class _Mapping:
         reaches = [Reach.of(x, region.since) for x in outputs if modes.grad_enabled]
         return joined(region, results, reaches, self.fed, vjp)
 
+    @collector_paused
     def _backward(
         self, outputs: Sequence[Tensor], stacked: int, cotangents: Cotangents, edges: list[Edge]
     ) -> list[Tensor]:
