@@ -29,7 +29,8 @@ class Checkpoint(Mapping[str, NDArray[Any]]):
 
     It keeps its files open, so saving over the path does not change what it reads. `entries` has
     each tensor's `spec`, and its `blocks()`. `key` is the part of the file that was chosen, if
-    any, and `left_out` names the rest.
+    any, and `left_out` names the rest. `placeholders` are the classes and functions that a PyTorch
+    file names, none of which was imported or run.
     """
 
     @collector_paused  # it would scan the objects of every tensor again and again
@@ -40,7 +41,7 @@ class Checkpoint(Mapping[str, NDArray[Any]]):
             attempts = (self._list(verify, key, n == _ATTEMPTS) for n in range(_ATTEMPTS + 1))
             listing = next(filter(None, attempts))
             self.format, self.entries, self.metadata = listing[:3]
-            self.key, self.left_out, self.is_flat = listing[4:]
+            self.key, self.left_out, self.is_flat, self.placeholders = listing[4:]
             self.manifest = self._reconciled(listing.manifest)
             if key and not self.key:
                 self._narrow(key)

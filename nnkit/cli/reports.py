@@ -27,7 +27,7 @@ def inspect(found: Description) -> list[str]:
     shards = f" ({len(found.files) - 1})" if len(found.files) > 1 else ""
     lines = [printable(f"{found.files[0]}: {found.format}{shards}, {', '.join(totals)}")]
     lines += _listed("key", [found.key] if found.key else []) + _listed("left out", found.left_out)
-    lines += ["", *draw(found)]
+    lines += [*_listed("not run", found.placeholders), "", *draw(found)]
     if found.metadata:
         lines += [
             "",
@@ -87,7 +87,8 @@ def average(done: Average) -> list[str]:
 def _written(done: Written) -> list[str]:
     sizes = f"{size(done.bytes_after)} of tensors, from {size(done.bytes_before)}"
     last = printable(f"wrote {done.path}: {sizes}")
-    return [*_listed("copied", done.copied), *_listed("left out", done.left_out), last]
+    unread = *_listed("left out", done.left_out), *_listed("not run", done.placeholders)
+    return [*_listed("copied", done.copied), *unread, last]
 
 
 def _kept(reasons: Mapping[str, str]) -> list[str]:

@@ -140,7 +140,7 @@ FORMATS = {
     "tar": tarfile.TarInfo("model_weights.ckpt").tobuf(),
     "zip archive of other files": zipped("notes.txt"),
     "pickle that torch.save did not write": pickle.dumps({"w": [1.0]}),
-    "not part of a plain state dict": pickle.dumps(GRID),
+    "a pickle that torch.save did not": pickle.dumps(GRID),
     "JSON": b'{\n  "model_type": "bert"}',
     "Git LFS": b"version https://git-lfs.github.com/spec/v1\n",
 }

@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 import zipfile
 
 import ml_dtypes
@@ -12,6 +13,7 @@ import nnkit as nn
 from nnkit import checkpoint, errors
 from nnkit.checkpoint import blocks, entries
 from nnkit.checkpoint.specs import DTYPES
+from nnkit.cli.main import main
 from nnkit.graph.dtypes import dtype_named
 from tests.checkpoint.samples import (
     GRID,
@@ -228,14 +230,21 @@ def test_a_nested_file_tells_of_its_other_keys(tmp_path):
 
 @pytest.mark.parametrize("protocol", [2, 4])
 @pytest.mark.parametrize("container", [torch_zip, torch_legacy])
-def test_nothing_in_a_pickle_is_run(container, protocol, tmp_path):
+def test_nothing_in_a_pickle_is_imported_or_run(container, protocol, tmp_path, monkeypatch, capsys):
     class Opens:
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")
 
-    path = container(tmp_path / "x", {"w": pickle.dumps(Opens(), protocol)[2:-1]})
-    with pytest.raises(errors.CheckpointError, match=r"needs '_?io\.open'"):
-        checkpoint.open(path)
+    (tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    others = {"opens": pickle.dumps(Opens(), protocol)[2:-1], "imports": b"cplanted\nThing\n)R"}
+    with pytest.raises(errors.FormatError, match=r"no PyTorch tensors, only '_?io\.open'"):
+        checkpoint.open(torch_zip(tmp_path / "x", others))
+    path = container(tmp_path / "x", W | others)
+    with checkpoint.open(path) as file:
+        assert (list(file), file.left_out) == (["w"], ["opens", "imports"])
+    assert main(["inspect", str(path)]) == main(["convert", str(path), f"{path}.npz"]) == 0
+    assert len(re.findall(r"not run: _?io\.open, planted\.Thing", capsys.readouterr().out)) == 2
     assert not (tmp_path / "ran").exists()
 
 

@@ -1,5 +1,7 @@
 """Malformed files give one of nnkit's errors, in printable words and little memory."""
 
+import argparse
+import collections
 import io
 import json
 import os
@@ -102,7 +104,21 @@ def members_in(path):
         return {name: archive.read(name) for name in archive.namelist()}
 
 
+def instance(state):
+    return b"cany\nClass\n)\x81" + pickled(state) + pickle.BUILD
+
+
+def module(**parameters):
+    hidden = {"_non_persistent_buffers_set": {"cache"}, "_buffers": {"cache": view()}}
+    return {"_parameters": parameters, "_modules": {}, **hidden}
+
+
 def sample(kind, folder):
+    if kind == "objects":
+        others = [argparse.Namespace(a={1}), collections.Counter({(1, 2): 3}), frozenset("a")]
+        tree = {"model": instance(module(w=view()) | {"_modules": {"a": instance(module(b=None))}})}
+        tree |= {"ema": instance({"shadow": view()}), "others": pickle.dumps(others, 4)[2:-1]}
+        return torch_zip(folder / "x", tree)
     tree = {"w": nn.Parameter.of(GRID), "pair": tied_pair().build(0), "run": nn.State(epoch=1)}
     if kind in ("nested", "legacy"):
         views = {"w": view(), "t": view((4, 3), (1, 4), flags={"neg": True})}
@@ -126,9 +142,10 @@ def test_mutated_files(kind, tmp_path):
     assert accepted < ROUNDS / 2
 
 
-@pytest.mark.parametrize("kind", ["npz", "pt", "nested"])
+@pytest.mark.parametrize("kind", ["npz", "pt", "nested", "objects"])
 def test_mutated_members_with_true_checksums(kind, tmp_path):
     path, rng = sample(kind, tmp_path), random.Random(0)
+    assert use(path)
     members, accepted = members_in(path), 0
     parsed = [name for name in members if name.endswith((".pkl", "w.npy"))]
     for _ in range(2 * ROUNDS):
@@ -191,9 +208,9 @@ def overlapping_axes():
     return zipped({"x/data.pkl": tree + b".", "x/data/0": bytes(1 << 22)})
 
 
-def doubling(times):
+def doubling(times, first=b")"):
     """A tuple that holds its predecessor twice: tiny as a pickle, and endless as a tree."""
-    return b")" + b"q\0h\0\x86" * times
+    return first + b"q\0h\0\x86" * times
 
 
 def row(shape):
@@ -234,10 +251,20 @@ HOSTILE = {
     "vast expanded view": (as_pickle({"w": view((2**20, 2**20), (0, 0))}), "would expand"),
     "string length": (as_pickle(pickle.BINUNICODE + b"\xff\xff\xff\x7f"), "damaged"),
     "memo index": (as_pickle(b"Nr\xff\xff\xff\x7fR"), "damaged"),
-    "deep lists": (as_pickle(b"]" * 50_000 + b"a" * 49_999), "deeper than the limit"),
-    "deep key": (as_pickle({b")" + b"\x85" * 50_000: 1}), "key of type tuple"),
-    "doubling key": (as_pickle({doubling(99): 1}), "key of type tuple"),
-    "doubling tree": (as_pickle({"x" * 4000: doubling(30)}), "over the limit"),
+    "deep lists": (as_pickle(b"]" * 20_000 + view() + b"a" * 20_000), "deeper than the limit"),
+    "deep objects": (
+        as_pickle(b"ca\nB\nq\1" + b"h\1" * 99 + view() + b"\x85R" * 100),
+        "deeper than the limit",
+    ),
+    "long key": (as_pickle({"x" * 5000: 1}), "longer than the limit"),
+    "doubling tree": (as_pickle({"x" * 4000: doubling(30, view())}), "over the limit"),
+    "many classes": (as_pickle(b"".join(b"ca\nB%d\n" % n for n in range(2001))), "2,000 classes"),
+    "one state many times": (
+        as_pickle(
+            pickled(dict.fromkeys(range(5000))) + b"q\1(ca\nB\nq\2" + b"h\2)Rh\1b" * 500 + b"t"
+        ),
+        "hold more than the limit",
+    ),
     "one string many times": (
         as_pickle(
             {0: b"X\0\0\1\0" + bytes(1 << 16) + b"q\1"} | dict.fromkeys(range(1, 999), b"h\1")
@@ -245,7 +272,7 @@ HOSTILE = {
         "over the limit",
     ),
     "overlapping axes": (as_bytes(overlapping_axes), "axes overlap"),
-    "cycle": (as_pickle(b"]q\0h\0a"), "deeper than the limit"),
+    "cycle": (as_pickle(b"]q\0h\0a" + view() + b"a"), "deeper than the limit"),
     "colliding names": (as_pickle({"a.w": view(), "a": {"w": view()}}), "two values"),
     "attributes of a function": (
         as_pickle(b"ccollections\nOrderedDict\n" + pickled({"a": 1}) + b"b"),
@@ -270,6 +297,16 @@ def test_lies_are_refused_in_little_memory(case, tmp_path):
         assert tracemalloc.get_traced_memory()[1] < MOST_BYTES
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "junk",
+    [b"]" * 20_000 + b"a" * 19_999, {doubling(99): 1}, doubling(99), b"]q\0h\0a"],
+    ids=["deep", "key", "doubling", "cycle"],
+)
+def test_what_holds_no_tensor_is_never_walked(junk, tmp_path):
+    with checkpoint.open(torch_zip(tmp_path / "x", {"w": view(), "junk": junk})) as file:
+        assert (list(file), file.left_out) == (["w"], ["junk"])
 
 
 def test_a_pickle_past_the_limit_is_refused(tmp_path, monkeypatch):

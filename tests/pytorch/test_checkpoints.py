@@ -88,7 +88,7 @@ def test_torch_loads_what_is_converted(mmap, tmp_path):
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-def test_a_training_checkpoint_loads_and_a_pickled_model_is_refused(zipped, tmp_path):
+def test_a_training_checkpoint_loads_and_so_does_a_pickled_model(zipped, tmp_path):
     theirs, path = network(torch.nn), tmp_path / "run.ckpt"
     optimizer = torch.optim.AdamW(theirs.parameters())
     theirs(x := torch.tensor(batch()[0])).sum().backward()
@@ -97,22 +97,13 @@ def test_a_training_checkpoint_loads_and_a_pickled_model_is_refused(zipped, tmp_
     torch.save(run, path, _use_new_zipfile_serialization=zipped)
     assert_close(network(nn).load(path)(x.numpy()), theirs(x).detach(), 1e-5, 1e-5)
     torch.save(theirs, path, _use_new_zipfile_serialization=zipped)
-    with pytest.raises(
-        nn.errors.CheckpointError, match=r"needs 'torch\.nn\.modules\..*Sequential'"
-    ):
-        nn.checkpoint.open(path)
+    assert_close(network(nn).load(path)(x.numpy()), theirs(x).detach(), 1e-5, 1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_whole_model_is_refused_and_its_state_dict_is_read(tmp_path):
-    layer = torch.nn.Linear(2, 3)
-    torch.save(layer, tmp_path / "whole.pt")
-    torch.jit.script(layer).save(tmp_path / "script.pt")
-    for name, load, advice in (
-        ("whole.pt", lambda path: torch.load(path, weights_only=False), r"state_dict\(\) alone"),
-        ("script.pt", torch.jit.load, "TorchScript.*export its tensors"),
-    ):
-        with pytest.raises(nn.errors.FormatError, match=advice):
-            nn.checkpoint.read(tmp_path / name)
-        torch.save(load(tmp_path / name).state_dict(), tmp_path / "state.pt")
-        assert nn.Linear(2, 3).load(tmp_path / "state.pt").weight.tolist() == layer.weight.tolist()
+def test_torchscript_is_refused_and_its_state_dict_is_read(tmp_path):
+    torch.jit.script(layer := torch.nn.Linear(2, 3)).save(tmp_path / "script.pt")
+    with pytest.raises(nn.errors.FormatError, match=r"TorchScript.*export its tensors"):
+        nn.checkpoint.read(tmp_path / "script.pt")
+    torch.save(torch.jit.load(tmp_path / "script.pt").state_dict(), tmp_path / "state.pt")
+    assert nn.Linear(2, 3).load(tmp_path / "state.pt").weight.tolist() == layer.weight.tolist()

@@ -21,6 +21,7 @@ class Listing(NamedTuple):
     key: str = ""  # of the part that was chosen from a nested file
     left_out: Sequence[str] = ()  # what the file holds besides
     is_flat: bool = True
+    placeholders: Sequence[str] = ()  # the classes and functions that a pickle names
 
 
 @contextmanager
@@ -39,8 +40,8 @@ def parsing(file: File, expected: str, *kinds: type[Exception]) -> Iterator[None
 
 def unread(file: File, kind: str) -> FormatError:
     return FormatError(
-        f"{file.path} is {kind}, and nnkit reads only safetensors, .npz and PyTorch state dicts; "
-        "export its tensors to one of these"
+        f"{file.path} is {kind}, and nnkit reads only safetensors, .npz and what torch.save "
+        "writes; export its tensors to one of these"
     )
 
 

@@ -1,4 +1,4 @@
-"""PyTorch's state dicts: a pickle of views, and the storages that they lie in.
+"""What `torch.save` writes: a pickle of views, and the storages that they lie in.
 
 They come as a zip archive or, before PyTorch 1.6, as five pickles followed by the storages.
 What is written here is flat, and `torch.load` reads it with `weights_only=True` and with `mmap`.
@@ -7,8 +7,9 @@ What is written here is flat, and `torch.load` reads it with `weights_only=True`
 import io
 import mmap
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import filterfalse
 from typing import Any, BinaryIO
 
@@ -17,11 +18,11 @@ import numpy as np
 from nnkit.checkpoint.blocks import as_bytes
 from nnkit.checkpoint.contents import Contents
 from nnkit.checkpoint.entries import LONGEST_SPAN, Entry, File, Storage, reach, row_major, view_of
-from nnkit.checkpoint.formats import archives, pickles
+from nnkit.checkpoint.formats import archives, nesting, pickles
 from nnkit.checkpoint.formats.archives import LONGEST_RECORD, Member
 from nnkit.checkpoint.formats.listing import Listing, require_modest, unread
 from nnkit.checkpoint.manifest import Manifest
-from nnkit.checkpoint.names import unknown_key
+from nnkit.checkpoint.names import abridged
 from nnkit.checkpoint.specs import DTYPES, MOST_AXES, TensorSpec, spec_of
 from nnkit.errors import CheckpointError, FormatError
 from nnkit.graph.primitives import Shape
@@ -39,17 +40,31 @@ STORAGE_CLASSES = {
     "float64": "DoubleStorage",
     "complex64": "ComplexFloatStorage",
 }
+# Of tensors that are not read. The old format needs the width of their storages, to skip them.
+_OTHER_STORAGES = {
+    "ComplexDoubleStorage": ("complex128", 16),
+    "QInt32Storage": ("quantized", 4),
+    **{f"Q{x}Storage": ("quantized", 1) for x in ("Int8", "UInt8", "UInt4x2", "UInt2x4")},
+}
+_OTHER_TENSORS = {
+    "sparse_tensor": "sparse",
+    "sparse_csr_tensor": "sparse",
+    "qtensor": "quantized",
+    "nested_tensor": "nested",
+    "meta_tensor_no_storage": "meta",
+    "wrapper_subclass": "wrapper",
+    "device_tensor_from_numpy": "NumPy-backed",
+}
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LAZY_BITS = {"neg": np.negative, "conj": np.conjugate}
 
 
 @dataclass(frozen=True)
 class _DType:
-    name: str
+    """For a tensor that is not read, `name` is none of the `DTYPES`, and says what it is."""
 
-    @property
-    def itemsize(self) -> int:
-        return DTYPES[self.name][1] // 8
+    name: str
+    itemsize: int = 1
 
 
 @dataclass(frozen=True)
@@ -77,6 +92,7 @@ def _counts(values: Any) -> Shape:
 
 def _rebuild_v3(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _Tensor:
     dtype, bits = rest[2], rest[3] if rest[3:] else None  # after `requires_grad` and the hooks
+    dtype = _DType(dtype.name) if type(dtype) is pickles.Placeholder else dtype
     if type(storage) is not _Storage or type(dtype) is not _DType:
         raise TypeError("a tensor has no storage or no dtype")
     start = storage.origin.start + _counts([offset])[0] * dtype.itemsize
@@ -88,45 +104,48 @@ def _rebuild(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) ->
     return _rebuild_v3(storage, offset, shape, strides, None, None, storage.origin.dtype, *rest[2:])
 
 
-def _ordered_dict(pairs: Any = None) -> dict[Any, Any]:
-    """Python 2 passed the items. They are used up, so that a shared list is not copied anew."""
-    mapping: dict[Any, Any] = {}
-    if pairs:
-        pickles.set_items(mapping, [item for key, value in pairs for item in (key, value)])
-        list.clear(pairs)
-    return mapping
+def _rebuild_subclass(rebuild: Any, _: Any, arguments: Any, *rest: Any) -> _Tensor:
+    """Also for a plain tensor that has attributes."""
+    if rebuild is _rebuild or rebuild is _rebuild_v3:
+        return rebuild(*arguments[:8])
+    return _other(getattr(rebuild, "args", ["custom"])[0])
 
 
-ALLOWED: Mapping[str, object] = {
-    "collections.OrderedDict": _ordered_dict,
+def _other(kind: str, *_: Any) -> _Tensor:
+    return _Tensor("", _DType(kind))
+
+
+def _first(tensor: Any, *_: Any) -> Any:
+    return tensor
+
+
+_WHOLE_BYTES = {name: _DType(name, bits // 8) for name, (_, bits) in DTYPES.items() if bits >= 8}
+_KNOWN: Mapping[str, object] = {
     "torch.Size": _counts,
+    "torch._tensor._rebuild_from_type": _rebuild_subclass,
+    "torch._tensor._rebuild_from_type_v2": _rebuild_subclass,
     "torch._utils._rebuild_tensor": _rebuild,
     "torch._utils._rebuild_tensor_v2": _rebuild,
     "torch._utils._rebuild_tensor_v3": _rebuild_v3,
-    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
-    "torch.storage.UntypedStorage": _DType("uint8"),
-    **{f"torch.{storage}": _DType(name) for name, storage in STORAGE_CLASSES.items()},
-    **{f"torch.{name}": _DType(name) for name, (_, bits) in DTYPES.items() if bits >= 8},
+    "torch._utils._rebuild_parameter": _first,
+    "torch._utils._rebuild_parameter_with_state": _first,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
+    "torch.storage.UntypedStorage": _WHOLE_BYTES["uint8"],
+    **{f"torch._utils._rebuild_{x}": partial(_other, kind) for x, kind in _OTHER_TENSORS.items()},
+    **{f"torch.{storage}": _WHOLE_BYTES[name] for name, storage in STORAGE_CLASSES.items()},
+    **{f"torch.{storage}": _DType(*dtype) for storage, dtype in _OTHER_STORAGES.items()},
+    **{f"torch.{name}": dtype for name, dtype in _WHOLE_BYTES.items()},
 }
 
 
-class _Unpickler:
-    def __init__(self, file: File, stream: Any) -> None:
-        self._path, self._stream = file.path, stream
+class _Unpickler(pickles.Unpickler):
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream, _KNOWN)
         self.sizes: dict[str, tuple[int, int]] = {}  # each storage's elements, and their bytes
 
-    def load(self) -> Any:
-        try:
-            return pickles.load(self._stream, ALLOWED, self._storage)
-        except pickles.ForbiddenError as error:
-            raise FormatError(
-                f"{self._path} needs {error.args[0]!r:.200}, which is not part of a plain state "
-                "dict and was not run; if you trust the file, load it in PyTorch and save its "
-                "state_dict() alone"
-            ) from None
-
-    def _storage(self, identity: Any) -> _Storage:
+    def persistent(self, identity: Any) -> object:
+        if identity[0] == "module":  # the old format keeps a class's source beside it
+            return identity[1]
         tag, dtype, key, _, count, *window = identity[:6]
         if tag != "storage" or type(dtype) is not _DType or not pickles.is_name(key):
             raise TypeError("a storage is malformed")
@@ -136,14 +155,14 @@ class _Unpickler:
 
 
 def read_zip(file: File, members: dict[str, Member], root: str, key: str | None) -> Listing:
-    tree = _Unpickler(file, io.BytesIO(members[f"{root}data.pkl"].read())).load()
+    tree = (unpickler := _Unpickler(io.BytesIO(members[f"{root}data.pkl"].read()))).load()
     order = members[f"{root}byteorder"].read() if f"{root}byteorder" in members else b"little"
     steps = {b"little": [], b"big": [np.ndarray.byteswap]}[order]
     places = {
         name.removeprefix(f"{root}data/"): (member, 0, member.size)
         for name, member in members.items()
     }
-    listing = _listed(file, tree, places, key, steps)
+    listing = _listed(file, tree, unpickler, places, key, steps)
     metadata, manifest = archives.metadata_in(members.get(root + archives.METADATA))
     if ties := {**(listing.manifest.ties or {}), **(manifest.ties or {})}:
         manifest = manifest._replace(ties=ties)
@@ -153,7 +172,7 @@ def read_zip(file: File, members: dict[str, Member], root: str, key: str | None)
 def read_legacy(file: File, key: str | None) -> Listing:
     length = min(file.size, LONGEST_RECORD)
     with mmap.mmap(file.descriptor, length, access=mmap.ACCESS_READ) as stream:
-        unpickler = _Unpickler(file, stream)
+        unpickler = _Unpickler(stream)
         if unpickler.load() != _LEGACY_MAGIC:
             raise unread(file, "a pickle that torch.save did not write")
         _, _, tree, keys = (unpickler.load() for _ in range(4))
@@ -163,20 +182,32 @@ def read_legacy(file: File, key: str | None) -> Listing:
         if int.from_bytes(file.read(offset, 8), "little") != count or offset + 8 + size > file.size:
             raise ValueError(f"the storage {name} does not have its stated size")
         places[name], offset = (file, offset + 8, size), offset + 8 + size
-    return _listed(file, tree, places, key, [])
+    return _listed(file, tree, unpickler, places, key, [])
 
 
 def _listed(
     file: File,
     tree: object,
+    unpickler: _Unpickler,
     places: Mapping[str, tuple[Storage, int, int]],
     key: str | None,
     steps: list[Callable[..., Any]],
 ) -> Listing:
-    tensors, listing = _choose(tree, key)
+    tensors, listing = nesting.choose(tree, _Tensor, key)
+    placeholders = sorted(unpickler.placeholders)
+    if placeholders and not tensors:
+        raise FormatError(
+            f"{file.path} holds no PyTorch tensors, only {abridged(placeholders)}, which nnkit "
+            "does not run; save the values as tensors or as .npz"
+        )
     entries, ties, work = {}, {}, 0
     first_names: dict[_Tensor, str] = {}
     for name, tensor in tensors.items():
+        if tensor.dtype.name not in _WHOLE_BYTES:
+            raise FormatError(
+                f"{name!r:.200} in {file.path} is a {tensor.dtype.name!r:.100} tensor, which nnkit "
+                "does not read; save it as a plain one, or choose another part with key="
+            )
         spec = spec_of(tensor.dtype.name, tensor.shape)
         storage, start, size = places[tensor.key]
         span = (reach(tensor.shape, tensor.strides) + 1) * spec.itemsize if spec.size else 0
@@ -192,7 +223,8 @@ def _listed(
             ties[name] = first
         work += max(spec.nbytes, span, 0 if storage.is_mappable else size)
     require_modest(file, work)
-    return listing._replace(entries=entries, manifest=Manifest(ties=ties or None))
+    manifest = Manifest(ties=ties or None)
+    return listing._replace(entries=entries, manifest=manifest, placeholders=placeholders)
 
 
 def _interleaves(tensor: _Tensor) -> bool:
@@ -203,70 +235,6 @@ def _interleaves(tensor: _Tensor) -> bool:
             return True
         covered += (size - 1) * stride
     return False
-
-
-MOST_DEPTH, MOST_VALUES, MOST_NAME_BYTES = 32, 250_000, 1 << 25
-_USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net")
-
-
-def _choose(root: object, key: str | None) -> tuple[dict[str, _Tensor], Listing]:
-    """The tensors under `key` by dotted name, and a listing of the rest. None picks the usual key.
-
-    A flat file is taken whole, since the reader chooses a part of any flat format itself.
-    """
-    is_flat = type(root) is dict and all(type(value) is _Tensor for value in root.values())
-    leaves, key = dict(_leaves(root)), "" if is_flat else key
-    paths = [path for path, value in leaves.items() if type(value) is _Tensor]
-    prefix = _usual(paths) if key is None else f"{key}." if key else ""
-    tensors, values, depth = {}, {}, prefix.count(".")
-    left_out: dict[str, None] = {}
-    for path, value in leaves.items():
-        inside = ".".join(path).startswith(prefix)
-        if inside and type(value) is _Tensor:
-            tensors[".".join(path).removeprefix(prefix) if path else "tensor"] = value
-        elif len(path) == 1 and type(value) in (bool, int, float, str):  # such as the epoch
-            values[path[0]] = str(value)
-        else:
-            left_out[".".join(path[: depth + 1] if inside else path[:1])] = None
-    if key and not tensors:
-        raise unknown_key(key, map(".".join, paths))
-    return tensors, Listing("pytorch", {}, values, Manifest(), prefix[:-1], [*left_out], is_flat)
-
-
-def _usual(paths: list[tuple[str, ...]]) -> str:
-    """The prefix of the model's weights: a usual key, or the only one that has tensors."""
-    keys = {path[0] for path in paths if len(path) > 1}
-    usual = keys.intersection(_USUAL_KEYS)
-    if len(usual) != 1 and (len(keys) != 1 or any(len(path) == 1 for path in paths)):
-        return ""
-    (key,) = usual or keys
-    return f"{key}.{_usual([path[1:] for path in paths if path[0] == key and len(path) > 1])}"
-
-
-def _leaves(root: object) -> Iterator[tuple[tuple[str, ...], object]]:
-    """A pickle can share and nest containers, so every measure of the walk has a limit."""
-    pending: list[tuple[tuple[str, ...], int, object]] = [((), 0, root)]
-    values, name_bytes, names = 0, 0, set()
-    while pending:
-        path, length, value = pending.pop()
-        name_bytes += length + (len(value) if isinstance(value, str) else 0)
-        if name_bytes > MOST_NAME_BYTES:
-            raise ValueError(
-                f"its names and strings are over the limit of {MOST_NAME_BYTES:,} bytes"
-            )
-        if not isinstance(value, dict | list | tuple):
-            if (name := ".".join(path)) in names:
-                raise ValueError(f"two values have the name {name}")
-            names.add(name)
-            yield path, value
-            continue
-        if len(path) == MOST_DEPTH:
-            raise ValueError(f"it nests deeper than the limit of {MOST_DEPTH}")
-        if (values := values + len(value)) > MOST_VALUES:
-            raise ValueError(f"it has more than the limit of {MOST_VALUES:,} values")
-        pairs = value.items() if type(value) is dict else enumerate(value)
-        for key, child in reversed(list(pairs)):
-            pending.append(((*path, str(key)), length + len(str(key)) + 1, child))
 
 
 _ROOT = "archive/"

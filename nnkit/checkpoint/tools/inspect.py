@@ -85,6 +85,7 @@ class Description(NamedTuple):
     metadata: dict[str, str]
     key: str
     left_out: list[str]
+    placeholders: list[str]
 
 
 def inspect(
@@ -122,4 +123,5 @@ def inspect(
         file.metadata,
         file.key,
         list(file.left_out),
+        list(file.placeholders),
     )

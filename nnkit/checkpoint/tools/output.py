@@ -20,13 +20,15 @@ from nnkit.errors import ArgumentError, CheckpointError
 @dataclass
 class Written:
     """The `path` that was written, the bytes of its tensors before and after, the folder's other
-    files that were `copied`, and the files or keys of the source that were `left_out`."""
+    files that were `copied`, and the files or keys of the source that were `left_out`.
+    `placeholders` are the classes and functions that a PyTorch file names, which were not run."""
 
     path: str
     bytes_before: int
     bytes_after: int
     copied: list[str]
     left_out: list[str]
+    placeholders: list[str]
 
 
 def deliver(
@@ -81,7 +83,8 @@ def deliver(
             before=pending if contents.manifest.scales else (),
             after=() if contents.manifest.scales else pending,
         )
-    return Written(paths.find(path), source.contents.nbytes, contents.nbytes, [*files], left_out)
+    sizes = source.contents.nbytes, contents.nbytes
+    return Written(paths.find(path), *sizes, [*files], left_out, [*source.placeholders])
 
 
 def _name_in(folder: str, source: Checkpoint) -> str:
