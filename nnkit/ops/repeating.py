@@ -94,13 +94,23 @@ def triu(x: TensorLike, k: int = 0) -> Tensor:
 @composite
 def diagonal(x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """The elements `offset` above the diagonal of two axes, which give way to a new last axis."""
-    x, offset = moveaxis(x, (axis1, axis2), (-2, -1)), as_int(offset)
-    *stack, rows, columns = x.shape
+    x, offset = as_tensor(x), as_int(offset)
+    low, high = as_axes((axis1, axis2), x.ndim)
+    if low > high:
+        low, high, offset = high, low, -offset
+    # The axes stay where they are, since moving them would copy all of `x`.
+    before, (rows, *between, columns), after = (
+        x.shape[:low],
+        x.shape[low : high + 1],
+        x.shape[high + 1 :],
+    )
     top, left = (0, offset) if offset >= 0 else (-offset, 0)
-    count = maximum(minimum(rows - top, columns - left), 0)
-    positions = arange(count, device=x.device) * (columns + 1) + (top * columns + left)
-    picked = take_rows(reshape_unchecked(x, (prod(stack), rows * columns, 1)), positions)
-    return reshape_unchecked(picked, (*stack, count))
+    count, span = maximum(minimum(rows - top, columns - left), 0), prod(between) * columns
+    positions = arange(count, device=x.device) * (span + 1) + (top * span + left)
+    if between:
+        positions = flatten(arange(prod(between), device=x.device)[:, None] * columns + positions)
+    picked = take_rows(reshape_unchecked(x, (prod(before), rows * span, prod(after))), positions)
+    return moveaxis(reshape_unchecked(picked, (*before, *between, count, *after)), high - 1, -1)
 
 
 @composite

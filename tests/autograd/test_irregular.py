@@ -1,5 +1,7 @@
 """What the op table cannot show of irregular data: ties, empty groups, extremes and refusals."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 
@@ -114,6 +116,9 @@ def test_uncompiled_lengths_come_from_the_values(shape):
 @pytest.mark.parametrize("offset", [-4, -1, 0, 2, 5])
 def test_diagonals_follow_numpy(offset):
     x = np.arange(24).reshape(2, 3, 4)
+    block = np.arange(120.0).reshape(2, 3, 4, 5)
+    for axes in permutations(range(-4, 0), 2):
+        assert_equal(nn.diagonal(block, offset, *axes), block.diagonal(offset, *axes))
     assert_equal(nn.diagonal(x, offset, -2, -1), x.diagonal(offset, -2, -1))
     for part in (x[0], x[0, 0]):
         assert_equal(nn.diag(part, offset), np.diag(part, offset))
