@@ -99,11 +99,8 @@ def diagonal(x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> 
     if low > high:
         low, high, offset = high, low, -offset
     # The axes stay where they are, since moving them would copy all of `x`.
-    before, (rows, *between, columns), after = (
-        x.shape[:low],
-        x.shape[low : high + 1],
-        x.shape[high + 1 :],
-    )
+    before, after = x.shape[:low], x.shape[high + 1 :]
+    rows, *between, columns = x.shape[low : high + 1]
     top, left = (0, offset) if offset >= 0 else (-offset, 0)
     count, span = maximum(minimum(rows - top, columns - left), 0), prod(between) * columns
     positions = arange(count, device=x.device) * (span + 1) + (top * span + left)
@@ -113,7 +110,11 @@ def diagonal(x: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> 
     return moveaxis(reshape_unchecked(picked, (*before, *between, count, *after)), high - 1, -1)
 
 
-@composite
+def _size_of_matrix(*given: Any) -> int:
+    return sum(x.size * x.size if len(x.shape) == 1 else x.size for x in given)
+
+
+@composite(size=_size_of_matrix)
 def diag(x: TensorLike, k: int = 0) -> Tensor:
     """The square matrix with a vector on its `k`-th diagonal; or that diagonal of a matrix."""
     x, k = as_tensor(x), as_int(k)
