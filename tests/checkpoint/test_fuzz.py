@@ -272,7 +272,7 @@ HOSTILE = {
         "over the limit",
     ),
     "overlapping axes": (as_bytes(overlapping_axes), "axes overlap"),
-    "cycle": (as_pickle(b"]q\0h\0a" + view() + b"a"), "deeper than the limit"),
+    "cycle": (as_pickle({"a": b"]q\0h\0a" + view() + b"a"}), "deeper than the limit"),
     "colliding names": (as_pickle({"a.w": view(), "a": {"w": view()}}), "two values"),
     "attributes of a function": (
         as_pickle(b"ccollections\nOrderedDict\n" + pickled({"a": 1}) + b"b"),

@@ -122,7 +122,9 @@ def test_the_weights_are_read_and_the_rest_is_listed(case, saved):
 def test_a_whole_module_gives_its_state_dict(wrap, saved):
     path = saved(wrap(model := Network()))
     assert_same_bits(nn.checkpoint.read(path), model.state_dict())
-    assert nn.checkpoint.inspect(path).ties["head.weight"] == "model.0.weight"
+    found = nn.checkpoint.inspect(path)
+    assert found.ties["head.weight"] == "model.0.weight"
+    assert sorted(x.split(".")[-1] for x in found.left_out) == ["cache", "plain", "trainer"]
     with pytest.raises(nn.errors.CheckpointError, match="would lose"):
         nn.checkpoint.convert(path.rename(path.with_suffix(".pt")), path.with_suffix(".pt"))
 
@@ -133,13 +135,37 @@ def test_the_oldest_binary_protocol_is_read(tmp_path):
     assert_same_bits(nn.checkpoint.read(tmp_path / "x.pt"), model.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("wrap", [torch.compile, torch.fx.symbolic_trace, torch.nn.DataParallel])
+def test_a_wrapped_module_has_the_names_of_its_state_dict(wrap, tmp_path):
+    inner = wrap(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    for model in (inner, torch.nn.Sequential(inner, torch.nn.ReLU())):
+        torch.save(model, tmp_path / "x.pt")
+        assert_same_bits(nn.checkpoint.read(tmp_path / "x.pt"), model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_layer_is_never_dropped(saved):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4))
+    with pytest.raises(nn.errors.FormatError, match="is a 'quantized' tensor"):
+        nn.checkpoint.read(saved(torch.ao.quantization.quantize_dynamic(model)))
+
+
+def test_a_shared_model_is_found_under_each_of_its_keys(saved):
+    model, teacher = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    both = types.SimpleNamespace(best=model, model=model, teacher=teacher)
+    path = saved({"best": model, "earlier": both, "model": both})
+    assert_same_bits(nn.checkpoint.read(path), model.state_dict())
+    assert_same_bits(nn.checkpoint.read(path, key="earlier.teacher"), teacher.state_dict())
+
+
 def test_a_key_chooses_a_submodule(saved):
     path = saved(model := Network())
     assert_same_bits(nn.checkpoint.read(path, key="model.1"), model.model[1].state_dict())
 
 
 def test_tensors_inside_other_objects_have_names(saved):
-    a, b, c, d, e, f = torch.randn(6, 2).unbind()
+    a, b, c, d, e, f, g = tensors = torch.randn(7, 2).unbind()
     tree = {
         "namespace": argparse.Namespace(mean=a, rate=0.1),
         "pair": Pair(None, b),
@@ -147,10 +173,11 @@ def test_tensors_inside_other_objects_have_names(saved):
         "steps": Steps([d]),
         "default": collections.defaultdict(list, {("a", 1): [e]}),
         "subclass": f.as_subclass(Tagged),
+        "set": {g},
     }
-    names = "namespace.mean pair.1 names.weight steps.0 default.<0>.0 subclass".split()
+    names = "namespace.mean pair.1 names.weight steps.0 default.<0>.0 subclass set.<0>".split()
     found = nn.checkpoint.read(saved(tree), key="")
-    assert_same_bits(found, dict(zip(names, (a, b, c, d, e, f), strict=True)))
+    assert_same_bits(found, dict(zip(names, tensors, strict=True)))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")

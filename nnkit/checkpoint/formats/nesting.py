@@ -1,7 +1,7 @@
 """Names the tensors in a nested file, and finds the part of it that holds the model."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from nnkit.checkpoint.formats.listing import Listing
 from nnkit.checkpoint.formats.pickles import MOST_STEPS, Placeholder
@@ -15,6 +15,7 @@ MOST_DEPTH, MOST_VALUES, MOST_NAME_BYTES = 32, 250_000, 1 << 25
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net")
 _CONTAINERS = (dict, list, tuple, Placeholder)
 _OF_A_MODULE = ("_parameters", "_buffers", "_modules")
+_ALIASES, _PACKED = "_flat_weights", "_packed_params"  # of recurrent and of quantized layers
 
 
 def choose(root: object, kind: type[T], key: str | None) -> tuple[dict[str, T], Listing]:
@@ -54,93 +55,104 @@ def _usual(paths: list[Path]) -> str:
     return f"{key}.{_usual([path[1:] for path in paths if path[0] == key and len(path) > 1])}"
 
 
-class _Place(NamedTuple):
-    path: Path = ()
-    depth: int = 0
-    in_object: bool = False
-    in_module: bool = False
-
-    def below(self, key: str, is_object: bool, is_module: bool) -> "_Place":
-        """A module's names are those of a flat state dict, so no key is chosen among them."""
-        path = (*self.path[:-1], f"{self.path[-1]}.{key}") if self.in_module else (*self.path, key)
-        in_object = not is_module and (self.in_object or is_object)
-        return _Place(path, self.depth + 1, in_object, is_module)
-
-
 def _leaves(root: object, kind: type) -> Iterator[tuple[Path, Any]]:
-    """The tensors, and what holds none. Containers may be shared, so each measure has a limit.
+    """The tensors, and what is not entered. Containers may be shared, so each measure has a limit.
 
-    Objects refer to each other freely, so inside one only the shortest route to a thing is taken.
+    Objects refer to each other freely, so under each key of the root, each is entered only once.
     """
-    nearest = _holders(root, kind)
-    pending: list[tuple[_Place, Any, bool]] = [(_Place(), root, isinstance(root, _CONTAINERS))]
+    holders = _holders(root, kind)
+    entered: set[tuple[Path, int]] = set()
+    pending: list[tuple[Path, int, Any, bool, bool]] = [((), 0, root, True, False)]
     values = name_bytes = 0
+
+    def enters(path: Path, value: object) -> bool:
+        if id(value) not in holders or value is root or (path[:1], id(value)) in entered:
+            return False
+        if type(value) is Placeholder and _module_state(value) is None:
+            entered.add((path[:1], id(value)))
+        return True
+
     while pending:
-        place, value, is_entered = pending.pop()
-        name_bytes += sum(map(len, place.path)) + (len(value) if type(value) is str else 0)
+        path, depth, value, is_entered, in_module = pending.pop()
+        name_bytes += sum(map(len, path)) + (len(value) if type(value) is str else 0)
         if name_bytes > MOST_NAME_BYTES:
             raise ValueError(
                 f"its names and strings are over the limit of {MOST_NAME_BYTES:,} bytes"
             )
-        is_module = _module_state(value) is not None
-        if not is_entered:
-            is_omitted = place.in_module and (is_module or value is None)
-            if not (is_omitted or (isinstance(value, _CONTAINERS) and not value)):
-                yield place.path, value
+        if not (is_entered and isinstance(value, _CONTAINERS)):
+            is_empty = isinstance(value, _CONTAINERS) and not value
+            if not is_empty and (not in_module or type(value) is kind or id(value) in holders):
+                yield path, value
             continue
-        if place.depth == MOST_DEPTH:
+        if depth == MOST_DEPTH:
             raise ValueError(f"it nests deeper than the limit of {MOST_DEPTH}")
-        children = _children(value)
-        if (values := values + len(children)) > MOST_VALUES:
+        children, omitted = _children(value)
+        if (values := values + len(children) + len(omitted)) > MOST_VALUES:
             raise ValueError(f"it has more than the limit of {MOST_VALUES:,} values")
+        # A module's names are those of a flat state dict, so no key is chosen among them.
+        outer, start = (path[:-1], f"{path[-1]}.") if in_module else (path, "")
+        in_module = in_module or _module_state(value) is not None
+        for key, child in omitted.items():
+            if type(child) is kind or id(child) in holders:
+                pending.append(((*outer, f"{start}{key}"), depth + 1, ..., False, False))
         for key, child in reversed(children.items()):
-            below = place.below(str(key), type(value) is Placeholder, is_module)
-            enters = id(child) in nearest and (not below.in_object or nearest[id(child)] is value)
-            pending.append((below, child, enters))
+            route = (*outer, f"{start}{key}")
+            pending.append((route, depth + 1, child, enters(route, child), in_module))
 
 
-def _holders(root: object, kind: type) -> dict[int, object]:
-    """For each container from which a tensor can be reached, its parent on a shortest route."""
-    parents: dict[int, list[object]] = {id(root): [None]}
-    queue, holders, count = [root], [], 0
+def _holders(root: object, kind: type) -> set[int]:
+    """The identities of the containers from which a tensor can be reached."""
+    parents: dict[int, list[object]] = {id(root): []}
+    queue: list[object] = [root] if isinstance(root, _CONTAINERS) else []
+    holders, count = [], 0
     for value in queue:
-        children = _children(value) if isinstance(value, _CONTAINERS) else {}
+        children = [child for part in _children(value) for child in part.values()]
         if (count := count + len(children)) > MOST_STEPS:
             raise ValueError(f"its objects hold more than the limit of {MOST_STEPS:,} values")
-        for child in children.values():
+        for child in children:
             if isinstance(child, _CONTAINERS):
                 if id(child) not in parents:
                     queue.append(child)
                 parents.setdefault(id(child), []).append(value)
-        if kind in map(type, children.values()):
+        if kind in map(type, children):
             holders.append(value)
-    nearest: dict[int, object] = {}
+    found: set[int] = set()
     for value in holders:
-        if value is not None and id(value) not in nearest:
-            nearest[id(value)] = parents[id(value)][0]
+        if id(value) not in found:
+            found.add(id(value))
             holders += parents[id(value)]
-    return nearest
+    return found
 
 
-def _module_state(value: Any) -> dict[Any, Any] | None:
-    state = value.state if type(value) is Placeholder else value
-    is_module = type(state) is dict and all(type(state.get(x)) is dict for x in _OF_A_MODULE)
-    return state if is_module else None
-
-
-def _children(value: Any) -> dict[Any, Any]:
-    """Those of a PyTorch module are what its `state_dict` visits, with None for what it omits."""
-    if (state := _module_state(value)) is not None:
-        parameters, buffers, modules = (state[x] for x in _OF_A_MODULE)
-        omitted = state.get("_non_persistent_buffers_set")
-        omitted = omitted if type(omitted) is dict else {}
-        buffers = {key: None if key in omitted else x for key, x in buffers.items()}
-        return {**parameters, **buffers, **modules}
+def _module_state(value: object) -> dict[Any, Any] | None:
+    """A module of torch.fx has it as an argument, and one of torch.compile has the original."""
     if type(value) is not Placeholder:
-        return value if type(value) is dict else dict(enumerate(value))
+        return None
+    first = value.arguments[0] if value.arguments else None
+    if value.name == "torch._dynamo.eval_frame.OptimizedModule":
+        return {"_parameters": {}, "_buffers": {}, "_modules": {"_orig_mod": first}}
+    for state in (value.state, first):
+        if type(state) is dict and all(type(state.get(x)) is dict for x in _OF_A_MODULE):
+            return state
+    return None
+
+
+def _children(value: Any) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """What is read, and the rest: for a PyTorch module, what its `state_dict` omits."""
+    if (state := _module_state(value)) is not None:
+        hidden = state.get("_non_persistent_buffers_set")
+        children = dict(state["_parameters"])
+        omitted = {key: x for key, x in state.items() if key not in (*_OF_A_MODULE, _ALIASES)}
+        for key, buffer in state["_buffers"].items():
+            (omitted if type(hidden) is dict and key in hidden else children)[key] = buffer
+        if _PACKED in omitted:
+            children[_PACKED] = omitted.pop(_PACKED)
+        return children | state["_modules"], omitted
+    if type(value) is not Placeholder:
+        return value if type(value) is dict else dict(enumerate(value)), {}
     state = value.state
     if type(state) is tuple and [*map(type, state[:3])] in ([dict, dict], [type(None), dict]):
         state = (state[0] or {}) | state[1]  # a class with slots
     attributes = state if type(state) is dict else {} if state is None else {"state": state}
     arguments = () if value.entries else value.arguments
-    return {**dict(enumerate([*arguments, *value.items])), **attributes, **value.entries}
+    return {**dict(enumerate([*arguments, *value.items])), **attributes, **value.entries}, {}

@@ -43,7 +43,7 @@ class Placeholder:
 class Unpickler:
     """`known` maps dotted names to the values that stand for them, and only those are ever called.
 
-    Any other name is among the `placeholders`. A set becomes a dict with its strings as keys.
+    Any other name is among the `placeholders`. A set becomes a dict, in which strings are keys.
     """
 
     def __init__(self, stream: Any, known: Mapping[str, object]) -> None:
@@ -94,7 +94,7 @@ class Unpickler:
         elif step == "SETITEMS":
             _set_items(stack[-1], items)
         elif step == "ADDITEMS":
-            dict.update(stack[-1], _set(items))
+            _add(stack[-1], items)
         elif step in ("OBJ", "INST"):
             function = items.pop(0) if step == "OBJ" else self._named(*value.split(" ", 1))
             stack.append(_call(function, tuple(items)))
@@ -178,8 +178,12 @@ def _ordered_dict(pairs: Any = None) -> Any:
     return _set_items({}, [x for key, value in _used_up(pairs or []) for x in (key, value)])
 
 
-def _set(items: Any = None) -> dict[str, None]:
-    return dict.fromkeys(filter(is_name, _used_up(items or [])))
+def _add(members: Any, items: list[Any]) -> Any:
+    return _set_items(members, [y for x in items for y in (x if is_name(x) else ..., x)])
+
+
+def _set(items: Any = None) -> Any:
+    return _add({}, _used_up(items or []))
 
 
 _BUILT_IN = {
