@@ -17,13 +17,13 @@ def random(*shape):
     return np.random.default_rng(shape).normal(size=shape)
 
 
-def assert_alike(ours, theirs, *arrays):
+def assert_alike(ours, theirs, *arrays, mode=lambda function: function):
     """Values and gradients."""
     xs, ys = ([x.tensor(a, requires_grad=True) for a in arrays] for x in (nn, torch))
-    result, expected = ours(*xs), theirs(*ys)
-    upstream = upstream_for(result.shape)
+    expected = theirs(*ys)
+    upstream = upstream_for(tuple(expected.shape))
     gradients = torch.autograd.grad(expected, ys, torch.tensor(upstream))
-    results = [result, *nn.grad(result, xs, upstream=upstream)]
+    results = mode(lambda *xs: [y := ours(*xs), *nn.grad(y, xs, upstream=upstream)])(*xs)
     for pair in zip(results, [expected.detach(), *gradients], strict=True):
         assert_close(*pair, 1e-8, 1e-9)
 
@@ -94,13 +94,14 @@ STEPS, COUNTS = np.array([9, 5, 0, 4, 4]), np.array([4, 0, 0, 3, 3])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("blank", [0, 3])
 @pytest.mark.parametrize("is_joined", [False, True])
-def test_ctc_loss(reduction, blank, is_joined):
+def test_ctc_loss(reduction, blank, is_joined, mode):
     targets = TARGETS[np.arange(4) < COUNTS[:, None]] if is_joined else TARGETS
     ours, theirs = (x.CTCLoss(blank, reduction, zero_infinity=True) for x in (nn, torch.nn))
     assert_alike(
         lambda x: ours(F.log_softmax(x), targets, STEPS, COUNTS),
         lambda x: theirs(x.log_softmax(2), *map(torch.tensor, (targets, STEPS, COUNTS))),
         random(9, 5, 4),
+        mode=mode,
     )
 
 
