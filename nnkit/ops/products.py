@@ -54,6 +54,7 @@ def product(x: Tensor, y: Tensor, transposed: bool = False, dtype: DType | None 
 
 
 def stacked_product(x: Tensor, y: Tensor, transposed: bool, dtype: DType | None) -> Tensor:
+    """`product`, with the leading axes of `x` left as they are."""
     own = x._data.dtype
     accumulator = FLOAT32 if own.itemsize == 2 and is_half(own) else own
     dtype = own if dtype is None else dtype

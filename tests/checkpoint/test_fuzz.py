@@ -251,7 +251,7 @@ HOSTILE = {
     "vast expanded view": (as_pickle({"w": view((2**20, 2**20), (0, 0))}), "would expand"),
     "string length": (as_pickle(pickle.BINUNICODE + b"\xff\xff\xff\x7f"), "damaged"),
     "memo index": (as_pickle(b"Nr\xff\xff\xff\x7fR"), "damaged"),
-    "deep lists": (as_pickle(b"]" * 20_000 + view() + b"a" * 20_000), "deeper than the limit"),
+    "deep lists": (as_pickle(b"]" * 50_000 + view() + b"a" * 50_000), "deeper than the limit"),
     "deep objects": (
         as_pickle(b"ca\nB\nq\1" + b"h\1" * 99 + view() + b"\x85R" * 100),
         "deeper than the limit",
@@ -301,8 +301,14 @@ def test_lies_are_refused_in_little_memory(case, tmp_path):
 
 @pytest.mark.parametrize(
     "junk",
-    [b"]" * 20_000 + b"a" * 19_999, {doubling(99): 1}, doubling(99), b"]q\0h\0a"],
-    ids=["deep", "key", "doubling", "cycle"],
+    [
+        b"]" * 50_000 + b"a" * 49_999,
+        {b")" + b"\x85" * 50_000: 1},
+        {doubling(99): 1},
+        doubling(99),
+        b"]q\0h\0a",
+    ],
+    ids=["deep", "deep key", "doubling key", "doubling", "cycle"],
 )
 def test_what_holds_no_tensor_is_never_walked(junk, tmp_path):
     with checkpoint.open(torch_zip(tmp_path / "x", {"w": view(), "junk": junk})) as file:

@@ -116,12 +116,9 @@ def _holders(root: object, kind: type) -> set[int]:
                 parents.setdefault(id(child), []).append(value)
         if kind in map(type, children):
             holders.append(value)
-    found: set[int] = set()
     for value in holders:
-        if id(value) not in found:
-            found.add(id(value))
-            holders += parents[id(value)]
-    return found
+        holders += parents.pop(id(value), ())
+    return set(map(id, holders))
 
 
 def _module_state(value: object) -> dict[Any, Any] | None:

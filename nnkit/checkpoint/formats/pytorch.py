@@ -162,7 +162,7 @@ def read_zip(file: File, members: dict[str, Member], root: str, key: str | None)
         name.removeprefix(f"{root}data/"): (member, 0, member.size)
         for name, member in members.items()
     }
-    listing = _listed(file, tree, unpickler, places, key, steps)
+    listing = _listed(file, tree, sorted(unpickler.placeholders), places, key, steps)
     metadata, manifest = archives.metadata_in(members.get(root + archives.METADATA))
     if ties := {**(listing.manifest.ties or {}), **(manifest.ties or {})}:
         manifest = manifest._replace(ties=ties)
@@ -182,19 +182,18 @@ def read_legacy(file: File, key: str | None) -> Listing:
         if int.from_bytes(file.read(offset, 8), "little") != count or offset + 8 + size > file.size:
             raise ValueError(f"the storage {name} does not have its stated size")
         places[name], offset = (file, offset + 8, size), offset + 8 + size
-    return _listed(file, tree, unpickler, places, key, [])
+    return _listed(file, tree, sorted(unpickler.placeholders), places, key, [])
 
 
 def _listed(
     file: File,
     tree: object,
-    unpickler: _Unpickler,
+    placeholders: list[str],
     places: Mapping[str, tuple[Storage, int, int]],
     key: str | None,
     steps: list[Callable[..., Any]],
 ) -> Listing:
     tensors, listing = nesting.choose(tree, _Tensor, key)
-    placeholders = sorted(unpickler.placeholders)
     if placeholders and not tensors:
         raise FormatError(
             f"{file.path} holds no PyTorch tensors, only {abridged(placeholders)}, which nnkit "
